@@ -1,0 +1,24 @@
+"""Pretrain a TabTransformer on unlabeled table rows, then fine-tune it on a few labels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tabtransformer.finetuning.estimators import TabTransformerClassifier
+    from tabtransformer.registry.loading import load_backbone, load_model
+
+__version__ = "0.1.0"
+__all__ = ["TabTransformerClassifier", "load_backbone", "load_model"]
+
+# Imported on first use, so that `--help` is quick and `model` and `training` need only torch.
+_HOMES = {
+    "TabTransformerClassifier": "finetuning.estimators",
+    "load_backbone": "registry.loading",
+    "load_model": "registry.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from tabtransformer.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The version stamp on everything stored, and the digest that identifies a stage's inputs."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from tabtransformer.errors import UserError
+
+Format = Literal["vocabulary", "checkpoint", "backbone", "model", "result"]
+
+VERSIONS: dict[Format, int] = {
+    "vocabulary": 1,
+    "checkpoint": 1,
+    "backbone": 1,
+    "model": 1,
+    "result": 1,
+}
+
+
+def stamp(kind: Format) -> dict[str, Any]:
+    """Return the keys that open a stored document."""
+    return {"format": kind, "format_version": VERSIONS[kind]}
+
+
+def parse(text: str | bytes, kind: Format, source: str) -> dict[str, Any]:
+    """Return a stamped JSON document, refusing another kind or a newer version."""
+    try:
+        document = json.loads(text)
+        found, version = document["format"], int(document["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{source} is damaged, or is not a tabtransformer {kind}.") from error
+    if found != kind:
+        raise UserError(f"{source} is a {found}, but a {kind} is needed here.")
+    if version > VERSIONS[kind]:
+        raise UserError(
+            f"{source} has {kind} format {version}, and this release reads up to "
+            f"{VERSIONS[kind]}. Upgrade tabtransformer."
+        )
+    return dict(document)
+
+
+def digest(*parts: Any) -> str:
+    """Return a short, stable name for values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,59 @@
+"""Cells to token vectors, with one lookup for all columns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.ids import MISSING, IdCounts
+from tabtransformer.model.columns import IdLookup, normal_scores, tokens
+from tabtransformer.settings import ModelSettings
+
+INITIAL_SCALE = 0.3
+
+
+class ColumnEmbedding(nn.Module):
+    """(rows, columns) ids -> (rows, columns, width).
+
+    A category is its own vector. A number is its bin's vector plus a learned direction times its
+    normal score. The paper's column identifier, if it has a width, is concatenated in front.
+    """
+
+    mask_rows: Tensor
+
+    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings) -> None:
+        super().__init__()
+        local = [tokens(column, settings.numeric_bins) for column in columns]
+        own_mask = settings.mask_with == "mask"
+        bounds = np.cumsum([0, *(int(t.max()) + 1 + own_mask for t in local)])
+        starts = bounds[:-1]
+        mask_rows = bounds[1:] - 1 if own_mask else starts + MISSING
+        self.register_buffer("mask_rows", torch.from_numpy(mask_rows), persistent=False)
+        self.row_of = IdLookup([t + start for t, start in zip(local, starts, strict=True)])
+        self.score_of = IdLookup([normal_scores(column) for column in columns])
+
+        def vectors(count: int, width: int) -> nn.Parameter:
+            return nn.Parameter(torch.randn(count, width) * INITIAL_SCALE)
+
+        id_width = settings.column_id_width
+        value_width = settings.width - id_width
+        has_numbers = any(column.numeric for column in columns)
+        self.table = vectors(int(bounds[-1]), value_width)
+        self.direction = vectors(len(columns), value_width) if has_numbers else None
+        self.identifier = vectors(len(columns), id_width) if id_width else None
+
+    def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
+        """`masked` is (rows, columns), true where the cell's value is to be hidden."""
+        rows = self.row_of(ids)
+        if masked is not None:
+            rows = torch.where(masked, self.mask_rows, rows)
+        vectors = nn.functional.embedding(rows, self.table)
+        if self.direction is not None:
+            scores = self.score_of(ids)
+            if masked is not None:
+                scores = scores.masked_fill(masked, 0)
+            vectors = torch.addcmul(vectors, scores.unsqueeze(-1), self.direction)
+        if self.identifier is not None:
+            vectors = torch.cat([self.identifier.expand(len(ids), -1, -1), vectors], dim=-1)
+        return vectors

@@ -1,0 +1,122 @@
+"""The TabTransformer encoder, and the set of encoders that a backbone holds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.errors import UserError
+from tabtransformer.ids import IdCounts
+from tabtransformer.model.columns import IdLookup, normal_scores
+from tabtransformer.model.embedding import ColumnEmbedding
+from tabtransformer.settings import ModelSettings
+
+
+class Attention(nn.Module):
+    """Self-attention among a row's tokens: (rows, tokens, width) -> the same.
+
+    Written out, because a V100 has no flash attention and heads of size 4 are quicker this way
+    on a CPU.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Linear(width, 3 * width)
+        self.combine = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, tokens, width = x.shape
+        size = width // self.heads
+        projected = self.project(x).view(rows, tokens, 3, self.heads, size)
+        query, key, value = projected.permute(2, 0, 3, 4, 1).flatten(1, 2)  # (rows*heads, size, t)
+        weights = torch.bmm(query.mT * size**-0.5, key).softmax(dim=-1)
+        mixed = torch.bmm(value, weights.mT)
+        return self.combine(mixed.view(rows, width, tokens).mT)
+
+
+class Layer(nn.Module):
+    """Attention and a feed-forward block, each with a residual and a layer norm."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.pre_norm = settings.norm == "pre"
+        self.attention = Attention(width, settings.heads)
+        self.attention_norm = nn.LayerNorm(width)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
+        )
+        self.feed_forward_norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.pre_norm:
+            x = x + self.attention(self.attention_norm(x))
+            return x + self.feed_forward(self.feed_forward_norm(x))
+        x = self.attention_norm(x + self.attention(x))
+        return self.feed_forward_norm(x + self.feed_forward(x))
+
+
+class TabTransformer(nn.Module):
+    """(rows, tokens) ids -> (rows, tokens, width) contextual embeddings."""
+
+    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings) -> None:
+        super().__init__()
+        self.embedding = ColumnEmbedding(columns, settings)
+        self.layers = nn.Sequential(*(Layer(settings) for _ in range(settings.layers)))
+        self.norm = nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
+
+    def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
+        return self.norm(self.layers(self.embedding(ids, masked)))
+
+
+def token_positions(columns: Sequence[IdCounts], settings: ModelSettings) -> list[int]:
+    """Return the positions of the columns that become tokens."""
+    positions = [i for i, c in enumerate(columns) if settings.numeric_tokens or not c.numeric]
+    if not positions:
+        raise UserError(
+            "The paper's recipe embeds only categories, and this table has none. "
+            "Use `recipe: default`, which embeds numbers too, or list some in data.categorical."
+        )
+    return positions
+
+
+class Encoders(nn.Module):
+    """One TabTransformer per objective, side by side: (rows, columns) ids -> (rows, width).
+
+    The initial weights are a function of the seed, and torch's global generator is left as it was.
+    """
+
+    token_at: Tensor
+    number_at: Tensor
+
+    def __init__(
+        self, columns: Sequence[IdCounts], settings: ModelSettings, names: Sequence[str], seed: int
+    ) -> None:
+        super().__init__()
+        token_at = token_positions(columns, settings)
+        number_at = [i for i, column in enumerate(columns) if column.numeric]
+        for name, positions in (("token_at", token_at), ("number_at", number_at)):
+            self.register_buffer(name, torch.tensor(positions, dtype=torch.long), persistent=False)
+        self.settings = settings
+        self.token_columns = [columns[i] for i in token_at]
+        self.score_of = IdLookup([normal_scores(columns[i]) for i in number_at])
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.members = nn.ModuleDict(
+                {name: TabTransformer(self.token_columns, settings) for name in names}
+            )
+        self.width = len(names) * len(token_at) * settings.width
+        self.feature_width = self.width + len(number_at)
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        """(rows, columns) -> (rows, tokens)."""
+        return ids.index_select(1, self.token_at).long()
+
+    def forward(self, ids: Tensor) -> Tensor:
+        token_ids = self.token_ids(ids)
+        return torch.cat([member(token_ids).flatten(1) for member in self.members.values()], dim=1)
+
+    def features(self, ids: Tensor) -> Tensor:
+        """(rows, columns) -> (rows, feature_width): the embeddings, then the normal scores."""
+        return torch.cat([self(ids), self.score_of(ids.index_select(1, self.number_at))], dim=1)

@@ -1,0 +1,99 @@
+"""Masked language modelling: hide cells, and predict their tokens."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.ids import IdCounts
+from tabtransformer.model.columns import IdLookup, tokens
+from tabtransformer.model.encoder import TabTransformer
+from tabtransformer.model.noise import BITS, Noise, Share
+from tabtransformer.settings import ModelSettings
+
+
+def choose_masked(ids: Tensor, share: Share, noise: Noise, rate: float) -> tuple[Tensor, int]:
+    """Choose the same number of rows to mask in every column of the global batch.
+
+    The batch is cut into that many runs of rows, and each column masks one row of each run. A
+    worker's share overlaps a fixed set of runs, which keeps shapes static. Returns the chosen rows
+    of those runs, (runs, tokens), counted from the share's start, and the number of runs in the
+    whole batch. In a run that straddles two shares, the chosen row may be the other worker's.
+    """
+    runs = max(1, round(rate * share.total))
+    first = ((share.start + 1) * runs - 1) // share.total
+    last = (share.stop * runs - 1) // share.total
+    edges = (torch.arange(first, last + 2, device=ids.device) * share.total // runs).unsqueeze(1)
+    draws = noise.draw("mask", first, last + 1, ids.shape[1], ids)
+    return edges[:-1] - share.start + (draws * edges.diff(dim=0) >> BITS), runs
+
+
+class _HeadGroup(nn.Module):
+    """The heads of columns of similar size, padded to the largest and applied in one product."""
+
+    positions: Tensor
+    log_frequency: Tensor
+
+    def __init__(self, counts: dict[int, np.ndarray], width: int) -> None:
+        super().__init__()
+        size = max(map(len, counts.values()))
+        log_frequency = torch.full((len(counts), 1, size), -math.inf)
+        for row, column in zip(log_frequency, counts.values(), strict=True):
+            smoothed = torch.from_numpy(column + 0.5)
+            row[0, : len(column)] = (smoothed / smoothed.sum()).log()
+        self.register_buffer("positions", torch.tensor(list(counts)), persistent=False)
+        self.register_buffer("log_frequency", log_frequency, persistent=False)
+        # Logits are added to the log frequencies, so training starts from guessing by frequency.
+        self.weight = nn.Parameter(torch.zeros(len(counts), width, size))
+        self.bias = nn.Parameter(torch.zeros(len(counts), 1, size))
+
+    def forward(self, hidden: Tensor | None, targets: Tensor, counted: Tensor) -> Tensor:
+        """Sum the cross-entropy of (tokens, cells) targets, given (tokens, cells, width) hidden."""
+        log_chances = self.log_frequency.expand(-1, targets.shape[1], -1)
+        if hidden is not None:
+            logits = torch.baddbmm(self.bias, hidden.index_select(0, self.positions), self.weight)
+            log_chances = (logits.float() + log_chances).log_softmax(dim=-1)
+        picked = log_chances.gather(2, targets[self.positions].unsqueeze(-1)).squeeze(-1)
+        return -(picked * counted[self.positions]).sum()
+
+
+class MaskedLanguageModelling(nn.Module):
+    """One softmax head per column, computed for the masked cells only."""
+
+    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        local = [tokens(column, settings.numeric_bins) for column in columns]
+        self.token_of = IdLookup(local)
+        # Sizes within a group differ at most fourfold, so no small column pays for a large one.
+        by_size: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+        for position, (column, column_tokens) in enumerate(zip(columns, local, strict=True)):
+            counts = np.bincount(column_tokens, weights=column.counts)
+            by_size[max(len(counts), 32).bit_length() // 2][position] = counts
+        self.groups = nn.ModuleList(_HeadGroup(group, settings.width) for group in by_size.values())
+
+    def forward(
+        self, encoder: TabTransformer | None, ids: Tensor, shown: Tensor, share: Share, noise: Noise
+    ) -> Tensor:
+        """Return this share's part of the global batch's mean loss.
+
+        `ids` are the true (rows, tokens) cells and `shown` those that the encoder may see. With no
+        encoder, the loss is that of guessing by frequency.
+        """
+        rows, columns = ids.shape
+        chosen, runs = choose_masked(ids, share, noise, self.rate)
+        ours = (chosen >= 0) & (chosen < rows)
+        at = chosen.clamp(0, rows - 1)
+        hidden = None
+        if encoder is not None:
+            masked = ids.new_zeros(rows + 1, columns, dtype=torch.bool)  # a spare row for the rest
+            masked.scatter_(0, chosen.masked_fill(~ours, rows), True)
+            output = encoder(shown, masked[:rows])
+            hidden = output.gather(0, at.unsqueeze(-1).expand(-1, -1, output.shape[-1]))
+            hidden = hidden.transpose(0, 1)
+        targets = self.token_of(ids.gather(0, at))
+        losses = [group(hidden, targets.T, ours.T) for group in self.groups]
+        return torch.stack(losses).sum() / (runs * columns)

@@ -1,0 +1,46 @@
+"""Random numbers for corruption, as a pure function of seed, step and place in the global batch.
+
+They are hashed on the device rather than drawn from a generator. So a resumed run, any number of
+workers, a CPU and a GPU all corrupt a batch alike, and there is no generator state to store.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BITS = 32
+RANGE = 1 << BITS
+
+
+@dataclass(frozen=True)
+class Share:
+    """Rows `start` to `stop` of a global batch of `total` rows."""
+
+    start: int
+    stop: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The random numbers of one step."""
+
+    seed: int
+    step: int
+
+    def draw(self, purpose: str, start: int, stop: int, columns: int, like: Tensor) -> Tensor:
+        """Return rows `start` to `stop` of an endless matrix of uniform integers below RANGE."""
+        key = hashlib.sha256(f"{self.seed}/{self.step}/{purpose}".encode()).digest()
+        offset, mix = int.from_bytes(key[:4]), int.from_bytes(key[4:8])
+        x = torch.arange(start * columns + offset, stop * columns + offset, device=like.device)
+        x = x & (RANGE - 1)
+        # Two xorshift-multiply rounds. The factors are below 2**31, so int64 cannot overflow.
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD & (RANGE - 1)) ^ mix
+        x = (x ^ (x >> 15)) * 0x735A2D97 & (RANGE - 1)
+        return (x ^ (x >> 15)).view(stop - start, columns)
+
+    def per_cell(self, purpose: str, ids: Tensor, share: Share) -> Tensor:
+        """Return one number for each cell of this worker's (rows, tokens) ids."""
+        return self.draw(purpose, share.start, share.stop, ids.shape[1], ids)

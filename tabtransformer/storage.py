@@ -1,0 +1,89 @@
+"""Local paths and s3:// URIs behind pyarrow's filesystems, with atomic writes."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import pyarrow as pa
+from pyarrow import fs
+
+from tabtransformer.errors import UserError
+
+S3 = "s3://"
+
+
+def is_remote(uri: str) -> bool:
+    return "://" in uri
+
+
+def locate(uri: str) -> tuple[fs.FileSystem, str]:
+    """Return the filesystem that holds a path or URI, and the path within it."""
+    if not is_remote(uri):
+        return fs.LocalFileSystem(), os.path.abspath(uri)
+    if not uri.startswith(S3):
+        raise UserError(f"{uri.partition('://')[0]}:// is not supported. Use a path or s3://.")
+    path = uri.removeprefix(S3).rstrip("/")
+    bucket = path.partition("/")[0]
+    if "@" in bucket or ":" in bucket:
+        raise UserError("Give S3 credentials in the AWS_* variables: URIs end up in logs.")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return _s3(bucket, endpoint, region), path
+
+
+@cache
+def _s3(bucket: str, endpoint: str | None, region: str | None) -> fs.S3FileSystem:
+    if region is None:
+        region = "us-east-1" if endpoint else fs.resolve_s3_region(bucket)
+    return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+
+
+def exists(uri: str) -> bool:
+    filesystem, path = locate(uri)
+    return bool(filesystem.get_file_info(path).type != fs.FileType.NotFound)
+
+
+def names_in(folder: str) -> list[str]:
+    """Return the sorted names in a folder; none if it does not exist."""
+    filesystem, path = locate(folder)
+    entries = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
+    return sorted(entry.base_name for entry in entries)
+
+
+def read(uri: str) -> bytes:
+    filesystem, path = locate(uri)
+    with filesystem.open_input_file(path) as file:
+        return bytes(file.read())
+
+
+def write(uri: str, content: bytes) -> None:
+    with writing(uri) as file:
+        file.write(content)
+
+
+def delete(uri: str) -> None:
+    filesystem, path = locate(uri)
+    filesystem.delete_file(path)
+
+
+@contextmanager
+def writing(uri: str) -> Iterator[pa.NativeFile]:
+    """Open a file that appears under its name only once the block has ended without an error."""
+    filesystem, path = locate(uri)
+    folder, name = posixpath.split(path)
+    partial = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
+    if not is_remote(uri):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        with filesystem.open_output_stream(partial, compression=None) as file:
+            yield file
+            if not is_remote(uri):
+                os.fsync(file.fileno())
+        filesystem.move(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            filesystem.delete_file(partial)
+        raise

@@ -1,0 +1,1 @@
+"""Finding, reading, summarising and encoding tables. Needs no torch and no Ray."""

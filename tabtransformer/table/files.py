@@ -1,0 +1,74 @@
+"""From files, folders, globs and s3:// URIs to one sorted list of files."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from urllib.parse import unquote
+
+from fsspec.utils import glob_translate
+from pyarrow import fs
+
+from tabtransformer import storage
+from tabtransformer.errors import UserError, listing
+
+log = logging.getLogger(__name__)
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".md", ".json", ".yaml", ".yml", ".log")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclass(frozen=True)
+class File:
+    uri: str
+    size: int
+    mtime_ns: int | None
+    partition: tuple[tuple[str, str | None], ...]  # from folders named key=value
+
+
+def list_files(sources: Sequence[str]) -> list[File]:
+    """Return each file once: sources in the given order, and a source's files by name."""
+    found: dict[str, File] = {}
+    for source in sources:
+        files = sorted(_expand(source), key=lambda file: file.uri)
+        if not files:
+            raise UserError(f"There are no parquet files in {source}.")
+        found |= {file.uri: file for file in files}
+    return list(found.values())
+
+
+def _expand(source: str) -> Iterator[File]:
+    filesystem, path = storage.locate(source)
+    scheme = storage.S3 if storage.is_remote(source) else ""
+    info = filesystem.get_file_info(path)
+    if info.type == fs.FileType.File:
+        yield File(scheme + path, info.size, info.mtime_ns, ())
+        return
+    root, pattern = path, None
+    if info.type != fs.FileType.Directory:
+        if not (wildcard := re.search(r"[*?[]", path)):
+            raise UserError(f"{source} does not exist.")
+        root = path[: wildcard.start()].rpartition("/")[0]
+        pattern = re.compile(glob_translate(path[len(root) + 1 :]))
+    skipped = []
+    for info in filesystem.get_file_info(fs.FileSelector(root, True, recursive=True)):
+        names = info.path[len(root) :].strip("/").split("/")
+        if info.type != fs.FileType.File or any(map(_is_bookkeeping, names)):
+            continue
+        # A glob selects the files that it matches, and all files in the folders that it matches.
+        if pattern and not any(map(pattern.match, accumulate(names, "{}/{}".format))):
+            continue
+        if info.path.lower().endswith(TEXT_SUFFIXES):
+            skipped.append(names[-1])
+            continue
+        pairs = [map(unquote, name.split("=", 1)) for name in names[:-1] if "=" in name]
+        partition = tuple((key, None if value == _HIVE_NULL else value) for key, value in pairs)
+        yield File(scheme + info.path, info.size, info.mtime_ns, partition)
+    if skipped:
+        log.warning("Only parquet is read, so %s in %s is left out.", listing(skipped), source)
+
+
+def _is_bookkeeping(name: str) -> bool:
+    hidden = name.startswith((".", "_")) and "=" not in name
+    return hidden or name.endswith((".crc", "_$folder$"))

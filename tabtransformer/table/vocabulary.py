@@ -1,0 +1,124 @@
+"""The vocabulary: each feature's values and counts, the one encoder, and their file."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+
+from tabtransformer import formats
+from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, IdCounts
+from tabtransformer.table.reading import Columns, frame_columns
+from tabtransformer.table.values import as_numbers, as_text
+
+
+@dataclass(frozen=True)
+class Categorical:
+    role: ClassVar = "categorical"
+    name: str
+    reason: str
+    distinct: int
+    missing: int
+    rare: int  # rows whose value is below the minimum count or beyond the size cap
+    values: list[str]  # by falling count, then by value
+    counts: list[int]
+
+    def id_counts(self) -> IdCounts:
+        return IdCounts(False, (self.missing, self.rare, *self.counts))
+
+    @cached_property
+    def _ids(self) -> dict[str | None, int]:
+        return {None: MISSING} | {value: i for i, value in enumerate(self.values, FIRST_VALUE)}
+
+    def encode(self, values: pl.Series) -> np.ndarray:
+        distinct = values.unique()
+        ids = [self._ids.get(text, UNSEEN) for text in as_text(distinct, self.name)]
+        encoded = values.replace_strict(distinct, pl.Series(ids, dtype=pl.Int32))
+        return encoded.to_numpy()
+
+
+@dataclass(frozen=True)
+class Numeric:
+    role: ClassVar = "numeric"
+    name: str
+    reason: str
+    missing: int
+    cuts: list[float]  # a number's level is how many cuts lie at or below it
+    counts: list[int]  # per level
+
+    def id_counts(self) -> IdCounts:
+        return IdCounts(True, (self.missing, 0, *self.counts))
+
+    def encode(self, values: pl.Series) -> np.ndarray:
+        numbers = as_numbers(values, self.name)
+        levels = np.searchsorted(self.cuts, numbers, side="right")
+        # A column that was always empty has no levels, and so nothing to say about a number.
+        return np.where(np.isnan(numbers) | (not self.counts), MISSING, FIRST_VALUE + levels)
+
+
+Feature = Categorical | Numeric
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    rows: int
+    features: list[Feature]  # by name
+    left_out: dict[str, str]  # column: reason
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when an id or a count does."""
+        return formats.digest([_stored_fields(feature) | {"reason": ""} for feature in self.features])
+
+    def id_counts(self) -> list[IdCounts]:
+        return [feature.id_counts() for feature in self.features]
+
+    def encode(self, columns: Columns) -> np.ndarray:
+        """Return (rows, features) int32 ids."""
+        ids = np.empty((len(columns[self.features[0].name]), len(self.features)), dtype=np.int32)
+        if len(ids):
+            for position, feature in enumerate(self.features):
+                ids[:, position] = feature.encode(columns[feature.name])
+        return ids
+
+    def encode_frame(self, frame: Any) -> np.ndarray:
+        """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
+        return self.encode(frame_columns(frame, self.names))
+
+    def count_unseen(self, ids: np.ndarray) -> Counter[str]:
+        """Count, per column that has any, the cells with a rare or unseen category."""
+        return +Counter(dict(zip(self.names, (ids == UNSEEN).sum(axis=0).tolist(), strict=True)))
+
+    def to_json(self) -> str:
+        """Return JSON with each list on one line, so that a column fits on a screen."""
+
+        def block(fields: dict[str, Any], indent: str) -> str:
+            return ",\n".join(
+                f'{indent}"{key}": {json.dumps(value, ensure_ascii=False)}'
+                for key, value in fields.items()
+            )
+
+        head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
+        features = ",\n".join(f"    {{\n{block(_stored_fields(f), ' ' * 6)}\n    }}" for f in self.features)
+        return f'{{\n{block(head, "  ")},\n  "features": [\n{features}\n  ]\n}}\n'
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: str) -> Self:
+        document = formats.parse(text, "vocabulary", source)
+        features: list[Feature] = [
+            Numeric(**fields) if fields.pop("role") == Numeric.role else Categorical(**fields)
+            for fields in document["features"]
+        ]
+        return cls(document["rows"], features, document["left_out"])
+
+
+def _stored_fields(feature: Feature) -> dict[str, Any]:
+    fields = {name: getattr(feature, name) for name in feature.__match_args__}
+    return {"name": feature.name, "role": feature.role} | fields

@@ -1,0 +1,1 @@
+"""The step, the loops and checkpoints. Needs only torch, numpy and safetensors."""

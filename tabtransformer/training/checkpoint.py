@@ -1,0 +1,66 @@
+"""A learner's whole state as the bytes of one safetensors file.
+
+The step is also the position in the data and in the corruption, which are functions of it.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tabtransformer import formats
+from tabtransformer.training.learner import Learner
+
+_HEADER = "header"  # JSON, as a tensor of bytes
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    inputs: str  # the digest of everything that shaped these weights
+    step: int
+    metrics: dict[str, float]
+    scaler: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, learner: Learner, inputs: str, metrics: dict[str, float]) -> Self:
+        tensors = {f"model/{name}": value for name, value in learner.model.state_dict().items()}
+        for name, parameter in learner.model.named_parameters():
+            for key, value in learner.optimizer.state[parameter].items():
+                tensors[f"optimizer/{name}/{key}"] = value
+        copies = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
+        return cls(inputs, learner.steps_done, metrics, learner.scaler.state_dict(), copies)
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        """Return the tensors whose names start with a prefix, without it."""
+        return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
+
+    def restore(self, learner: Learner) -> None:
+        """Put a learner in this state. Its device, precision and number of peers may differ."""
+        learner.model.load_state_dict(self.under("model/"))
+        optimizer = learner.optimizer.state_dict()
+        optimizer["state"] = {
+            index: {key: value.clone() for key, value in self.under(f"optimizer/{name}/").items()}
+            for index, (name, _) in enumerate(learner.model.named_parameters())
+        }
+        learner.optimizer.load_state_dict(optimizer)
+        if self.scaler:
+            learner.scaler.load_state_dict(self.scaler)
+        learner.steps_done = self.step
+
+    def to_bytes(self) -> bytes:
+        fields = {key: value for key, value in vars(self).items() if key != "tensors"}
+        header = bytearray(json.dumps(formats.stamp("checkpoint") | fields).encode())
+        return safetensors.torch.save(
+            self.tensors | {_HEADER: torch.frombuffer(header, dtype=torch.uint8)}
+        )
+
+    @classmethod
+    def from_bytes(cls, content: bytes, source: str) -> Self:
+        """Raises `safetensors.SafetensorError` for a file that was cut short."""
+        tensors = safetensors.torch.load(content)
+        header = formats.parse(tensors.pop(_HEADER).numpy().tobytes(), "checkpoint", source)
+        return cls(header["inputs"], header["step"], header["metrics"], header["scaler"], tensors)

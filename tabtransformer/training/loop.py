@@ -1,0 +1,75 @@
+"""The pretraining loop, the same for one worker or many, on CPUs or GPUs."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from tabtransformer.errors import NonFiniteLossError
+from tabtransformer.training import group
+from tabtransformer.training.learner import Learner
+from tabtransformer.training.prefetch import prefetch
+
+Metrics = dict[str, float]
+
+
+def pretrain(
+    learner: Learner,
+    chunks: Iterable[np.ndarray],
+    held_out: np.ndarray,
+    on_step: Callable[[int, Metrics], None],
+    on_checkpoint: Callable[[Metrics], None],
+) -> None:
+    """Train from the learner's step to the last.
+
+    `chunks` are this worker's shares of those steps' batches, as (steps, rows, columns) ids.
+    `on_step` gets the number of steps done and, when it is time to log, the metrics.
+    """
+    settings = learner.settings
+    batches = prefetch(chunks, learner.device)
+    held_out_ids = torch.tensor(held_out, device=learner.device)
+    by_frequency = learner.evaluate(held_out_ids, guess=True)
+    losses = torch.zeros(len(settings.objectives), device=learner.device)
+    steps, waited, began = 0, 0.0, time.perf_counter()
+
+    while learner.steps_done < settings.steps:
+        asked = time.perf_counter()
+        batch = next(batches)
+        waited += time.perf_counter() - asked
+        losses += learner.step(batch)
+        steps += 1
+
+        done = learner.steps_done
+        checkpoint_due = done % settings.checkpoint_every == 0 or done == settings.steps
+        if not checkpoint_due and done % settings.log_every:
+            on_step(done, {})
+            continue
+
+        # Only here does the host read from the device. All workers see the same sums, so they
+        # stop together.
+        *train, all_waited = group.total(torch.cat([losses, losses.new_tensor([waited])])).tolist()
+        seconds = time.perf_counter() - began
+        held = learner.evaluate(held_out_ids)
+        weights_finite = torch.stack([p.isfinite().all() for p in learner.parameters]).all()
+        if not (all(map(math.isfinite, train + held)) and weights_finite):
+            raise NonFiniteLossError(
+                f"The loss stopped being finite between steps {done - steps + 1} and {done}, so "
+                "nothing was registered. Lower pretrain.learning_rate "
+                f"(now {settings.learning_rate:g}), or set compute.precision to fp32."
+            )
+        metrics = {
+            "rows_per_second": steps * settings.batch_size / seconds,
+            "data_wait_share": all_waited / group.size() / seconds,
+            "learning_rate": learner.optimizer.param_groups[0]["lr"],
+        }
+        for index, name in enumerate(settings.objectives):
+            metrics[f"{name}_loss"] = train[index] / steps
+            metrics[f"{name}_held_out_loss"] = held[index]
+            metrics[f"{name}_frequency_loss"] = by_frequency[index]
+        if checkpoint_due:
+            on_checkpoint(metrics)
+        on_step(done, metrics)
+        losses.zero_()
+        steps, waited, began = 0, 0.0, time.perf_counter()

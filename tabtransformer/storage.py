@@ -73,6 +73,8 @@ def delete(uri: str) -> None:
 def writing(uri: str) -> Iterator[pa.NativeFile]:
     """Open a file that appears under its name only once the block has ended without an error."""
     filesystem, path = locate(uri)
+    if filesystem.get_file_info(path).type == fs.FileType.Directory:
+        raise UserError(f"{uri} is a folder, where a file is to be written.")
     folder, name = posixpath.split(path)
     partial = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
     if not is_remote(uri):
@@ -80,8 +82,9 @@ def writing(uri: str) -> Iterator[pa.NativeFile]:
     try:
         with filesystem.open_output_stream(partial, compression=None) as file:
             yield file
-            if not is_remote(uri):
-                os.fsync(file.fileno())
+        if not is_remote(uri):
+            with open(partial, "rb") as written:
+                os.fsync(written.fileno())
         filesystem.move(partial, path)
     except BaseException:
         with suppress(OSError):

@@ -131,7 +131,9 @@ class Builder:
                 return "whole numbers that count the rows: an id"
         return _numeric(name, "numbers or times", part)
 
-    def _categorical(self, name: str, reason: str, counts: pl.DataFrame, missing: int) -> Categorical:
+    def _categorical(
+        self, name: str, reason: str, counts: pl.DataFrame, missing: int
+    ) -> Categorical:
         kept = (
             counts.filter(pl.col("count") >= self.settings.min_count)
             .sort("count", "value", descending=[True, False])

@@ -75,7 +75,9 @@ class Vocabulary:
     @cached_property
     def digest(self) -> str:
         """Changes when an id or a count does."""
-        return formats.digest([_stored_fields(feature) | {"reason": ""} for feature in self.features])
+        return formats.digest(
+            [_stored_fields(feature) | {"reason": ""} for feature in self.features]
+        )
 
     def id_counts(self) -> list[IdCounts]:
         return [feature.id_counts() for feature in self.features]
@@ -106,7 +108,9 @@ class Vocabulary:
             )
 
         head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
-        features = ",\n".join(f"    {{\n{block(_stored_fields(f), ' ' * 6)}\n    }}" for f in self.features)
+        features = ",\n".join(
+            f"    {{\n{block(_stored_fields(f), ' ' * 6)}\n    }}" for f in self.features
+        )
         return f'{{\n{block(head, "  ")},\n  "features": [\n{features}\n  ]\n}}\n'
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Starting or joining Ray, and checking what it can give."""

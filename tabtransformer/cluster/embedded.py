@@ -1,0 +1,100 @@
+"""A private Ray on this machine that contacts only loopback and leaves no process behind."""
+
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ENVIRONMENT = {
+    # Otherwise Ray finds its address by opening a socket toward a public resolver.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start; no node is drained
+}
+EMBEDDED_LABEL = "tabtransformer-embedded"
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {key: os.environ.get(key) for key in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if value is None:
+                del os.environ[key]
+            else:
+                os.environ[key] = value
+
+
+@contextmanager
+def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
+    """Run Ray for the length of the block, with this many logical CPUs."""
+    # Ray reads its token once per process, so the token outlives the block.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    loopback = "lo" if psutil.LINUX else "lo0"
+    worker_environment = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback}
+    if gpus:
+        worker_environment["NCCL_SOCKET_IFNAME"] = loopback
+    earlier = set(psutil.Process().children())
+    with _environment(ENVIRONMENT), tempfile.TemporaryDirectory(prefix="tt-home-") as home:
+        import ray
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the variable
+        # Ray probes cloud metadata addresses unless its HOME has this file. Workers get the real
+        # HOME back, where users' credentials are.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        try:
+            with _environment({"HOME": home}):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    labels={EMBEDDED_LABEL: "true"},
+                    include_dashboard=False,
+                    runtime_env={"env_vars": worker_environment},
+                )
+            yield
+        finally:
+            with _deaf_to_ctrl_c():
+                started = _descendants(earlier)
+                try:
+                    ray.shutdown()
+                finally:
+                    _end(started | _descendants(earlier))
+
+
+def _descendants(earlier: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(psutil.Process().children()) - earlier
+    for child in list(found):
+        with suppress(psutil.NoSuchProcess):
+            found.update(child.children(recursive=True))
+    return found
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """Kill what outlived the shutdown. Workers notice only seconds later that Ray has gone."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)
+
+
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,1 @@
+"""Metrics, baselines, and the comparison of a model with them."""

@@ -1,0 +1,1 @@
+"""Label draws, heads and the estimators. Needs no Ray."""

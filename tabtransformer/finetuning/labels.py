@@ -1,0 +1,111 @@
+"""A pipeline's labeled, test and validation rows, checked before any long work."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from tabtransformer.config import Budget, Data
+from tabtransformer.errors import UserError
+from tabtransformer.finetuning.draws import LEAST_PER_CLASS
+from tabtransformer.table.reading import read_table
+from tabtransformer.table.schema import Table, scan
+from tabtransformer.table.target import NO_LABEL, Target
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.supervised import Examples
+
+log = logging.getLogger(__name__)
+
+
+def read_label(table: Table, label: str) -> pl.Series:
+    table.require([label], "the label")
+    batches = [batch[label] for batch in read_table(table, [label])]
+    frames = [batch.to_frame("label") for batch in batches if batch.null_count() < len(batch)]
+    if not frames:
+        raise UserError(f"{table.source} has no row with a value in {label!r}.")
+    common = pl.concat([frame.clear() for frame in frames], how="vertical_relaxed")["label"].dtype
+    return pl.concat([batch.cast(common) for batch in batches])
+
+
+@dataclass(frozen=True)
+class LabeledTable:
+    table: Table
+    classes: np.ndarray  # of every row, NO_LABEL included
+
+    @classmethod
+    def of(cls, table: Table, labels: pl.Series, target: Target) -> Self:
+        classes = target.encode(labels, table.source)
+        if unlabeled := int((classes == NO_LABEL).sum()):
+            log.warning("Left out %s rows of %s with no label.", f"{unlabeled:,}", table.source)
+        return cls(table, classes)
+
+    def class_counts(self, target: Target) -> np.ndarray:
+        return np.bincount(self.classes[self.classes != NO_LABEL], minlength=len(target.classes))
+
+    def encode(self, vocabulary: Vocabulary) -> Examples:
+        self.table.require(vocabulary.names, "needed as features")
+        batches = read_table(self.table, vocabulary.names)
+        ids = np.concatenate([vocabulary.encode(batch) for batch in batches])
+        return ids[self.classes != NO_LABEL], self.classes[self.classes != NO_LABEL]
+
+
+@dataclass(frozen=True)
+class Labels:
+    target: Target
+    labeled: LabeledTable
+    test: LabeledTable | None
+    validation: LabeledTable | None
+
+    @classmethod
+    def read(cls, data: Data, budgets: tuple[Budget, ...]) -> Self:
+        if not data.labeled or data.label is None:
+            raise UserError("Fine-tuning needs data.labeled and data.label in the pipeline file.")
+        if data.task == "regression":
+            raise UserError("data.task is regression, but only classification is supported.")
+        table = scan(data.labeled)
+        labels = read_label(table, data.label)
+        target = Target.infer(labels, data.label, data.positive)
+        if data.task and (data.task == "binary") != (len(target.classes) == 2):
+            raise UserError(
+                f"data.task is {data.task}, but {target.name!r} has {len(target.classes)} classes."
+            )
+
+        def read_other(sources: tuple[str, ...]) -> LabeledTable | None:
+            if not sources:
+                return None
+            other = scan(sources)
+            if {file.uri for file in other.files} & {file.uri for file in table.files}:
+                raise UserError(f"{other.source} is also in data.labeled, so it is not held out.")
+            return LabeledTable.of(other, read_label(other, target.name), target)
+
+        labeled = LabeledTable.of(table, labels, target)
+        read = cls(target, labeled, read_other(data.test), read_other(data.validation))
+        read._check(budgets)
+        return read
+
+    @property
+    def tables(self) -> list[LabeledTable]:
+        return [part for part in (self.labeled, self.test, self.validation) if part]
+
+    def _check(self, budgets: tuple[Budget, ...]) -> None:
+        counts, source = self.labeled.class_counts(self.target), self.labeled.table.source
+        if counts.min() < LEAST_PER_CLASS:
+            raise UserError(
+                f"The class {self.target.classes[counts.argmin()]!r} has only {counts.min()} row "
+                f"in {source}. Each class needs at least {LEAST_PER_CLASS}."
+            )
+        for budget in budgets:
+            if budget != "all" and budget > counts.sum():
+                raise UserError(
+                    f"The budget {budget} is above the {counts.sum():,} labels in {source}. "
+                    "Lower finetune.budgets; `all` uses every label."
+                )
+            if budget != "all" and budget < LEAST_PER_CLASS * len(counts):
+                raise UserError(
+                    f"The budget {budget} is too small for {len(counts)} classes: each needs "
+                    f"{LEAST_PER_CLASS} labels. Raise finetune.budgets."
+                )
+        if self.test and np.count_nonzero(self.test.class_counts(self.target)) < 2:
+            raise UserError(f"{self.test.table.source} holds one class, so it gives no AUC.")

@@ -1,0 +1,1 @@
+"""Backbones and models that take raw rows, and their stored form. Needs no MLflow, no Ray."""

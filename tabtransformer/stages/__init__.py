@@ -1,0 +1,1 @@
+"""The stages of a pipeline: vocabulary, pretraining and fine-tuning."""

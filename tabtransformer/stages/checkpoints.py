@@ -1,0 +1,46 @@
+"""The checkpoints of one pretraining, in a local folder or on S3."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from safetensors import SafetensorError
+
+from tabtransformer import storage
+from tabtransformer.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+KEPT = 2
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    uri: str
+    inputs: str
+
+    def _path(self, step: int) -> str:
+        return f"{self.uri}/step-{step:09}.safetensors"
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)\.safetensors", n) for n in storage.names_in(self.uri))
+        return [int(match[1]) for match in matches if match]
+
+    def load(self, step: int) -> Checkpoint:
+        return Checkpoint.from_bytes(storage.read(self._path(step)), self._path(step))
+
+    def latest(self) -> Checkpoint | None:
+        """Return the newest checkpoint that is whole and belongs to these inputs."""
+        for step in reversed(self._steps()):
+            try:
+                if (checkpoint := self.load(step)).inputs == self.inputs:
+                    return checkpoint
+            except SafetensorError:
+                pass
+            log.warning("Passing over %s: it is damaged or from another run.", self._path(step))
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        storage.write(self._path(checkpoint.step), checkpoint.to_bytes())
+        for step in [step for step in self._steps() if step <= checkpoint.step][:-KEPT]:
+            storage.delete(self._path(step))

@@ -47,7 +47,8 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_budgets(value: Any) -> Any:
-    budgets = [str(budget) for budget in _as_list(value)]
+    budgets = value.split(",") if isinstance(value, str) else _as_list(value)
+    budgets = [str(budget).strip() for budget in budgets]
     if not budgets or not all(re.fullmatch(r"all|[1-9][0-9]*", budget) for budget in budgets):
         raise ValueError(f"give label counts or `all`, as in [50, 200, all], not {value!r}")
     return list(dict.fromkeys(budgets))
@@ -90,9 +91,9 @@ class Finetune(HeadSettings):
 
 
 class Compute(_Section):
-    workers: int = Field(1, ge=1)
+    workers: int = Field(default=1, ge=1)
     gpu: bool = False
-    cpus_per_worker: int | None = Field(None, ge=1)
+    cpus_per_worker: int | None = Field(default=None, ge=1)
     precision: Precision = "auto"
 
 
@@ -100,7 +101,7 @@ class Pipeline(_Section):
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)
     workdir: str
     recipe: Recipe = "default"
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     tracking_uri: str | None = None
     data: Data = Data()
     vocabulary: VocabularySettings = VocabularySettings()

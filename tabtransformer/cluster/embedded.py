@@ -17,6 +17,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start; no node is drained
 }
+LOOPBACK = "lo" if psutil.LINUX else "lo0"
 EMBEDDED_LABEL = "tabtransformer-embedded"
 
 
@@ -39,10 +40,9 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     """Run Ray for the length of the block, with this many logical CPUs."""
     # Ray reads its token once per process, so the token outlives the block.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    loopback = "lo" if psutil.LINUX else "lo0"
-    worker_environment = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback}
+    worker_environment = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": LOOPBACK}
     if gpus:
-        worker_environment["NCCL_SOCKET_IFNAME"] = loopback
+        worker_environment["NCCL_SOCKET_IFNAME"] = LOOPBACK
     earlier = set(psutil.Process().children())
     with _environment(ENVIRONMENT), tempfile.TemporaryDirectory(prefix="tt-home-") as home:
         import ray

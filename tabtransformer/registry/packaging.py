@@ -11,7 +11,6 @@ from mlflow.models import Model as MlflowModel
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
-import tabtransformer
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -38,7 +37,7 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
         scratch / "model",
         loader_module="tabtransformer.registry.pyfunc",
         data_path=str(scratch / bundle.NAME),
-        code_paths=[str(Path(tabtransformer.__file__).parent)],
+        code_paths=[str(Path(__file__).parents[1])],
         signature=_signature(scorer),
         # Without a local suffix, as in 2.13.0+cpu, which no index need have.
         pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SCORING_REQUIREMENTS],

@@ -9,6 +9,7 @@ from tabtransformer.cluster.session import RaySession
 from tabtransformer.config import Compute, Pipeline
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.labels import Labels
+from tabtransformer.model.encoder import token_positions
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.stages.finetune import Result, finetune_budgets, open_backbone
@@ -38,6 +39,8 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
     table, builder = plan_vocabulary(pipeline)
     if labels:
         _require_features(labels, table, builder)
+    if not pipeline.model.numeric_tokens and "categories" not in builder.plan.values():
+        token_positions(builder.preview(table).id_counts(), pipeline.model)  # or refuses
     if pipeline.pretrain.batch_size < pipeline.compute.workers:
         raise UserError("pretrain.batch_size is shared among compute.workers, so it is too small.")
     with _ray(pipeline, pipeline.compute) as ray:

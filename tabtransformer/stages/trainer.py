@@ -67,7 +67,7 @@ def train_on_ray(
                 num_workers=workers, use_gpu=demand.gpu, resources_per_worker={"CPU": threads}
             ),
             # A new name each time: under an old one Ray would resume by rules of its own.
-            run_config=RunConfig(
+            run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train V1's class
                 name=uuid.uuid4().hex[:12],
                 storage_path=folder,
                 storage_filesystem=filesystem,

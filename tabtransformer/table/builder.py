@@ -112,7 +112,7 @@ class Builder:
         if reason := _uninformative(len(part.counts), part.missing):
             return reason
         feature = self._categorical(name, "text or booleans", part.counts, part.missing)
-        if sum(feature.counts) < LEAST_REPEATED_SHARE * part.counts["count"].sum():
+        if sum(feature.counts) < LEAST_REPEATED_SHARE * (sum(feature.counts) + feature.rare):
             return "values hardly repeat: an id or free text"
         return feature
 

@@ -1,0 +1,200 @@
+"""Run the workers' own loop on a GPU, compare it with the CPU, and print rows a second.
+
+Needs only torch, numpy and safetensors. `--device cpu` rehearses the same checks with no GPU.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tabtransformer.errors import UserError
+from tabtransformer.ids import FIRST_VALUE, IdCounts
+from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.settings import ModelSettings, Precision, PretrainSettings
+from tabtransformer.training.checkpoint import Checkpoint
+from tabtransformer.training.learner import Learner
+from tabtransformer.training.loop import Metrics, pretrain
+
+CPU = torch.device("cpu")
+TITLES: dict[Precision, str] = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16, as on a V100"}
+# The largest relative distance from the CPU's fp32: of one gradient, and of the held-out loss.
+GRADIENT_TOLERANCE = {"fp32": 0.005, "bf16": 0.1, "fp16": 0.05}
+LOSS_TOLERANCE = 0.05
+CHECK_BATCH_ROWS, HELD_OUT_ROWS, TABLE_ROWS = 128, 512, 50_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A table whose columns all follow one hidden group, half of them numeric."""
+
+    columns: list[IdCounts]
+    ids: np.ndarray
+    model: ModelSettings
+
+    @classmethod
+    def generate(cls, width: int, layers: int) -> "Workload":
+        random = np.random.RandomState(0)
+        hidden = random.randint(8, size=TABLE_ROWS)
+        ids, columns = [], []
+        for index in range(width):
+            values = 1000 if index == 0 else 8 * (1 + index % 5)
+            drawn = hidden * (values // 8) + random.randint(values // 8, size=TABLE_ROWS)
+            ids.append(FIRST_VALUE + drawn)
+            columns.append(IdCounts(index % 2 == 1, tuple(np.bincount(ids[-1]).tolist())))
+        return cls(columns, np.stack(ids, axis=1).astype(np.int32), ModelSettings(layers=layers))
+
+    def learner(
+        self, settings: PretrainSettings, device: torch.device, precision: Precision
+    ) -> Learner:
+        model = PretrainingModel(self.columns, self.model, settings, seed=0)
+        return Learner(model, settings, 0, device, precision)
+
+    def batches(self, steps: range, rows: int) -> np.ndarray:
+        at = np.arange(steps.start * rows, steps.stop * rows) % (TABLE_ROWS - HELD_OUT_ROWS)
+        return self.ids[at].reshape(len(steps), rows, -1)
+
+    def train(self, learner: Learner) -> list[Checkpoint]:
+        """Run the loop to its end. Returns its checkpoints, by way of their stored form."""
+        settings, saved = learner.settings, []
+        steps = range(learner.steps_done, settings.steps)
+        chunks = (
+            self.batches(steps[i : i + 16], settings.batch_size) for i in range(0, len(steps), 16)
+        )
+
+        def keep(metrics: Metrics) -> None:
+            content = Checkpoint.of(learner, "check", metrics).to_bytes()
+            saved.append(Checkpoint.from_bytes(content, "memory"))
+
+        pretrain(learner, chunks, self.ids[-HELD_OUT_ROWS:], lambda *_: None, keep)
+        return saved
+
+    def gradient(self, learner: Learner, checkpoint: Checkpoint) -> torch.Tensor:
+        checkpoint.restore(learner)
+        learner.backward(torch.tensor(self.ids[:CHECK_BATCH_ROWS], device=learner.device))
+        flat = torch.cat([p.grad.flatten() for p in learner.parameters if p.grad is not None])
+        return flat.cpu() / learner.scaler.get_scale()
+
+
+@contextmanager
+def host_syncs_forbidden(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An objective's run on the CPU in fp32."""
+
+    settings: PretrainSettings
+    halfway: Checkpoint
+    gradient: torch.Tensor
+    loss: float
+
+    @classmethod
+    def run(cls, workload: Workload, settings: PretrainSettings) -> "Reference":
+        learner = workload.learner(settings, CPU, "fp32")
+        halfway, *_, last = workload.train(learner)
+        loss = last.metrics[f"{settings.objective}_held_out_loss"]
+        return cls(settings, halfway, workload.gradient(learner, halfway), loss)
+
+
+def check(
+    workload: Workload, reference: Reference, device: torch.device, precision: Precision, rows: int
+) -> tuple[str, list[str]]:
+    """Return a line of figures, and what failed."""
+    settings, failures = reference.settings, []
+    key = f"{settings.objective}_held_out_loss"
+
+    gradient = workload.gradient(workload.learner(settings, device, precision), reference.halfway)
+    distance = float((gradient - reference.gradient).norm() / reference.gradient.norm())
+    if not distance < GRADIENT_TOLERANCE[precision]:
+        failures.append("the gradient differs from the CPU's")
+
+    halfway, *_, last = workload.train(workload.learner(settings, device, precision))
+    loss = last.metrics[key]
+    if not abs(loss / reference.loss - 1) < LOSS_TOLERANCE:
+        failures.append("the held-out loss differs from the CPU's")
+    if not loss < last.metrics[f"{settings.objective}_frequency_loss"]:
+        failures.append("no better than guessing by frequency")
+
+    resumed = workload.learner(settings, device, precision)
+    halfway.restore(resumed)
+    if not abs(workload.train(resumed)[-1].metrics[key] / loss - 1) < LOSS_TOLERANCE:
+        failures.append("a resumed run ends elsewhere")
+
+    timed = workload.learner(replace(settings, batch_size=rows), device, precision)
+    rate = workload.train(timed)[-1].metrics["rows_per_second"]  # the first half is the warm-up
+
+    batch = torch.tensor(workload.batches(range(1), rows)[0], device=device)
+    try:
+        with host_syncs_forbidden(device):
+            timed.step(batch)
+    except RuntimeError as error:
+        failures.append(f"a step waits for the device: {error}")
+    return f"{distance:14.1e} {loss:9.4f} {reference.loss:9.4f} {rate:11,.0f}", failures
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--columns", type=int, default=16)
+    parser.add_argument("--layers", type=int, default=ModelSettings.layers)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch-size", type=int, default=2048, help="of the timed runs")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} sees no GPU. `--device cpu` rehearses without one.")
+    device = torch.device("cuda", 0) if on_gpu else CPU
+
+    workload = Workload.generate(options.columns, options.layers)
+    base = PretrainSettings(
+        steps=options.steps,
+        batch_size=CHECK_BATCH_ROWS,
+        log_every=options.steps,
+        checkpoint_every=options.steps // 2,
+    )
+    # Before the group exists: NCCL cannot sum the CPU's tensors.
+    references = [
+        Reference.run(workload, replace(base, objective="mlm")),
+        Reference.run(workload, replace(base, objective="rtd")),
+    ]
+    if on_gpu:
+        torch.cuda.set_device(device)
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU (a rehearsal)"
+    print(f"{name}, torch {torch.__version__}, a one-rank {backend} group")
+    print(f"{options.columns} columns, {options.layers} layers, timed at {options.batch_size} rows")
+    print(f"{'':24} {'gradient error':>14} {'held out':>9} {'on CPU':>9} {'rows/s':>11}")
+    failed = False
+    for reference, precision in product(references, TITLES):
+        title = f"{reference.settings.objective} {TITLES[precision]}"
+        try:
+            workload.learner(base, device, precision)
+        except UserError:
+            print(f"{title:24} skipped: this GPU has no {precision}")
+            continue
+        figures, failures = check(workload, reference, device, precision, options.batch_size)
+        print(f"{title:24} {figures}  {'FAILED: ' + '; '.join(failures) if failures else 'ok'}")
+        failed |= bool(failures)
+    dist.destroy_process_group()
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,22 @@
+# The paper's machine: 8 CPUs, 60 GB of memory and one V100 with 16 GB.
+# The sizes are estimates that have not run on a GPU: see docs/gpu.md.
+name: my-table  # registers my-table-backbone, my-table-50, my-table-200, my-table-500
+recipe: default
+data:
+  unlabeled: shards/
+  labeled: labeled.parquet
+  label: label
+pretrain:
+  objective: both
+  steps: 10000
+  batch_size: 2048  # for up to about 100 columns; halve it if the card runs out of memory
+  shuffle_rows: 1048576
+  log_every: 250
+  checkpoint_every: 1000
+finetune:
+  budgets: [50, 200, 500]
+compute:
+  workers: 1
+  gpu: true
+  cpus_per_worker: 2  # the other six read and encode
+  precision: auto  # on a V100, fp16 with loss scaling

@@ -1,0 +1,112 @@
+"""Whole commands in processes of their own, each with its own embedded Ray."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+from tabtransformer.cluster.resources import local_cores
+
+RUN = [sys.executable, "-m", "tabtransformer", "run"]
+WORKERS = f"compute.workers={min(2, local_cores())}"
+
+
+class Watched:
+    """A command in a terminal session of its own, and every process seen below it."""
+
+    def __init__(self, command, folder):
+        self.errors, self.output = folder / "stderr", folder / "stdout"
+        # MLflow would keep quiet by itself if it saw that this is a test or CI.
+        environment = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith(("MLFLOW_", "PYTEST_", "RAY_", "GITHUB_")) and key != "CI"
+        }
+        with self.errors.open("w") as errors, self.output.open("w") as output:
+            self.process = psutil.Popen(
+                [str(part) for part in command],
+                stdout=output,
+                stderr=errors,
+                env=environment,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        self.seen = set()
+
+    def wait(self, until=lambda: False):
+        deadline = time.monotonic() + 400
+        while self.process.poll() is None and not until():
+            assert time.monotonic() < deadline, self.errors.read_text()
+            with suppress(psutil.NoSuchProcess):
+                self.seen.update(self.process.children(recursive=True))
+            time.sleep(0.1)
+
+    def survivors(self):
+        alive = []
+        for process in self.seen:
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+
+@pytest.fixture
+def watch(tmp_path):
+    started = []
+
+    def start(*command):
+        started.append(Watched(command, tmp_path))
+        return started[-1]
+
+    yield start
+    for watched in started:
+        for process in [watched.process, *watched.survivors()]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_run_contacts_only_loopback_and_keeps_ray_off_the_terminal(project, watch):
+    trace = project.with_name("trace")
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "64", "-e", calls, "-o", trace]
+    run = watch(*strace, *RUN, project, WORKERS, "recipe=paper", "finetune.max_epochs=3")
+    run.wait()
+    errors = run.errors.read_text()
+    assert run.process.returncode == 0, errors
+    assert "models:/churn-200/1" in run.output.read_text()
+    ours = ("Starting Ray", "Vocabulary", "Pretraining", "Fine-tuning", "Registered", "  ")
+    assert [line for line in errors.splitlines() if not line.startswith(ours)] == []
+
+    calls = trace.read_text(errors="replace")
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls)
+    assert len(addresses) > 20
+    assert {address for address in addresses if not ip_address(address).is_loopback} == set()
+    assert "htons(53)" not in calls  # a resolver on loopback would pass a query on
+
+
+def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(project, watch):
+    arguments = [project, WORKERS, "pretrain.steps=1200", "pretrain.log_every=100"]
+    for moment in (lambda: len(run.seen) >= 3, lambda: "step 40/" in run.errors.read_text()):
+        run = watch(*RUN, *arguments)  # first while Ray starts, then while the workers train
+        run.wait(until=moment)
+        os.killpg(run.process.pid, signal.SIGINT)
+        run.wait()
+        assert run.process.returncode == 130
+        assert "Traceback" not in run.errors.read_text()
+        assert run.survivors() == []
+    assert len(run.seen) > 8
+
+    run = watch(*RUN, *arguments, "compute.workers=1", "pretrain.checkpoint_every=600")
+    run.wait()
+    assert run.process.returncode == 0, run.errors.read_text()
+    assert "resuming after step" in run.errors.read_text()
+    assert "models:/churn-backbone/1" in run.output.read_text()
+    assert run.survivors() == []

@@ -1,0 +1,61 @@
+import logging
+import os
+
+import polars as pl
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import support
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# The tests use no cluster, store or bucket of the person who runs them.
+for variable in list(os.environ):
+    if variable.startswith(("AWS_", "MLFLOW_TRACKING", "MLFLOW_REGISTRY", "RAY_ADDRESS")):
+        del os.environ[variable]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI=""
+)
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog():
+    logger = logging.getLogger("tabtransformer")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    return support.pretrained_backbone(support.customers(4000).drop("churned"))
+
+
+@pytest.fixture(scope="session")
+def test_rows() -> pl.DataFrame:
+    return support.customers(600, seed=2)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return support.write_project(tmp_path)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run the command line in this process. Returns exit status, stdout and stderr."""
+    from tabtransformer.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([str(argument) for argument in arguments])
+        return ending.value.code or 0, *capfd.readouterr()
+
+    return run

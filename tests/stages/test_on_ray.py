@@ -1,0 +1,165 @@
+"""The stages on one real Ray, shared by the whole file."""
+
+import numpy as np
+import pytest
+import torch
+
+from tabtransformer import load_backbone
+from tabtransformer.cluster.embedded import embedded_ray
+from tabtransformer.config import load_pipeline
+from tabtransformer.errors import NonFiniteLossError
+from tabtransformer.registry.store import Store
+from tabtransformer.settings import PretrainSettings
+from tabtransformer.stages import pipeline as stages
+from tabtransformer.table.order import RowOrder
+from tabtransformer.table.schema import scan
+from tests.support import (
+    SMALL,
+    customers,
+    new_learner,
+    python,
+    train,
+    vocabulary_of_shards,
+    write_project,
+    write_shards,
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    with embedded_ray(cpus=4):
+        yield
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, _ray):
+    """A whole run with two workers."""
+    project = write_project(tmp_path_factory.mktemp("run"))
+    return project, stages.run(load_pipeline(project, ["compute.workers=2"]))
+
+
+def weights(outcome, version):
+    return load_backbone(
+        f"models:/churn-backbone/{version}", outcome.store.uri
+    ).encoders.state_dict()
+
+
+def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
+    _, outcome = finished
+    client = outcome.store.client
+    assert [r["model"] for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
+    assert outcome.results[1]["scores"]["pretrained"]["auc"] > 0.9
+    runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
+    assert sorted((run.info.run_name, run.info.status) for run in runs) == [
+        (name, "FINISHED") for name in ("finetune-200", "finetune-50", "pretrain", "vocabulary")
+    ]
+    version = client.get_model_version("churn-backbone", "1")
+    backbone = load_backbone(outcome.backbone, outcome.store.uri)
+    assert "churned" not in backbone.vocabulary.names
+    assert (version.tags["vocabulary"], version.tags["data_rows"]) == (
+        backbone.vocabulary.digest,
+        "3000",
+    )
+    for key in (
+        "rtd_loss",
+        "rtd_held_out_loss",
+        "mlm_frequency_loss",
+        "rows_per_second",
+        "data_wait_share",
+    ):
+        assert sorted({m.step for m in client.get_metric_history(version.run_id, key)}) == [
+            20,
+            40,
+            60,
+        ]
+
+
+def test_two_workers_on_ray_train_what_one_process_does(finished, test_rows):
+    project, outcome = finished
+    shards, settings = project.with_name("shards"), load_pipeline(project).pretrain
+    backbone = load_backbone("models:/churn-backbone/1", outcome.store.uri)
+    vocabulary = vocabulary_of_shards(shards, label="churned")
+    assert backbone.vocabulary == vocabulary
+    order = RowOrder(scan([str(shards)]).row_groups, 0, settings.shuffle_rows)
+    alone = new_learner(vocabulary.id_counts(), settings, SMALL)
+    train(alone, np.concatenate(list(order.read_windows(range(12), vocabulary))))
+    expected = alone.model.encoders(torch.tensor(vocabulary.encode_frame(test_rows))).detach()
+    assert np.abs(backbone.embed(test_rows) - expected.numpy()).mean() < 0.005
+
+
+def test_a_rerun_skips_and_a_lost_end_resumes_to_the_same_bits(finished, caplog):
+    project, outcome = finished
+    caplog.set_level("INFO", "tabtransformer")
+    assert stages.run(load_pipeline(project)).results == outcome.results
+    assert caplog.text.count("up to date") == 4
+
+    # As if the run had died after step 40, and in another store so that the first stays as it is.
+    overrides = ["compute.workers=2", f"tracking_uri=sqlite:///{project.parent}/second/mlflow.db"]
+    max(project.parent.glob("runs/churn/checkpoints/*/*")).unlink()
+    resumed = stages.pretrain(load_pipeline(project, overrides))
+    assert "resuming after step 40" in caplog.text
+    assert "step 40/60" not in caplog.text
+    torch.testing.assert_close(weights(resumed, 1), weights(outcome, 1), rtol=0, atol=0)
+
+    # Trained but not registered: no training is repeated.
+    caplog.clear()
+    resumed.store.client.delete_model_version("churn-backbone", "1")
+    assert stages.pretrain(load_pipeline(project, overrides)).backbone.endswith("/2")
+    assert "steps of" not in caplog.text
+
+
+@pytest.mark.parametrize(("start", "shuffle_rows"), [(0, 500), (37, 500), (37, 7000), (99, 500)])
+def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, shuffle_rows):
+    from tabtransformer.stages.feed import global_batches
+
+    shards = project.with_name("shards")
+    vocabulary = vocabulary_of_shards(shards)
+    settings = PretrainSettings(steps=100, batch_size=77, shuffle_rows=shuffle_rows)
+    order = RowOrder(scan([str(shards)]).row_groups, 3, shuffle_rows)
+    stream = np.concatenate(
+        list(order.read_windows(range(3 * order.windows_per_epoch), vocabulary))
+    )
+    batches = np.concatenate(list(global_batches(order, vocabulary, settings, start, per_chunk=8)))
+    np.testing.assert_array_equal(batches, stream[:7700].reshape(100, 77, -1)[start:])
+
+
+def test_changed_shards_give_a_new_vocabulary_and_resharding_the_same(project):
+    first = stages.vocab(load_pipeline(project))
+    resharded = write_shards(project.with_name("other"), customers(3000).reverse().iter_slices(130))
+    assert stages.vocab(load_pipeline(project, [f"data.unlabeled={resharded}"])) == first
+    write_shards(project.with_name("shards"), [customers(10)])
+    assert stages.vocab(load_pipeline(project)).rows == 2310
+
+
+def test_a_non_finite_loss_stops_both_workers_and_registers_nothing(project):
+    pipeline = load_pipeline(project, ["pretrain.learning_rate=1e30", "compute.workers=2"])
+    with pytest.raises(NonFiniteLossError, match=r"^The loss stopped being finite"):
+        stages.run(pipeline)
+    client = Store.for_pipeline(None, pipeline.workdir).client
+    assert not client.search_registered_models()
+    assert client.search_runs(["1"], "run_name = 'pretrain'")[0].info.status == "FAILED"
+    assert not list(project.parent.glob("runs/churn/checkpoints/*/*"))
+
+
+def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli):
+    shard = project.parent / "shards/part-002.parquet"
+    content = shard.read_bytes()
+    shard.write_bytes(content[:4] + bytes(600) + content[604:])
+    status, _, errors = cli("run", project)
+    assert (status, "Traceback" in errors) == (1, False)
+    assert errors.splitlines()[-1].startswith(f"Error: Cannot read {shard} as parquet")
+
+
+def test_workers_that_would_starve_ray_data_are_refused(project, cli):
+    status, _, errors = cli("pretrain", project, "compute.workers=4")
+    assert status == 1
+    assert "The Ray cluster has 4 CPUs" in errors
+
+
+def test_ray_address_is_honoured(project, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    python("from tabtransformer.cli import main; main(sys.argv[1:])", "vocab", project)
+    assert "Connected to Ray cluster" in (project.parent / "runs/churn/logs/ray.log").read_text()
+    assert (project.parent / "runs/churn/vocabulary.json").exists()

@@ -1,0 +1,134 @@
+"""Generated tables, and small models trained in this process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+
+from tabtransformer.ids import FIRST_VALUE, IdCounts
+from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.settings import PAPER, ModelSettings, PretrainSettings, VocabularySettings
+from tabtransformer.table.builder import Builder
+from tabtransformer.table.reading import frame_columns
+from tabtransformer.table.schema import scan
+from tabtransformer.table.summary import summarise
+from tabtransformer.training.learner import Learner
+from tabtransformer.training.loop import pretrain
+
+ROOT = Path(__file__).parents[1]
+SMALL = ModelSettings(width=16, layers=1, heads=2)
+SMALL_PAPER = ModelSettings(**PAPER["model"] | {"width": 16, "layers": 1, "heads": 2})
+
+PIPELINE = """
+name: churn
+data:
+  unlabeled: shards
+  labeled: labeled.parquet
+  test: test.parquet
+  label: churned
+model: {width: 16, layers: 1, heads: 2}
+pretrain: {steps: 60, batch_size: 64, log_every: 20, checkpoint_every: 20, shuffle_rows: 800}
+finetune: {budgets: [50, 200]}
+"""
+
+
+def customers(rows, seed=0):
+    """A hidden segment shows, with noise, in every column, and mostly decides the label."""
+    random = np.random.RandomState(seed)
+    segment = random.randint(4, size=rows)
+
+    def noisy():
+        return np.where(random.rand(rows) < 0.85, segment, random.randint(4, size=rows))
+
+    return pl.DataFrame(
+        {
+            "plan": np.array(["basic", "plus", "pro", "team"])[noisy()],
+            "region": 10 * noisy() + random.randint(2, size=rows),
+            "autopay": noisy() % 2 == 0,
+            "spend": np.exp(segment + random.randn(rows) / 2),
+            "tenure": np.where(
+                random.rand(rows) < 0.1, np.nan, 12 * segment + random.randint(20, size=rows)
+            ),
+            "churned": np.where(
+                random.rand(rows) < np.where(segment == 1, 0.95, 0.03), "yes", "no"
+            ),
+        },
+        nan_to_null=True,
+    ).with_columns(pl.col("tenure").cast(pl.Int64))
+
+
+def write_shards(folder, frames, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, frame in enumerate(frames):
+        frame.write_parquet(folder / f"part-{index:03}.parquet", **options)
+    return str(folder)
+
+
+def write_project(folder):
+    """Write shards that hold the label too, labeled and test rows, and a pipeline file."""
+    write_shards(folder / "shards", customers(3000).iter_slices(700), row_group_size=300)
+    customers(400, seed=1).write_parquet(folder / "labeled.parquet")
+    customers(600, seed=2).write_parquet(folder / "test.parquet")
+    (folder / "pipeline.yaml").write_text(PIPELINE)
+    return folder / "pipeline.yaml"
+
+
+def vocabulary_of_shards(source, settings=None, **roles):
+    table = scan([str(source)])
+    builder = Builder.for_table(table, settings or VocabularySettings(), **roles)
+    return builder.build(builder.summarise(table.row_groups))
+
+
+def vocabulary_of(frame):
+    plan = {c.name: "numbers" if c.dtype.is_numeric() else "categories" for c in frame}
+    builder = Builder(dict(sorted(plan.items())), frozenset(), {}, VocabularySettings())
+    return builder.build(summarise([frame_columns(frame, list(plan))], plan, 1000))
+
+
+def id_table(rows, dependent, seed=0):
+    """Return ids and their counts: three skewed categories and a number, tied together or not."""
+    random = np.random.RandomState(seed)
+    draws = random.choice(6, size=(rows, 4), p=[0.35, 0.25, 0.15, 0.1, 0.1, 0.05])
+    if dependent:
+        draws = (draws[:, :1] + np.arange(4)) % 6
+    draws[:, 3] = 10 * draws[:, 3] + random.randint(10, size=rows)
+    ids = (FIRST_VALUE + draws).astype(np.int32)
+    return ids, [IdCounts(i == 3, tuple(np.bincount(ids[:, i]).tolist())) for i in range(4)]
+
+
+def new_learner(columns, settings, model=SMALL, precision="fp32"):
+    network = PretrainingModel(columns, model, settings, seed=0)
+    return Learner(network, settings, 0, torch.device("cpu"), precision)
+
+
+def train(learner, ids, held_out=None, on_checkpoint=lambda metrics: None):
+    """Run the loop on `ids`, repeated as need be, and return the metrics by step."""
+    settings, logged = learner.settings, {}
+    rows = np.arange(settings.steps * settings.batch_size) % len(ids)
+    batches = ids[rows].reshape(settings.steps, settings.batch_size, -1)
+    mine = batches[learner.steps_done :, learner.share.start : learner.share.stop]
+    held_out = ids[:100] if held_out is None else held_out
+    pretrain(learner, [mine], held_out, logged.__setitem__, on_checkpoint)
+    return {step: metrics for step, metrics in logged.items() if metrics}
+
+
+def pretrained_backbone(frame, recipe="default"):
+    vocabulary = vocabulary_of(frame)
+    paper = recipe == "paper"
+    settings = PretrainSettings(steps=120, **PAPER["pretrain"] if paper else {})
+    learner = new_learner(vocabulary.id_counts(), settings, SMALL_PAPER if paper else SMALL)
+    train(learner, vocabulary.encode_frame(frame))
+    return Backbone(vocabulary, learner.model.encoders, recipe)
+
+
+def python(code, *arguments, blocked=(), **options):
+    """Run code in a fresh process where the `blocked` packages cannot be imported."""
+    block = f"import sys; sys.modules.update(dict.fromkeys({list(blocked)}))\n"
+    command = [sys.executable, "-c", block + code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

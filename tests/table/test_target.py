@@ -1,0 +1,41 @@
+import pytest
+
+from tabtransformer.errors import UserError
+from tabtransformer.table.reading import as_series
+from tabtransformer.table.target import NO_LABEL, Target
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "classes", "index"),
+    [
+        (["b", "a", "b", " b", "", None], None, ["a", "b"], 0),
+        ([10, 9, 10, 9], None, [9, 10], 1),
+        ([True, False, False], "False", [False, True], 0),
+        ([0.0, 1.0, 1.0], "1", [0.0, 1.0], 1),
+        (list("abc"), None, list("abc"), None),
+    ],
+)
+def test_classes_keep_their_own_values(labels, positive, classes, index):
+    target = Target.infer(as_series(labels), "y", positive)
+    assert (repr(target.classes), target.positive) == (repr(classes), index)
+
+
+def test_another_file_may_store_the_label_in_another_type():
+    target = Target.infer(as_series([0, 1]), "y")
+    assert target.encode(as_series([1.0, None, 0.0]), "test").tolist() == [1, NO_LABEL, 0]
+    with pytest.raises(UserError, match="In test, 'y' holds '2'"):
+        target.encode(as_series([2]), "test")
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "message"),
+    [
+        (["a", "a", None], None, "only the class 'a'"),
+        ([0.5, 1.5], None, "Only classification"),
+        (list(range(500)), None, "500 distinct values"),
+        (["a", "b"], "A", "classes 'a', 'b'"),
+    ],
+)
+def test_unusable_labels(labels, positive, message):
+    with pytest.raises(UserError, match=message):
+        Target.infer(as_series(labels), "y", positive)

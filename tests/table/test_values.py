@@ -1,0 +1,52 @@
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from tabtransformer.errors import UserError
+from tabtransformer.table.reading import as_series
+from tabtransformer.table.values import LARGEST, as_numbers, as_text
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([3, None], ["3", None]),
+        ([3.0, np.nan, -0.0, 2.5], ["3", None, "0", "2.5"]),
+        (["3", " 3 ", "3.0", "003", "1.10", " "], ["3", "3", "3", "003", "1.10", None]),
+        (pl.Series([0.1], dtype=pl.Float32), ["0.1"]),
+        ([Decimal("3.00"), Decimal("2.50")], ["3", "2.5"]),
+        ([True, None], ["true", None]),
+        (["True", "FALSE"], ["true", "false"]),
+        (pd.Series([3, "3", 3.0, None, pd.NA, np.nan, True]), [*"333", None, None, None, "true"]),
+        (pd.Series([3, None], dtype="category"), ["3", None]),
+        (pd.Series([None, None]), [None, None]),
+    ],
+)
+def test_a_category_has_one_spelling(values, expected):
+    assert as_text(as_series(values), "c").to_list() == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([" 1.5", "", None, "1e3"], [1.5, np.nan, np.nan, 1000]),
+        ([np.inf, -np.inf, 1e30], [LARGEST, -LARGEST, 1e30]),
+        ([Decimal("1.25")], [1.25]),
+        ([date(1970, 1, 2)], [86_400]),
+        ([datetime(1970, 1, 2, tzinfo=UTC)], [86_400]),
+        (["1970-01-02", "1970-01-02T01:00:00+01:00", "7"], [86_400, 86_400, 7]),
+        ([timedelta(minutes=2)], [120]),
+        ([time(0, 2)], [120]),
+    ],
+)
+def test_numbers(values, expected):
+    np.testing.assert_array_equal(as_numbers(as_series(values), "n"), expected)
+
+
+def test_text_among_numbers_is_named():
+    with pytest.raises(UserError, match="'price' holds '1,5'"):
+        as_numbers(as_series(["2", "1,5"]), "price")

@@ -40,9 +40,9 @@ class Watched:
             )
         self.seen = set()
 
-    def wait(self, until=lambda: False):
+    def wait(self, until=lambda run: False):
         deadline = time.monotonic() + 400
-        while self.process.poll() is None and not until():
+        while self.process.poll() is None and not until(self):
             assert time.monotonic() < deadline, self.errors.read_text()
             with suppress(psutil.NoSuchProcess):
                 self.seen.update(self.process.children(recursive=True))
@@ -94,8 +94,9 @@ def test_a_run_contacts_only_loopback_and_keeps_ray_off_the_terminal(project, wa
 
 def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(project, watch):
     arguments = [project, WORKERS, "pretrain.steps=1200", "pretrain.log_every=100"]
-    for moment in (lambda: len(run.seen) >= 3, lambda: "step 40/" in run.errors.read_text()):
-        run = watch(*RUN, *arguments)  # first while Ray starts, then while the workers train
+    moments = (lambda run: len(run.seen) >= 3, lambda run: "step 40/" in run.errors.read_text())
+    for moment in moments:  # while Ray starts, then while the workers train
+        run = watch(*RUN, *arguments)
         run.wait(until=moment)
         os.killpg(run.process.pid, signal.SIGINT)
         run.wait()

@@ -127,9 +127,11 @@ assert model.predict(rows[:0]).shape == (0, 2)
 records = pd.DataFrame(json.loads(rows.to_json(orient="records", double_precision=15)))
 forms = [rows, rows.convert_dtypes(), rows.astype("category"), records]
 backbone = "models:/churn-backbone/latest"
-assert (mlflow.pyfunc.load_model(backbone).predict(rows) == tt.load_backbone(backbone).embed(rows)).all()
+embeddings = mlflow.pyfunc.load_model(backbone).predict(rows)
+assert (embeddings == tt.load_backbone(backbone).embed(rows)).all()
 scores = [model.predict(form)["probability"].tolist() for form in forms]
-print(json.dumps([*scores, tt.load_model("models:/churn-200/1").predict_proba(rows)[:, 1].tolist()]))
+scores.append(tt.load_model("models:/churn-200/1").predict_proba(rows)[:, 1].tolist())
+print(json.dumps(scores))
 """
 
 

@@ -49,9 +49,10 @@ def sharded_vocabulary(rows, random):
 
 
 @given(ROWS, st.randoms(use_true_random=True))
-@mock.patch.object(summary, "GRID_CELLS", 12)  # so that small tables need a coarser grid too
 def test_the_vocabulary_is_the_same_under_any_sharding(rows, random):
-    assert sharded_vocabulary(rows, random).to_json() == sharded_vocabulary(rows, random).to_json()
+    with mock.patch.object(summary, "GRID_CELLS", 12):  # small tables then need a coarser grid too
+        first, second = (sharded_vocabulary(rows, random).to_json() for _ in range(2))
+    assert first == second
 
 
 @given(ROWS, st.randoms(use_true_random=True))

@@ -11,7 +11,8 @@ from tabtransformer.errors import UserError
 def _user_error_in(error: BaseException) -> UserError | None:
     if isinstance(error, UserError) and not isinstance(error, RayTaskError):
         return error
-    inner = [getattr(error, "cause", None), error.__cause__]
+    # Ray's tasks keep the original as `cause`, and Ray Train's workers as `_base_exc`.
+    inner = [getattr(error, name, None) for name in ("cause", "_base_exc", "__cause__")]
     inner += getattr(error, "worker_failures", {}).values()
     found = (_user_error_in(cause) for cause in inner if isinstance(cause, BaseException))
     return next(filter(None, found), None)

@@ -65,7 +65,7 @@ def pretrain_backbone(
 
             log.info(
                 "Pretraining: %s, %d steps of %d rows on %d worker(s)%s.",
-                " and ".join(objectives).upper(),
+                " and ".join(name.upper() for name in objectives),
                 steps,
                 pipeline.pretrain.batch_size,
                 pipeline.compute.workers,

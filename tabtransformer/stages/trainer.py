@@ -1,12 +1,12 @@
 """One attempt at pretraining on Ray Train, from a checkpoint's step to the last."""
 
-import signal
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
@@ -37,6 +37,11 @@ WORKER_ENVIRONMENT = {
 OnNews = Callable[[int, Metrics], None]
 
 
+class _Trainer(TorchTrainer):
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Leave Ctrl-C alone. Ray's own handler ends the process at once, with no clean-up."""
+
+
 def train_on_ray(
     pipeline: Pipeline,
     demand: Demand,
@@ -60,7 +65,7 @@ def train_on_ray(
         columns, threads = vocabulary.id_counts(), demand.cpus_per_worker
         work = Work(pipeline, columns, held_out, checkpoints, start, threads, feed, news)
         filesystem, folder = storage.locate(pipeline.path("logs", "ray-train"))
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             work.run,
             torch_config=torch_config(demand.gpu, scratch.name),
             scaling_config=ScalingConfig(
@@ -74,7 +79,7 @@ def train_on_ray(
                 worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             ),
         )
-        with _relayed(news, on_news), _ctrl_c_as_usual(), unwrapped():
+        with _relayed(news, on_news), unwrapped():
             trainer.fit()
     except TrainingFailedError as error:
         last_line = str(error).strip().splitlines()[-1]
@@ -107,18 +112,3 @@ def _relayed(news: Queue, on_news: OnNews) -> Iterator[None]:
         finally:
             ended.set()
     relaying.result()
-
-
-@contextmanager
-def _ctrl_c_as_usual() -> Iterator[None]:
-    """Undo the handler that `fit` installs and leaves, which turns Ctrl-C into exit status 0."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as ending:
-        if ending.code:
-            raise
-        raise KeyboardInterrupt from None
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tabtransformer.errors import UserError
 from tabtransformer.ids import IdCounts
+from tabtransformer.model import kernel
 from tabtransformer.model.columns import IdLookup, normal_scores
 from tabtransformer.model.embedding import ColumnEmbedding
 from tabtransformer.settings import ModelSettings
@@ -62,12 +63,19 @@ class TabTransformer(nn.Module):
 
     def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings) -> None:
         super().__init__()
+        self.settings = settings
         self.embedding = ColumnEmbedding(columns, settings)
         self.layers = nn.Sequential(*(Layer(settings) for _ in range(settings.layers)))
         self.norm = nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
-        return self.norm(self.layers(self.embedding(ids, masked)))
+        return self.contextualise(self.embedding(ids, masked))
+
+    def contextualise(self, x: Tensor) -> Tensor:
+        """(rows, tokens, width) column embeddings -> the same shape, through all layers."""
+        if kernel.suits(x):
+            return self.norm(kernel.run_layers(self.layers, self.settings, x))
+        return self.norm(self.layers(x))
 
 
 def token_positions(columns: Sequence[IdCounts], settings: ModelSettings) -> list[int]:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test install lint format gpu-check
+.PHONY: demo test install lint format gpu-check accuracy
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -23,6 +23,10 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# Measures what has no result file yet, from the tables in DATA. See docs/accuracy.md.
+accuracy: .venv/.benchmark
+	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data "$(DATA)") $(ARGS)
+
 # Installs nothing. Without .venv, any Python with torch, numpy and safetensors will do.
 gpu-check:
 	PYTHONPATH=. $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
@@ -37,6 +41,10 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/.benchmark: .venv/.installed
+	$(PIP) --editable '.[benchmark]'
 	touch $@
 
 # Only for the census files inside it, so its dependencies are not needed.

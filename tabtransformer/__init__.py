@@ -4,15 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tabtransformer.finetuning.estimators import TabTransformerClassifier
+    from tabtransformer.finetuning.estimators import (
+        TabTransformerClassifier,
+        TabTransformerRegressor,
+    )
     from tabtransformer.registry.loading import load_backbone, load_model
 
 __version__ = "0.1.0"
-__all__ = ["TabTransformerClassifier", "load_backbone", "load_model"]
+__all__ = ["TabTransformerClassifier", "TabTransformerRegressor", "load_backbone", "load_model"]
 
 # Imported on first use, so that `--help` is quick and `model` and `training` need only torch.
 _HOMES = {
     "TabTransformerClassifier": "finetuning.estimators",
+    "TabTransformerRegressor": "finetuning.estimators",
     "load_backbone": "registry.loading",
     "load_model": "registry.loading",
 }

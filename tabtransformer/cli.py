@@ -102,7 +102,7 @@ def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
-    """Fine-tune a registered backbone, and register NAME-BUDGET for each budget."""
+    """Fine-tune a registered backbone, register NAME-BUDGET for each budget, and report."""
     from tabtransformer.config import load_pipeline
 
     config = load_pipeline(file, overrides or ())
@@ -110,6 +110,18 @@ def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.finetune(config))
+
+
+@app.command()
+def report(file: PipelineFile, overrides: Overrides = None) -> None:
+    """Compare the registered models with the baselines, into results.json and report.html."""
+    from tabtransformer.config import load_pipeline
+
+    config = load_pipeline(file, overrides or ())
+    from tabtransformer import display
+    from tabtransformer.stages import pipeline
+
+    display.print_outcome(pipeline.report(config))
 
 
 @app.command()
@@ -126,7 +138,7 @@ def pull(
 
 @app.command()
 def predict(model: Source, rows: Input, output: Output, tracking_uri: TrackingUri = None) -> None:
-    """Write a prediction and its probability for each row, in order."""
+    """Write a prediction for each row, in order, with its probability for a class."""
     from tabtransformer.registry.loading import load_model
 
     _score(load_model(model, tracking_uri), rows, output)

@@ -46,15 +46,29 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_items(value: Any) -> list[str]:
+    items = value.split(",") if isinstance(value, str) else _as_list(value)
+    return [str(item).strip() for item in items]
+
+
 def _as_budgets(value: Any) -> Any:
-    budgets = value.split(",") if isinstance(value, str) else _as_list(value)
-    budgets = [str(budget).strip() for budget in budgets]
+    budgets = _as_items(value)
     if not budgets or not all(re.fullmatch(r"all|[1-9][0-9]*", budget) for budget in budgets):
         raise ValueError(f"give label counts or `all`, as in [50, 200, all], not {value!r}")
     return list(dict.fromkeys(budgets))
 
 
 Budget = int | Literal["all"]
+Baseline = Literal[
+    "untrained",
+    "linear",
+    "boosted_trees",
+    "catboost",
+    "mlp",
+    "entropy_regularisation",
+    "pseudo_labelling",
+    "denoising_autoencoder",
+]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
@@ -90,6 +104,17 @@ class Finetune(HeadSettings):
     backbone: str | None = None
 
 
+class Report(_Section):
+    draws: int = Field(default=3, ge=1)
+    baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_as_items)] = (
+        "untrained",
+        "linear",
+        "boosted_trees",
+        "mlp",
+    )
+    analyses: bool = True
+
+
 class Compute(_Section):
     workers: int = Field(default=1, ge=1)
     gpu: bool = False
@@ -108,6 +133,7 @@ class Pipeline(_Section):
     model: ModelSettings = ModelSettings()
     pretrain: PretrainSettings = PretrainSettings()
     finetune: Finetune = Finetune()
+    report: Report = Report()
     compute: Compute = Compute()
 
     @model_validator(mode="before")

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -35,27 +35,41 @@ def print_roles(vocabulary: Vocabulary) -> None:
     print_table(("Column", "Role", "Distinct", "Missing", "Reason"), rows, numbers=range(2, 4))
 
 
-def print_outcome(outcome: "Outcome") -> None:
-    from tabtransformer.evaluation.comparison import METHODS
+def _print_scores(results: list[dict[str, Any]]) -> None:
+    from tabtransformer.evaluation.methods import title
+    from tabtransformer.evaluation.metrics import metrics_of
+    from tabtransformer.evaluation.report.verdict import contest
 
-    if results := outcome.results:
+    task, methods = results[0]["task"], list(results[0]["scores"])
+    budgets: dict[str, list[str]] = {}
+    for result in results:
+        draws = 1 if result["cross_validated"] else len(result["trials"]["pretrained"])
+        how = result["scored_on"] + f", mean of {draws} draws" * (draws > 1)
+        budgets.setdefault(how, []).append(str(result["budget"]))
+    hows = [how + f" ({', '.join(its)})" * (len(budgets) > 1) for how, its in budgets.items()]
+    print(f"\nScored on {'; '.join(hows)}")
+    for metric in metrics_of(task):
+        header = (metric.title, *(f"{result['labels']:,} labels" for result in results))
         rows = [
-            (
-                f"{result['labels']:,}",
-                *(f"{result['scores'][method]['auc']:.4f}" for method in METHODS),
-                result["model"],
-            )
-            for result in results
+            (title(method, task), *(metric.show(r["scores"][method][metric.key]) for r in results))
+            for method in methods
         ]
-        methods = {result["scored_on"]: None for result in results}
-        if len(methods) == 1:
-            print(f"\nAUC on {results[0]['scored_on']}")
-        else:
-            print("\nAUC on " + "; ".join(f"{r['scored_on']} ({r['budget']})" for r in results))
-        print_table(("Labels", *METHODS.values(), "Registered as"), rows, range(len(METHODS) + 1))
-        if beyond := results[0]["labels_beyond_budget"]:
-            print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
         print()
+        print_table(header, rows, range(1, len(header)))
+    print()
+    for result in results:
+        if verdict := contest(result, task):
+            print(verdict.text)
+    if beyond := results[0]["labels_beyond_budget"]:
+        print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
+    print(f"\nModels:      {'  '.join(result['model'] for result in results)}")
+
+
+def print_outcome(outcome: "Outcome") -> None:
+    if outcome.results:
+        _print_scores(outcome.results)
     print(f"Backbone:    {outcome.backbone}")
+    if outcome.report:
+        print(f"Report:      {outcome.report}")
     print(f"Registry:    export MLFLOW_TRACKING_URI={shlex.quote(outcome.store.shown)}")
     print(f"Open MLflow: {outcome.store.how_to_open}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Recipe = Literal["default", "paper"]
+Head = Literal["auto", "gp", "linear", "mlp"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -28,6 +29,7 @@ class ModelSettings:
     heads: int = _bounded(8, ge=1)
     norm: Literal["pre", "post"] = "pre"
     column_id_width: int = _bounded(0, ge=0)
+    column_id_added: bool = False
     numeric_tokens: bool = True
     numeric_bins: int = _bounded(16, ge=1)
     mask_with: Literal["mask", "missing"] = "mask"
@@ -48,7 +50,9 @@ class PretrainSettings:
     schedule: Literal["one_cycle", "constant"] = "one_cycle"
     weight_decay: float = _bounded(0.01, ge=0)
     corruption_rate: float = _bounded(0.3, gt=0, le=0.5)
+    corruption: Literal["dynamic", "static"] = "dynamic"
     replacement: Literal["frequency", "uniform"] = "frequency"
+    rtd_head: Literal["per_column", "shared"] = "per_column"
     shuffle_rows: int = _bounded(262_144, ge=1)
     log_every: int = _bounded(100, ge=1)
     checkpoint_every: int = _bounded(250, ge=1)
@@ -60,7 +64,7 @@ class PretrainSettings:
 
 @dataclass(frozen=True)
 class HeadSettings:
-    head: Literal["auto", "linear", "mlp"] = "auto"
+    head: Head = "auto"
     C: float = _bounded(0.15, gt=0)
     learning_rate: float = _bounded(1e-4, gt=0)
     patience: int = _bounded(15, ge=1)
@@ -70,7 +74,7 @@ class HeadSettings:
         """Return the head to use on a backbone of this recipe."""
         if self.head != "auto":
             return self.head
-        return "mlp" if recipe == "paper" else "linear"
+        return "mlp" if recipe == "paper" else "gp"
 
 
 PAPER: dict[str, dict[str, Any]] = {
@@ -83,6 +87,8 @@ PAPER: dict[str, dict[str, Any]] = {
     },
     "pretrain": {
         "objective": "rtd",
+        "steps": 1500,
+        "corruption_rate": 0.3,
         "learning_rate": 1e-3,
         "schedule": "constant",
         "replacement": "uniform",

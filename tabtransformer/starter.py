@@ -10,7 +10,6 @@ import yaml
 from tabtransformer import storage
 from tabtransformer.config import Budget, Data, Finetune
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.draws import LEAST_PER_CLASS
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.builder import Builder
@@ -36,7 +35,8 @@ def write_pipeline(
     sample = Builder.for_table(table, VocabularySettings(), label, ignore=absent).preview(table)
     sample.left_out.update(dict.fromkeys(absent, "not in the labeled rows"))
     for column in labeled.columns.keys() - table.columns.keys():
-        sample.left_out[column] = "the label" if column == label else "not in the unlabeled rows"
+        sample.left_out[column] = "not in the unlabeled rows"
+    sample.left_out[label] = f"the label, {target.task}"
 
     def relative(source: str) -> str:
         return source if storage.is_remote(source) else os.path.relpath(source, output.parent)
@@ -45,6 +45,7 @@ def write_pipeline(
         "unlabeled": relative(unlabeled or data),
         "labeled": relative(data),
         "label": label,
+        "task": target.task,
     }
     if target.positive is not None:
         section["positive"] = target.classes[target.positive]
@@ -52,7 +53,7 @@ def write_pipeline(
         section[role] = [feature.name for feature in sample.features if feature.role == role]
     section["ignore"] = [c for c in sorted(sample.left_out) if c != label and c in table.columns]
 
-    count, least = labels.labeled.class_counts(target).sum(), LEAST_PER_CLASS * len(target.classes)
+    count, least = len(labels.labeled.labels), labels.least_budget
     budgets: list[Budget] = [b for b in Finetune.budgets if least <= int(b) <= count]
     if not budgets or int(budgets[-1]) < count < int(Finetune.budgets[-1]):
         budgets.append("all")

@@ -33,6 +33,7 @@ data:
 model: {width: 16, layers: 1, heads: 2}
 pretrain: {steps: 60, batch_size: 64, log_every: 20, checkpoint_every: 20, shuffle_rows: 800}
 finetune: {budgets: [50, 200]}
+report: {draws: 2}
 """
 
 

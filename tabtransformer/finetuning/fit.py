@@ -2,21 +2,21 @@
 
 import copy
 
-import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.draws import split_validation
-from tabtransformer.model.heads import Classifier
+from tabtransformer.finetuning import gp
+from tabtransformer.finetuning.draws import for_early_stopping
+from tabtransformer.finetuning.linear import fit_linear
+from tabtransformer.model.heads import Network, new_head
 from tabtransformer.model.inference import in_batches
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
-from tabtransformer.training.supervised import Examples, train_classifier
-
-VALIDATION_SHARE = 0.2
+from tabtransformer.training.supervised import Examples, train_network
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
@@ -35,41 +35,22 @@ def fit_model(
     settings: HeadSettings,
     seed: int,
 ) -> Model:
-    """Fit a head on a copy of the backbone. Only the paper's head uses `validation`."""
-    head = settings.kind(backbone.recipe)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = Classifier(copy.deepcopy(backbone.encoders), head, len(target.classes))
-    if head == "linear":
-        _fit_linear_head(network, train, settings.C)
+    """Fit a head on a copy of the backbone. Only the `mlp` head tunes it, and uses `validation`."""
+    kind, encoders = settings.kind(backbone.recipe), copy.deepcopy(backbone.encoders)
+    link = Link.of(len(target.classes), train[1])
+    ids, labels = train = link.standardise(train)
+    head: nn.Module
+    if kind == "gp":
+        head = gp.fit_head(backbone.vocabulary, encoders, ids, labels, link.classes, seed)
+    elif kind == "linear":
+        head = fit_linear(encoders, in_batches(encoders.features, ids), labels, settings.C)
     else:
-        if validation is None:
-            ids, classes = train
-            kept, held = split_validation(classes, VALIDATION_SHARE, seed)
-            if not len(held):
-                raise UserError("Early stopping needs at least two rows of some class.")
-            train, validation = (ids[kept], classes[kept]), (ids[held], classes[held])
-        train_classifier(network, train, validation, settings, seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            head = new_head(kind, encoders, link.outputs)
+    network = Network(encoders, kind, head)
+    if kind == "mlp":
+        held = link.standardise(validation) if validation else None
+        train_network(network, *for_early_stopping(train, held, seed), settings, seed)
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
-    return Model(backbone.vocabulary, network, target, lineage | {"seed": str(seed)})
-
-
-def _fit_linear_head(network: Classifier, train: Examples, inverse_penalty: float) -> None:
-    """Fit a logistic regression on the frozen encoders, and store it as the network's head."""
-    ids, classes = train
-    encoders = network.encoders
-    features = in_batches(encoders.features, ids)
-    mean = features.mean(axis=0, dtype=np.float64)
-    features -= mean
-    # One factor per encoder, so that a token varies on average as much as a normal score does.
-    scale = np.ones(features.shape[1])
-    for part in np.split(np.arange(encoders.width), len(encoders.members)):
-        variance = np.square(features[:, part]).sum() / len(ids) / len(encoders.token_columns)
-        scale[part] = 1 / np.sqrt(max(variance, 1e-6))
-    features *= scale
-    regression = LogisticRegression(C=inverse_penalty, max_iter=2000).fit(features, classes)
-    weight = regression.coef_ * scale
-    bias = regression.intercept_ - weight @ mean
-    if len(weight) == 1:  # two classes: the first has the logit 0
-        weight, bias = np.vstack([0 * weight, weight]), np.append(0, bias)
-    network.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+    return Model(backbone.vocabulary, network, target, link, lineage | {"seed": str(seed)})

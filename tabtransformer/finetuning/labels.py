@@ -9,10 +9,10 @@ import polars as pl
 
 from tabtransformer.config import Budget, Data
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.draws import LEAST_PER_CLASS
+from tabtransformer.finetuning.draws import LEAST_PER_CLASS, VALUE_STRATA
 from tabtransformer.table.reading import read_table
 from tabtransformer.table.schema import Table, scan
-from tabtransformer.table.target import NO_LABEL, Target
+from tabtransformer.table.target import Target
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.supervised import Examples
 
@@ -32,23 +32,21 @@ def read_label(table: Table, label: str) -> pl.Series:
 @dataclass(frozen=True)
 class LabeledTable:
     table: Table
-    classes: np.ndarray  # of every row, NO_LABEL included
+    has_label: np.ndarray  # of every row
+    labels: np.ndarray  # of the rows that have one
 
     @classmethod
     def of(cls, table: Table, labels: pl.Series, target: Target) -> Self:
-        classes = target.encode(labels, table.source)
-        if unlabeled := int((classes == NO_LABEL).sum()):
+        has_label, encoded = target.encode(labels, table.source)
+        if unlabeled := len(has_label) - len(encoded):
             log.warning("Left out %s rows of %s with no label.", f"{unlabeled:,}", table.source)
-        return cls(table, classes)
-
-    def class_counts(self, target: Target) -> np.ndarray:
-        return np.bincount(self.classes[self.classes != NO_LABEL], minlength=len(target.classes))
+        return cls(table, has_label, encoded)
 
     def encode(self, vocabulary: Vocabulary) -> Examples:
         self.table.require(vocabulary.names, "needed as features")
         batches = read_table(self.table, vocabulary.names)
         ids = np.concatenate([vocabulary.encode(batch) for batch in batches])
-        return ids[self.classes != NO_LABEL], self.classes[self.classes != NO_LABEL]
+        return ids[self.has_label], self.labels
 
 
 @dataclass(frozen=True)
@@ -62,15 +60,9 @@ class Labels:
     def read(cls, data: Data, budgets: tuple[Budget, ...]) -> Self:
         if not data.labeled or data.label is None:
             raise UserError("Fine-tuning needs data.labeled and data.label in the pipeline file.")
-        if data.task == "regression":
-            raise UserError("data.task is regression, but only classification is supported.")
         table = scan(data.labeled)
         labels = read_label(table, data.label)
-        target = Target.infer(labels, data.label, data.positive)
-        if data.task and (data.task == "binary") != (len(target.classes) == 2):
-            raise UserError(
-                f"data.task is {data.task}, but {target.name!r} has {len(target.classes)} classes."
-            )
+        target = Target.infer(labels, data.label, data.positive, data.task)
 
         def read_other(sources: tuple[str, ...]) -> LabeledTable | None:
             if not sources:
@@ -89,23 +81,33 @@ class Labels:
     def tables(self) -> list[LabeledTable]:
         return [part for part in (self.labeled, self.test, self.validation) if part]
 
+    @property
+    def least_budget(self) -> int:
+        return LEAST_PER_CLASS * (len(self.target.classes) or VALUE_STRATA)
+
     def _check(self, budgets: tuple[Budget, ...]) -> None:
-        counts, source = self.labeled.class_counts(self.target), self.labeled.table.source
-        if counts.min() < LEAST_PER_CLASS:
+        labels, source, classes = (
+            self.labeled.labels,
+            self.labeled.table.source,
+            self.target.classes,
+        )
+        if classes and (counts := np.bincount(labels)).min() < LEAST_PER_CLASS:
             raise UserError(
-                f"The class {self.target.classes[counts.argmin()]!r} has only {counts.min()} row "
+                f"The class {classes[counts.argmin()]!r} has only {counts.min()} row "
                 f"in {source}. Each class needs at least {LEAST_PER_CLASS}."
             )
         for budget in budgets:
-            if budget != "all" and budget > counts.sum():
+            count = len(labels) if budget == "all" else budget
+            if count > len(labels):
                 raise UserError(
-                    f"The budget {budget} is above the {counts.sum():,} labels in {source}. "
+                    f"The budget {budget} is above the {len(labels):,} labels in {source}. "
                     "Lower finetune.budgets; `all` uses every label."
                 )
-            if budget != "all" and budget < LEAST_PER_CLASS * len(counts):
+            if count < self.least_budget:
+                task = f"{len(classes)} classes" if classes else "a regression"
                 raise UserError(
-                    f"The budget {budget} is too small for {len(counts)} classes: each needs "
-                    f"{LEAST_PER_CLASS} labels. Raise finetune.budgets."
+                    f"The budget {budget} is too small for {task}: at least {self.least_budget} "
+                    "labels are needed."
                 )
-        if self.test and np.count_nonzero(self.test.class_counts(self.target)) < 2:
+        if classes and self.test and len(np.unique(self.test.labels)) < 2:
             raise UserError(f"{self.test.table.source} holds one class, so it gives no AUC.")

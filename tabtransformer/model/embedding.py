@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import MISSING, IdCounts
+from tabtransformer.ids import FIRST_VALUE, MISSING, IdCounts
 from tabtransformer.model.columns import IdLookup, normal_scores, tokens
 from tabtransformer.settings import ModelSettings
 
@@ -17,7 +17,8 @@ class ColumnEmbedding(nn.Module):
     """(rows, columns) ids -> (rows, columns, width).
 
     A category is its own vector. A number is its bin's vector plus a learned direction times its
-    normal score. The paper's column identifier, if it has a width, is concatenated in front.
+    normal score. The paper's column identifier, if it has a width, is concatenated in front;
+    its ablation adds a whole-width one instead.
     """
 
     mask_rows: Tensor
@@ -36,8 +37,9 @@ class ColumnEmbedding(nn.Module):
         def vectors(count: int, width: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(count, width) * INITIAL_SCALE)
 
-        id_width = settings.column_id_width
-        value_width = settings.width - id_width
+        self.added = settings.column_id_added
+        id_width = settings.width if self.added else settings.column_id_width
+        value_width = settings.width if self.added else settings.width - id_width
         has_numbers = any(column.numeric for column in columns)
         self.table = vectors(int(bounds[-1]), value_width)
         self.direction = vectors(len(columns), value_width) if has_numbers else None
@@ -54,6 +56,15 @@ class ColumnEmbedding(nn.Module):
             if masked is not None:
                 scores = scores.masked_fill(masked, 0)
             vectors = torch.addcmul(vectors, scores.unsqueeze(-1), self.direction)
-        if self.identifier is not None:
-            vectors = torch.cat([self.identifier.expand(len(ids), -1, -1), vectors], dim=-1)
-        return vectors
+        if self.identifier is None:
+            return vectors
+        if self.added:
+            return vectors + self.identifier
+        return torch.cat([self.identifier.expand(len(ids), -1, -1), vectors], dim=-1)
+
+    @torch.no_grad()
+    def fill_missing_with_mean(self) -> None:
+        """Replace each column's learned vector for a missing cell by the mean of its values'."""
+        for rows in self.row_of.values.tensor_split(self.row_of.starts[1:]):
+            if len(rows) > FIRST_VALUE:
+                self.table[rows[MISSING]] = self.table[rows[FIRST_VALUE:].unique()].mean(dim=0)

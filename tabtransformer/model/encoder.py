@@ -1,6 +1,7 @@
 """The TabTransformer encoder, and the set of encoders that a backbone holds."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ class TabTransformer(nn.Module):
 
     def contextualise(self, x: Tensor) -> Tensor:
         """(rows, tokens, width) column embeddings -> the same shape, through all layers."""
-        if kernel.suits(x):
+        if self.layers and kernel.suits(x):
             return self.norm(kernel.run_layers(self.layers, self.settings, x))
         return self.norm(self.layers(x))
 
@@ -117,13 +118,16 @@ class Encoders(nn.Module):
         self.width = len(names) * len(token_at) * settings.width
         self.feature_width = self.width + len(number_at)
 
+    def each(self) -> list[TabTransformer]:
+        return cast(list[TabTransformer], list(self.members.values()))
+
     def token_ids(self, ids: Tensor) -> Tensor:
         """(rows, columns) -> (rows, tokens)."""
         return ids.index_select(1, self.token_at).long()
 
     def forward(self, ids: Tensor) -> Tensor:
         token_ids = self.token_ids(ids)
-        return torch.cat([member(token_ids).flatten(1) for member in self.members.values()], dim=1)
+        return torch.cat([member(token_ids).flatten(1) for member in self.each()], dim=1)
 
     def features(self, ids: Tensor) -> Tensor:
         """(rows, columns) -> (rows, feature_width): the embeddings, then the normal scores."""

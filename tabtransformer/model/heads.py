@@ -1,32 +1,40 @@
-"""The supervised heads, and the classifier that puts one on the encoders."""
+"""The supervised heads, and the network that puts one on the encoders."""
 
 from torch import Tensor, nn
 
 from tabtransformer.model.encoder import Encoders
+from tabtransformer.model.gp_head import GaussianProcessHead
 
 
-def paper_head(width: int, classes: int) -> nn.Module:
-    """(rows, width) -> (rows, classes), through hidden layers of 4 and 2 times the width."""
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    """The paper's MLP: (rows, inputs) -> (rows, outputs), through 4 and 2 times the width."""
     return nn.Sequential(
-        nn.Linear(width, 4 * width),
+        nn.Linear(inputs, 4 * width),
         nn.BatchNorm1d(4 * width),
         nn.SELU(),
         nn.Linear(4 * width, 2 * width),
         nn.BatchNorm1d(2 * width),
         nn.SELU(),
-        nn.Linear(2 * width, classes),
+        nn.Linear(2 * width, outputs),
     )
 
 
-class Classifier(nn.Module):
-    """(rows, columns) ids -> (rows, classes) logits."""
+def new_head(kind: str, encoders: Encoders, outputs: int) -> nn.Module:
+    """Return an untrained `linear` or `mlp` head."""
+    width = encoders.feature_width
+    return mlp(width, width, outputs) if kind == "mlp" else nn.Linear(width, outputs)
 
-    def __init__(self, encoders: Encoders, head: str, classes: int) -> None:
+
+class Network(nn.Module):
+    """(rows, columns) ids -> (rows, classes) logits, or (rows, 1) standardised values."""
+
+    def __init__(self, encoders: Encoders, head_kind: str, head: nn.Module) -> None:
         super().__init__()
         self.encoders = encoders
-        self.head_kind = head
-        build = paper_head if head == "mlp" else nn.Linear
-        self.head = build(encoders.feature_width, classes)
+        self.head_kind = head_kind
+        self.head = head
 
     def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(self.head, GaussianProcessHead):
+            return self.head(self.encoders(ids), ids)
         return self.head(self.encoders.features(ids))

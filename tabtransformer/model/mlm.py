@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tabtransformer.ids import IdCounts
 from tabtransformer.model.columns import IdLookup, tokens
 from tabtransformer.model.encoder import TabTransformer
-from tabtransformer.model.noise import BITS, Noise, Share
+from tabtransformer.model.noise import BITS, RANGE, Noise, Share
 from tabtransformer.settings import ModelSettings
 
 
@@ -51,17 +51,19 @@ class _HeadGroup(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(counts), 1, size))
 
     def forward(self, hidden: Tensor | None, targets: Tensor, counted: Tensor) -> Tensor:
-        """Sum the cross-entropy of (tokens, cells) targets, given (tokens, cells, width) hidden."""
+        """Sum each token's loss on (tokens, cells) targets, from (tokens, cells, width) hidden."""
         log_chances = self.log_frequency.expand(-1, targets.shape[1], -1)
         if hidden is not None:
             logits = torch.baddbmm(self.bias, hidden.index_select(0, self.positions), self.weight)
             log_chances = (logits.float() + log_chances).log_softmax(dim=-1)
         picked = log_chances.gather(2, targets[self.positions].unsqueeze(-1)).squeeze(-1)
-        return -(picked * counted[self.positions]).sum()
+        return -(picked * counted[self.positions]).sum(dim=1)
 
 
 class MaskedLanguageModelling(nn.Module):
     """One softmax head per column, computed for the masked cells only."""
+
+    ungrouped: Tensor
 
     def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings, rate: float) -> None:
         super().__init__()
@@ -74,18 +76,25 @@ class MaskedLanguageModelling(nn.Module):
             counts = np.bincount(column_tokens, weights=column.counts)
             by_size[max(len(counts), 32).bit_length() // 2][position] = counts
         self.groups = nn.ModuleList(_HeadGroup(group, settings.width) for group in by_size.values())
+        grouped = torch.tensor([position for group in by_size.values() for position in group])
+        self.register_buffer("ungrouped", grouped.argsort(), persistent=False)
 
     def forward(
         self, encoder: TabTransformer | None, ids: Tensor, shown: Tensor, share: Share, noise: Noise
     ) -> Tensor:
-        """Return this share's part of the global batch's mean loss.
+        """Return, per token, this share's part of the global batch's mean loss.
 
         `ids` are the true (rows, tokens) cells and `shown` those that the encoder may see. With no
         encoder, the loss is that of guessing by frequency.
         """
         rows, columns = ids.shape
-        chosen, runs = choose_masked(ids, share, noise, self.rate)
-        ours = (chosen >= 0) & (chosen < rows)
+        if noise.static:  # any number of a column's cells may be masked, so all get logits
+            chosen = torch.arange(rows, device=ids.device).unsqueeze(1).expand_as(ids)
+            ours = noise.per_cell("mask", ids, share) < int(self.rate * RANGE)
+            runs = max(1, round(self.rate * share.total))
+        else:
+            chosen, runs = choose_masked(ids, share, noise, self.rate)
+            ours = (chosen >= 0) & (chosen < rows)
         at = chosen.clamp(0, rows - 1)
         hidden = None
         if encoder is not None:
@@ -96,4 +105,4 @@ class MaskedLanguageModelling(nn.Module):
             hidden = hidden.transpose(0, 1)
         targets = self.token_of(ids.gather(0, at))
         losses = [group(hidden, targets.T, ours.T) for group in self.groups]
-        return torch.stack(losses).sum() / (runs * columns)
+        return torch.cat(losses)[self.ungrouped] / (runs * columns)

@@ -29,18 +29,28 @@ class Noise:
 
     seed: int
     step: int
+    static: bool = False  # a row's own ids take the place of the step and of its position
 
-    def draw(self, purpose: str, start: int, stop: int, columns: int, like: Tensor) -> Tensor:
-        """Return rows `start` to `stop` of an endless matrix of uniform integers below RANGE."""
-        key = hashlib.sha256(f"{self.seed}/{self.step}/{purpose}".encode()).digest()
+    def _hash(self, purpose: str, x: Tensor) -> Tensor:
+        """Map distinct integers to independent, uniform integers below RANGE."""
+        step = 0 if self.static else self.step
+        key = hashlib.sha256(f"{self.seed}/{step}/{purpose}".encode()).digest()
         offset, mix = int.from_bytes(key[:4]), int.from_bytes(key[4:8])
-        x = torch.arange(start * columns + offset, stop * columns + offset, device=like.device)
-        x = x & (RANGE - 1)
+        x = (x + offset) & (RANGE - 1)
         # Two xorshift-multiply rounds. The factors are below 2**31, so int64 cannot overflow.
         x = ((x ^ (x >> 16)) * 0x21F0AAAD & (RANGE - 1)) ^ mix
         x = (x ^ (x >> 15)) * 0x735A2D97 & (RANGE - 1)
-        return (x ^ (x >> 15)).view(stop - start, columns)
+        return x ^ (x >> 15)
+
+    def draw(self, purpose: str, start: int, stop: int, columns: int, like: Tensor) -> Tensor:
+        """Return rows `start` to `stop` of an endless matrix of uniform integers below RANGE."""
+        cells = torch.arange(start * columns, stop * columns, device=like.device)
+        return self._hash(purpose, cells).view(stop - start, columns)
 
     def per_cell(self, purpose: str, ids: Tensor, share: Share) -> Tensor:
         """Return one number for each cell of this worker's (rows, tokens) ids."""
-        return self.draw(purpose, share.start, share.stop, ids.shape[1], ids)
+        if not self.static:
+            return self.draw(purpose, share.start, share.stop, ids.shape[1], ids)
+        columns = torch.arange(ids.shape[1], device=ids.device)
+        rows = self._hash("row", ids * len(columns) + columns).sum(dim=1, keepdim=True)
+        return self._hash(purpose, rows + columns)

@@ -1,6 +1,7 @@
 """The encoders together with their objectives."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -30,20 +31,24 @@ class PretrainingModel(nn.Module):
         super().__init__()
         self.encoders = Encoders(columns, model, settings.objectives, seed)
         tokens, rate = self.encoders.token_columns, settings.corruption_rate
+        self.static = settings.corruption == "static"
         self.objectives = nn.ModuleDict()
         if "mlm" in settings.objectives:
             self.objectives["mlm"] = MaskedLanguageModelling(tokens, model, rate)
         if "rtd" in settings.objectives:
-            self.objectives["rtd"] = ReplacedTokenDetection(
-                tokens, model.width, rate, settings.replacement
-            )
+            self.objectives["rtd"] = ReplacedTokenDetection(tokens, model.width, settings)
 
     def forward(self, ids: Tensor, share: Share, noise: Noise, guess: bool = False) -> Tensor:
         """Return this share's part of each loss; with `guess`, of guessing by frequency."""
+        return self.by_token(ids, share, noise, guess).sum(dim=1)
+
+    def by_token(self, ids: Tensor, share: Share, noise: Noise, guess: bool = False) -> Tensor:
+        """Return the same losses before their sum: (objectives, tokens)."""
         shown = ids = self.encoders.token_ids(ids)
         if self.training:
             draws, limit = noise.per_cell("blank", ids, share), int(BLANK_RATE * RANGE)
             shown = ids.masked_fill(draws < 2 * limit, UNSEEN).masked_fill(draws < limit, MISSING)
+        noise = replace(noise, static=self.static)
         return torch.stack(
             [
                 objective(None if guess else self.encoders.members[name], ids, shown, share, noise)

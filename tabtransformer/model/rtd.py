@@ -10,6 +10,7 @@ from tabtransformer.ids import IdCounts
 from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.encoder import TabTransformer
 from tabtransformer.model.noise import RANGE, Noise, Share
+from tabtransformer.settings import PretrainSettings
 
 
 class ReplacedTokenDetection(nn.Module):
@@ -23,15 +24,13 @@ class ReplacedTokenDetection(nn.Module):
     thresholds: Tensor
     floors: Tensor
 
-    def __init__(
-        self, columns: Sequence[IdCounts], width: int, rate: float, replacement: str
-    ) -> None:
+    def __init__(self, columns: Sequence[IdCounts], width: int, settings: PretrainSettings) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate = rate = settings.corruption_rate
         thresholds, log_odds = [], []
         for position, column in enumerate(columns):
             counts = np.array(column.counts, dtype=np.float64)
-            weights = np.sign(counts) if replacement == "uniform" else counts
+            weights = np.sign(counts) if settings.replacement == "uniform" else counts
             cumulative = weights.cumsum() / weights.sum()
             thresholds.append(position * RANGE + (cumulative * RANGE).round().astype(np.int64))
             # The chance that a cell was replaced, given only the value that it shows.
@@ -45,8 +44,9 @@ class ReplacedTokenDetection(nn.Module):
         self.register_buffer("thresholds", all_thresholds, persistent=False)
         self.register_buffer("floors", torch.arange(len(columns)) * RANGE, persistent=False)
         # Logits are added to those log odds, so training starts from guessing by frequency.
-        self.weight = nn.Parameter(torch.zeros(len(columns), width))
-        self.bias = nn.Parameter(torch.zeros(len(columns)))
+        heads = 1 if settings.rtd_head == "shared" else len(columns)
+        self.weight = nn.Parameter(torch.zeros(heads, width))
+        self.bias = nn.Parameter(torch.zeros(heads))
 
     def corrupt(self, ids: Tensor, shown: Tensor, share: Share, noise: Noise) -> Tensor:
         """Return `shown`, (rows, tokens), with a random part of its cells drawn anew."""
@@ -58,11 +58,11 @@ class ReplacedTokenDetection(nn.Module):
     def forward(
         self, encoder: TabTransformer | None, ids: Tensor, shown: Tensor, share: Share, noise: Noise
     ) -> Tensor:
-        """Return this share's part of the global batch's mean loss; the arguments are MLM's."""
+        """Return, per token, this share's part of the mean loss; the arguments are MLM's."""
         corrupted = self.corrupt(ids, shown, share, noise)
         logits = self.log_odds_of(corrupted)
         if encoder is not None:
             logits = logits + (encoder(corrupted).float() * self.weight).sum(dim=-1) + self.bias
         replaced = (corrupted != shown).float()
-        loss = nn.functional.binary_cross_entropy_with_logits(logits, replaced, reduction="sum")
-        return loss / (share.total * ids.shape[1])
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, replaced, reduction="none")
+        return loss.sum(dim=0) / (share.total * ids.shape[1])

@@ -27,21 +27,23 @@ class Run:
     experiment_id: str
     params: dict[str, str]
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        self._log_metrics(metrics, step, None)
-
-    def _log_metrics(self, metrics: Mapping[str, float], step: int, model_id: str | None) -> None:
+    def log_metrics(
+        self, metrics: Mapping[str, float], step: int = 0, model_id: str | None = None
+    ) -> None:
         now = int(time.time() * 1000)
         batch = [Metric(key, value, now, step, model_id=model_id) for key, value in metrics.items()]
         with self.store.explaining():
             self.store.client.log_batch(self.id, metrics=batch)
 
+    def history(self, key: str) -> dict[int, float]:
+        """Return a metric's latest value at each step."""
+        logged = self.store.client.get_metric_history(self.id, key)
+        return {m.step: m.value for m in sorted(logged, key=lambda m: (m.step, m.timestamp))}
+
     def log_text(self, text: str, name: str) -> None:
         self.store.client.log_text(self.id, text, name)
 
-    def register(
-        self, name: str, scorer: Backbone | Model, metrics: Mapping[str, float], step: int = 0
-    ) -> Version:
+    def register(self, name: str, scorer: Backbone | Model, step: int = 0) -> Version:
         """Log a model, then register it: a version exists only once all its files do."""
         client = self.store.client
         logged = client.create_logged_model(
@@ -52,7 +54,6 @@ class Run:
             client.log_model_artifacts(logged.model_id, str(folder))
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(self.id, [LoggedModelOutput(logged.model_id, step)])
-        self._log_metrics(metrics, step, logged.model_id)
         with _unless_it_exists():
             client.create_registered_model(name)
         version = client.create_model_version(
@@ -91,14 +92,6 @@ class Experiment:
         with self.store.explaining():
             run = self._find(inputs)
         return run is not None and run.info.status == "FINISHED"
-
-    def read_text(self, inputs: str, name: str) -> str | None:
-        """Return a file that the stage with these inputs logged; None if its run was deleted."""
-        with self.store.explaining(), tempfile.TemporaryDirectory() as scratch:
-            if (run := self._find(inputs)) is None:
-                return None
-            path = self.store.client.download_artifacts(run.info.run_id, name, scratch)
-            return Path(path).read_text(encoding="utf-8")
 
     @contextmanager
     def run(self, name: str, inputs: str, params: Mapping[str, Any]) -> Iterator[Run]:

@@ -34,6 +34,7 @@ class Version:
     number: int
     tags: dict[str, str]
     artifacts: str
+    model_id: str | None
 
     @property
     def uri(self) -> str:
@@ -121,7 +122,7 @@ class Store:
 
     def version_of(self, found: ModelVersion) -> Version:
         artifacts = self.client.get_model_version_download_uri(found.name, found.version)
-        return Version(found.name, int(found.version), dict(found.tags), artifacts)
+        return Version(found.name, int(found.version), dict(found.tags), artifacts, found.model_id)
 
     def latest(self, name: str) -> Version | None:
         with self.explaining():

@@ -21,6 +21,8 @@ class Backbone:
     recipe: Recipe
     lineage: dict[str, str] = field(default_factory=dict)
     source: str = "memory"  # the registry version or the folder that it was loaded from
+    # For the report: `curves`, each loss as [step, value] pairs, and columns' `predictability`.
+    pretraining: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.encoders.eval()
@@ -44,12 +46,13 @@ class Backbone:
     def untrained(self, seed: int) -> Self:
         """Return the same network with the weights that pretraining starts from."""
         encoders = build_encoders(describe_encoders(self.encoders), self.vocabulary, seed)
-        return replace(self, encoders=encoders, lineage={}, source="untrained")
+        return replace(self, encoders=encoders, lineage={}, source="untrained", pretraining={})
 
     def save(self, folder: str | Path) -> None:
         manifest = describe_encoders(self.encoders) | {
             "recipe": self.recipe,
             "lineage": self.lineage,
+            "pretraining": self.pretraining,
         }
         bundle.write(Path(folder), "backbone", manifest, self.vocabulary, self.encoders)
 
@@ -59,7 +62,8 @@ class Backbone:
         manifest, vocabulary, weights = bundle.read(Path(folder), "backbone", source)
         encoders = build_encoders(manifest, vocabulary)
         encoders.load_state_dict(weights)
-        return cls(vocabulary, encoders, manifest["recipe"], manifest["lineage"], source)
+        recipe, lineage = manifest["recipe"], manifest["lineage"]
+        return cls(vocabulary, encoders, recipe, lineage, source, manifest.get("pretraining", {}))
 
 
 def describe_encoders(encoders: Encoders) -> dict[str, Any]:

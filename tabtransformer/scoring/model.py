@@ -6,11 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from torch import nn
 
-from tabtransformer.model.heads import Classifier
-from tabtransformer.model.inference import in_batches
+from tabtransformer.errors import UserError
+from tabtransformer.model.gp_head import GaussianProcessHead
+from tabtransformer.model.heads import Network, new_head
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import build_encoders, describe_encoders
+from tabtransformer.scoring.link import Link
 from tabtransformer.table.target import Target
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -18,15 +21,17 @@ from tabtransformer.table.vocabulary import Vocabulary
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
     vocabulary: Vocabulary
-    network: Classifier
+    network: Network
     target: Target
+    link: Link
     lineage: dict[str, str]
 
     def __post_init__(self) -> None:
         self.network.eval()
 
     def __repr__(self) -> str:
-        return f"Model(classes={self.target.classes}, backbone={self.lineage.get('backbone')})"
+        label = f"{self.target.task} of {self.target.name!r}"
+        return f"Model({label}, backbone={self.lineage.get('backbone')})"
 
     @property
     def classes_(self) -> np.ndarray:
@@ -34,29 +39,36 @@ class Model:
 
     def predict_proba(self, frame: Any) -> np.ndarray:
         """Return (rows, classes) probabilities, in the order of `classes_`."""
-        return self.probabilities(self.vocabulary.encode_frame(frame))
+        if not self.target.classes:
+            raise UserError("A regression has no probabilities. Call predict.")
+        return self.predict_encoded(self.vocabulary.encode_frame(frame))
 
     def predict(self, frame: Any) -> np.ndarray:
-        """Return each row's most probable class, in the label's own values."""
-        return self.classes_[self.predict_proba(frame).argmax(axis=1)]
+        """Return each row's most probable class, in the label's own values, or its mean value."""
+        predicted = self.predict_encoded(self.vocabulary.encode_frame(frame))
+        return self.classes_[predicted.argmax(axis=1)] if self.target.classes else predicted
 
-    def probabilities(self, ids: np.ndarray) -> np.ndarray:
-        return in_batches(lambda batch: self.network(batch).double().softmax(dim=1), ids)
+    def predict_encoded(self, ids: np.ndarray) -> np.ndarray:
+        """Return (rows, classes) probabilities, or (rows,) values."""
+        return self.link.predict(self.network, ids)
 
     def output_table(self, ids: np.ndarray) -> pa.Table:
         """Return what `predict` and MLflow give for encoded rows."""
-        probabilities, classes = self.probabilities(ids), self.target.classes
-        columns = {"prediction": pa.array(classes).take(probabilities.argmax(axis=1))}
+        predicted, classes = self.predict_encoded(ids), self.target.classes
+        if not classes:
+            return pa.table({"prediction": predicted})
+        columns = {"prediction": pa.array(classes).take(predicted.argmax(axis=1))}
         if self.target.positive is not None:
-            columns["probability"] = probabilities[:, self.target.positive]
+            columns["probability"] = predicted[:, self.target.positive]
         else:
-            columns |= {f"probability_{c}": probabilities[:, i] for i, c in enumerate(classes)}
+            columns |= {f"probability_{c}": predicted[:, i] for i, c in enumerate(classes)}
         return pa.table(columns)
 
     def save(self, folder: str | Path) -> None:
         manifest = describe_encoders(self.network.encoders) | {
             "head": self.network.head_kind,
             "target": asdict(self.target),
+            "link": asdict(self.link),
             "lineage": self.lineage,
         }
         bundle.write(Path(folder), "model", manifest, self.vocabulary, self.network)
@@ -64,8 +76,14 @@ class Model:
     @classmethod
     def load(cls, folder: str | Path, source: str | None = None) -> Self:
         manifest, vocabulary, weights = bundle.read(Path(folder), "model", source or str(folder))
-        target = Target(**manifest["target"])
+        link, kind = Link(**manifest["link"]), manifest["head"]
         encoders = build_encoders(manifest, vocabulary)
-        network = Classifier(encoders, manifest["head"], len(target.classes))
+        head: nn.Module
+        if kind == "gp":  # its shapes depend on the labeled rows
+            own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
+            head = GaussianProcessHead(vocabulary.id_counts(), **own)
+        else:
+            head = new_head(kind, encoders, link.outputs)
+        network = Network(encoders, kind, head)
         network.load_state_dict(weights)
-        return cls(vocabulary, network, target, manifest["lineage"])
+        return cls(vocabulary, network, Target(**manifest["target"]), link, manifest["lineage"])

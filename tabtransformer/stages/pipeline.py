@@ -8,12 +8,15 @@ from tabtransformer import storage
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config import Compute, Pipeline
 from tabtransformer.errors import UserError
+from tabtransformer.evaluation.methods import check_methods
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.model.encoder import token_positions
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
-from tabtransformer.stages.finetune import Result, finetune_budgets, open_backbone
+from tabtransformer.stages.compare import Result
+from tabtransformer.stages.finetune import BudgetModel, Finetuning
 from tabtransformer.stages.pretrain import pretrain_backbone
+from tabtransformer.stages.report import PAGE, write_report
 from tabtransformer.stages.vocabulary import build_vocabulary, plan_vocabulary
 from tabtransformer.table.builder import Builder
 from tabtransformer.table.schema import Table
@@ -25,6 +28,7 @@ class Outcome:
     store: Store
     backbone: str
     results: list[Result] = field(default_factory=list)
+    report: str | None = None
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -54,29 +58,47 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
 
 
 def finetune(pipeline: Pipeline) -> Outcome:
-    labels = Labels.read(pipeline.data, pipeline.finetune.budgets)
-    return _finetune(pipeline, labels, pipeline.finetune.backbone or _own_backbone(pipeline))
+    return _finetune(_open(pipeline, _labels(pipeline), pipeline.finetune.backbone))
+
+
+def report(pipeline: Pipeline) -> Outcome:
+    return _report(_open(pipeline, _labels(pipeline), pipeline.finetune.backbone))
 
 
 def run(pipeline: Pipeline) -> Outcome:
-    labels = Labels.read(pipeline.data, pipeline.finetune.budgets)
+    labels = _labels(pipeline)
     if pipeline.finetune.backbone not in (None, _own_backbone(pipeline)):
         raise UserError(
             f"finetune.backbone is {pipeline.finetune.backbone}, so the backbone that `run` "
             "pretrains would go unused. Remove that key, or use `tabtransformer finetune`."
         )
-    return _finetune(pipeline, labels, pretrain(pipeline, labels).backbone)
+    return _finetune(_open(pipeline, labels, pretrain(pipeline, labels).backbone))
 
 
 def _own_backbone(pipeline: Pipeline) -> str:
     return f"models:/{pipeline.backbone_name}/latest"
 
 
-def _finetune(pipeline: Pipeline, labels: Labels, source: str) -> Outcome:
-    experiment = _experiment(pipeline)
-    backbone = open_backbone(pipeline, source, experiment)
-    results = finetune_budgets(pipeline, labels, backbone, experiment)
-    return Outcome(experiment.store, backbone.source, results)
+def _labels(pipeline: Pipeline) -> Labels:
+    labels = Labels.read(pipeline.data, pipeline.finetune.budgets)
+    check_methods(pipeline.report.baselines, labels.target.task, bool(pipeline.data.unlabeled))
+    return labels
+
+
+def _open(pipeline: Pipeline, labels: Labels, uri: str | None) -> Finetuning:
+    return Finetuning.open(pipeline, labels, uri or _own_backbone(pipeline), _experiment(pipeline))
+
+
+def _finetune(job: Finetuning) -> Outcome:
+    """Register every model before any comparison, so that a failure there loses none."""
+    for budget in job.pipeline.finetune.budgets:
+        BudgetModel(job, budget).register()
+    return _report(job)
+
+
+def _report(job: Finetuning) -> Outcome:
+    results, page = write_report(job), job.pipeline.path(PAGE)
+    return Outcome(job.experiment.store, job.methods.backbone.source, results, page)
 
 
 def _experiment(pipeline: Pipeline) -> Experiment:

@@ -8,11 +8,13 @@ from tabtransformer import console, formats
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config import Pipeline
 from tabtransformer.errors import UserError
-from tabtransformer.model.encoder import Encoders
+from tabtransformer.evaluation.predictability import predictability
+from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, Run
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.stages.checkpoints import CheckpointFolder
+from tabtransformer.table.order import RowOrder
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.loop import Metrics
@@ -38,7 +40,9 @@ def pretrain_backbone(
 ) -> Version:
     settings, steps = _shaping_settings(pipeline), pipeline.pretrain.steps
     objectives = pipeline.pretrain.objectives
-    encoders = Encoders(vocabulary.id_counts(), pipeline.model, objectives, pipeline.seed)
+    model = PretrainingModel(
+        vocabulary.id_counts(), pipeline.model, pipeline.pretrain, pipeline.seed
+    )
     inputs = formats.digest("pretrain", table.fingerprint, vocabulary.digest, settings)
     # Only the latest version counts, so that `latest` is always this pipeline's last result.
     latest = experiment.store.latest(pipeline.backbone_name)
@@ -85,9 +89,21 @@ def pretrain_backbone(
                 f"Pretraining ended with no checkpoint of its last step in {checkpoints.uri}. On a "
                 "cluster, workdir must be on S3 or on a disk that all nodes share."
             )
-        encoders.load_state_dict(checkpoint.under("model/encoders."))
-        backbone = Backbone(vocabulary, encoders, pipeline.recipe, lineage)
-        version = run.register(pipeline.backbone_name, backbone, checkpoint.metrics, steps)
+        model.load_state_dict(checkpoint.under("model/"))
+        order = RowOrder(table.row_groups, pipeline.seed, pipeline.pretrain.shuffle_rows)
+        record = {
+            "curves": {
+                key: list((run.history(key) | {steps: last}).items())
+                for key, last in checkpoint.metrics.items()
+                if key.endswith("_loss")
+            },
+            "predictability": predictability(model, vocabulary, order.read_held_out(vocabulary)),
+        }
+        backbone = Backbone(
+            vocabulary, model.encoders, pipeline.recipe, lineage, pretraining=record
+        )
+        version = run.register(pipeline.backbone_name, backbone, steps)
+        run.log_metrics(checkpoint.metrics, steps, version.model_id)
     log.info("Registered %s.", version.uri)
     return version
 

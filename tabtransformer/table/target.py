@@ -1,29 +1,62 @@
-"""A label's classes, and the mapping between its values and class numbers."""
+"""A label's task and classes, and the mapping from its values to numbers."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.table.reading import as_series
-from tabtransformer.table.values import as_text
+from tabtransformer.table.values import as_numbers, as_text
 
-NO_LABEL = -1
 MOST_CLASSES = 100
+MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
+LARGEST_VALUE = 1e100
 
 ClassValue = str | int | float | bool
+Task = Literal["binary", "multiclass", "regression"]
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    classes: list[ClassValue]  # sorted, in the label's own type
-    positive: int | None  # the class that `probability` is of; None if there are more than two
+    classes: list[ClassValue]  # sorted, in the label's own type; none for a regression
+    positive: int | None  # the class that `probability` is of; None unless there are two
+
+    @property
+    def task(self) -> Task:
+        if not self.classes:
+            return "regression"
+        return "binary" if len(self.classes) == 2 else "multiclass"
 
     @classmethod
-    def infer(cls, labels: pl.Series, name: str, positive: ClassValue | None = None) -> Self:
+    def infer(
+        cls,
+        labels: pl.Series,
+        name: str,
+        positive: ClassValue | None = None,
+        task: Task | None = None,
+    ) -> Self:
+        """Settle the task, unless it is given, and the classes."""
+        if task == "regression" or (task is None and _is_quantity(labels, name)):
+            if positive is not None:
+                raise UserError(f"The label {name!r} is a quantity, so it has no positive class.")
+            return cls.of_values(labels, name)
+        target = cls.of_classes(labels, name, positive)
+        if task not in (None, target.task):
+            raise UserError(f"data.task is {task}, but {name!r} has {len(target.classes)} classes.")
+        return target
+
+    @classmethod
+    def of_values(cls, labels: pl.Series, name: str) -> Self:
+        target = cls(name, [], None)
+        if len(np.unique(target.encode(labels, "the labeled rows")[1])) < 2:
+            raise UserError(f"The label {name!r} needs at least two different values.")
+        return target
+
+    @classmethod
+    def of_classes(cls, labels: pl.Series, name: str, positive: ClassValue | None = None) -> Self:
         """Find the classes. Of two, the positive one is by default the rarer."""
         text = as_text(labels, name)
         if not (labels.dtype.is_integer() or labels.dtype.is_float() or labels.dtype == pl.Boolean):
@@ -42,8 +75,8 @@ class Target:
         if len(classes) > MOST_CLASSES or any(isinstance(c, float) and c % 1 for c in classes):
             raise UserError(
                 f"The label {name!r} has {len(classes):,} distinct values, such as "
-                f"{classes[1]!r}. Only classification is supported, into at most {MOST_CLASSES} "
-                "classes that are text, booleans or whole numbers."
+                f"{classes[1]!r}. Classes are text, booleans or whole numbers, {MOST_CLASSES} at "
+                "most. For a quantity, set `data.task: regression` or use TabTransformerRegressor."
             )
         if positive is None:
             rarer = int(found["len"][1] <= found["len"][0])
@@ -56,8 +89,13 @@ class Target:
             )
         return cls(name, classes, index)
 
-    def encode(self, labels: pl.Series, source: str) -> np.ndarray:
-        """Return each row's class number, or NO_LABEL where it is null or blank."""
+    def encode(self, labels: pl.Series, source: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return which rows have a label, and those rows' class numbers or float values."""
+        if not self.classes:
+            values = as_numbers(labels, self.name)
+            if (np.abs(values) > LARGEST_VALUE).any():
+                raise UserError(f"In {source}, {self.name!r} holds an infinite or huge value.")
+            return ~np.isnan(values), values[~np.isnan(values)]
         known = as_text(as_series(self.classes), self.name)
         text = as_text(labels, self.name)
         if unknown := sorted(set(text.drop_nulls().unique()) - set(known)):
@@ -65,5 +103,13 @@ class Target:
                 f"In {source}, {self.name!r} holds {listing(unknown)}, but the labeled rows have "
                 f"only {listing(self.classes)}."
             )
-        numbers = text.replace_strict(known, range(len(known)), return_dtype=pl.Int64)
-        return numbers.fill_null(NO_LABEL).to_numpy()
+        numbers = text.drop_nulls().replace_strict(known, range(len(known)), return_dtype=pl.Int64)
+        return text.is_not_null().to_numpy(), numbers.cast(pl.Int64).to_numpy()
+
+
+def _is_quantity(labels: pl.Series, name: str) -> bool:
+    """Go by the values, so that numbers stored as text give the same task."""
+    numbers = as_text(labels.unique(), name).drop_nulls().unique().cast(pl.Float64, strict=False)
+    if numbers.has_nulls():
+        return False
+    return len(numbers) > MOST_NUMBERED_CLASSES or bool((numbers % 1 != 0).any())

@@ -14,6 +14,8 @@ from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, IdCounts
 from tabtransformer.table.reading import Columns, frame_columns
 from tabtransformer.table.values import as_numbers, as_text
 
+MOST_DEVIATIONS = 6
+
 
 @dataclass(frozen=True)
 class Categorical:
@@ -51,6 +53,19 @@ class Numeric:
 
     def id_counts(self) -> IdCounts:
         return IdCounts(True, (self.missing, 0, *self.counts))
+
+    def standard_values(self) -> np.ndarray:
+        """Return, per id, the middle of its level, in standard deviations from the mean."""
+        values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
+        if self.cuts:
+            cuts = np.array(self.cuts) / (np.abs(self.cuts).max() or 1)
+            gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
+            edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
+            middles = (edges[1:] + edges[:-1]) / 2
+            middles -= np.average(middles, weights=self.counts)
+            spread = np.sqrt(np.average(middles**2, weights=self.counts))
+            values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return values
 
     def encode(self, values: pl.Series) -> np.ndarray:
         numbers = as_numbers(values, self.name)

@@ -1,27 +1,46 @@
-"""The paper's fine-tuning: encoder and head together, at a constant rate, with early stopping."""
+"""The paper's supervised training: all weights together, at a constant rate, stopped early."""
 
 import copy
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tabtransformer.errors import NonFiniteLossError
-from tabtransformer.model.heads import Classifier
 from tabtransformer.model.inference import in_batches
 from tabtransformer.settings import HeadSettings
 
 BATCH_ROWS = 128
 
-Examples = tuple[np.ndarray, np.ndarray]  # (rows, columns) ids and (rows,) class numbers
+# (rows, columns) ids, and (rows,) labels: class numbers as integers, or values as floats.
+Examples = tuple[np.ndarray, np.ndarray]
 
 
-def train_classifier(
-    network: Classifier, train: Examples, validation: Examples, settings: HeadSettings, seed: int
+def take(examples: Examples, rows: np.ndarray | slice) -> Examples:
+    return examples[0][rows], examples[1][rows]
+
+
+def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
+    if labels.is_floating_point():
+        return nn.functional.mse_loss(outputs[:, 0], labels.float())
+    return nn.functional.cross_entropy(outputs, labels)
+
+
+def train_network(
+    network: nn.Module,
+    train: Examples,
+    validation: Examples,
+    settings: HeadSettings,
+    seed: int,
+    penalty: Callable[[int], Tensor] | None = None,
 ) -> None:
-    """Leave the network with the weights of the epoch of lowest validation loss."""
-    ids, classes = map(torch.tensor, train)
+    """Leave the network with the weights of the epoch of lowest validation loss.
+
+    `penalty` takes the epoch, and is added to each batch's loss.
+    """
+    ids, labels = map(torch.tensor, train)
     optimizer = torch.optim.AdamW(network.parameters(), lr=settings.learning_rate, fused=True)
     generator = torch.Generator().manual_seed(seed)
     best_loss, best_epoch, best_weights = math.inf, 0, network.state_dict()
@@ -31,10 +50,12 @@ def train_classifier(
         order = torch.randperm(len(ids), generator=generator)
         for rows in order.tensor_split(math.ceil(len(ids) / BATCH_ROWS)):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(network(ids[rows]), classes[rows]).backward()
+            (
+                _loss(network(ids[rows]), labels[rows]) + (penalty(epoch) if penalty else 0)
+            ).backward()
             optimizer.step()
-        logits = torch.from_numpy(in_batches(network.eval(), validation[0]))
-        loss = nn.functional.cross_entropy(logits, torch.tensor(validation[1])).item()
+        outputs = torch.from_numpy(in_batches(network.eval(), validation[0]))
+        loss = _loss(outputs, torch.tensor(validation[1])).item()
         if not math.isfinite(loss):
             raise NonFiniteLossError(
                 f"The fine-tuning loss stopped being finite in epoch {epoch + 1}. "

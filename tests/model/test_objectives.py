@@ -85,7 +85,9 @@ def test_noise_is_uniform_and_fresh_for_each_step_seed_and_purpose():
 def test_replacements_come_from_the_cells_own_column(replacement, expected):
     columns = [IdCounts(False, (0, 0, 70, 20, 10)), IdCounts(False, (0, 0, 9))]
     ids, share = torch.full((50_000, 2), 2), Share(0, 50_000, 50_000)
-    objective = ReplacedTokenDetection(columns, 4, 0.3, replacement)
+    objective = ReplacedTokenDetection(
+        columns, 4, PretrainSettings(replacement=replacement, corruption_rate=0.3)
+    )
     corrupted = objective.corrupt(ids, ids, share, Noise(0, 0))
     shares = (corrupted[:, 0].bincount() / len(ids)).tolist()
     assert shares == pytest.approx([0, 0, 1 - sum(expected), *expected], abs=0.005)

@@ -20,7 +20,7 @@ from tests.support import ROOT, customers, pretrained_backbone, python, write_pr
 
 def register(store, name, backbone):
     with Experiment(store, name).run("pretrain", f"made-for-{name}", {}) as run:
-        return run.register(f"{name}-backbone", backbone, {}).uri
+        return run.register(f"{name}-backbone", backbone).uri
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,7 @@ def outcome(project):
 def other(project, outcome, name, *overrides):
     """Fine-tune the same backbone under another name, in the same store."""
     shared = [f"tracking_uri={outcome.store.uri}", "finetune.backbone=models:/churn-backbone/1"]
+    shared += ["report={draws: 1, baselines: [linear], analyses: false}"]
     return finetune(load_pipeline(project, [f"name={name}", *shared, *overrides])).results
 
 
@@ -58,10 +59,10 @@ def test_each_budget_is_registered_with_its_lineage(project, outcome, backbone, 
     assert lineage.items() <= model.lineage.items()
     run = client.get_run(version.run_id)
     auc = roc_auc_score(test_rows["churned"], model.predict_proba(test_rows)[:, 1])
-    assert (run.info.status, run.data.params["finetune.head"]) == ("FINISHED", "linear")
+    assert (run.info.status, run.data.params["finetune.head"]) == ("FINISHED", "gp")
     assert run.data.metrics["auc"] == pytest.approx(auc)
     assert run.data.metrics["untrained_auc"] != run.data.metrics["auc"]
-    assert run.data.metrics["logistic_regression_auc"] > 0.85
+    assert run.data.metrics["linear_auc"] > 0.85
     stored = json.loads((project.parent / "runs/churn/results.json").read_text())
     assert stored["budgets"] == outcome.results
 

@@ -51,7 +51,8 @@ def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
     assert outcome.results[1]["scores"]["pretrained"]["auc"] > 0.9
     runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
     assert sorted((run.info.run_name, run.info.status) for run in runs) == [
-        (name, "FINISHED") for name in ("finetune-200", "finetune-50", "pretrain", "vocabulary")
+        (name, "FINISHED")
+        for name in ("finetune-200", "finetune-50", "pretrain", "report", "vocabulary")
     ]
     version = client.get_model_version("churn-backbone", "1")
     backbone = load_backbone(outcome.backbone, outcome.store.uri)

@@ -2,7 +2,7 @@ import pytest
 
 from tabtransformer.errors import UserError
 from tabtransformer.table.reading import as_series
-from tabtransformer.table.target import NO_LABEL, Target
+from tabtransformer.table.target import Target
 
 
 @pytest.mark.parametrize(
@@ -20,9 +20,26 @@ def test_classes_keep_their_own_values(labels, positive, classes, index):
     assert (repr(target.classes), target.positive) == (repr(classes), index)
 
 
+@pytest.mark.parametrize(
+    ("labels", "given", "task"),
+    [
+        ([0.0, 1.0, float("nan")], None, "binary"),
+        (list(range(20)), None, "multiclass"),
+        (list(range(21)), None, "regression"),
+        (list(range(21)), "multiclass", "multiclass"),
+        ([1, 2, 3], "regression", "regression"),
+        ([0.5, 1.5], None, "regression"),
+        (["0.5", " 1.5", ""], None, "regression"),
+    ],
+)
+def test_the_task_follows_the_values_unless_it_is_given(labels, given, task):
+    assert Target.infer(as_series(labels), "y", task=given).task == task
+
+
 def test_another_file_may_store_the_label_in_another_type():
     target = Target.infer(as_series([0, 1]), "y")
-    assert target.encode(as_series([1.0, None, 0.0]), "test").tolist() == [1, NO_LABEL, 0]
+    has_label, numbers = target.encode(as_series([1.0, None, 0.0]), "test")
+    assert (has_label.tolist(), numbers.tolist()) == ([True, False, True], [1, 0])
     with pytest.raises(UserError, match="In test, 'y' holds '2'"):
         target.encode(as_series([2]), "test")
 
@@ -31,8 +48,10 @@ def test_another_file_may_store_the_label_in_another_type():
     ("labels", "positive", "message"),
     [
         (["a", "a", None], None, "only the class 'a'"),
-        ([0.5, 1.5], None, "Only classification"),
-        (list(range(500)), None, "500 distinct values"),
+        ([0.5, 0.5, None], None, "at least two different values"),
+        ([0.5, 1.5, float("inf")], None, "infinite"),
+        ([0.5, 1.5], "0.5", "has no positive class"),
+        ([f"c{number}" for number in range(500)], None, "500 distinct values"),
         (["a", "b"], "A", "classes 'a', 'b'"),
     ],
 )

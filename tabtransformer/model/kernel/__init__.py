@@ -71,7 +71,7 @@ def _helpers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="layers")
 
 
-# Fresh memory of this size costs a page fault every 4 kB, which is a fifth of a step.
+# Fresh memory of this size costs a page fault every 4 kB, so a step reuses the last one's.
 _spare_memory: list[Tensor] = []
 
 
@@ -87,7 +87,9 @@ class _Plan:
     """One batch's rows, split among torch's number of threads at multiples of the lanes."""
 
     def __init__(self, shape: tuple[int, ...], rows: int) -> None:
-        self.library: Any = library()
+        loaded = library()
+        assert loaded is not None
+        self.library = loaded
         self.shape = (ctypes.c_ssize_t * len(shape))(*shape)
         self.layers = shape[3]
         self.lanes = self.library.lanes()

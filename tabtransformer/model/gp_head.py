@@ -1,0 +1,53 @@
+"""The stored form of a fitted Gaussian-process head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.ids import IdCounts
+
+
+def holds(conditions: Tensor, ids: Tensor) -> Tensor:
+    """Return (rows, conditions). A condition is a column, its lowest id and its highest."""
+    cells = ids.index_select(1, conditions[:, 0])
+    return ((cells >= conditions[:, 1]) & (cells <= conditions[:, 2])).float()
+
+
+def similarity(rows: Tensor, anchors: Tensor, rates: Tensor) -> Tensor:
+    """Return (rows, anchors): exp(-sum of the rates of the conditions on which two rows differ)."""
+    own = -(rows @ rates).unsqueeze(1) - anchors @ rates
+    return torch.addmm(own, rows * (2 * rates), anchors.T).exp()
+
+
+class GaussianProcessHead(nn.Module):
+    """(rows, width) embeddings and (rows, columns) ids -> (rows, outputs).
+
+    The sum of a linear function of the embeddings, a value per id of each column, and the row's
+    similarity to each anchor under each sample of rates. With several outputs, each is one class's
+    probit against the rest, and the head returns its log chance.
+    """
+
+    weight: Tensor  # (width, outputs)
+    bias: Tensor  # (outputs,)
+    per_id: Tensor  # (ids of all columns, outputs)
+    conditions: Tensor  # (conditions, 3)
+    anchors: Tensor  # (anchors, conditions), true where a labeled row meets a condition
+    rates: Tensor  # (samples, conditions)
+    coefficients: Tensor  # (samples, anchors, outputs)
+    starts: Tensor
+
+    def __init__(self, columns: Sequence[IdCounts], **tensors: Tensor) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.contiguous())
+        starts = np.cumsum([0, *(len(column.counts) for column in columns)])[:-1]
+        self.register_buffer("starts", torch.from_numpy(starts), persistent=False)
+
+    def forward(self, embeddings: Tensor, ids: Tensor) -> Tensor:
+        latent = embeddings @ self.weight + self.bias + self.per_id[ids + self.starts].sum(dim=1)
+        met, anchors = holds(self.conditions, ids), self.anchors.float()
+        for rates, coefficients in zip(self.rates, self.coefficients, strict=True):
+            latent = latent + similarity(met, anchors, rates) @ coefficients
+        return latent if latent.shape[1] == 1 else torch.special.log_ndtr(latent)

@@ -1,0 +1,101 @@
+"""The report stage: all current budgets' results, merged into results.json and report.html."""
+
+import logging
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tabtransformer import formats, storage
+from tabtransformer.config import Budget, Pipeline
+from tabtransformer.errors import UserError
+from tabtransformer.evaluation.analyses import analyse
+from tabtransformer.evaluation.methods import NEED_UNLABELED, Methods
+from tabtransformer.evaluation.report import render
+from tabtransformer.stages.compare import (
+    FOLDER,
+    Result,
+    compare,
+    plan_trials,
+    read_result,
+    write_result,
+)
+from tabtransformer.stages.finetune import BudgetModel, Finetuning, fingerprint
+from tabtransformer.table.order import RowOrder
+from tabtransformer.table.schema import scan
+from tabtransformer.table.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+RESULTS, PAGE = "results.json", "report.html"
+UNLABELED_ROWS = 50_000
+MOST_ANALYSED_LABELS = 1000
+
+
+def write_report(job: Finetuning) -> list[Result]:
+    """Return the results of the budgets whose registered model is current, fewest labels first."""
+    pipeline, methods = job.pipeline, job.methods
+    if NEED_UNLABELED & set(pipeline.report.baselines):
+        methods = replace(methods, unlabeled=_unlabeled(pipeline, methods.backbone.vocabulary))
+    models = sorted((BudgetModel(job, b) for b in _budgets(job)), key=lambda model: model.count)
+    current = {model: version for model in models if (version := model.registered())}
+    if not current:
+        raise UserError(
+            f"No budget has a model from {methods.backbone.source} with these labels and "
+            "settings. Run `tabtransformer finetune` first."
+        )
+    for model in models:
+        if model not in current and model.budget in pipeline.finetune.budgets:
+            log.warning("Left out the budget %s: it has no current model.", model.budget)
+
+    results = [compare(model, version, methods) for model, version in current.items()]
+    small = [model for model in current if model.count <= MOST_ANALYSED_LABELS]
+    analysed = small[-1] if small else next(iter(current))
+    document = {
+        "name": pipeline.name,
+        "label": methods.target.name,
+        "task": methods.target.task,
+        "classes": methods.target.classes,
+        "features": len(methods.backbone.vocabulary.features),
+        "backbone": methods.backbone.source,
+        "budgets": results,
+        "pretraining": methods.backbone.pretraining,
+        "analyses": _analyses(analysed, methods) if pipeline.report.analyses else None,
+    }
+    page = render(document)
+    text = write_result(pipeline.path(RESULTS), document)
+    storage.write(pipeline.path(PAGE), page.encode())
+    inputs = formats.digest("report", document)
+    if not job.experiment.has_finished(inputs):
+        params = {"backbone": methods.backbone.source, "models": [r["model"] for r in results]}
+        with job.experiment.run("report", inputs, params) as run:
+            run.log_text(text, RESULTS)
+            run.log_text(page, PAGE)
+    return results
+
+
+def _budgets(job: Finetuning) -> list[Budget]:
+    """Return the pipeline's budgets, and those that another job left a result of."""
+    budgets = list(job.pipeline.finetune.budgets)
+    for name in storage.names_in(job.pipeline.path(FOLDER)):
+        if match := re.fullmatch(r"(all|\d+)\.json", name):
+            budgets.append("all" if match[1] == "all" else int(match[1]))
+    return list(dict.fromkeys(budgets))
+
+
+def _unlabeled(pipeline: Pipeline, vocabulary: Vocabulary) -> np.ndarray:
+    table = scan(pipeline.data.unlabeled)
+    table.require(vocabulary.names, "needed as features")
+    order = RowOrder(table.row_groups, pipeline.seed, UNLABELED_ROWS)
+    return next(order.read_windows(range(1), vocabulary))
+
+
+def _analyses(model: BudgetModel, methods: Methods) -> dict[str, Any]:
+    train, test = plan_trials(model).pairs[0]
+    inputs = formats.digest(model.inputs, fingerprint(*train, *test))
+    path = model.job.pipeline.path(FOLDER, "analyses.json")
+    if read_result(path).get("inputs") != inputs:
+        log.info("  analysing the model of %s labels", model.budget)
+        write_result(path, {"inputs": inputs, "analyses": analyse(methods, train, test)})
+    return dict(read_result(path)["analyses"])

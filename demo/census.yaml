@@ -8,6 +8,6 @@ data:
   label: income
   categorical: [industry_code, occupation_code]  # codes that look like numbers; the rest is inferred
 pretrain:
-  steps: 800  # the default is 1,500; this keeps the demo near five minutes on two cores
+  steps: 800  # the default is 3,000; this keeps the demo near five minutes on two cores
 finetune:
   budgets: [50, 200, 500]

@@ -8,7 +8,7 @@ data:
   label: label
 pretrain:
   objective: both
-  steps: 1500
+  steps: 3000
   batch_size: 192
 finetune:
   budgets: [50, 200, 500]

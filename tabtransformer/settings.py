@@ -44,12 +44,12 @@ class ModelSettings:
 @dataclass(frozen=True)
 class PretrainSettings:
     objective: Literal["rtd", "mlm", "both"] = "both"
-    steps: int = _bounded(1500, ge=1)
+    steps: int = _bounded(3000, ge=1)
     batch_size: int = _bounded(192, ge=1)
     learning_rate: float = _bounded(5e-3, gt=0)
     schedule: Literal["one_cycle", "constant"] = "one_cycle"
     weight_decay: float = _bounded(0.01, ge=0)
-    corruption_rate: float = _bounded(0.3, gt=0, le=0.5)
+    corruption_rate: float = _bounded(0.5, gt=0, le=0.5)
     corruption: Literal["dynamic", "static"] = "dynamic"
     replacement: Literal["frequency", "uniform"] = "frequency"
     rtd_head: Literal["per_column", "shared"] = "per_column"

@@ -28,6 +28,16 @@ def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(outputs, labels)
 
 
+@torch.no_grad()
+def _start_from_the_mean(network: nn.Module, labels: Tensor) -> None:
+    """Otherwise few labels overfit before the output has even found the classes' frequencies."""
+    *_, last = (module for module in network.modules() if isinstance(module, nn.Linear))
+    last.weight.zero_()
+    last.bias.zero_()
+    if not labels.is_floating_point():
+        last.bias += (labels.bincount(minlength=len(last.bias)) + 0.5).log()
+
+
 def train_network(
     network: nn.Module,
     train: Examples,
@@ -41,6 +51,7 @@ def train_network(
     `penalty` takes the epoch, and is added to each batch's loss.
     """
     ids, labels = map(torch.tensor, train)
+    _start_from_the_mean(network, labels)
     optimizer = torch.optim.AdamW(network.parameters(), lr=settings.learning_rate, fused=True)
     generator = torch.Generator().manual_seed(seed)
     best_loss, best_epoch, best_weights = math.inf, 0, network.state_dict()

@@ -6,7 +6,7 @@ import torch
 from tabtransformer.finetuning.draws import draw_order
 from tabtransformer.finetuning.gp import exact, low_rank
 from tabtransformer.finetuning.gp.basis import Basis
-from tabtransformer.finetuning.gp.prior import Belief, Kernel, Prior
+from tabtransformer.finetuning.gp.prior import Kernel, Prior
 from tabtransformer.finetuning.gp.sampling import sample
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import GaussianProcessHead
@@ -35,11 +35,11 @@ def fit_head(
     signs, tokens = classes > 0, len(encoders.token_at)
     rows = round(min((MOST_WORK / targets.shape[1]) ** (1 / 3), (MOST_CELLS / tokens) ** 0.5))
 
-    basis = Basis(vocabulary, encoders, ids[:BASIS_ROWS])
+    basis = Basis(vocabulary, encoders, ids[:BASIS_ROWS], values=not classes)
     design = basis.design(ids[:rows])
     generator = torch.Generator().manual_seed(seed)
     samples = sample(
-        Prior(basis, Belief()), Kernel(basis, design), targets[:rows], signs, generator
+        Prior(basis, len(ids)), Kernel(basis, design), targets[:rows], signs, generator
     )
     if len(ids) <= rows:
         tensors = exact.head_tensors(basis, design, samples)

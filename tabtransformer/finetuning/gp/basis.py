@@ -1,6 +1,6 @@
 """What the head may use of a row: embeddings, numbers, and conditions on single cells."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +14,10 @@ from tabtransformer.model.gp_head import holds
 from tabtransformer.model.inference import in_batches
 from tabtransformer.table.vocabulary import Numeric, Vocabulary
 
-THRESHOLDS = 16  # per number
+THRESHOLDS = 24  # per number
+LEAST_CHANCE = 1e-4
 MOST_CATEGORIES = 48  # per column; rarer ones act through their embeddings
-WHITENING = 0.5
-SHRINKAGE = 0.1
-LEVEL_MIX = 0.0
-MOMENT_IDS = None
-RAW = True
+WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,14 @@ class Design:
 class Basis:
     """Features centred and scaled on some labeled rows, and the way back from their weights."""
 
-    def __init__(self, vocabulary: Vocabulary, encoders: Encoders, ids: np.ndarray) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, encoders: Encoders, ids: np.ndarray, values: bool
+    ) -> None:
+        """Each number gives its normal score and, with `values`, its standardised value too."""
         self.encoders = encoders
         self.columns = vocabulary.id_counts()
 
-        tokens = self._embed(ids if MOMENT_IDS is None else MOMENT_IDS)
+        tokens = self._embed(ids)
         self.token_mean = tokens.mean(dim=0)
         self.whitening = _whitening(tokens - self.token_mean, len(encoders.members))
 
@@ -47,7 +47,9 @@ class Basis:
             (position, per_id)
             for position, feature in enumerate(vocabulary.features)
             if isinstance(feature, Numeric)
-            for per_id in (normal_scores(feature.id_counts()), feature.standard_values())[: 1 + RAW]
+            for per_id in (normal_scores(feature.id_counts()), feature.standard_values())[
+                : 1 + values
+            ]
         ]
         self.number_at = torch.tensor([position for position, _ in numbers], dtype=torch.long)
         self.number_of = IdLookup([per_id for _, per_id in numbers])
@@ -92,7 +94,7 @@ class Basis:
 def _whitening(centred: Tensor, members: int) -> Tensor:
     """Return (tokens, size, size) maps after which a token's variance is 1, on average.
 
-    They whiten halfway, so a token's few strong directions do not drown the others.
+    They whiten a little, so a token's few strong directions do not drown the others.
     """
     rows, tokens, size = centred.shape
     per_member = centred.view(rows, tokens, members, -1).square().mean(dim=(0, 1, 3))
@@ -117,7 +119,8 @@ def _conditions(column: IdCounts, labeled: np.ndarray) -> Iterator[tuple[int, in
     if len(counts) < 2:
         return
     below = counts.cumsum()[:-1] / counts.sum()
-    ranks = (1 - LEVEL_MIX) * below + LEVEL_MIX * np.arange(1, len(counts)) / len(counts)
+    # Half by rows and half by levels, so that a mostly zero column has thresholds in its tail.
+    ranks = (below + np.arange(1, len(counts)) / len(counts)) / 2
     wanted = (np.arange(THRESHOLDS) + 0.5) / THRESHOLDS
     for level in np.unique(np.abs(ranks - wanted[:, None]).argmin(axis=1)).tolist():
         last = FIRST_VALUE + level
@@ -125,5 +128,5 @@ def _conditions(column: IdCounts, labeled: np.ndarray) -> Iterator[tuple[int, in
 
 
 def _chance(column: IdCounts, low: int, high: int) -> float:
-    counts: Sequence[int] = column.counts
-    return (sum(counts[low : high + 1]) + 0.5) / (sum(counts) + 1)
+    share = sum(column.counts[low : high + 1]) / sum(column.counts)
+    return min(max(share, LEAST_CHANCE), 1 - LEAST_CHANCE)

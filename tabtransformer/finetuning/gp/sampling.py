@@ -8,9 +8,10 @@ from torch import Tensor
 
 from tabtransformer.finetuning.gp.prior import Kernel, Prior, Variances
 
-SAMPLES = 8
-BURN_IN_SHARE = 0.25
-STEP_SIZE, MOMENTUM, DAMPING = 0.3, 0.85, 0.7
+STEPS, BURN_IN, SAMPLES = 240, 60, 16
+STEP_SIZE, MOMENTUM = 0.5, 0.85
+TEMPERATURE = 0.7  # below 1, a chain this short finds sparse rules more surely
+DAMPING = 0.7
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,12 @@ def sample(
     prior: Prior, kernel: Kernel, targets: Tensor, signs: bool, generator: torch.Generator
 ) -> list[Sample]:
     """Run one chain of Langevin dynamics with momentum. `targets` is (rows, outputs)."""
-    steps, temperature = prior.belief.steps, prior.belief.temperature
-    kept = torch.linspace(BURN_IN_SHARE * steps, steps - 1, SAMPLES).long().tolist()
+    kept = torch.linspace(BURN_IN, STEPS - 1, SAMPLES).long().tolist()
     evidence = Evidence(targets, signs)
     position = torch.zeros(prior.size, requires_grad=True)
     velocity, curvature = torch.zeros(prior.size), torch.zeros(prior.size)
     samples = []
-    for step in range(steps):
+    for step in range(STEPS):
         variances = prior(position)
         covariance = kernel(variances)
         if not signs:
@@ -85,11 +85,11 @@ def sample(
                 samples.append(Sample(prior(position), dual))
             gradient -= position
             # The mean squared gradient estimates each coordinate's curvature, which sets its step.
-            squared = gradient.square() / temperature
+            squared = gradient.square() / TEMPERATURE
             curvature = torch.lerp(curvature, squared, max(0.1, 1 / (step + 1)))
             size = STEP_SIZE * curvature.clamp(min=1).rsqrt()
             kick = torch.randn(prior.size, generator=generator)
             velocity = MOMENTUM * velocity + size * gradient
-            velocity += math.sqrt((1 - MOMENTUM**2) * temperature) * kick
+            velocity += math.sqrt((1 - MOMENTUM**2) * TEMPERATURE) * kick
             position += size * velocity
     return samples

@@ -120,10 +120,17 @@ def train(learner, ids, held_out=None, on_checkpoint=lambda metrics: None):
 def pretrained_backbone(frame, recipe="default"):
     vocabulary = vocabulary_of(frame)
     paper = recipe == "paper"
-    settings = PretrainSettings(steps=120, **PAPER["pretrain"] if paper else {})
+    settings = PretrainSettings(**(PAPER["pretrain"] if paper else {}) | {"steps": 120})
     learner = new_learner(vocabulary.id_counts(), settings, SMALL_PAPER if paper else SMALL)
     train(learner, vocabulary.encode_frame(frame))
     return Backbone(vocabulary, learner.model.encoders, recipe)
+
+
+def register(store, name, backbone):
+    from tabtransformer.registry.runs import Experiment
+
+    with Experiment(store, name).run("pretrain", f"made-for-{name}", {}) as run:
+        return run.register(f"{name}-backbone", backbone).uri
 
 
 def python(code, *arguments, blocked=(), **options):

@@ -48,7 +48,7 @@ class PretrainingModel(nn.Module):
         if self.training:
             draws, limit = noise.per_cell("blank", ids, share), int(BLANK_RATE * RANGE)
             shown = ids.masked_fill(draws < 2 * limit, UNSEEN).masked_fill(draws < limit, MISSING)
-        noise = replace(noise, static=self.static)
+        noise = replace(noise, static=self.static and self.training)
         return torch.stack(
             [
                 objective(None if guess else self.encoders.members[name], ids, shown, share, noise)

@@ -7,7 +7,7 @@ from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, IdCounts
 from tabtransformer.model.columns import normal_scores, tokens
 from tabtransformer.model.embedding import ColumnEmbedding
 from tabtransformer.model.encoder import Encoders, Layer
-from tabtransformer.model.heads import Classifier
+from tabtransformer.model.heads import new_head
 from tabtransformer.settings import PAPER, ModelSettings
 
 CATEGORY, NUMBER = IdCounts(False, (0, 0, 5, 5)), IdCounts(True, (3, 0, *[1] * 1000))
@@ -56,7 +56,7 @@ def test_a_masked_number_gives_nothing_away():
 
 def test_the_papers_network_passes_numbers_around_the_encoder():
     encoders = Encoders([CATEGORY, NUMBER, CATEGORY], PAPER_MODEL, ["rtd"], seed=0)
-    head = Classifier(encoders, "mlp", 2).head
+    head = new_head("mlp", encoders, 2)
     linear = [tuple(m.weight.shape) for m in head if isinstance(m, torch.nn.Linear)]
     assert linear == [(4 * 65, 65), (2 * 65, 4 * 65), (2, 2 * 65)]
     with pytest.raises(UserError, match="embeds only categories"):

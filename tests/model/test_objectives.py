@@ -1,22 +1,27 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tabtransformer.evaluation.predictability import predictability
 from tabtransformer.ids import MISSING, UNSEEN, IdCounts
 from tabtransformer.model.mlm import MaskedLanguageModelling, choose_masked
 from tabtransformer.model.noise import RANGE, Noise, Share
 from tabtransformer.model.rtd import ReplacedTokenDetection
 from tabtransformer.settings import PAPER, PretrainSettings
 from tabtransformer.training.group import share_of
-from tests.support import SMALL, SMALL_PAPER, id_table, new_learner, train
+from tests.support import SMALL, SMALL_PAPER, id_table, new_learner, train, vocabulary_of
 
 RECIPES = {
-    "default": (SMALL, PretrainSettings(steps=250, batch_size=128)),
-    "paper": (SMALL_PAPER, PretrainSettings(steps=400, batch_size=128, **PAPER["pretrain"])),
+    "default": (SMALL, PretrainSettings(steps=250, batch_size=128, corruption_rate=0.3)),
+    "paper": (
+        SMALL_PAPER,
+        replace(PretrainSettings(**PAPER["pretrain"]), steps=400, batch_size=128),
+    ),
 }
 
 
@@ -39,6 +44,39 @@ def test_neither_objective_beats_frequency_on_independent_columns(recipe):
     assert loss_over_guessing(recipe, dependent=False) == pytest.approx([1.005, 1.005], abs=0.008)
 
 
+@pytest.mark.parametrize(
+    ("model", "pretrain"),
+    [
+        ({}, {}),
+        ({}, {"corruption": "static"}),
+        ({}, {"rtd_head": "shared"}),
+        ({"column_id_added": True}, {}),
+    ],
+)
+def test_each_ablation_learns_which_columns_predict_each_other(model, pretrain):
+    first, apart = np.random.RandomState(0).randint(40, size=(2, 6000))
+    rows = pl.DataFrame({"a": first, "b": apart % 5, "c": first % 4, "d": first % 2}).cast(str)
+    rows = rows.with_columns(distinct=np.arange(6000) ** 0.5)  # identical rows share static noise
+    vocabulary, settings = (
+        vocabulary_of(rows),
+        PretrainSettings(steps=300, corruption_rate=0.3, **pretrain),
+    )
+    ids = vocabulary.encode_frame(rows)
+    learner = new_learner(vocabulary.id_counts(), settings, replace(SMALL, **model))
+    train(learner, ids[1000:])
+    for shares in predictability(learner.model, vocabulary, ids[:1000]).values():
+        assert abs(shares["b"]) < 0.05
+        assert min(shares["c"], shares["d"]) > 0.1
+
+
+def test_static_corruption_follows_the_row_and_not_its_step_or_place():
+    ids, share = torch.tensor(id_table(3000, dependent=False)[0]).long(), Share(0, 3000, 3000)
+    draws = Noise(0, 0, static=True).per_cell("mask", ids, share)
+    assert draws.equal(Noise(0, 7, static=True).per_cell("mask", ids.flip(0), share).flip(0))
+    assert len(draws.unique(dim=0)) == len(ids.unique(dim=0))
+    assert ((draws / RANGE).T.corrcoef() - torch.eye(4)).abs().max() < 0.1
+
+
 def test_guessing_by_frequency_scores_the_entropy():
     ids, columns = id_table(20_000, dependent=False)
     ids, columns = torch.tensor(ids[:, :1]), columns[:1]
@@ -48,7 +86,7 @@ def test_guessing_by_frequency_scores_the_entropy():
         -(chances * np.log(chances)).sum(),
         -(chances * (replaced * np.log(replaced) + (1 - replaced) * np.log1p(-replaced))).sum(),
     ]
-    guessed = new_learner(columns, PretrainSettings()).evaluate(ids, guess=True)
+    guessed = new_learner(columns, PretrainSettings(corruption_rate=0.3)).evaluate(ids, guess=True)
     assert guessed == pytest.approx(expected, rel=0.02)
 
 

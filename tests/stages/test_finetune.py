@@ -12,15 +12,9 @@ from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.config import load_pipeline
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.draws import draw_order
-from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.stages.pipeline import finetune
-from tests.support import ROOT, customers, pretrained_backbone, python, write_project
-
-
-def register(store, name, backbone):
-    with Experiment(store, name).run("pretrain", f"made-for-{name}", {}) as run:
-        return run.register(f"{name}-backbone", backbone).uri
+from tests.support import ROOT, customers, pretrained_backbone, python, register, write_project
 
 
 @pytest.fixture(scope="module")

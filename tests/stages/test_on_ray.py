@@ -1,5 +1,7 @@
 """The stages on one real Ray, shared by the whole file."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,9 @@ def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
     ]
     version = client.get_model_version("churn-backbone", "1")
     backbone = load_backbone(outcome.backbone, outcome.store.uri)
+    assert [step for step, _ in backbone.pretraining["curves"]["rtd_loss"]] == [20, 40, 60]
+    page = Path(outcome.report).read_text()
+    assert all(f"<th>{name}</th>" in page for name in backbone.vocabulary.names)
     assert "churned" not in backbone.vocabulary.names
     assert (version.tags["vocabulary"], version.tags["data_rows"]) == (
         backbone.vocabulary.digest,

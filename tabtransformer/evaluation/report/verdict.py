@@ -62,6 +62,8 @@ def contest(result: Result, task: Task) -> Verdict | None:
 def _pretraining(result: Result, metric: Metric) -> Verdict:
     gain, record = _gain(result, "untrained", metric), _record(result, "untrained", metric)
     start, size = f"At {result['labels']:,} labels", f"{metric.show(abs(gain))} in {metric.title}"
+    if gain == 0:
+        return Verdict(f"{start} it made no difference.", None)
     if gain > 0:
         return Verdict(f"{start} it gained {size}{record}.", True)
     return Verdict(

@@ -1,0 +1,137 @@
+"""The default head: its mathematics against references, and what it must be able to learn."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from scipy.special import logit
+from scipy.stats import norm
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, r2_score, roc_auc_score
+
+from benchmarks.accuracy.rules import rule_table
+from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
+from tabtransformer.finetuning import gp
+from tabtransformer.finetuning.gp import exact
+from tabtransformer.finetuning.gp.basis import Basis
+from tabtransformer.finetuning.gp.prior import Kernel, Prior
+from tabtransformer.finetuning.gp.sampling import Evidence, Sample
+from tabtransformer.model.gp_head import GaussianProcessHead
+from tests.support import customers, pretrained_backbone
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_stored_head_is_the_kernel_times_the_dual_weights(backbone, seed):
+    ids = backbone.vocabulary.encode_frame(customers(90, seed))
+    basis = Basis(backbone.vocabulary, backbone.encoders, ids[:60], values=True)
+    prior, generator = Prior(basis, 60), torch.Generator().manual_seed(seed)
+    samples = [
+        Sample(
+            prior(torch.randn(prior.size, generator=generator)),
+            torch.randn(60, 1, generator=generator),
+        )
+        for _ in range(2)
+    ]
+    tensors = exact.head_tensors(basis, basis.design(ids[:60]), samples)
+    head = GaussianProcessHead(basis.columns, conditions=basis.conditions, **tensors)
+    kernel = Kernel(basis, basis.design(ids))
+    expected = sum(kernel(s.variances)[:, :60] @ s.dual for s in samples) / 2
+    stored = head(backbone.encoders(torch.tensor(ids)), torch.tensor(ids))
+    torch.testing.assert_close(stored, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_a_regressions_evidence_gradient_is_the_gaussians_own():
+    generator = torch.Generator().manual_seed(0)
+    root, targets = torch.randn(8, 12, generator=generator), torch.randn(8, 1, generator=generator)
+    covariance = (root @ root.T).requires_grad_()
+    gaussian = torch.distributions.MultivariateNormal(torch.zeros(8), covariance)
+    gaussian.log_prob(targets[:, 0]).backward()
+    gradient = Evidence(targets, signs=False).update(covariance.detach())[1]
+    torch.testing.assert_close(gradient, covariance.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_expectation_propagation_finds_the_posterior_mean():
+    random = np.random.RandomState(0)
+    root, signs = random.randn(5, 3), np.array([1.0, -1, 1, 1, -1])
+    draws = random.randn(400_000, 3) @ root.T
+    expected = np.average(draws, axis=0, weights=norm.cdf(signs * draws).prod(axis=1))
+    covariance, evidence = torch.tensor(root @ root.T), Evidence(torch.tensor(signs)[:, None], True)
+    for _ in range(30):
+        evidence.update(covariance)
+    mean = covariance @ torch.linalg.solve(covariance + evidence.noise[0].diag(), evidence.means[0])
+    np.testing.assert_allclose(mean, expected, atol=0.02)
+
+
+@pytest.fixture(params=["exact", "low rank"])
+def either_path(request, monkeypatch):
+    if request.param == "low rank":
+        monkeypatch.setattr(gp, "MOST_WORK", 200**3)
+
+
+@pytest.fixture(scope="module")
+def rules():
+    table = rule_table(seed=50, rows=4000)
+    return table, pretrained_backbone(table.drop("label"))
+
+
+def test_it_learns_rules_that_a_linear_head_misses_and_is_calibrated(rules, either_path):
+    table, backbone = rules
+    train, test = table[:400], table[1000:]
+    ours, linear = (
+        TabTransformerClassifier(backbone, head=head).fit(train, train["label"]).predict_proba(test)
+        for head in ("auto", "linear")
+    )
+    labels = test["label"].to_numpy()
+    assert roc_auc_score(labels, ours[:, 1]) > roc_auc_score(labels, linear[:, 1]) + 0.05
+    assert log_loss(labels, ours) < log_loss(labels, linear) - 0.05
+    slope = LogisticRegression().fit(logit(ours[:, 1:]), labels).coef_.item()
+    assert 0.7 < slope < 1.4
+
+
+def test_labels_that_are_noise_cost_little_over_the_base_rate(rules):
+    table, backbone = rules
+    labels = np.random.RandomState(0).rand(len(table)) < 0.3
+    fitted = TabTransformerClassifier(backbone).fit(table[:200], labels[:200])
+    base_rate = log_loss(labels[200:], np.full(len(table) - 200, 0.3))
+    assert log_loss(labels[200:], fitted.predict_proba(table[200:])) < base_rate + 0.05
+
+
+def bill(frame):
+    noise = np.random.RandomState(len(frame)).randn(len(frame))
+    return 1e6 + 3 * frame["spend"].to_numpy() + 40 * (frame["plan"] == "pro").to_numpy() + noise
+
+
+def test_a_regression_follows_values_and_reloads(backbone, test_rows, either_path, tmp_path):
+    train = customers(300, seed=1)
+    fitted = TabTransformerRegressor(backbone).fit(train, bill(train))
+    assert r2_score(bill(test_rows), fitted.predict(test_rows)) > 0.97
+    fitted.model_.save(tmp_path)
+    assert (load_model(tmp_path).predict(test_rows) == fitted.predict(test_rows)).all()
+
+
+def test_several_classes(backbone, test_rows, either_path):
+    def tier(frame):
+        return np.digitize(frame["spend"], [2, 5, 12]) * (frame["plan"] != "team").to_numpy()
+
+    train = customers(300, seed=1)
+    assert (
+        TabTransformerClassifier(backbone).fit(train, tier(train)).score(test_rows, tier(test_rows))
+        > 0.9
+    )
+
+
+def test_many_labels_find_single_ids_that_differ(rules, monkeypatch):
+    monkeypatch.setattr(gp, "MOST_WORK", 100**3)
+    random = np.random.RandomState(0)
+    rows = pl.DataFrame({"code": random.randint(200, size=5000) / 2, "other": random.rand(5000)})
+    labels = (random.rand(200) < 0.5)[(2 * rows["code"]).cast(int).to_numpy()]
+    fitted = TabTransformerClassifier(pretrained_backbone(rows)).fit(rows[:4000], labels[:4000])
+    assert fitted.score(rows[4000:], labels[4000:]) > 0.97
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 2, 0], [0.5, 1.5, 9.0]])
+def test_very_few_rows_even_identical_ones_give_finite_scores(backbone, test_rows, labels):
+    kind = TabTransformerRegressor if isinstance(labels[0], float) else TabTransformerClassifier
+    for rows in (test_rows[: len(labels)], test_rows[[0] * len(labels)]):
+        model = kind(backbone).fit(rows, labels).model_
+        assert np.isfinite(model.predict_encoded(model.vocabulary.encode_frame(test_rows))).all()

@@ -1,6 +1,6 @@
 import pytest
 
-from tabtransformer.config import load_pipeline
+from tabtransformer.config import known_keys, load_pipeline
 from tabtransformer.errors import UserError
 from tests.support import ROOT
 
@@ -84,6 +84,13 @@ def test_files_saved_on_windows(load, encoding):
 def test_mistakes_are_named(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+def test_the_manual_has_every_key():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    assert [
+        key for key in known_keys() if f"`{key}`" not in manual and f"`{key}." not in manual
+    ] == []
 
 
 def test_the_stock_pipelines_load():

@@ -90,7 +90,7 @@ def _probe(methods: Methods, encoders: Encoders, layers: int, train: Examples) -
     """Fit a linear head on what the first few layers give; on none, the column embeddings."""
     shallow = copy.deepcopy(encoders)
     for member in shallow.each():
-        member.layers = member.layers[:layers]
+        del member.layers[layers:]
     link = Link.of(len(methods.target.classes), train[1])
     ids, labels = link.standardise(train)
     head = fit_linear(shallow, in_batches(shallow.features, ids), labels, methods.settings.C)

@@ -35,7 +35,7 @@ def _start_from_the_mean(network: nn.Module, labels: Tensor) -> None:
     last.weight.zero_()
     last.bias.zero_()
     if not labels.is_floating_point():
-        last.bias += (labels.bincount(minlength=len(last.bias)) + 0.5).log()
+        last.bias.copy_((labels.bincount(minlength=len(last.bias)) + 0.5).log())
 
 
 def train_network(

@@ -145,7 +145,7 @@ STUDIES = {
     for study in (
         Study("core", CORE, (*FEW, "all"), 10, _default_recipe),
         Study("rules", tuple(f"{RULES}{seed}" for seed in range(4)), FEW[1:], 5, _default_recipe),
-        Study("others", OTHERS, FEW, 10, _default_recipe),
+        Study("others", OTHERS, FEW, 5, _default_recipe),
         Study("paper", CORE, (*FEW, "all"), 3, _paper_recipe),
     )
 }

@@ -76,6 +76,7 @@ def compare(model: BudgetModel, version: Version, methods: Methods) -> Result:
         "task": methods.target.task,
         "backbone": methods.backbone.source,
         "model": version.uri,
+        "model_id": version.model_id,
         "scored_on": trials.scored_on,
         "cross_validated": trials.cross_validated,
         "scores": means,

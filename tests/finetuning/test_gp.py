@@ -109,6 +109,12 @@ def test_a_regression_follows_values_and_reloads(backbone, test_rows, either_pat
     assert (load_model(tmp_path).predict(test_rows) == fitted.predict(test_rows)).all()
 
 
+def test_a_regression_with_no_noise_and_repeated_rows(backbone):
+    rows = customers(40).sample(400, with_replacement=True, seed=0)
+    labels = (rows["plan"] == "pro").cast(float) * rows["autopay"].cast(float)
+    assert TabTransformerRegressor(backbone).fit(rows, labels.to_numpy()).score(rows, labels) > 0.99
+
+
 def test_several_classes(backbone, test_rows, either_path):
     def tier(frame):
         return np.digitize(frame["spend"], [2, 5, 12]) * (frame["plan"] != "team").to_numpy()

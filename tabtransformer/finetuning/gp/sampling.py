@@ -12,6 +12,7 @@ STEPS, BURN_IN, SAMPLES = 240, 60, 16
 STEP_SIZE, MOMENTUM = 0.5, 0.85
 TEMPERATURE = 0.7  # below 1, a chain this short finds sparse rules more surely
 DAMPING = 0.7
+ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def sample(
         variances = prior(position)
         covariance = kernel(variances)
         if not signs:
-            covariance = covariance + variances.noise * torch.eye(len(targets))
+            noise = variances.noise + ROUNDING * covariance.diagonal().mean()
+            covariance = covariance + noise * torch.eye(len(targets))
         dual, slope = evidence.update(covariance.detach())
         (gradient,) = torch.autograd.grad(covariance, position, slope)
         with torch.no_grad():

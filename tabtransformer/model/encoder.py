@@ -129,6 +129,7 @@ class Encoders(nn.Module):
         token_ids = self.token_ids(ids)
         return torch.cat([member(token_ids).flatten(1) for member in self.each()], dim=1)
 
-    def features(self, ids: Tensor) -> Tensor:
+    def features(self, ids: Tensor, number_weight: float = 1.0) -> Tensor:
         """(rows, columns) -> (rows, feature_width): the embeddings, then the normal scores."""
-        return torch.cat([self(ids), self.score_of(ids.index_select(1, self.number_at))], dim=1)
+        scores = self.score_of(ids.index_select(1, self.number_at))
+        return torch.cat([self(ids), number_weight * scores], dim=1)

@@ -37,4 +37,7 @@ class Network(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         if isinstance(self.head, GaussianProcessHead):
             return self.head(self.encoders(ids), ids)
-        return self.head(self.encoders.features(ids))
+        # A token is `width` values of unit variance. An MLP on few labels would overlook a number
+        # that weighs less than that.
+        number_weight = self.encoders.settings.width**0.5 if self.head_kind == "mlp" else 1.0
+        return self.head(self.encoders.features(ids, number_weight))

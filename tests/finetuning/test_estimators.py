@@ -7,7 +7,9 @@ from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier, load_backbone, load_model
 from tabtransformer.errors import UserError
-from tests.support import customers, pretrained_backbone
+from tabtransformer.model.encoder import Encoders
+from tabtransformer.scoring.backbone import Backbone
+from tests.support import SMALL_PAPER, customers, pretrained_backbone, vocabulary_of
 
 TRAIN = customers(120, seed=1)
 
@@ -29,6 +31,17 @@ def test_only_the_papers_recipe_tunes_the_encoder_and_only_a_copy(fitted):
     before, after = fitted.backbone.encoders, fitted.model_.network.encoders
     unchanged = all(map(lambda a, b: a.equal(b), before.parameters(), after.parameters()))
     assert unchanged == (fitted.backbone.recipe == "default")
+
+
+def test_the_papers_head_finds_one_number_among_many_categories():
+    random = np.random.RandomState(0)
+    categories = {f"c{index}": random.choice(list("abc"), 800) for index in range(8)}
+    rows = pl.DataFrame(categories | {"x": random.randn(800)})
+    vocabulary, label = vocabulary_of(rows), rows["x"].to_numpy() > 0
+    encoders = Encoders(vocabulary.id_counts(), SMALL_PAPER, ["rtd"], seed=0)
+    fitted = TabTransformerClassifier(Backbone(vocabulary, encoders, "paper"))
+    fitted.fit(rows[:50], label[:50], validation=(rows[50:200], label[50:200]))
+    assert roc_auc_score(label[200:], fitted.predict_proba(rows[200:])[:, 1]) > 0.93
 
 
 def test_a_reloaded_model_scores_as_it_did(fitted, test_rows, tmp_path):

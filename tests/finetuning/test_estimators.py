@@ -35,13 +35,13 @@ def test_only_the_papers_recipe_tunes_the_encoder_and_only_a_copy(fitted):
 
 def test_the_papers_head_finds_one_number_among_many_categories():
     random = np.random.RandomState(0)
-    categories = {f"c{index}": random.choice(list("abc"), 800) for index in range(8)}
+    categories = {f"c{index}": random.choice(list("abcdef"), 800) for index in range(16)}
     rows = pl.DataFrame(categories | {"x": random.randn(800)})
     vocabulary, label = vocabulary_of(rows), rows["x"].to_numpy() > 0
     encoders = Encoders(vocabulary.id_counts(), SMALL_PAPER, ["rtd"], seed=0)
     fitted = TabTransformerClassifier(Backbone(vocabulary, encoders, "paper"))
     fitted.fit(rows[:50], label[:50], validation=(rows[50:200], label[50:200]))
-    assert roc_auc_score(label[200:], fitted.predict_proba(rows[200:])[:, 1]) > 0.93
+    assert roc_auc_score(label[200:], fitted.predict_proba(rows[200:])[:, 1]) > 0.85
 
 
 def test_a_reloaded_model_scores_as_it_did(fitted, test_rows, tmp_path):

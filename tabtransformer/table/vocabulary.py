@@ -15,6 +15,7 @@ from tabtransformer.table.reading import Columns, frame_columns
 from tabtransformer.table.values import as_numbers, as_text
 
 MOST_DEVIATIONS = 6
+FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ class Categorical:
 
     @cached_property
     def _ids(self) -> dict[str | None, int]:
-        return {None: MISSING} | {value: i for i, value in enumerate(self.values, FIRST_VALUE)}
+        ids = {value: i for i, value in enumerate(self.values, FIRST_VALUE)}
+        for other in FLAG_SPELLINGS:  # exports turn booleans into 0 and 1, and back
+            if ids.keys() <= other.keys():
+                ids |= {other[value]: i for value, i in ids.items()}
+        return {None: MISSING} | ids
 
     def encode(self, values: pl.Series) -> np.ndarray:
         distinct = values.unique()

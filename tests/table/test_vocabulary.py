@@ -134,3 +134,11 @@ def test_a_newer_format_is_refused():
     document = json.loads(vocabulary_of(customers(100)).to_json())
     with pytest.raises(UserError, match=r"format 2.*Upgrade"):
         Vocabulary.from_json(json.dumps(document | {"format_version": 2}), "v.json")
+
+
+@pytest.mark.parametrize("built_as", [pl.Boolean, pl.Int8])
+@pytest.mark.parametrize("scored_as", [pl.Boolean, pl.Int8, pl.Float64])
+def test_a_flag_is_the_same_as_booleans_or_as_0_and_1(built_as, scored_as):
+    rows = pl.DataFrame({"flag": [True, True, False, None] * 20})
+    ids = vocabulary_of(rows.cast(built_as)).encode_frame(rows[:4].cast(scored_as))
+    assert ids.ravel().tolist() == [FIRST_VALUE, FIRST_VALUE, FIRST_VALUE + 1, MISSING]

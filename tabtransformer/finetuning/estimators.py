@@ -7,6 +7,7 @@ from typing import Any, Self, get_args
 import numpy as np
 import polars as pl
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from tabtransformer.errors import UserError, listing
@@ -16,6 +17,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import Head, HeadSettings
 from tabtransformer.table.reading import as_series
 from tabtransformer.table.target import ClassValue, Target
+from tabtransformer.table.values import as_numbers, as_text
 from tabtransformer.training.supervised import Examples
 
 
@@ -79,6 +81,22 @@ class _Estimator(BaseEstimator, ABC):
         check_is_fitted(self)
         return self.model_.predict(X)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy, or a regression's R², on the rows that have a label."""
+        check_is_fitted(self)
+        target = self.model_.target
+        read = as_text if target.classes else as_numbers
+        labels, predicted = (
+            pl.Series(read(_as_labels(values), target.name), nan_to_null=True)
+            for values in (y, self.predict(X))
+        )
+        kept = labels.is_not_null()
+        if len(labels) != len(predicted) or not kept.any():
+            raise UserError(f"The scored data has {len(predicted)} rows but {kept.sum()} labels.")
+        weights = None if sample_weight is None else np.asarray(sample_weight)[kept.to_numpy()]
+        metric = accuracy_score if target.classes else r2_score
+        return float(metric(labels.filter(kept), predicted.filter(kept), sample_weight=weights))
+
 
 class TabTransformerClassifier(ClassifierMixin, _Estimator):
     """Fine-tunes a backbone on labeled rows, as `tabtransformer finetune` does on one draw.
@@ -87,6 +105,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
     `data.positive`, `random_state` its `seed`, and the rest are its `finetune` keys. After `fit`,
     `model_.save(folder)` stores a model that `load_model` and `tabtransformer predict` open.
     """
+
+    score = _Estimator.score  # the mixin's, which would come first, fails on a null label
 
     def __init__(
         self,
@@ -128,6 +148,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
 
 class TabTransformerRegressor(RegressorMixin, _Estimator):
     """Predicts a quantity's mean. The arguments are the classifier's, less `C` and `positive`."""
+
+    score = _Estimator.score
 
     def _target(self, labels: pl.Series, name: str) -> Target:
         return Target.of_values(labels, name)

@@ -5,7 +5,12 @@ import pytest
 from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 
-from tabtransformer import TabTransformerClassifier, load_backbone, load_model
+from tabtransformer import (
+    TabTransformerClassifier,
+    TabTransformerRegressor,
+    load_backbone,
+    load_model,
+)
 from tabtransformer.errors import UserError
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.scoring.backbone import Backbone
@@ -25,6 +30,22 @@ def test_it_learns_the_label(fitted, test_rows):
     assert fitted.classes_.tolist() == ["no", "yes"]
     assert roc_auc_score(test_rows["churned"], fitted.predict_proba(test_rows)[:, 1]) > 0.9
     assert fitted.score(test_rows, test_rows["churned"]) > 0.85
+
+
+def test_a_score_leaves_out_null_labels_and_counts_a_new_class_as_a_miss(fitted, test_rows):
+    rows = test_rows[:5]
+    labels = pd.Series([None, "other", *fitted.predict(rows)[2:]])
+    assert fitted.score(rows, labels) == 0.75
+    assert fitted.score(rows, labels, sample_weight=[9, 3, 1, 1, 1]) == 0.5
+    with pytest.raises(UserError, match="5 rows but 0 labels"):
+        fitted.score(rows, [None] * 5)
+
+
+def test_a_regressors_score_leaves_out_null_labels(backbone):
+    fitted = TabTransformerRegressor(backbone, head="linear").fit(TRAIN, np.arange(120.0))
+    labels = fitted.predict(TRAIN)
+    labels[0] = np.nan
+    assert fitted.score(TRAIN, labels) == 1
 
 
 def test_only_the_papers_recipe_tunes_the_encoder_and_only_a_copy(fitted):

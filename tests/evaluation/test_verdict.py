@@ -13,13 +13,24 @@ def result(labels, metric="auc", **values):
 
 
 def test_it_names_the_best_baseline_when_one_wins():
-    scores = result(50, pretrained=[0.8, 0.7, 0.9], linear=[0.9, 0.8, 0.85], mlp=[0.81] * 3)
+    scores = result(50, pretrained=[0.8, 0.78, 0.82], linear=[0.9, 0.8, 0.85], mlp=[0.81] * 3)
     verdict = contest(scores, "binary")
     assert (verdict.good, verdict.text) == (
         False,
         "At 50 labels a baseline wins: Logistic regression, with AUC 0.8500 against 0.8000, "
-        "ahead on 2 of 3 draws.",
+        "ahead on 3 of 3 draws.",
     )
+
+
+@pytest.mark.parametrize(
+    ("linear", "leader", "good"),
+    [(0.75, "the pretrained model", None), (0.85, "a baseline", False)],
+)
+def test_nobody_wins_when_the_draws_disagree(linear, leader, good):
+    verdict = contest(result(50, pretrained=[0.8, 0.7, 0.9], linear=[linear] * 3), "binary")
+    assert verdict.text.startswith(f"At 50 labels {leader} leads on average")
+    assert verdict.text.endswith("ahead on 2 of 3 draws.")
+    assert verdict.good is good
 
 
 @pytest.mark.parametrize(("ours", "good"), [(1.0, True), (2.0, None), (3.0, False)])

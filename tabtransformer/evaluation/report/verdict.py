@@ -29,14 +29,17 @@ def _gain(result: Result, method: str, metric: Metric) -> float:
     return float(metric.sign * (scores["pretrained"][metric.key] - scores[method][metric.key]))
 
 
-def _record(result: Result, method: str, metric: Metric) -> str:
-    """Count the draws on which the one of the pair that is ahead on average is ahead."""
-    pairs = list(zip(result["trials"]["pretrained"], result["trials"][method], strict=True))
-    if len(pairs) == 1:
-        return ""
+def _ahead(result: Result, method: str, metric: Metric) -> list[bool]:
+    """Say, per draw, whether the one of the pair that is ahead on average is ahead."""
+    pairs = zip(result["trials"]["pretrained"], result["trials"][method], strict=True)
     side = metric.sign if _gain(result, method, metric) > 0 else -metric.sign
-    ahead = sum(side * (ours[metric.key] - theirs[metric.key]) > 0 for ours, theirs in pairs)
-    return f", ahead on {ahead} of {len(pairs)} {'folds' if result['cross_validated'] else 'draws'}"
+    return [side * (ours[metric.key] - theirs[metric.key]) > 0 for ours, theirs in pairs]
+
+
+def _record(result: Result, method: str, metric: Metric) -> str:
+    ahead = _ahead(result, method, metric)
+    trials = "folds" if result["cross_validated"] else "draws"
+    return f", ahead on {sum(ahead)} of {len(ahead)} {trials}" if len(ahead) > 1 else ""
 
 
 def contest(result: Result, task: Task) -> Verdict | None:
@@ -48,14 +51,14 @@ def contest(result: Result, task: Task) -> Verdict | None:
     ours, theirs = (metric.show(scores[method][metric.key]) for method in ("pretrained", best))
     start, rival = f"At {result['labels']:,} labels", title(best, task)
     record = _record(result, best, metric)
+    clear = all(_ahead(result, best, metric))
+    verb = "wins" if clear else "leads on average"
     if _gain(result, best, metric) > 0:
-        text = (
-            f"{start} the pretrained model wins: {metric.title} {ours} against {theirs} ({rival})"
-        )
-        return Verdict(f"{text}{record}.", True)
+        text = f"{start} the pretrained model {verb}: {metric.title} {ours} against {theirs}"
+        return Verdict(f"{text} ({rival}){record}.", True if clear else None)
     if ours == theirs:
         return Verdict(f"{start} a baseline does as well: {rival}, {metric.title} {ours}.", None)
-    text = f"{start} a baseline wins: {rival}, with {metric.title} {theirs} against {ours}"
+    text = f"{start} a baseline {verb}: {rival}, with {metric.title} {theirs} against {ours}"
     return Verdict(f"{text}{record}.", False)
 
 
@@ -65,7 +68,8 @@ def _pretraining(result: Result, metric: Metric) -> Verdict:
     if gain == 0:
         return Verdict(f"{start} it made no difference.", None)
     if gain > 0:
-        return Verdict(f"{start} it gained {size}{record}.", True)
+        clear = all(_ahead(result, "untrained", metric))
+        return Verdict(f"{start} it gained {size}{record}.", True if clear else None)
     return Verdict(
         f"{start} it did not pay: the untrained network is better by {size}{record}.", False
     )

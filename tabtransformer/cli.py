@@ -28,7 +28,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[dotted.key=value ...]", help="Overrides, such as pretrain.steps=500."),
 ]
 Source = Annotated[
-    str, typer.Argument(metavar="MODEL", help="models:/NAME/latest, or a pulled folder.")
+    str, typer.Argument(metavar="MODEL", help="As in models:/churn-500/latest, or a pulled folder.")
 ]
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A parquet file, folder or glob.")]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The parquet file to write.")]
@@ -126,7 +126,7 @@ def report(file: PipelineFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def pull(
-    model_uri: Annotated[str, typer.Argument(help="models:/NAME/latest, /VERSION or @ALIAS.")],
+    model_uri: Annotated[str, typer.Argument(help="As in models:/churn-500/latest, /3 or @ALIAS.")],
     directory: Annotated[str, typer.Argument(help="A new or empty folder.")],
     tracking_uri: TrackingUri = None,
 ) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from tabtransformer.errors import UserError
 
@@ -22,7 +22,7 @@ def _user_error_in(error: BaseException) -> UserError | None:
 def unwrapped() -> Iterator[None]:
     try:
         yield
-    except (RayError, RuntimeError) as error:
+    except Exception as error:  # Ray's errors and Ray Train's share no narrower class
         if user_error := _user_error_in(error):
             raise user_error from None
         raise

@@ -14,7 +14,8 @@ import pytest
 
 from tabtransformer.cluster.resources import local_cores
 
-RUN = [sys.executable, "-m", "tabtransformer", "run"]
+COMMAND = [sys.executable, "-m", "tabtransformer"]
+RUN = [*COMMAND, "run"]
 WORKERS = f"compute.workers={min(2, local_cores())}"
 
 
@@ -93,7 +94,7 @@ def test_a_run_contacts_only_loopback_and_keeps_ray_off_the_terminal(project, wa
 
 
 def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(project, watch):
-    arguments = [project, WORKERS, "pretrain.steps=1200", "pretrain.log_every=100"]
+    arguments = [project, WORKERS, "pretrain.steps=400", "pretrain.log_every=100"]
     moments = (lambda run: len(run.seen) >= 3, lambda run: "step 40/" in run.errors.read_text())
     for moment in moments:  # while Ray starts, then while the workers train
         run = watch(*RUN, *arguments)
@@ -105,7 +106,9 @@ def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(projec
         assert run.survivors() == []
     assert len(run.seen) > 8
 
-    run = watch(*RUN, *arguments, "compute.workers=1", "pretrain.checkpoint_every=600")
+    run = watch(
+        *COMMAND, "pretrain", *arguments, "compute.workers=1", "pretrain.checkpoint_every=400"
+    )
     run.wait()
     assert run.process.returncode == 0, run.errors.read_text()
     assert "resuming after step" in run.errors.read_text()

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tabtransformer.errors import UserError
-from tabtransformer.ids import FIRST_VALUE, IdCounts
+from tabtransformer.ids import FIRST_VALUE, ColumnSpec
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.settings import GpuOption, ModelSettings, Precision, PretrainSettings
 from tabtransformer.training.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ CHECK_BATCH_ROWS, HELD_OUT_ROWS, TABLE_ROWS = 128, 512, 50_000
 class Workload:
     """A table whose columns all follow one hidden group, half of them numeric."""
 
-    columns: list[IdCounts]
+    columns: list[ColumnSpec]
     ids: np.ndarray
     model: ModelSettings
     options: tuple[GpuOption, ...] = ()
@@ -55,7 +55,13 @@ class Workload:
             values = 1000 if index == 0 else 8 * (1 + index % 5)
             drawn = hidden * (values // 8) + random.randint(values // 8, size=TABLE_ROWS)
             ids.append(FIRST_VALUE + drawn)
-            columns.append(IdCounts(index % 2 == 1, tuple(np.bincount(ids[-1]).tolist())))
+            counts = np.bincount(ids[-1])
+            own = np.arange(len(counts))
+            if index % 2:  # a number: neighbouring ids share a token, and differ by their score
+                scores = np.linspace(-2, 2, len(counts), dtype=np.float32)
+                columns.append(ColumnSpec(counts, own // 2, scores))
+            else:
+                columns.append(ColumnSpec(counts, own))
         return cls(columns, np.stack(ids, axis=1).astype(np.int32), ModelSettings(layers=layers))
 
     def learner(
@@ -86,8 +92,8 @@ class Workload:
     def gradient(self, learner: Learner, checkpoint: Checkpoint) -> torch.Tensor:
         checkpoint.restore(learner)
         learner.backward(torch.tensor(self.ids[:CHECK_BATCH_ROWS], device=learner.device))
-        assert learner.weights.flat.grad is not None
-        return learner.weights.flat.grad.cpu() / learner.scaler.get_scale()
+        assert learner.parameters.flat.grad is not None
+        return learner.parameters.flat.grad.cpu() / learner.scaler.get_scale()
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from tabtransformer import storage
 from tabtransformer.errors import UserError
+from tabtransformer.storage import fs
 
 COLUMNS = """
 age worker_class industry_code occupation_code education hourly_wage in_school marital_status
@@ -49,12 +49,12 @@ def write_split(table: pl.DataFrame, folder: str) -> None:
     files = {f"shards/part-{index}.parquet": shard for index, shard in enumerate(shards)}
     for name, rows in (files | {"labeled.parquet": rest[:LABELED_ROWS], LAST: test}).items():
         rows.write_parquet(content := io.BytesIO())
-        storage.write(f"{folder}/{name}", content.getvalue())
+        fs.write(f"{folder}/{name}", content.getvalue())
 
 
 def main(folder: str) -> None:
     # New files would count as new data, and pretraining would start over.
-    if not storage.exists(f"{folder}/{LAST}"):
+    if not fs.exists(f"{folder}/{LAST}"):
         write_split(read_census(), folder)
 
 

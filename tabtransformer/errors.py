@@ -16,6 +16,9 @@ class OutageError(UserError):
     """A server gave no answer, or failed. The same request may work later."""
 
 
+REPORTED = (UserError, OSError)  # any other error is a bug of ours, and keeps its traceback
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known word, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

@@ -1,10 +1,12 @@
 """The settings that shape a result. Defaults are `recipe: default`; `PAPER` holds the differences.
 
 These are plain dataclasses so that training needs no pydantic. `config` enforces the bounds.
+Pickles of release 0.1 name this module, so it must not move.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, Self
 
 Recipe = Literal["default", "paper"]
 Head = Literal["auto", "gp", "linear", "mlp"]
@@ -12,9 +14,20 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 GpuOption = Literal["cuda_graphs", "fused_attention", "overlap"]
 
 
-def described(default: Any, description: str, **bounds: float) -> Any:
-    """Return a field, with its line in docs/configuration.md."""
-    return field(default=default, metadata={"description": description, **bounds})
+def described(default: Any, description: str, **metadata: Any) -> Any:
+    """Return a field, with its line in docs/configuration.md.
+
+    Args:
+        metadata: pydantic's bounds, such as `ge=1`, and:
+            `shapes_result=False`, for a setting that changes no result;
+            `as_in_0_1=VALUE`, for a later setting whose default is not what release 0.1 did.
+    """
+    return field(default=default, metadata={"description": description, **metadata})
+
+
+def value_in_0_1(setting: Field[Any]) -> Any:
+    """Return the value of a later setting that gives the behaviour of release 0.1."""
+    return setting.metadata.get("as_in_0_1", setting.default)
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,13 @@ class ModelSettings:
         if self.column_id_width >= self.width:
             raise ValueError(f"column_id_width must be below width ({self.width})")
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """A setting that is newer than the stored network must not change it."""
+        return cls(
+            **{setting.name: value_in_0_1(setting) for setting in fields(cls)} | dict(stored)
+        )
+
 
 @dataclass(frozen=True)
 class PretrainSettings:
@@ -75,8 +95,8 @@ class PretrainSettings:
         "per_column", "One classifier per column, or one for all"
     )
     shuffle_rows: int = described(262_144, "Rows shuffled together", ge=1)
-    log_every: int = described(125, "In steps", ge=1)
-    checkpoint_every: int = described(250, "In steps", ge=1)
+    log_every: int = described(125, "In steps", ge=1, shapes_result=False)
+    checkpoint_every: int = described(250, "In steps", ge=1, shapes_result=False)
 
     @property
     def objectives(self) -> tuple[str, ...]:

@@ -11,13 +11,15 @@ import polars as pl
 import pytest
 import torch
 
-from tabtransformer.ids import FIRST_VALUE, IdCounts
+from tabtransformer.ids import FIRST_VALUE
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, ModelSettings, PretrainSettings, VocabularySettings
-from tabtransformer.table.builder import Builder
+from tabtransformer.table.columns.categorical import Categorical
+from tabtransformer.table.columns.numeric import Numeric
+from tabtransformer.table.files.scan import scan
 from tabtransformer.table.frames import frame_columns, schema_of
-from tabtransformer.table.schema import scan
+from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.loop import pretrain
 
@@ -91,15 +93,28 @@ def vocabulary_of(frame):
     return Builder.for_table(schema_of(columns, "rows"), VocabularySettings()).from_memory(columns)
 
 
+def categorical_spec(counts):
+    """`counts` are those of the ids, from the one for a missing cell."""
+    missing, rare, *kept = counts
+    values = list(map(str, range(len(kept))))
+    return Categorical("c", "", len(kept), missing, rare, values, kept).spec(ModelSettings())
+
+
+def numeric_spec(counts):
+    missing, _, *levels = counts
+    return Numeric("n", "", missing, list(range(len(levels) - 1)), levels).spec(ModelSettings())
+
+
 def id_table(rows, dependent, seed=0):
-    """Return ids and their counts: three skewed categories and a number, tied together or not."""
+    """Return ids and their specs: three skewed categories and a number, tied together or not."""
     random = np.random.RandomState(seed)
     draws = random.choice(6, size=(rows, 4), p=[0.35, 0.25, 0.15, 0.1, 0.1, 0.05])
     if dependent:
         draws = (draws[:, :1] + np.arange(4)) % 6
     draws[:, 3] = 10 * draws[:, 3] + random.randint(10, size=rows)
     ids = (FIRST_VALUE + draws).astype(np.int32)
-    return ids, [IdCounts(i == 3, tuple(np.bincount(ids[:, i]).tolist())) for i in range(4)]
+    *categories, number = (np.bincount(column) for column in ids.T)
+    return ids, [*map(categorical_spec, categories), numeric_spec(number)]
 
 
 def new_learner(columns, settings, model=SMALL, precision="fp32", options=()):
@@ -122,7 +137,7 @@ def pretrained_backbone(frame, recipe="default"):
     vocabulary = vocabulary_of(frame)
     paper = recipe == "paper"
     settings = PretrainSettings(**(PAPER["pretrain"] if paper else {}) | {"steps": 120})
-    learner = new_learner(vocabulary.id_counts(), settings, SMALL_PAPER if paper else SMALL)
+    learner = new_learner(vocabulary.specs(SMALL), settings, SMALL_PAPER if paper else SMALL)
     train(learner, vocabulary.encode_frame(frame))
     return Backbone(vocabulary, learner.model.encoders, recipe)
 

@@ -9,12 +9,12 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.pipeline_file import load_pipeline
-from tabtransformer.sources import scan_source
-from tabtransformer.stages.vocabulary import VocabularyStage
-from tabtransformer.table import reading
-from tabtransformer.table.order import RowOrder
-from tabtransformer.table.schema import scan
+from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.config.sources import scan_source
+from tabtransformer.stages.vocabulary.stage import VocabularyStage
+from tabtransformer.table.files import reading
+from tabtransformer.table.files.scan import scan
+from tabtransformer.table.row_order import RowOrder
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 ROWS = customers(600)

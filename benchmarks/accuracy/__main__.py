@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.accuracy.splits import Split
 from benchmarks.accuracy.studies import STUDIES, Draw
 from benchmarks.accuracy.tables import rewrite_page
-from tabtransformer import storage
+from tabtransformer.storage import fs
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
             print(f"{study.name}: {table}, {budget} labels, draw {number}", file=sys.stderr)
             scores = study.measure(Draw(Split(table, options.data, options.work), budget, number))
             rounded = {m: {k: round(v, 5) for k, v in s.items()} for m, s in scores.items()}
-            storage.write(str(path), (json.dumps(rounded) + "\n").encode())
+            fs.write(str(path), (json.dumps(rounded) + "\n").encode())
     rewrite_page()
 
 

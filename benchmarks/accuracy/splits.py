@@ -13,8 +13,9 @@ from typing import Any
 import polars as pl
 
 from benchmarks.accuracy.rules import rule_table
-from tabtransformer import load_backbone, storage
+from tabtransformer import load_backbone
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.storage import fs
 
 RULES = "rules_"  # then a seed
 
@@ -62,5 +63,5 @@ class Split:
             began = time.perf_counter()
             command = [sys.executable, "-m", "tabtransformer", "pretrain", str(pipeline)]
             subprocess.run(command, check=True, stdout=sys.stderr)
-            storage.write(str(timing), f"{time.perf_counter() - began:.1f}".encode())
+            fs.write(str(timing), f"{time.perf_counter() - began:.1f}".encode())
         return load_backbone(f"models:/{name}-backbone/latest", store), float(timing.read_text())

@@ -17,7 +17,7 @@ from tabtransformer.evaluation.metrics import Scores, score
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
-from tabtransformer.training.supervised import Examples
+from tabtransformer.training.examples import Examples
 
 RESULTS = Path(__file__).parent / "results"
 CORE = ("adult", "bank_marketing", "online_shoppers", "blastchar", "shrutime")
@@ -46,7 +46,7 @@ class Draw:
 
     def examples(self, backbone: Backbone, rows: pl.DataFrame) -> Examples:
         labels = self.target.encode(rows[self.target.name], self.split.table)[1]
-        return backbone.vocabulary.encode_frame(rows), labels
+        return Examples(backbone.vocabulary.encode_frame(rows), labels)
 
     def on_test_rows(self, predict: Callable[[pl.DataFrame], np.ndarray]) -> Scores:
         test, target = self.split.rows("test"), self.target
@@ -84,9 +84,9 @@ class Draw:
             self.examples(backbone, r) for r in (self.train, self.split.rows("validation"))
         )
         trees = lightgbm.LGBMClassifier(n_estimators=2000, learning_rate=0.03, verbose=-1).fit(
-            tree_features(vocabulary, train[0]),
-            train[1],
-            eval_set=[(tree_features(vocabulary, held[0]), held[1])],
+            tree_features(vocabulary, train.ids),
+            train.labels,
+            eval_set=[(tree_features(vocabulary, held.ids), held.labels)],
             categorical_feature=category_positions(vocabulary),
             callbacks=[lightgbm.early_stopping(50, verbose=False)],
         )

@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.faults.injections import FAULTS, trial
 from benchmarks.faults.runs import Broken, Run, write_table
 from infra.stack import BUCKET, QUIET, Stack
-from tabtransformer import stopping
-from tabtransformer.config import Pipeline
-from tabtransformer.display import print_table
+from tabtransformer.cli.display import print_table
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.process import signals
 
 SHARDS = f"s3://{BUCKET}/shards"
 PIPELINE = Pipeline.model_validate(
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, stopping.terminate)
+    signal.signal(signal.SIGTERM, signals.terminate)
     with tempfile.TemporaryDirectory(prefix="tt-faults-") as folder:
         stack = Stack(Path(folder))
         try:

@@ -8,8 +8,9 @@ import psutil
 
 from benchmarks.faults.runs import Run, expect
 from infra.stack import NODES
-from tabtransformer import stopping, storage
+from tabtransformer.process import signals
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.storage import fs
 
 Fault = Callable[[Run, Random], None]
 LOSS_TOLERANCE = 0.01  # another number of workers sums the same gradients in another order
@@ -57,13 +58,13 @@ def half_written_checkpoint(run: Run, random: Random) -> None:
     workers, settings = [worker for _, worker in _workers(run)], run.pipeline.pretrain
     for worker in workers:
         worker.suspend()
-    (inputs,) = storage.names_in(run.pipeline.path("checkpoints"))
+    (inputs,) = fs.names_in(run.pipeline.path("checkpoints"))
     folder = run.pipeline.path("checkpoints", inputs)
-    newest = storage.names_in(folder)[-1]
-    content = storage.read(f"{folder}/{newest}")
+    newest = fs.names_in(folder)[-1]
+    content = fs.read(f"{folder}/{newest}")
     step = int(newest.removeprefix("step-").partition(".")[0]) + settings.checkpoint_every
     torn = f"{folder}/step-{step:09}.safetensors"
-    storage.write(torn, content[: random.randrange(len(content))])
+    fs.write(torn, content[: random.randrange(len(content))])
     _until_restart(run, lambda: list(map(psutil.Process.kill, workers)))
     expect(f"Passing over {torn}" in run.log(), "the checkpoint was not passed over")
 
@@ -72,7 +73,7 @@ def job_stopped(run: Run, random: Random) -> None:
     """`tabtransformer stop` sends SIGTERM to the driver."""
     job = run.started[-1]
     run.jobs.stop(job)
-    expect(run.status(job) == stopping.STATUS, "the job did not stop")
+    expect(run.status(job) == signals.STATUS, "the job did not stop")
     expect("Stopped. A rerun resumes" in run.log(job), "the driver did not end cleanly")
     run.start()
     run.until(lambda: "Pretraining:" in run.log(run.started[-1]))

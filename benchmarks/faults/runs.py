@@ -12,11 +12,12 @@ import polars as pl
 import psutil
 
 from infra.stack import BUCKET, Stack
-from tabtransformer import load_backbone, storage
+from tabtransformer import load_backbone
 from tabtransformer.cluster.jobs import PIPELINE_FILE, Jobs, exit_status
-from tabtransformer.config import Pipeline
+from tabtransformer.config.schema import Pipeline
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.storage import fs
 
 PATIENCE_SECONDS = 600
 
@@ -37,7 +38,7 @@ def write_table(folder: str, rows: int = 60_000, columns: int = 12, shards: int 
     table = pl.from_numpy(values).cast(pl.String)
     for index, shard in enumerate(table.iter_slices(rows // shards)):
         shard.write_parquet(content := io.BytesIO(), row_group_size=2_500)
-        storage.write(f"{folder}/{index}.parquet", content.getvalue())
+        fs.write(f"{folder}/{index}.parquet", content.getvalue())
 
 
 class Run:

@@ -14,8 +14,8 @@ import torch
 from benchmarks.peers.contender import Contender
 from benchmarks.peers.families import CANDIDATES, FAMILIES
 from benchmarks.peers.transformers import LAYERS, OURS, TRANSFORMERS, WIDTH
-from tabtransformer.benchmark import machine, markdown
-from tabtransformer.benchmark.timing import Call, Timer
+from tabtransformer.profiling import machine, markdown
+from tabtransformer.profiling.timing import Call, Timer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 KINDS = ("training step", "forward")
@@ -96,7 +96,7 @@ def _rates(results: list[Result]) -> str:
             for case in cases
         ]
         rows.append([name, *cells, f"{own[0].parameters:,}"])
-    return markdown.table(["", *(f"{kind}, {n}" for kind, n in cases), "Parameters"], rows)
+    return markdown.table(["", *(f"{kind}, {n} columns" for kind, n in cases), "Parameters"], rows)
 
 
 def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
@@ -111,7 +111,7 @@ def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
         work = LAYERS * tokens * WIDTH * (12 * WIDTH + 2 * tokens) * (1 if kind == "forward" else 3)
         shares = " / ".join(f"{work * ours[dtype] / limit:.0%}" for dtype, limit in limits.items())
         best, plain = max(ours.values()) / max(theirs.values()), ours["fp32"] / theirs["fp32"]
-        rows.append([f"{kind}, {tokens}", f"{best:.1f}", f"{plain:.1f}", shares])
+        rows.append([f"{kind}, {tokens} columns", f"{best:.1f}", f"{plain:.1f}", shares])
     header = (
         "",
         "Times the fastest peer",

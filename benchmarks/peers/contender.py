@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.benchmark.timing import Call
+from tabtransformer.profiling.timing import Call
 
 VALUES = 10  # per categorical column
 

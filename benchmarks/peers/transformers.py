@@ -7,11 +7,12 @@ a choice.
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from benchmarks.peers.contender import VALUES, Contender, Forward
-from tabtransformer.ids import FIRST_VALUE, IdCounts
+from tabtransformer.ids import FIRST_VALUE, ColumnSpec
 from tabtransformer.model.encoder import TabTransformer
 from tabtransformer.settings import PAPER, ModelSettings
 
@@ -25,7 +26,8 @@ def _with_head(tokens: int, *modules: nn.Module) -> nn.Sequential:
 
 
 def ours(tokens: int) -> Contender:
-    columns = [IdCounts(False, (1,) * (FIRST_VALUE + VALUES))] * tokens
+    ids = np.arange(FIRST_VALUE + VALUES)
+    columns = [ColumnSpec(counts=np.ones_like(ids), tokens=ids)] * tokens
     network = _with_head(tokens, TabTransformer(columns, SHAPE))
     return Contender(network, lambda values: partial(network, values + FIRST_VALUE))
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 
 from benchmarks.scale import command, race, scoring, tables, work
-from tabtransformer.benchmark import machine, markdown
-from tabtransformer.benchmark.timing import Timer
 from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.cluster.resources import local_cores
+from tabtransformer.profiling import machine, markdown
+from tabtransformer.profiling.timing import Timer
 from tabtransformer.settings import VocabularySettings
-from tabtransformer.stages.counting import count
-from tabtransformer.table.builder import Builder
-from tabtransformer.table.schema import scan
+from tabtransformer.stages.vocabulary.stage import count
+from tabtransformer.table.files.scan import scan
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.builder import Builder
 
 CPU = torch.device("cpu")
 

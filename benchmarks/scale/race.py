@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scale import command
-from tabtransformer.benchmark.estimate import bare_step
-from tabtransformer.pipeline_file import load_pipeline
-from tabtransformer.sources import scan_source
-from tabtransformer.stages.vocabulary import FILE
-from tabtransformer.table.order import RowOrder
+from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.config.sources import scan_source
+from tabtransformer.profiling.estimate import bare_step
+from tabtransformer.stages.vocabulary.stage import FILE
+from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary import Vocabulary
 
 WARM_UPS, STEPS = 3, 40  # in each turn, which must end before Ray takes a process for dead

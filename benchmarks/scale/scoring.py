@@ -7,7 +7,7 @@ import polars as pl
 
 from benchmarks.scale import command
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.benchmark import markdown
+from tabtransformer.profiling import markdown
 
 SIZES = 200_000, 2_000_000
 

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from tabtransformer.benchmark import markdown
 from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.profiling import markdown
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
-from tabtransformer.table.builder import Builder
-from tabtransformer.table.order import RowOrder
-from tabtransformer.table.schema import scan
+from tabtransformer.table.files.scan import scan
+from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.training.learner import Learner
 
 ROWS = 256
@@ -42,7 +42,7 @@ def per_row(folder: Path) -> str:
     windows = [order.read_window(number, vocabulary) for number in range(4)]
     reading = sum(map(len, windows)) / (time.process_time() - began)
 
-    model = PretrainingModel(vocabulary.id_counts(), ModelSettings(), settings, seed=0)
+    model = PretrainingModel(vocabulary.specs(ModelSettings()), ModelSettings(), settings, seed=0)
     learner = Learner(model, settings, 0, torch.device("cpu"), "fp16")
     with FlopCounterMode(display=False) as operations:  # in fp16 the plain layers run, as on a GPU
         learner.step(torch.tensor(windows[0][:ROWS]))
@@ -55,7 +55,7 @@ def per_row(folder: Path) -> str:
         "Operations in products, a row": operations.get_total_flops() / ROWS,
         "Memory traffic in fp16, bytes a row": traffic.bytes / ROWS,
         "Operators, a step": traffic.operators,
-        "Gradient, bytes a step": learner.weights.flat.nbytes,
+        "Gradient, bytes a step": learner.parameters.flat.nbytes,
     }
     return markdown.table(
         ("Work", ""), [(name, f"{value:,.0f}") for name, value in figures.items()]

@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
-from tabtransformer import __version__, console, stopping
-from tabtransformer.cli import jobs, models, on_cluster, scoring, speed, stages
-from tabtransformer.errors import UserError
+from tabtransformer import __version__
+from tabtransformer.cli import benchmark, job_entrypoints, jobs, models, scoring, stages
+from tabtransformer.errors import REPORTED
+from tabtransformer.process import console, signals
 
 app = typer.Typer(
     add_completion=False,
@@ -25,12 +26,12 @@ for command in (
     *(stages.init, stages.run, stages.vocab, stages.pretrain, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
     *(models.models, models.pull, models.promote, scoring.predict, scoring.embed, models.export),
-    speed.benchmark,
+    benchmark.benchmark,
 ):
     app.command()(command)
-app.command(hidden=True)(on_cluster.preflight)
-app.command(hidden=True)(on_cluster.job)
-app.command(hidden=True)(on_cluster.score_job)
+app.command(hidden=True)(job_entrypoints.preflight)
+app.command(hidden=True)(job_entrypoints.job)
+app.command(hidden=True)(job_entrypoints.score_job)
 
 
 @app.callback(invoke_without_command=True)
@@ -51,8 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # MLflow's own seven retries would take minutes to report a server that is down.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     try:
-        with stopping.handling(signal.SIGTERM, stopping.terminate):
+        with signals.handling(signal.SIGTERM, signals.terminate):
             app(arguments, prog_name="tabtransformer")
-    except (UserError, OSError) as error:
+    except REPORTED as error:
         console.stderr.print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(1)

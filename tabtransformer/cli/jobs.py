@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tabtransformer import __version__, console
+from tabtransformer import __version__
 from tabtransformer.cli.arguments import Overrides, PipelineFile
 from tabtransformer.errors import UserError
+from tabtransformer.process import console
 
 if TYPE_CHECKING:
     from tabtransformer.cluster.jobs import Jobs
@@ -37,7 +38,7 @@ def submit(
     wait: Wait = True,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides or ())
     from tabtransformer.cluster import submit
@@ -65,18 +66,19 @@ def schedule(
     output: Annotated[Path | None, typer.Option(help="Its file. Default: stdout.")] = None,
 ) -> None:
     """Fine-tune one backbone version on a Ray cluster, with a job for each budget that needs it."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides or ())
-    from tabtransformer import display, storage
+    from tabtransformer.cli import display
     from tabtransformer.cluster import schedule
     from tabtransformer.cluster.cron import manifest
     from tabtransformer.cluster.jobs import Jobs, jobs_address
+    from tabtransformer.storage import fs
 
     if cron is not None:
         text = manifest(pipeline, jobs_address(address), cron, image)
         if output:
-            storage.write(str(output), text.encode())
+            fs.write(str(output), text.encode())
         print(f"Wrote {output}" if output else text.rstrip())
         return
     if output:
@@ -85,7 +87,10 @@ def schedule(
     scheduled = schedule.schedule(jobs, pipeline)
     if not wait:
         for each in scheduled:
-            print(each.job) if each.job else _say(f"Budget {each.budget}: up to date")
+            if each.job:
+                print(each.job)
+            else:
+                _say(f"Budget {each.budget}: up to date")
         return
     with _leaving(jobs, "JOB"):
         schedule.wait_for_all(jobs, scheduled)
@@ -100,7 +105,7 @@ def status(
     address: Address = None,
 ) -> None:
     """Show the state of a job, or list the jobs."""
-    from tabtransformer import display
+    from tabtransformer.cli import display
     from tabtransformer.cluster.jobs import Jobs, exit_status, failure
 
     def when(milliseconds: int | None) -> str:

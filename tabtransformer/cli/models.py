@@ -18,8 +18,8 @@ def models(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """List the backbones, and the models from each with their budget, score and aliases."""
-    from tabtransformer import display
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.cli import display
+    from tabtransformer.config.pipeline_file import load_pipeline
     from tabtransformer.registry.catalogue import families
     from tabtransformer.registry.store import Store
 

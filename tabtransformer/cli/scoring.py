@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tabtransformer import console
 from tabtransformer.cli.arguments import Source, TrackingUri
-from tabtransformer.cli.text_files import with_csv_flags
+from tabtransformer.cli.csv_flags import with_csv_flags
+from tabtransformer.process import console
 
 if TYPE_CHECKING:
     from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
-    from tabtransformer.stages.scoring import Request
+    from tabtransformer.stages.scoring.stage import Request
 
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help="A parquet, CSV or TSV file, a folder or a glob.")
@@ -46,7 +46,7 @@ def predict(
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
     from tabtransformer.registry.loading import load_model
-    from tabtransformer.stages.scoring import Request
+    from tabtransformer.stages.scoring.stage import Request
 
     request = Request.of(rows, output, keep or [], csv)
     _score(load_model(model, tracking_uri), request, ray, address)
@@ -67,18 +67,19 @@ def embed(
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
-    from tabtransformer.stages.scoring import Request
+    from tabtransformer.stages.scoring.stage import Request
 
     request, scorer = Request.of(rows, output, keep or [], csv), load_either(model, tracking_uri)
     _score(scorer.backbone if isinstance(scorer, Model) else scorer, request, ray, address)
 
 
-def show(count: int, unseen: list[str], output: str, before_result: str | None = None) -> None:
+def show_unseen(unseen: list[str]) -> None:
     if unseen:
         text = "\n  ".join(["Cells with a rare or unseen category:", *unseen])
         console.stderr.print(text, soft_wrap=True)
-    if before_result:
-        print(before_result)
+
+
+def show_written(count: int, output: str) -> None:
     print(f"Wrote {count:,} rows to {output}")
 
 
@@ -86,20 +87,22 @@ def _score(scorer: "Backbone | Model", request: "Request", ray: bool, address: s
     if address:
         _submit(scorer, request, address)
         return
-    from tabtransformer.stages.scoring import score_files
+    from tabtransformer.stages.scoring.stage import score_files
 
-    show(*score_files(scorer, request, ray), request.output)
+    count, unseen = score_files(scorer, request, ray)
+    show_unseen(unseen)
+    show_written(count, request.output)
 
 
 def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> None:
     """The job brings the model along, so the nodes need no MLflow."""
-    from tabtransformer import storage
     from tabtransformer.cli.jobs import follow
     from tabtransformer.cluster.jobs import Jobs
+    from tabtransformer.storage import fs
 
     def shared(path: str) -> str:
-        storage.locate(path)  # or refuses one with credentials
-        return path if storage.is_remote(path) else os.path.abspath(path)
+        fs.locate(path)  # or refuses one with credentials
+        return path if fs.is_remote(path) else os.path.abspath(path)
 
     asked = {
         "rows": shared(request.rows),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tabtransformer.cli.arguments import Overrides, PipelineFile
-from tabtransformer.cli.text_files import with_csv_flags
+from tabtransformer.cli.csv_flags import with_csv_flags
 
 
 @with_csv_flags
@@ -35,13 +35,13 @@ def init(
     csv: dict[str, Any],
 ) -> None:
     """Write a pipeline file for a table, and show each column's role."""
-    from tabtransformer import display, starter
+    from tabtransformer.cli import display, init_pipeline
 
     given = {"unlabeled": unlabeled, "labeled": data, "label": label, "key": key, "csv": csv}
     section = {
         name: value for name, value in given.items() if value or name in ("labeled", "label")
     }
-    overview = starter.write_pipeline(section, overrides or (), output, name, preset)
+    overview = init_pipeline.write_pipeline(section, overrides or (), output, name, preset)
     display.print_overview(overview)
     print(f"\nWrote {output}, which registers {', '.join(overview.models)}.")
     print(f"Next: tabtransformer run {shlex.quote(str(output))}")
@@ -49,10 +49,10 @@ def init(
 
 def run(file: PipelineFile, overrides: Overrides = None) -> None:
     """Run every stage. Finished stages are skipped, and pretraining resumes."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
-    from tabtransformer import display
+    from tabtransformer.cli import display
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.run(config))
@@ -60,22 +60,23 @@ def run(file: PipelineFile, overrides: Overrides = None) -> None:
 
 def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
     """Build the vocabulary, and show each column's role."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
-    from tabtransformer import display
-    from tabtransformer.stages import pipeline, vocabulary
+    from tabtransformer.cli import display
+    from tabtransformer.stages import pipeline
+    from tabtransformer.stages.vocabulary.stage import FILE
 
     display.print_roles(pipeline.vocab(config))
-    print(f"\nVocabulary: {config.path(vocabulary.FILE)}")
+    print(f"\nVocabulary: {config.path(FILE)}")
 
 
 def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
     """Pretrain and register NAME-backbone, building the vocabulary if need be."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
-    from tabtransformer import display
+    from tabtransformer.cli import display
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.pretrain(config))
@@ -83,10 +84,10 @@ def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
     """Fine-tune a registered backbone, register NAME-BUDGET for each budget, and report."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
-    from tabtransformer import display
+    from tabtransformer.cli import display
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.finetune(config))
@@ -94,10 +95,10 @@ def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
 
 def report(file: PipelineFile, overrides: Overrides = None) -> None:
     """Compare the registered models with the baselines, into results.json and report.html."""
-    from tabtransformer.pipeline_file import load_pipeline
+    from tabtransformer.config.pipeline_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
-    from tabtransformer import display
+    from tabtransformer.cli import display
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.report(config))

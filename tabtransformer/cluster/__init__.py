@@ -1,1 +1,1 @@
-"""Starting or joining Ray, and checking what it can give."""
+"""Starting or joining Ray, checking what it can give, and submitting jobs to it."""

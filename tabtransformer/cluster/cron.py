@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from tabtransformer import storage
 from tabtransformer.cluster.jobs import PIPELINE_FILE
 from tabtransformer.cluster.submit import refuse_credentials
-from tabtransformer.config import Pipeline
+from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import UserError
+from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
         )
     data = pipeline.data
     for path in (pipeline.workdir, *data.labeled, *data.test, *data.validation):
-        if not storage.is_remote(path):
+        if not fs.is_remote(path):
             log.warning("Every Ray node must have %s mounted. An s3:// URI needs no mount.", path)
     stem = re.sub(r"[^a-z0-9]+", "-", pipeline.name.lower())[:43].strip("-")
     name = f"{stem}-schedule"  # a CronJob's name has at most 52 characters

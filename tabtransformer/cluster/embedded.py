@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from tabtransformer import stopping
+from tabtransformer.cluster import ray_internals
+from tabtransformer.process import signals
 
 ENVIRONMENT = {
     # Otherwise Ray finds its address by opening a socket toward a public resolver.
@@ -57,9 +57,8 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     earlier = set(psutil.Process().children())
     with environment(ENVIRONMENT | LEAN), tempfile.TemporaryDirectory(prefix="tt-home-") as home:
         import ray
-        from ray._private import ray_constants
 
-        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the variable
+        ray_internals.stay_on_loopback()
         # Ray probes cloud metadata addresses unless its HOME has this file. Workers get the real
         # HOME back, where users' credentials are.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -75,20 +74,12 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
                 )
             yield
         finally:
-            with stopping.handling(signal.SIGINT, signal.SIG_IGN):
+            with signals.handling(signal.SIGINT, signal.SIG_IGN):
                 started = _descendants(earlier)
                 try:
-                    _spare_the_wait(ray._private.worker._global_node)
-                    ray.shutdown()
+                    ray_internals.shut_down_without_waiting()
                 finally:
                     _end(started | _descendants(earlier))
-
-
-def _spare_the_wait(node: Any) -> None:
-    """Ray gives each of its processes a second to answer SIGTERM, which these do not hear."""
-    if node is not None:
-        kill_all = node.kill_all_processes
-        node.kill_all_processes = lambda **how: kill_all(**how | {"allow_graceful": False})
 
 
 def _descendants(earlier: set[psutil.Process]) -> set[psutil.Process]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ray.exceptions import RayTaskError
 
+from tabtransformer.cluster import ray_internals
 from tabtransformer.errors import UserError
 
 
@@ -12,13 +13,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
     """Yield an error and all that led to it, outermost first."""
     if not isinstance(error, RayTaskError):  # that is a copy of its cause, with another message
         yield error
-    # Ray's tasks keep the original as `cause`, and Ray Train's workers as `_base_exc`.
-    inner = [getattr(error, name, None) for name in ("cause", "_base_exc", "__cause__")]
-    inner += [getattr(error, name, None) for name in ("health_check_failure", "controller_failure")]
-    inner += getattr(error, "worker_failures", {}).values()
-    for cause in inner:
-        if isinstance(cause, BaseException):
-            yield from _causes(cause)
+    for inner in ray_internals.inner_errors(error):
+        yield from _causes(inner)
 
 
 def root_cause(error: BaseException) -> str:

@@ -1,37 +1,60 @@
-"""A job's log, which is the one way back from a cluster: progress, then results, then an answer."""
+"""A job's log, which is the one way back from a cluster.
+
+It holds text for the user, and records for the client: lines that start with a tag.
+"""
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Literal, Self
 
-RESULTS = "Results:"
-_ANSWER = "tabtransformer-answer "
-_ERROR = "Error: "
+from tabtransformer.errors import REPORTED
+
+Record = Literal["results", "answer", "error"]
+_RECORD = re.compile(r"tabtransformer-(results|answer|error) (.*)")
 _FROM_RAY = re.compile(r"Running entrypoint for job |.*-- Runtime env is setting up")
 
 
-def print_answer(answer: dict[str, Any]) -> None:
-    print(_ANSWER + json.dumps(answer), flush=True)
+def _print_record(kind: Record, text: str) -> None:
+    print(f"tabtransformer-{kind} {json.dumps(text)}", flush=True)
+
+
+def start_results() -> None:
+    """What follows belongs on the client's stdout, and what came before on its stderr."""
+    _print_record("results", "")
+
+
+def print_answer(answer_json: str) -> None:
+    _print_record("answer", answer_json)
+
+
+@contextmanager
+def recording_errors() -> Iterator[None]:
+    try:
+        yield
+    except REPORTED as error:
+        _print_record("error", str(error))
+        raise
 
 
 @dataclass(frozen=True)
 class JobLog:
     progress: list[str]
     results: list[str]
-    answer: dict[str, Any]
+    answer: str  # the JSON of one of `messages`
+    error: str | None  # the message that the job ended with
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """A last line that is still being written is left out."""
-        lines = [line for line in text.split("\n")[:-1] if not _FROM_RAY.match(line)]
-        answers = [line.removeprefix(_ANSWER) for line in lines if line.startswith(_ANSWER)]
-        lines = [line for line in lines if not line.startswith(_ANSWER)]
-        end = lines.index(RESULTS) if RESULTS in lines else len(lines)
-        return cls(lines[:end], lines[end + 1 :], json.loads(answers[-1]) if answers else {})
-
-    @property
-    def error(self) -> str | None:
-        """The message that the job ended with."""
-        _, found, message = ("\n" + "\n".join(self.progress)).rpartition(f"\n{_ERROR}")
-        return message if found else None
+        progress: list[str] = []
+        results: list[str] = []
+        records: dict[str, str] = {}
+        for line in text.split("\n")[:-1]:
+            if record := _RECORD.fullmatch(line):
+                records[record[1]] = json.loads(record[2])
+            elif not _FROM_RAY.match(line):
+                (results if "results" in records else progress).append(line)
+        return cls(progress, results, records.get("answer", "{}"), records.get("error"))

@@ -1,6 +1,5 @@
 """A cluster's Jobs API: shipping code with a pipeline, and following what runs."""
 
-import logging
 import os
 import shlex
 import shutil
@@ -10,20 +9,17 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urlsplit
 
-import requests
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+from ray.job_submission import JobDetails, JobStatus
 
-from tabtransformer import stopping
+from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.embedded import environment
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.config import Pipeline
+from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
-
-log = logging.getLogger(__name__)
+from tabtransformer.process import signals
 
 PIPELINE_FILE = "pipeline.yaml"
 CHECK = "check"
@@ -35,7 +31,9 @@ OUTAGE_SECONDS = 120
 def jobs_address(given: str | None) -> str:
     """Return the URL of the Jobs API. One that is given wins over Ray's variables."""
     from_ray = os.environ.get("RAY_ADDRESS", "")
-    address = given or os.environ.get("RAY_API_SERVER_ADDRESS") or from_ray * ("://" in from_ray)
+    address = given or os.environ.get("RAY_API_SERVER_ADDRESS")
+    if not address and "://" in from_ray:
+        address = from_ray
     if not address:
         raise UserError("Give --address, the URL of the Ray dashboard, as in http://HEAD:8265.")
     if "@" in address:
@@ -51,27 +49,17 @@ def jobs_address(given: str | None) -> str:
 def exit_status(job: JobDetails) -> int:
     """Return what a shell would for a job that has ended, and 0 for one that has not."""
     if job.status == JobStatus.STOPPED:
-        return stopping.STATUS
+        return signals.STATUS
     code = job.driver_exit_code or int(job.status == JobStatus.FAILED)
     return code if code >= 0 else 128 - code
-
-
-class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
-        return super()._do_request(method, endpoint, timeout=(10, 60), **options)
-
-    def _raise_error(self, r: requests.Response) -> None:
-        raise requests.HTTPError(response=r)
 
 
 class Jobs:
     def __init__(self, address: str | None) -> None:
         self.address = jobs_address(address)
-        for chatty in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(chatty).setLevel(logging.ERROR)
         with self._explaining(), environment({"RAY_API_SERVER_ADDRESS": self.address}):
             try:
-                self._client = _Client(self.address)
+                self._client = ray_internals.job_client(self.address)
             except (RuntimeError, KeyError, TypeError) as error:  # another kind of server
                 raise ConnectionError from error
 

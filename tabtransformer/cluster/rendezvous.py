@@ -15,10 +15,9 @@ from typing import Any
 
 import ray.train
 import torch.distributed as dist
-from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.train.torch import TorchConfig
-from ray.train.torch.config import _TorchBackend
 
+from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.capacity import is_embedded
 
 MEETING_SECONDS = 300
@@ -32,11 +31,11 @@ class _RayStore(dist.Store):
         self._namespace = f"tabtransformer-{meeting}"
 
     def set(self, key: str, value: str | bytes) -> None:
-        _internal_kv_put(key, value, namespace=self._namespace)
+        ray_internals.kv_put(self._namespace, key, value)
 
     def get(self, key: str) -> bytes:
         deadline = time.monotonic() + MEETING_SECONDS
-        while (value := _internal_kv_get(key, namespace=self._namespace)) is None:
+        while (value := ray_internals.kv_get(self._namespace, key)) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError("A worker did not join the others.")
             time.sleep(0.02)
@@ -58,7 +57,7 @@ def _join(meeting: str, file: str | None) -> None:
     dist.init_process_group(backend, store=_stores[-1], rank=rank, world_size=workers)
 
 
-class _Backend(_TorchBackend):
+class _Backend(ray_internals.torch_backend_class()):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(backend_config.prepare)
         if backend_config.backend == "gloo" or backend_config.file:
@@ -73,7 +72,7 @@ class _Config(TorchConfig):
     prepare: Callable[[], None] | None = field(default=None, repr=False)
 
     @property
-    def backend_cls(self) -> type[_TorchBackend]:
+    def backend_cls(self) -> type[_Backend]:
         return _Backend
 
 

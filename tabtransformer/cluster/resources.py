@@ -7,7 +7,7 @@ from typing import Self
 
 import psutil
 
-from tabtransformer.config import Compute
+from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
 
 MOST_DEFAULT_THREADS = 8
@@ -19,7 +19,9 @@ Nodes = Mapping[str, Mapping[str, float]]  # each node's resources, by its id
 
 
 @dataclass(frozen=True)
-class Demand:
+class WorkerResources:
+    """How many pretraining workers there are, and what each takes."""
+
     workers: int
     cpus_per_worker: int
     gpu: bool
@@ -29,7 +31,7 @@ class Demand:
         return cls(compute.workers, compute.cpus_per_worker or 1, compute.gpu)
 
     def __str__(self) -> str:
-        gpu = " and a GPU" * self.gpu
+        gpu = " and a GPU" if self.gpu else ""
         return f"{self.workers} worker(s) with {self.cpus_per_worker} CPU(s){gpu} each"
 
     @property
@@ -63,7 +65,7 @@ def threads_per_worker(compute: Compute) -> int:
     return compute.cpus_per_worker or min(max(local_cores() // compute.workers, 1), most)
 
 
-def local_demand(compute: Compute) -> Demand:
+def local_resources(compute: Compute) -> WorkerResources:
     """Return the workers' resources on this machine, or refuse."""
     import torch
 
@@ -80,4 +82,4 @@ def local_demand(compute: Compute) -> Demand:
             f"compute asks for {compute.workers} worker(s) with {cpus} CPU(s) each, but this "
             f"machine has {cores} cores. Lower compute.workers or compute.cpus_per_worker."
         )
-    return Demand(compute.workers, cpus, compute.gpu)
+    return WorkerResources(compute.workers, cpus, compute.gpu)

@@ -3,12 +3,12 @@
 import dataclasses
 import logging
 from dataclasses import dataclass, field
-from typing import Any
 
-from tabtransformer import formats
 from tabtransformer.cluster.jobs import PIPELINE_FILE, Jobs, exit_status, failure
+from tabtransformer.cluster.messages import BudgetSummary, StageAnswer
 from tabtransformer.cluster.submit import preflight
-from tabtransformer.config import Budget, Pipeline
+from tabtransformer.config.schema import Budget, Pipeline
+from tabtransformer.storage import formats
 
 log = logging.getLogger(__name__)
 
@@ -17,14 +17,16 @@ log = logging.getLogger(__name__)
 class Scheduled:
     budget: Budget
     job: str | None = None  # none if the budget is up to date
-    summary: dict[str, Any] = field(default_factory=dict)  # of its model
+    summary: BudgetSummary = field(default_factory=BudgetSummary)
     failure: str | None = None
 
 
 def schedule(jobs: Jobs, pipeline: Pipeline) -> list[Scheduled]:
     """Start a job for each budget that lacks a current model, unless one is at work on it."""
     pipeline, answer = preflight(jobs, pipeline, "schedule")
-    log.info("Backbone: %s", answer["backbone"])
+    plan = answer.schedule
+    assert plan is not None
+    log.info("Backbone: %s", plan.backbone)
     at_work = {
         (job.metadata or {}).get("inputs"): job.submission_id
         for job in jobs.all()
@@ -32,13 +34,13 @@ def schedule(jobs: Jobs, pipeline: Pipeline) -> list[Scheduled]:
     }
     scheduled = []
     for budget in pipeline.finetune.budgets:
-        state = answer["budgets"][str(budget)]
-        if state["summary"]:
-            scheduled.append(Scheduled(budget, summary=state["summary"]))
+        state = plan.budgets[str(budget)]
+        if state.summary:
+            scheduled.append(Scheduled(budget, summary=state.summary))
             continue
-        own = dataclasses.replace(pipeline.finetune, budgets=(budget,), backbone=answer["backbone"])
+        own = dataclasses.replace(pipeline.finetune, budgets=(budget,), backbone=plan.backbone)
         single = pipeline.model_copy(update={"finetune": own})
-        inputs = formats.digest(single.to_yaml(), state["inputs"])
+        inputs = formats.digest(single.to_yaml(), state.inputs)
         job = at_work.get(inputs) or jobs.start(
             single,
             f"finetune-{budget}",
@@ -59,7 +61,8 @@ def wait_for_all(jobs: Jobs, scheduled: list[Scheduled]) -> None:
         for job, each in list(waiting.items()):
             if (details := jobs.details(job)).status.is_terminal():
                 its_log = jobs.last_log(job)
-                each.summary = its_log.answer.get(str(each.budget), {})
+                answer = StageAnswer.model_validate_json(its_log.answer)
+                each.summary = answer.budgets.get(str(each.budget), each.summary)
                 each.failure = failure(details, its_log) if exit_status(details) else None
                 log.info("Budget %s: %s", each.budget, details.status.lower())
                 del waiting[job]

@@ -12,15 +12,24 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from tabtransformer import console, stopping, storage
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.resources import Demand, local_cores, local_demand
-from tabtransformer.config import Compute
+from tabtransformer.cluster.resources import WorkerResources, local_cores, local_resources
+from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
+from tabtransformer.process import console, signals
+from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
 LEAST_READING_CPUS = 2
+
+
+def join_quietly() -> None:
+    """Join the cluster of the job that this process is, with none of Ray's output in its log."""
+    import ray
+
+    with console.diverted(os.devnull):
+        ray.init()
 
 
 class RaySession(ExitStack):
@@ -29,10 +38,10 @@ class RaySession(ExitStack):
     def __init__(self, workdir: str, compute: Compute) -> None:
         super().__init__()
         self.compute = compute
-        self._demand: Demand | None = None
+        self._resources: WorkerResources | None = None
         # An object on S3 cannot be appended to, so there each run has a log of its own.
         stamp = time.strftime("-%Y%m%d-%H%M%S", time.gmtime())
-        name = f"ray{stamp * storage.is_remote(workdir)}.log"
+        name = f"ray{stamp}.log" if fs.is_remote(workdir) else "ray.log"
         self.log_path = f"{workdir.rstrip('/')}/logs/{name}"
         self._address = os.environ.get("RAY_ADDRESS") or "local"
         self._joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
@@ -42,42 +51,43 @@ class RaySession(ExitStack):
     def __enter__(self) -> Self:
         return self
 
-    def demand(self) -> Demand:
+    def resources(self) -> WorkerResources:
         """Return the workers' resources, or refuse. For a private Ray this starts nothing."""
         if self._embedded:
-            return local_demand(self.compute)
+            return local_resources(self.compute)
         self.start()
-        from tabtransformer.cluster.capacity import cluster_demand
+        from tabtransformer.cluster.capacity import cluster_resources
 
-        self._demand = self._demand or cluster_demand(self.compute)
-        return self._demand
+        self._resources = self._resources or cluster_resources(self.compute)
+        return self._resources
 
     def start(self) -> None:
         if self._started:
             return
         self.enter_context(console.diverted(self._local_log()))
         # Ray installs a handler of its own, which this takes back afterwards.
-        with stopping.handling(signal.SIGTERM, stopping.terminate):
+        with signals.handling(signal.SIGTERM, signals.terminate):
             if self._embedded:
                 log.info("Starting Ray on this machine. Its log: %s", self.log_path)
-                demand = self.demand()
-                held = demand.workers * demand.cpus_per_worker
+                resources = self.resources()
+                held = resources.workers * resources.cpus_per_worker
                 cpus = max(local_cores(), held + LEAST_READING_CPUS)
-                self.enter_context(embedded_ray(cpus, demand.workers * demand.gpu))
+                gpus = resources.workers if resources.gpu else 0
+                self.enter_context(embedded_ray(cpus, gpus))
             elif not self._joined:
                 self._join()
         self._started = True
 
     def _local_log(self) -> str:
         """Return the file to write. A log that belongs on S3 goes there when the session ends."""
-        if not storage.is_remote(self.log_path):
+        if not fs.is_remote(self.log_path):
             return self.log_path
         local = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tt-log-")), "ray.log")
 
         @self.callback
         def upload() -> None:
             with suppress(OSError):
-                storage.write(self.log_path, local.read_bytes())
+                fs.write(self.log_path, local.read_bytes())
 
         return str(local)
 

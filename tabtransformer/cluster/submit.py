@@ -1,15 +1,15 @@
 """Submitting a pipeline, once a short job on the cluster has found nothing that would fail."""
 
-import json
 import logging
 import os
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
-from tabtransformer import storage
 from tabtransformer.cluster.jobs import CHECK, PIPELINE_FILE, Jobs, exit_status, failure
-from tabtransformer.config import Pipeline
+from tabtransformer.cluster.messages import CheckAnswer, CheckRequest, StoreIdentity
+from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import UserError
+from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
@@ -19,28 +19,28 @@ Stage = Literal["run", "vocab", "pretrain", "finetune", "report"]
 def refuse_credentials(pipeline: Pipeline) -> None:
     """A pipeline travels as a file that anyone with access to the cluster can read."""
     text = pipeline.to_yaml()
-    if storage.without_credentials(text) != text:
+    if fs.without_credentials(text) != text:
         raise UserError(
             "A URI in the pipeline holds a user or a password, which the cluster would show. "
             "Nodes take theirs from their own environment: MLFLOW_TRACKING_URI, AWS_* and the like."
         )
 
 
-def _own_store(pipeline: Pipeline) -> dict[str, str] | None:
+def _own_store(pipeline: Pipeline) -> StoreIdentity | None:
     """Describe the store at MLFLOW_TRACKING_URI, which the nodes may know by another address."""
     if pipeline.tracking_uri or not os.environ.get("MLFLOW_TRACKING_URI"):
         return None
     from tabtransformer.registry.runs import Experiment
 
     store = Experiment.of(pipeline).store
-    return {"uri": store.shown, "identity": store.identity(pipeline.name) or ""}
+    return StoreIdentity(uri=store.shown, identity=store.identity(pipeline.name) or "")
 
 
-def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, dict[str, Any]]:
+def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, CheckAnswer]:
     """Return the pipeline with the store that the nodes are to use, and the check's answer."""
     refuse_credentials(pipeline)
-    request = json.dumps({"purpose": purpose, "store": _own_store(pipeline)})
-    if not storage.is_remote(pipeline.workdir):
+    request = CheckRequest(purpose=purpose, store=_own_store(pipeline)).model_dump_json()
+    if not fs.is_remote(pipeline.workdir):
         with suppress(OSError):  # if the cluster then has this folder, the disk is shared
             os.makedirs(pipeline.workdir, exist_ok=True)
     log.info("Checking the pipeline on the cluster at %s.", jobs.address)
@@ -53,11 +53,12 @@ def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, d
         )
     if its_log.error:
         raise UserError(f"Nothing was submitted. {its_log.error}")
-    for warning in its_log.answer["warnings"]:
+    answer = CheckAnswer.model_validate_json(its_log.answer)
+    for warning in answer.warnings:
         log.warning("%s", warning)
-    if uri := its_log.answer["tracking_uri"]:
+    if uri := answer.tracking_uri:
         pipeline = pipeline.model_copy(update={"tracking_uri": uri})
-    return pipeline, its_log.answer
+    return pipeline, answer
 
 
 def submit(jobs: Jobs, pipeline: Pipeline, stage: Stage = "run") -> str:

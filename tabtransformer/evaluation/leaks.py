@@ -7,7 +7,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from tabtransformer.finetuning.draws import draw_order
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.training.supervised import Examples, take
+from tabtransformer.training.examples import Examples
 
 LEAST_ROWS, MOST_ROWS = 20, 5000
 SUSPECT_SCORE = 0.97  # of balanced accuracy, or of R²
@@ -15,10 +15,10 @@ SUSPECT_SCORE = 0.97  # of balanced accuracy, or of R²
 
 def giveaways(vocabulary: Vocabulary, labeled: Examples) -> list[str]:
     """Return the features from which alone a tree predicts held-out labels almost perfectly."""
-    ids, labels = take(labeled, draw_order(labeled[1], seed=0)[:MOST_ROWS])
+    ids, labels = labeled.take(draw_order(labeled.labels, seed=0)[:MOST_ROWS])
     if len(labels) < LEAST_ROWS:
         return []
-    is_quantity, folds = labels.dtype.kind == "f", KFold(10, shuffle=True, random_state=0)
+    is_quantity, folds = labeled.is_regression, KFold(10, shuffle=True, random_state=0)
     if is_quantity:  # as ranks, or a few large values would decide
         labels = np.unique(labels, return_inverse=True)[1].astype(float)
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation import baselines
-from tabtransformer.evaluation.perceptron import fit_perceptron
+from tabtransformer.evaluation.mlp_baselines import fit_mlp
 from tabtransformer.finetuning.fit import fit_model
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target, Task
-from tabtransformer.training.supervised import Examples
+from tabtransformer.training.examples import Examples
 
 _TITLES = {
     "pretrained": "Pretrained",
@@ -70,7 +70,7 @@ class Methods:
                 return baselines.boosted_trees(vocabulary, train, self.seed)
             case "catboost":
                 return baselines.catboost(vocabulary, train, self.seed)
-        columns, classes = vocabulary.id_counts(), len(self.target.classes)
-        return fit_perceptron(
-            method, columns, classes, train, self.validation, self.unlabeled, self.seed
+        classes = len(self.target.classes)
+        return fit_mlp(
+            method, vocabulary, classes, train, self.validation, self.unlabeled, self.seed
         )

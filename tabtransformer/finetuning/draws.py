@@ -3,7 +3,7 @@
 import numpy as np
 
 from tabtransformer.errors import UserError
-from tabtransformer.training.supervised import Examples, take
+from tabtransformer.training.examples import Examples
 
 LEAST_PER_CLASS = 2  # one to learn from and one to validate on
 VALUE_STRATA = 5  # a regression's values are stratified by quantile
@@ -32,6 +32,11 @@ def draw_order(labels: np.ndarray, seed: int) -> np.ndarray:
     return shuffled[due.argsort(kind="stable")]
 
 
+def draw(labeled: Examples, count: int, seed: int) -> Examples:
+    """Return a budget's rows, in the order that they have among all labeled rows."""
+    return labeled.take(np.sort(draw_order(labeled.labels, seed)[:count]))
+
+
 def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return training rows and stratified validation rows. Every class stays in training."""
     order = draw_order(labels, seed)
@@ -47,7 +52,7 @@ def for_early_stopping(
     """Return training and validation rows. Unless given, the latter come out of the former."""
     if validation is not None:
         return train, validation
-    kept, held = split_validation(train[1], VALIDATION_SHARE, seed)
+    kept, held = split_validation(train.labels, VALIDATION_SHARE, seed)
     if not len(held):
         raise UserError("Early stopping needs more labels: at least two of some class.")
-    return take(train, kept), take(train, held)
+    return train.take(kept), train.take(held)

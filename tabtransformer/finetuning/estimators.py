@@ -22,10 +22,9 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import Head, HeadSettings, PretrainSettings
 from tabtransformer.table.frames import frame_columns, keys_of
 from tabtransformer.table.names import lacking
-from tabtransformer.table.reading import as_series
 from tabtransformer.table.target import ClassValue, Target
-from tabtransformer.table.values import as_numbers, as_text
-from tabtransformer.training.supervised import Examples
+from tabtransformer.table.values import as_numbers, as_series, as_text
+from tabtransformer.training.examples import Examples
 
 
 class _Estimator(BaseEstimator, ABC):
@@ -82,10 +81,21 @@ class _Estimator(BaseEstimator, ABC):
     def fit(
         self, X: Any, y: Any, validation: tuple[Any, Any] | None = None, unlabeled: Any = None
     ) -> Self:
-        """Fit on a pandas, polars or Arrow frame, or an array. Rows with a null label are left out.
+        """Fit on labeled rows. Those with a null label are left out.
 
-        `validation` is (X, y) for the `mlp` head to stop early on, in place of a fifth of the rows.
-        `unlabeled` are rows to pretrain a backbone on first, in this process.
+        Args:
+            X: A pandas, polars or Arrow frame. With no backbone, an array will do.
+            y: One label per row. A column of `X` with its name is never a feature.
+            validation: `(X, y)` for the `mlp` head to stop early on, in place of a fifth of the
+                rows.
+            unlabeled: Rows with the columns of `X`, to pretrain a backbone on first, in this
+                process. Only with no backbone.
+
+        Returns:
+            This estimator.
+
+        Example:
+            TabTransformerClassifier().fit(X, y, unlabeled=all_rows)
         """
         self._validate_params()
         seed = self.random_state
@@ -108,11 +118,12 @@ class _Estimator(BaseEstimator, ABC):
             has_label, encoded = target.encode(labels, source)
             if len(ids) != len(has_label):
                 raise UserError(f"{source} has {len(ids)} rows but {len(has_label)} labels.")
-            return ids[has_label], encoded
+            return Examples(ids[has_label], encoded)
 
         train, held = examples(X, labels, "The training data"), None
         if validation:
-            held = examples(validation[0], _as_labels(validation[1]), "The validation data")
+            held_rows, held_labels = validation
+            held = examples(held_rows, _as_labels(held_labels), "The validation data")
         settings = HeadSettings(
             self.head, self.C, self.learning_rate, self.patience, self.max_epochs
         )
@@ -166,7 +177,9 @@ class _Estimator(BaseEstimator, ABC):
         if keys_of(X) is None:  # as everywhere in scikit-learn, an array's numbers are quantities
             others = (name for name in names if name not in self.categorical)
             numeric += [name for name in others if columns[name].dtype.is_numeric()]
-        vocabulary = vocabulary_of(columns, source, list(self.categorical), numeric)
+        vocabulary = vocabulary_of(
+            columns, source, categorical=list(self.categorical), numeric=numeric
+        )
         ids = None if unlabeled is None else vocabulary.encode(columns)
         return new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
@@ -174,11 +187,28 @@ class _Estimator(BaseEstimator, ABC):
         return hasattr(self, "model_")
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return each row's most probable class or, for a regression, its expected value.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+
+        Example:
+            predictions = estimator.fit(X, y).predict(new)
+        """
         check_is_fitted(self)
         return self.model_.predict(self._named(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy, or a regression's R², on the rows that have a label."""
+        """Return the accuracy, or a regression's R², on the rows that have a label.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+            y: Their labels. A class that `fit` never saw counts as a miss.
+            sample_weight: A weight for each row.
+
+        Example:
+            accuracy = classifier.fit(X, y).score(X_test, y_test)
+        """
         check_is_fitted(self)
         target = self.model_.target
         read = as_text if target.classes else as_numbers
@@ -197,13 +227,33 @@ class _Estimator(BaseEstimator, ABC):
 class TabTransformerClassifier(ClassifierMixin, _Estimator):
     """Fine-tunes a backbone on labeled rows, as `tabtransformer finetune` does on one draw.
 
-    `backbone` is a registry URI, a pulled folder or a loaded backbone. Without one, `fit` builds
-    its own from `categorical`, `numeric` and `ignore`, which are a pipeline's column roles, and
-    pretrains it for `pretrain_steps` if it is given unlabeled rows. `positive` is the pipeline's
-    `data.positive`, `random_state` its `seed`, and the rest are its `finetune` keys.
+    Args:
+        backbone: A registry URI, a pulled folder or a loaded backbone. Without one, `fit` builds
+            its own, and pretrains it if it is given unlabeled rows.
+        head: `gp`, `linear` or `mlp`. `auto` is `gp`, and `mlp` on a backbone of the paper's
+            recipe.
+        C: The `linear` head's inverse penalty.
+        learning_rate: Of the `mlp` head.
+        patience: Epochs without gain that stop the `mlp` head.
+        max_epochs: Of the `mlp` head.
+        positive: Of two classes, the one whose probability a saved model reports. By default
+            the rarer.
+        pretrain_steps: How long `fit` pretrains on unlabeled rows.
+        categorical: With no backbone, the columns of categories. Others' roles are inferred.
+        numeric: With no backbone, the columns of numbers or times.
+        ignore: With no backbone, the columns to leave out.
+        random_state: The seed.
+        tracking_uri: The MLflow store that holds `backbone`, if that is a registry URI.
 
-    After `fit`, `model_.save(folder)` stores a model that `load_model` and `tabtransformer predict`
-    open, and `backbone_` is the backbone that it came from.
+    Attributes:
+        model_: The fitted model. `model_.save(folder)` stores it for `load_model` and the commands.
+        backbone_: The backbone that it was fitted on.
+
+    Example:
+        >>> rows = {"plan": ["basic", "pro"] * 10, "spend": [3.5, 40.0] * 10}
+        >>> classifier = TabTransformerClassifier().fit(rows, ["stays", "leaves"] * 10)
+        >>> classifier.predict({"plan": ["pro"], "spend": [38.0]}).tolist()
+        ['leaves']
     """
 
     score = _Estimator.score  # the mixin's, which would come first, fails on a null label
@@ -246,16 +296,33 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
 
     @property
     def classes_(self) -> np.ndarray:
+        """The label's classes, sorted, in its own type."""
         return self.model_.classes_
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return (rows, classes) probabilities, in the order of `classes_`."""
+        """Return (rows, classes) probabilities, in the order of `classes_`.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+
+        Example:
+            chances = classifier.fit(X, y).predict_proba(new)[:, 1]
+        """
         check_is_fitted(self)
         return self.model_.predict_proba(self._named(X))
 
 
 class TabTransformerRegressor(RegressorMixin, _Estimator):
-    """Predicts a quantity's mean. The arguments are the classifier's, less `C` and `positive`."""
+    """Fine-tunes a backbone to predict a quantity's mean.
+
+    The arguments and attributes are those of `TabTransformerClassifier`, less `C` and `positive`.
+
+    Example:
+        >>> rows = {"seats": [1.5 * number for number in range(40)]}
+        >>> regressor = TabTransformerRegressor().fit(rows, [10 * x for x in rows["seats"]])
+        >>> float(regressor.predict({"seats": [30.0]}).round(-2).item())
+        300.0
+    """
 
     score = _Estimator.score
 

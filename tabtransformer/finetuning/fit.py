@@ -10,13 +10,13 @@ from tabtransformer.finetuning import gp
 from tabtransformer.finetuning.draws import for_early_stopping
 from tabtransformer.finetuning.linear import fit_linear
 from tabtransformer.model.heads import Network, new_head
-from tabtransformer.model.inference import in_batches
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
-from tabtransformer.training.supervised import Examples, train_network
+from tabtransformer.training.examples import Examples
+from tabtransformer.training.supervised import train_network
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
@@ -37,13 +37,13 @@ def fit_model(
 ) -> Model:
     """Fit a head on a copy of the backbone. Only the `mlp` head tunes it, and uses `validation`."""
     kind, encoders = settings.kind(backbone.recipe), copy.deepcopy(backbone.encoders)
-    link = Link.of(len(target.classes), train[1])
-    ids, labels = train = link.standardise(train)
+    link = Link.of(len(target.classes), train.labels)
+    train = link.standardise(train)
     head: nn.Module
     if kind == "gp":
-        head = gp.fit_head(backbone.vocabulary, encoders, ids, labels, link.classes, seed)
+        head = gp.fit_head(backbone.vocabulary, encoders, train, link.classes, seed)
     elif kind == "linear":
-        head = fit_linear(encoders, in_batches(encoders.features, ids), labels, settings.C)
+        head = fit_linear(encoders, train, settings.C)
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

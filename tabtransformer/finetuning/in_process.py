@@ -9,10 +9,10 @@ import torch
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
-from tabtransformer.table.builder import Builder
 from tabtransformer.table.frames import schema_of
-from tabtransformer.table.order import HELD_OUT_ROWS, HELD_OUT_SHARE
+from tabtransformer.table.row_order import HELD_OUT_ROWS, HELD_OUT_SHARE
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.loop import pretrain
 
@@ -20,14 +20,12 @@ FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
 
 
 def vocabulary_of(
-    columns: Mapping[str, pl.Series],
-    source: str,
-    categorical: Sequence[str],
-    numeric: Sequence[str],
+    columns: Mapping[str, pl.Series], source: str, **listed: Sequence[str]
 ) -> Vocabulary:
+    """`listed` has the columns that the user gave a role, by that role."""
     table = schema_of(columns, source)
     settings = VocabularySettings(min_count=2) if table.rows < FEW_ROWS else VocabularySettings()
-    builder = Builder.for_table(table, settings, None, categorical, numeric)
+    builder = Builder.for_table(table, settings, None, (), **listed)
     builder.warn(table)
     return builder.from_memory(columns)
 
@@ -35,7 +33,8 @@ def vocabulary_of(
 def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, seed: int) -> Backbone:
     """Return the default recipe's backbone, pretrained on `ids` if there are any."""
     settings = PretrainSettings(steps=max(steps, 1))
-    model = PretrainingModel(vocabulary.id_counts(), ModelSettings(), settings, seed)
+    columns = vocabulary.specs(ModelSettings())
+    model = PretrainingModel(columns, ModelSettings(), settings, seed)
     if ids is None or not steps:
         return Backbone(vocabulary, model.encoders, "default", source="untrained")
     random = np.random.RandomState(seed)
@@ -53,7 +52,7 @@ def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, see
     learner = Learner(model, settings, seed, torch.device("cpu"))
     pretrain(learner, batches(), ids[held_out], lambda step, metrics: None, lambda metrics: None)
     # The learner has made all weights views of one vector, which safetensors would not store.
-    trained = PretrainingModel(vocabulary.id_counts(), ModelSettings(), settings, seed)
+    trained = PretrainingModel(columns, ModelSettings(), settings, seed)
     trained.load_state_dict(model.state_dict())
     heads = trained.objectives.state_dict()
     return Backbone(vocabulary, trained.encoders, "default", objectives=heads)

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from tabtransformer.config import Budget, Pipeline, Source
+from tabtransformer.config.schema import Budget, Pipeline, Source
+from tabtransformer.config.sources import scan_source
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.draws import LEAST_PER_CLASS, VALUE_STRATA
-from tabtransformer.finetuning.labeled import LabeledTable, read_label
-from tabtransformer.sources import scan_source
+from tabtransformer.finetuning.labeled_table import LabeledTable, read_label
 from tabtransformer.table.target import Target
 
 

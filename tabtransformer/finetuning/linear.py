@@ -6,14 +6,14 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import nn
 
 from tabtransformer.model.encoder import Encoders
+from tabtransformer.model.inference import in_batches
+from tabtransformer.training.examples import Examples
 
 RIDGE_PENALTIES = np.logspace(-2, 3, 11)  # chosen among by leave-one-out error
 
 
-def fit_linear(
-    encoders: Encoders, features: np.ndarray, labels: np.ndarray, inverse_penalty: float
-) -> nn.Linear:
-    """`features` are laid out as `encoders.features`, and are overwritten."""
+def fit_linear(encoders: Encoders, train: Examples, inverse_penalty: float) -> nn.Linear:
+    features, labels = in_batches(encoders.features, train.ids), train.labels
     mean = features.mean(axis=0, dtype=np.float64)
     features -= mean
     # One factor per encoder, so that a token varies on average as much as a normal score does.
@@ -22,15 +22,14 @@ def fit_linear(
         variance = np.square(features[:, part]).sum() / len(labels) / len(encoders.token_columns)
         scale[part] = 1 / np.sqrt(max(variance, 1e-6))
     features *= scale
-    is_regression = labels.dtype.kind == "f"
     fitted = (
         RidgeCV(RIDGE_PENALTIES)
-        if is_regression
+        if train.is_regression
         else LogisticRegression(C=inverse_penalty, max_iter=2000)
     ).fit(features, labels)
     weight = np.atleast_2d(fitted.coef_) * scale
     bias = fitted.intercept_ - weight @ mean
-    if len(weight) == 1 and not is_regression:  # two classes: the first has the logit 0
+    if len(weight) == 1 and not train.is_regression:  # two classes: the first has the logit 0
         weight, bias = np.vstack([0 * weight, weight]), np.append(0, bias)
     head = nn.utils.skip_init(nn.Linear, features.shape[1], len(bias))
     head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})

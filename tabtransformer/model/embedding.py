@@ -6,33 +6,37 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import FIRST_VALUE, MISSING, IdCounts
-from tabtransformer.model.columns import IdLookup, normal_scores, tokens
+from tabtransformer.ids import FIRST_VALUE, MISSING, ColumnSpec
+from tabtransformer.model.columns import IdLookup
 from tabtransformer.settings import ModelSettings
 
 INITIAL_SCALE = 0.3
 
 
+def _scores(column: ColumnSpec) -> np.ndarray:
+    return np.zeros(len(column.counts), np.float32) if column.scores is None else column.scores
+
+
 class ColumnEmbedding(nn.Module):
     """(rows, columns) ids -> (rows, columns, width).
 
-    A category is its own vector. A number is its bin's vector plus a learned direction times its
-    normal score. The paper's column identifier, if it has a width, is concatenated in front;
-    its ablation adds a whole-width one instead.
+    A cell is its token's vector, plus a learned direction times its score, if it has one. The
+    paper's column identifier, if it has a width, is concatenated in front; its ablation adds a
+    whole-width one instead.
     """
 
     mask_rows: Tensor
 
-    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings) -> None:
+    def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings) -> None:
         super().__init__()
-        local = [tokens(column, settings.numeric_bins) for column in columns]
+        local = [column.tokens for column in columns]
         own_mask = settings.mask_with == "mask"
         bounds = np.cumsum([0, *(int(t.max()) + 1 + own_mask for t in local)])
         starts = bounds[:-1]
         mask_rows = bounds[1:] - 1 if own_mask else starts + MISSING
         self.register_buffer("mask_rows", torch.from_numpy(mask_rows), persistent=False)
         self.row_of = IdLookup([t + start for t, start in zip(local, starts, strict=True)])
-        self.score_of = IdLookup([normal_scores(column) for column in columns])
+        self.score_of = IdLookup([_scores(column) for column in columns])
 
         def vectors(count: int, width: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(count, width) * INITIAL_SCALE)
@@ -40,9 +44,9 @@ class ColumnEmbedding(nn.Module):
         self.added = settings.column_id_added
         id_width = settings.width if self.added else settings.column_id_width
         value_width = settings.width if self.added else settings.width - id_width
-        has_numbers = any(column.numeric for column in columns)
+        has_scores = any(column.scores is not None for column in columns)
         self.table = vectors(int(bounds[-1]), value_width)
-        self.direction = vectors(len(columns), value_width) if has_numbers else None
+        self.direction = vectors(len(columns), value_width) if has_scores else None
         self.identifier = vectors(len(columns), id_width) if id_width else None
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tabtransformer.errors import UserError
-from tabtransformer.ids import IdCounts
+from tabtransformer.ids import ColumnSpec
 from tabtransformer.model import kernel
-from tabtransformer.model.columns import IdLookup, normal_scores
+from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.embedding import ColumnEmbedding
 from tabtransformer.settings import ModelSettings
 
@@ -67,7 +67,7 @@ class Layer(nn.Module):
 class TabTransformer(nn.Module):
     """(rows, tokens) ids -> (rows, tokens, width) contextual embeddings."""
 
-    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings) -> None:
+    def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings) -> None:
         super().__init__()
         self.settings = settings
         self.embedding = ColumnEmbedding(columns, settings)
@@ -84,9 +84,9 @@ class TabTransformer(nn.Module):
         return self.norm(self.layers(x))
 
 
-def token_positions(columns: Sequence[IdCounts], settings: ModelSettings) -> list[int]:
+def token_positions(columns: Sequence[ColumnSpec], settings: ModelSettings) -> list[int]:
     """Return the positions of the columns that become tokens."""
-    positions = [i for i, c in enumerate(columns) if settings.numeric_tokens or not c.numeric]
+    positions = [i for i, c in enumerate(columns) if settings.numeric_tokens or c.scores is None]
     if not positions:
         raise UserError(
             "The paper's recipe embeds only categories, and this table has none. "
@@ -105,16 +105,21 @@ class Encoders(nn.Module):
     number_at: Tensor
 
     def __init__(
-        self, columns: Sequence[IdCounts], settings: ModelSettings, names: Sequence[str], seed: int
+        self,
+        columns: Sequence[ColumnSpec],
+        settings: ModelSettings,
+        names: Sequence[str],
+        seed: int,
     ) -> None:
         super().__init__()
         token_at = token_positions(columns, settings)
-        number_at = [i for i, column in enumerate(columns) if column.numeric]
+        scores = {i: each.scores for i, each in enumerate(columns) if each.scores is not None}
+        number_at = list(scores)
         for name, positions in (("token_at", token_at), ("number_at", number_at)):
             self.register_buffer(name, torch.tensor(positions, dtype=torch.long), persistent=False)
         self.settings = settings
         self.token_columns = [columns[i] for i in token_at]
-        self.score_of = IdLookup([normal_scores(columns[i]) for i in number_at])
+        self.score_of = IdLookup(list(scores.values()))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.members = nn.ModuleDict(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import IdCounts
+from tabtransformer.ids import ColumnSpec
 
 
 def holds(conditions: Tensor, ids: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class GaussianProcessHead(nn.Module):
     coefficients: Tensor  # (samples, anchors, outputs)
     starts: Tensor
 
-    def __init__(self, columns: Sequence[IdCounts], **tensors: Tensor) -> None:
+    def __init__(self, columns: Sequence[ColumnSpec], **tensors: Tensor) -> None:
         super().__init__()
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.contiguous())

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from tabtransformer.errors import UserError
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import GaussianProcessHead
 
@@ -20,9 +21,13 @@ def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
 
 
 def new_head(kind: str, encoders: Encoders, outputs: int) -> nn.Module:
-    """Return an untrained `linear` or `mlp` head."""
+    """Return an untrained head of a fixed shape."""
     width = encoders.feature_width
-    return mlp(width, width, outputs) if kind == "mlp" else nn.Linear(width, outputs)
+    if kind == "linear":
+        return nn.Linear(width, outputs)
+    if kind == "mlp":
+        return mlp(width, width, outputs)
+    raise UserError(f"There is no head {kind!r} in this release. Upgrade tabtransformer.")
 
 
 class Network(nn.Module):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import IdCounts
-from tabtransformer.model.columns import IdLookup, tokens
+from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.encoder import TabTransformer
 from tabtransformer.model.noise import BITS, RANGE, Noise, Share
 from tabtransformer.settings import ModelSettings
@@ -17,13 +17,13 @@ from tabtransformer.settings import ModelSettings
 MOST_CLASSES = 1024
 
 
-def classes(column: IdCounts, bins: int) -> np.ndarray:
+def classes(column: ColumnSpec) -> np.ndarray:
     """Return, per id, what MLM predicts for it: its token, unless the column has too many.
 
     Then the commonest keep half of the classes, and the rest are dealt out over the other half.
     So a head's time and memory do not grow with the vocabulary.
     """
-    own, half = tokens(column, bins), MOST_CLASSES // 2
+    own, half = column.tokens, MOST_CLASSES // 2
     return np.where(own < half, own, half + own % half)
 
 
@@ -76,10 +76,10 @@ class MaskedLanguageModelling(nn.Module):
     grouped: Tensor
     ungrouped: Tensor
 
-    def __init__(self, columns: Sequence[IdCounts], settings: ModelSettings, rate: float) -> None:
+    def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings, rate: float) -> None:
         super().__init__()
         self.rate = rate
-        local = [classes(column, settings.numeric_bins) for column in columns]
+        local = [classes(column) for column in columns]
         self.token_of = IdLookup(local)
         # Sizes within a group differ at most fourfold, so no small column pays for a large one.
         by_size: dict[int, dict[int, np.ndarray]] = defaultdict(dict)

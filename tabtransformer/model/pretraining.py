@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import MISSING, UNSEEN, IdCounts
+from tabtransformer.ids import MISSING, UNSEEN, ColumnSpec
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.mlm import MaskedLanguageModelling
 from tabtransformer.model.noise import RANGE, Noise, Share
@@ -23,7 +23,7 @@ class PretrainingModel(nn.Module):
 
     def __init__(
         self,
-        columns: Sequence[IdCounts],
+        columns: Sequence[ColumnSpec],
         model: ModelSettings,
         settings: PretrainSettings,
         seed: int,

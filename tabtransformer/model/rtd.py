@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import IdCounts
+from tabtransformer.ids import ColumnSpec
 from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.encoder import TabTransformer
 from tabtransformer.model.noise import RANGE, Noise, Share
@@ -24,12 +24,14 @@ class ReplacedTokenDetection(nn.Module):
     thresholds: Tensor
     floors: Tensor
 
-    def __init__(self, columns: Sequence[IdCounts], width: int, settings: PretrainSettings) -> None:
+    def __init__(
+        self, columns: Sequence[ColumnSpec], width: int, settings: PretrainSettings
+    ) -> None:
         super().__init__()
         self.rate = rate = settings.corruption_rate
         thresholds, log_odds = [], []
         for position, column in enumerate(columns):
-            counts = np.array(column.counts, dtype=np.float64)
+            counts = column.counts.astype(np.float64)
             weights = np.sign(counts) if settings.replacement == "uniform" else counts
             cumulative = weights.cumsum() / weights.sum()
             thresholds.append(position * RANGE + (cumulative * RANGE).round().astype(np.int64))

@@ -6,21 +6,41 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tabtransformer import storage
 from tabtransformer.errors import UserError
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.storage import fs
 
 
 def load_backbone(source: str | Path, tracking_uri: str | None = None) -> Backbone:
-    """Load a backbone from `models:/NAME/latest`, `/VERSION` or `@ALIAS`, or from a folder."""
+    """Load a pretrained backbone.
+
+    Args:
+        source: `models:/NAME/latest`, `models:/NAME/VERSION`, `models:/NAME@ALIAS`, or a folder
+            from `tabtransformer pull` or `save`.
+        tracking_uri: The MLflow store. By default MLFLOW_TRACKING_URI, else the `mlflow.db` of
+            that pipeline below `runs/`. A folder needs none.
+
+    Example:
+        backbone = load_backbone("models:/churn-backbone/latest")
+        backbone.embed(polars.read_parquet("new.parquet"))
+    """
     with _folder(source, tracking_uri) as (folder, pinned):
         return Backbone.load(folder, pinned)
 
 
 def load_model(source: str | Path, tracking_uri: str | None = None) -> Model:
-    """Load a fine-tuned model from a registry URI or from a folder."""
+    """Load a fine-tuned model.
+
+    Args:
+        source: A registry URI or a folder, as for `load_backbone`.
+        tracking_uri: The MLflow store, as for `load_backbone`.
+
+    Example:
+        model = load_model("models:/churn-500@champion")
+        model.predict(polars.read_parquet("new.parquet"))
+    """
     with _folder(source, tracking_uri) as (folder, pinned):
         return Model.load(folder, pinned)
 
@@ -35,7 +55,7 @@ def pull(model_uri: str, directory: str | Path, tracking_uri: str | None = None)
     """Download a version into a new or empty folder, whole or not at all. Returns its fixed URI."""
     if os.path.isdir(model_uri):
         raise UserError(f"{model_uri} is a folder already. Pull takes models:/NAME/VERSION.")
-    with storage.new_folder(directory) as folder:
+    with fs.new_folder(directory) as folder:
         return _download(model_uri, tracking_uri, folder)
 
 

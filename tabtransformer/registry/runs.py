@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.exceptions import MlflowException
 
-from tabtransformer.config import Pipeline
+from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.locking import Turn
 from tabtransformer.registry.store import Store, Version, database_path
+from tabtransformer.storage.locking import HeldLock
 
 if TYPE_CHECKING:  # `submit` opens an experiment without importing torch
     from tabtransformer.scoring.backbone import Backbone
@@ -68,7 +68,7 @@ class Run:
         name: str,
         scorer: "Backbone | Model",
         history: History | None = None,
-        turn: Turn | None = None,
+        lock: HeldLock | None = None,
     ) -> Version:
         """Log a model, then register it: a version exists only once its files and metrics do."""
         from tabtransformer.registry.packaging import package
@@ -86,8 +86,8 @@ class Run:
             self._catch_up(history, logged.model_id)
         with _unless_it_exists():
             client.create_registered_model(name)
-        if turn:
-            turn.confirm()
+        if lock:
+            lock.confirm()
         version = client.create_model_version(
             name, logged.artifact_location, self.id, scorer.lineage, model_id=logged.model_id
         )

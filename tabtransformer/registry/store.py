@@ -25,8 +25,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from requests import RequestException
 
-from tabtransformer import storage
 from tabtransformer.errors import OutageError, UserError, suggestion
+from tabtransformer.storage import fs
 
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
@@ -82,7 +82,7 @@ class Store:
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
-        self.shown = storage.without_credentials(uri)
+        self.shown = fs.without_credentials(uri)
         self._check_reachable()
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         try:
@@ -96,7 +96,7 @@ class Store:
     def for_pipeline(cls, uri: str | None, workdir: str) -> Self:
         uri = uri or _configured_uri()
         if uri is None:
-            if storage.is_remote(workdir):
+            if fs.is_remote(workdir):
                 raise UserError("A work directory on S3 needs MLFLOW_TRACKING_URI or tracking_uri.")
             os.makedirs(workdir, exist_ok=True)
             uri = f"{SQLITE}{workdir}/{DATABASE}"
@@ -150,7 +150,7 @@ class Store:
                 raise self._failure(error) from error
 
     def _failure(self, error: Exception) -> UserError:
-        cause = storage.without_credentials(str(error)).strip().partition("\n")[0]
+        cause = fs.without_credentials(str(error)).strip().partition("\n")[0]
         if isinstance(error, MlflowException):  # a request that got no answer counts as a 500
             is_down = error.get_http_status_code() >= 500 and not database_path(self.uri)
         else:
@@ -160,7 +160,7 @@ class Store:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Turn MLflow's errors into one message that names the store."""
+        """HeldLock MLflow's errors into one message that names the store."""
         try:
             yield
         except (MlflowException, RequestException, Boto3Error, BotoCoreError, ClientError) as error:
@@ -192,8 +192,9 @@ class Store:
         with self.explaining():
             if (latest := self.latest(name)) is None:
                 names = [model.name for model in self.client.search_registered_models()]
-                pretrain = " `tabtransformer pretrain` registers one." * name.endswith("-backbone")
-                hint = suggestion(name, set(names) - {name}) or pretrain
+                hint = suggestion(name, set(names) - {name})
+                if not hint and name.endswith("-backbone"):
+                    hint = " `tabtransformer pretrain` registers one."
                 raise UserError(f"There is no model {name!r} in {self.shown}.{hint}")
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))

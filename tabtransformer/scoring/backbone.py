@@ -1,10 +1,9 @@
 """A vocabulary with its pretrained encoders."""
 
-import copy
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -12,27 +11,41 @@ import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor
 
-from tabtransformer import formats
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.inference import in_batches
-from tabtransformer.scoring import bundle
+from tabtransformer.scoring import pickles
+from tabtransformer.scoring.bundle import Bundle
 from tabtransformer.settings import ModelSettings, Recipe
+from tabtransformer.storage import formats
 from tabtransformer.table.vocabulary import Vocabulary
 
 _OBJECTIVES = "objectives."
 
 
+class PretrainingRecord(TypedDict, total=False):
+    """For the report. It is empty for a backbone that no pipeline pretrained."""
+
+    curves: dict[str, list[tuple[int, float]]]  # by loss, its value at each logged step
+    predictability: dict[str, dict[str, float]]  # by objective, then by column
+
+
 @dataclass(repr=False, eq=False)
 class Backbone(TransformerMixin, BaseEstimator):
-    """Also a scikit-learn transformer that is fitted already: `transform` is `embed`."""
+    """A vocabulary with its pretrained encoders, as `load_backbone` returns it.
+
+    It is also a scikit-learn transformer that is fitted already: `transform` is `embed`.
+
+    Example:
+        backbone = load_backbone("models:/churn-backbone/latest")
+        make_pipeline(backbone, LogisticRegression()).fit(X, y)
+    """
 
     vocabulary: Vocabulary
     encoders: Encoders
     recipe: Recipe
     lineage: dict[str, str] = field(default_factory=dict)
     source: str = "memory"  # the registry version or the folder that it was loaded from
-    # For the report: `curves`, each loss as [step, value] pairs, and columns' `predictability`.
-    pretraining: dict[str, Any] = field(default_factory=dict)
+    pretraining: PretrainingRecord = field(default_factory=PretrainingRecord)
     # The weights of the objectives' heads, which only further pretraining uses.
     objectives: dict[str, Tensor] = field(default_factory=dict)
 
@@ -44,6 +57,7 @@ class Backbone(TransformerMixin, BaseEstimator):
 
     @property
     def width(self) -> int:
+        """The length of a row's embedding."""
         return self.encoders.width
 
     @property
@@ -53,13 +67,25 @@ class Backbone(TransformerMixin, BaseEstimator):
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     def embed(self, frame: Any) -> np.ndarray:
-        """Return (rows, width): each encoder's contextual embeddings of a row, end to end."""
+        """Return each row's embedding: every encoder's output for every column, end to end.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+
+        Returns:
+            A float32 array of (rows, width).
+
+        Example:
+            embeddings = backbone.embed(polars.read_parquet("new.parquet"))
+        """
         return in_batches(self.encoders, self.vocabulary.encode_frame(frame))
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Do nothing: a backbone is fitted already."""
         return self
 
     def transform(self, X: Any) -> np.ndarray:
+        """Return `embed(X)`."""
         return self.embed(X)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -73,7 +99,7 @@ class Backbone(TransformerMixin, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """The weights are shared: nothing changes them."""
-        clone = copy.copy(self)
+        clone = replace(self)
         clone.__dict__.update({k: dict(v) for k, v in vars(self).items() if isinstance(v, dict)})
         return clone
 
@@ -88,25 +114,57 @@ class Backbone(TransformerMixin, BaseEstimator):
         return type(self)(self.vocabulary, encoders, self.recipe, source="untrained")
 
     def save(self, folder: str | Path) -> None:
-        manifest = describe_encoders(self.encoders) | {
+        """Write a folder that `load_backbone` and the commands open.
+
+        Args:
+            folder: A local path. It is created if need be.
+
+        Example:
+            backbone.save("my-backbone")
+        """
+        self._to_bundle().write(Path(folder))
+
+    @classmethod
+    def load(cls, folder: str | Path, source: str | None = None) -> Self:
+        source = source or str(folder)
+        return replace(
+            cls._from_bundle(Bundle.read(Path(folder), "backbone", source)), source=source
+        )
+
+    def _to_bundle(self) -> Bundle:
+        manifest = formats.stamp("backbone") | describe_encoders(self.encoders)
+        manifest |= {
             "recipe": self.recipe,
             "lineage": self.lineage,
             "pretraining": self.pretraining,
         }
         heads = {_OBJECTIVES + name: value for name, value in self.objectives.items()}
-        weights = self.encoders.state_dict() | heads
-        bundle.write(Path(folder), "backbone", manifest, self.vocabulary, weights)
+        return Bundle(manifest, self.vocabulary, self.encoders.state_dict() | heads)
 
     @classmethod
-    def load(cls, folder: str | Path, source: str | None = None) -> Self:
-        source = source or str(folder)
-        manifest, vocabulary, weights = bundle.read(Path(folder), "backbone", source)
-        encoders = build_encoders(manifest, vocabulary)
+    def _from_bundle(cls, bundle: Bundle) -> Self:
+        manifest, weights = bundle.manifest, dict(bundle.weights)
+        encoders = build_encoders(manifest, bundle.vocabulary)
         names = [name for name in weights if name.startswith(_OBJECTIVES)]
         heads = {name.removeprefix(_OBJECTIVES): weights.pop(name) for name in names}
         encoders.load_state_dict(weights)
-        recipe, lineage, record = (manifest[key] for key in ("recipe", "lineage", "pretraining"))
-        return cls(vocabulary, encoders, recipe, lineage, source, record, heads)
+        return cls(
+            bundle.vocabulary,
+            encoders,
+            manifest["recipe"],
+            manifest["lineage"],
+            pretraining=manifest["pretraining"],
+            objectives=heads,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {each.name for each in fields(self)} - {"source"}
+        others = {name: value for name, value in vars(self).items() if name not in stored}
+        return others | pickles.state_of(self._to_bundle())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        loaded = self._from_bundle(pickles.pop_bundle(state, "backbone"))
+        self.__dict__.update(vars(loaded) | state)
 
 
 def describe_encoders(encoders: Encoders) -> dict[str, Any]:
@@ -114,5 +172,5 @@ def describe_encoders(encoders: Encoders) -> dict[str, Any]:
 
 
 def build_encoders(manifest: dict[str, Any], vocabulary: Vocabulary, seed: int = 0) -> Encoders:
-    settings = ModelSettings(**manifest["model"])
-    return Encoders(vocabulary.id_counts(), settings, manifest["encoders"], seed)
+    settings = ModelSettings.from_stored(manifest["model"])
+    return Encoders(vocabulary.specs(settings), settings, manifest["encoders"], seed)

@@ -8,14 +8,15 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tabtransformer import storage
 from tabtransformer.errors import UserError, listing
 from tabtransformer.scoring import output
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
-from tabtransformer.table.likeness import Unseen
-from tabtransformer.table.reading import read_piece
+from tabtransformer.storage import fs
+from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.schema import Column, Piece, Table
+from tabtransformer.table.values import ValueType
+from tabtransformer.table.vocabulary.drift import Unseen
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 
@@ -24,9 +25,9 @@ Scored = tuple[pa.Table, Unseen]
 
 def _common_type(name: str, column: Column) -> pa.DataType:
     """Return the type that holds a column of every shard: the widest, or else text."""
-    if "nested or binary" in column.kinds and len(column.types) > 1:
+    if ValueType.NESTED in column.value_types and len(column.arrow_types) > 1:
         raise UserError(f"The column {name!r} has several types, so it cannot be kept.")
-    types = {t.value_type if pa.types.is_dictionary(t) else t for t in column.types}
+    types = {t.value_type if pa.types.is_dictionary(t) else t for t in column.arrow_types}
     with suppress(pa.ArrowException):
         schemas = [pa.schema([(name, each)]) for each in sorted(types, key=str)]
         widest = pa.unify_schemas(schemas, promote_options="permissive")[0].type
@@ -50,7 +51,7 @@ class Scoring:
         output.check_name(uri)
         names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
         kept = pa.schema((name, _common_type(name, table.columns[name])) for name in names)
-        nested = [name for name in names if "nested or binary" in table.columns[name].kinds]
+        nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
         if nested and uri.lower().endswith((".csv", ".tsv")):
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
         scores = scorer.output_table(np.zeros((0, len(scorer.vocabulary.names)), np.int32)).schema
@@ -99,5 +100,5 @@ def _converted(values: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def refuse_overwriting(inputs: Iterable[str], uri: str) -> None:
-    if storage.identity(uri) in set(map(storage.identity, inputs)):
+    if fs.identity(uri) in set(map(fs.identity, inputs)):
         raise UserError(f"{uri} is also an input, and would be lost. Name another output.")

@@ -1,33 +1,59 @@
-"""The folder that stores a backbone or a model: manifest, vocabulary and weights."""
+"""The stored form of a backbone or a model: manifest, vocabulary and weights."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
 
-from tabtransformer import formats, storage
 from tabtransformer.errors import UserError
+from tabtransformer.storage import formats, fs
 from tabtransformer.table.vocabulary import Vocabulary
 
 MANIFEST, VOCABULARY, WEIGHTS = "manifest.json", "vocabulary.json", "weights.safetensors"
 NAME = "bundle"  # an MLflow model folder keeps it as data/bundle
 
 
-def write(
-    folder: Path,
-    kind: formats.Format,
-    manifest: dict[str, Any],
-    vocabulary: Vocabulary,
-    weights: dict[str, Tensor],
-) -> None:
-    """Write the manifest last: a folder without one is no bundle."""
-    storage.write(str(folder / VOCABULARY), vocabulary.to_json().encode())
-    storage.write(str(folder / WEIGHTS), safetensors.torch.save(weights))
-    text = json.dumps(formats.stamp(kind) | manifest, indent=2, ensure_ascii=False)
-    storage.write(str(folder / MANIFEST), text.encode())
+@dataclass(frozen=True)
+class Bundle:
+    manifest: dict[str, Any]  # it starts with the format's stamp
+    vocabulary: Vocabulary
+    weights: dict[str, Tensor]
+
+    def to_files(self) -> dict[str, bytes]:
+        """The manifest comes last: a folder without one is no bundle."""
+        return {
+            VOCABULARY: self.vocabulary.to_json().encode(),
+            WEIGHTS: safetensors.torch.save(self.weights),
+            MANIFEST: json.dumps(self.manifest, indent=2, ensure_ascii=False).encode(),
+        }
+
+    @classmethod
+    def from_files(cls, read: Callable[[str], bytes], kind: formats.Format, source: str) -> Self:
+        """`read` gives a file's content by its name."""
+        manifest = formats.parse(read(MANIFEST), kind, source)
+        try:
+            vocabulary = Vocabulary.from_json(read(VOCABULARY), source)
+            weights = safetensors.torch.load(read(WEIGHTS))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{source} is damaged ({error}). Pull it again.") from error
+        return cls(manifest, vocabulary, weights)
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.to_files().items():
+            fs.write(str(folder / name), content)
+
+    @classmethod
+    def read(cls, folder: Path, kind: formats.Format, source: str) -> Self:
+        """Read a bundle, or the bundle inside an MLflow model folder."""
+        folder = _own_folder(folder)
+        if not (folder / MANIFEST).is_file():
+            raise UserError(f"{source} holds no tabtransformer {kind}: it has no {MANIFEST}.")
+        return cls.from_files(lambda name: (folder / name).read_bytes(), kind, source)
 
 
 def _own_folder(folder: Path) -> Path:
@@ -40,19 +66,3 @@ def is_backbone(folder: Path) -> bool:
             json.loads((_own_folder(folder) / MANIFEST).read_bytes())["format"] == "backbone"
         )
     return False
-
-
-def read(
-    folder: Path, kind: formats.Format, source: str
-) -> tuple[dict[str, Any], Vocabulary, dict[str, Tensor]]:
-    """Read a bundle, or the bundle inside an MLflow model folder."""
-    folder = _own_folder(folder)
-    if not (folder / MANIFEST).is_file():
-        raise UserError(f"{source} holds no tabtransformer {kind}: it has no {MANIFEST}.")
-    manifest = formats.parse((folder / MANIFEST).read_bytes(), kind, source)
-    try:
-        vocabulary = Vocabulary.from_json((folder / VOCABULARY).read_bytes(), source)
-        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"{source} is damaged ({error}). Pull it again.") from error
-    return manifest, vocabulary, weights

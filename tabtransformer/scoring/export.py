@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tabtransformer import formats, storage
 from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.storage import formats, fs
 from tabtransformer.table.limits import LONGEST_CATEGORY
-from tabtransformer.table.vocabulary import Categorical, Feature, Vocabulary, column_of
+from tabtransformer.table.vocabulary import Vocabulary
 
 GRAPH, ENCODING, SCRIPT = "model.onnx", "encoding.json", "score.py"
 OPSET = 18
@@ -51,22 +51,13 @@ class _WithLink(nn.Module):
         return self.link.mean + self.link.spread * outputs[:, 0].double()
 
 
-def _table(feature: Feature) -> dict[str, Any]:
-    entry: dict[str, Any] = {"column": column_of(feature)}
-    if isinstance(feature, Categorical):
-        return entry | {"ids": {text: i for text, i in feature.ids.items() if text is not None}}
-    if feature.calendar:
-        entry["part"] = feature.calendar[1]
-    return entry | {"cuts": feature.cuts if feature.counts else None}
-
-
 def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
     return formats.stamp("encoding") | {
         "missing": MISSING,
         "unseen": UNSEEN,
         "first_level": FIRST_VALUE,
         "longest_category": LONGEST_CATEGORY,
-        "features": list(map(_table, vocabulary.features)),
+        "features": [feature.exported() for feature in vocabulary.features],
     }
 
 
@@ -81,7 +72,7 @@ def export(scorer: Backbone | Model, directory: str) -> None:
         output = "probabilities" if target.classes else "prediction"
         encoding |= {"label": target.name, "classes": target.classes, "positive": target.positive}
     encoding |= {"output": output, "lineage": scorer.lineage}
-    with storage.new_folder(directory) as folder:
+    with fs.new_folder(directory) as folder:
         _write_graph(network.eval(), len(features), output, folder / GRAPH)
         (folder / ENCODING).write_text(json.dumps(encoding, ensure_ascii=False), encoding="utf-8")
         shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)

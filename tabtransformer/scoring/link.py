@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tabtransformer.model.inference import in_batches
-from tabtransformer.training.supervised import Examples
+from tabtransformer.training.examples import Examples
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Link:
         return self.classes or 1
 
     def standardise(self, examples: Examples) -> Examples:
-        return examples if self.classes else (examples[0], (examples[1] - self.mean) / self.spread)
+        if self.classes:
+            return examples
+        return Examples(examples.ids, (examples.labels - self.mean) / self.spread)
 
     def predict(self, network: nn.Module, ids: np.ndarray) -> np.ndarray:
         """Return (rows, classes) probabilities, or (rows,) values."""

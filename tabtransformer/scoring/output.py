@@ -7,10 +7,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tabtransformer import storage
 from tabtransformer.errors import UserError
-from tabtransformer.table.dialect import Dialect
-from tabtransformer.table.files import NOTE_SUFFIXES, WORKBOOK_SUFFIXES
+from tabtransformer.storage import fs
+from tabtransformer.table.files.listing import NOTE_SUFFIXES
+from tabtransformer.table.readers import WORKBOOK_SUFFIXES
+from tabtransformer.table.readers.csv.dialect import Dialect
 
 _FORMULA = r"^(\s*[=+@\-＝＋＠－]|[\t\r])"  # noqa: RUF001  # spreadsheets take the wide signs too
 _NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
@@ -47,7 +48,7 @@ def _flat(table: pa.Table) -> tuple[list[str], list[pl.Series]]:
 @contextmanager
 def writing(uri: str, schema: pa.Schema, dialect: Dialect) -> Iterator[Callable[[pa.Table], None]]:
     """Text is UTF-8, with the separator and the decimal mark that the input was read with."""
-    with storage.writing(uri) as file:
+    with fs.writing(uri) as file:
         if not uri.lower().endswith((".csv", ".tsv")):
             with pq.ParquetWriter(file, schema) as writer:
                 yield writer.write_table

@@ -1,1 +1,1 @@
-"""The stages of a pipeline: vocabulary, pretraining and fine-tuning."""
+"""The stages of a pipeline, a folder each. What a stage does on Ray is in its `on_ray`."""

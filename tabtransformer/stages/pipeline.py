@@ -5,24 +5,26 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from tabtransformer import locking
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.config import Budget, Compute, Pipeline
+from tabtransformer.config.schema import Compute, Pipeline
+from tabtransformer.config.sources import scan_source
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.evaluation.methods import check_methods
+from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.model.encoder import token_positions
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.sources import scan_source
-from tabtransformer.stages.compare import Result
-from tabtransformer.stages.continuing import open_parent
-from tabtransformer.stages.finetune import BudgetModel, Finetuning
-from tabtransformer.stages.pretrain import Pretraining
-from tabtransformer.stages.promotion import judge
-from tabtransformer.stages.report import PAGE, write_report
-from tabtransformer.stages.vocabulary import VocabularyStage, show_as_current
+from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
+from tabtransformer.stages.finetune.job import FinetuneJob, read_labels
+from tabtransformer.stages.finetune.stage import registered_models
+from tabtransformer.stages.pretrain.stage import Pretraining
+from tabtransformer.stages.pretrain.warm_start import open_parent
+from tabtransformer.stages.report.result_files import PAGE
+from tabtransformer.stages.report.stage import write_report
+from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current
+from tabtransformer.storage import locking
+from tabtransformer.table.columns.categorical import Categorical
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 class Outcome:
     store: Store
     backbone: str
-    results: list[Result] = field(default_factory=list)
+    results: list[BudgetResult] = field(default_factory=list)
     report: str | None = None
 
 
@@ -41,7 +43,7 @@ def vocab(pipeline: Pipeline) -> Vocabulary:
     stage = _vocabulary_stage(pipeline)
     experiment = Experiment.of(pipeline)
     # Counting needs none of the workers' resources.
-    with locking.turn(pipeline.lock("pretrain")), RaySession(pipeline.workdir, Compute()) as ray:
+    with locking.hold(pipeline.lock("pretrain")), RaySession(pipeline.workdir, Compute()) as ray:
         vocabulary = stage.build(ray)
         stage.record(vocabulary, experiment)
     return vocabulary
@@ -53,12 +55,12 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
     table, stage, parent = _open_shards(pipeline, labels)
     with ExitStack() as held:
         ray = held.enter_context(RaySession(pipeline.workdir, pipeline.compute))
-        ray.demand()
+        ray.resources()
         try:
             experiment()
         except OutageError as error:
             log.warning("%s\nTraining goes on. Registering its result will need MLflow.", error)
-        turn = held.enter_context(locking.turn(pipeline.lock("pretrain")))
+        lock = held.enter_context(locking.hold(pipeline.lock("pretrain")))
         if stage:
             vocabulary = stage.build(ray)
         elif parent:
@@ -82,7 +84,7 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
         pretraining.train(ray, experiment)
         try:
             return already_done() or Outcome(
-                experiment().store, pretraining.register(experiment(), turn).uri
+                experiment().store, pretraining.register(experiment(), lock).uri
             )
         except OutageError as error:
             raise OutageError(
@@ -96,12 +98,14 @@ def finetune(pipeline: Pipeline) -> Outcome:
 
 
 def report(pipeline: Pipeline) -> Outcome:
-    return _report(_open_finetuning(pipeline))
+    job = _open_finetuning(pipeline)
+    found = (BudgetPlan(job, budget).find() for budget in pipeline.finetune.budgets)
+    return _report(job, [model for model in found if model])
 
 
 def run(pipeline: Pipeline) -> Outcome:
     labels = _labels_of_a_run(pipeline)
-    return _finetune(Finetuning.open(pipeline, labels, pretrain(pipeline, labels).backbone))
+    return _finetune(FinetuneJob.open(pipeline, labels, pretrain(pipeline, labels).backbone))
 
 
 def check(pipeline: Pipeline, stage: str) -> None:
@@ -135,9 +139,9 @@ def _open_shards(
     return table, stage, None
 
 
-def _open_finetuning(pipeline: Pipeline) -> Finetuning:
+def _open_finetuning(pipeline: Pipeline) -> FinetuneJob:
     labels = read_labels(pipeline, pipeline.finetune.budgets)
-    return Finetuning.open(pipeline, labels, pipeline.backbone_uri)
+    return FinetuneJob.open(pipeline, labels, pipeline.backbone_uri)
 
 
 def _labels_of_a_run(pipeline: Pipeline) -> Labels:
@@ -150,27 +154,14 @@ def _labels_of_a_run(pipeline: Pipeline) -> Labels:
     return labels
 
 
-def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
-    labels = Labels.read(pipeline, budgets)
-    check_methods(pipeline.report.baselines, labels.target.task, bool(pipeline.data.unlabeled))
-    return labels
-
-
-def _finetune(job: Finetuning) -> Outcome:
+def _finetune(job: FinetuneJob) -> Outcome:
     """Register every model before any comparison, so that a failure there loses none."""
-    budgets = job.pipeline.finetune.budgets
-    with ExitStack() as held:
-        turns = {  # in one order, so that two runs never wait for each other
-            budget: held.enter_context(locking.turn(job.pipeline.lock(f"finetune-{budget}")))
-            for budget in sorted(budgets, key=str)
-        }
-        for budget in budgets:
-            judge(job, BudgetModel(job, budget).register(turns[budget]))
-        return _report(job)
+    with registered_models(job) as models:
+        return _report(job, models)
 
 
-def _report(job: Finetuning) -> Outcome:
-    results, page = write_report(job), job.pipeline.path(PAGE)
+def _report(job: FinetuneJob, models: list[BudgetModel]) -> Outcome:
+    results, page = write_report(job, models), job.pipeline.path(PAGE)
     return Outcome(job.experiment.store, job.methods.backbone.source, results, page)
 
 
@@ -180,5 +171,6 @@ def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels |
     for part in labels.tables if labels else ():
         if not part.table.columns.keys() >= set(builder.columns):
             part.table.require(builder.preview(table).columns, "a feature, unless in data.ignore")
-    if not pipeline.model.numeric_tokens and "categories" not in builder.plan.values():
-        token_positions(builder.preview(table).id_counts(), pipeline.model)  # or refuses
+    has_categories = any(each.feature is Categorical for each in builder.counters.values())
+    if not pipeline.model.numeric_tokens and not has_categories:
+        token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.table.names import lacking
-from tabtransformer.table.reading import as_series
-from tabtransformer.table.schema import Column, Table, kind_of
+from tabtransformer.table.schema import Column, Table
+from tabtransformer.table.values import as_series, value_type_of
 
 
 def keys_of(frame: Any) -> list[Any] | None:
@@ -43,6 +43,8 @@ def frame_columns(
 
 def schema_of(columns: Mapping[str, pl.Series], source: str) -> Table:
     """Describe columns in memory as `scan` does shards."""
-    kinds = {name: kind_of(columns[name].clear().to_arrow().type) for name in sorted(columns)}
-    described = {name: Column({kind: source} if kind else {}, 1) for name, kind in kinds.items()}
+    described = {}
+    for name in sorted(columns):
+        held = value_type_of(columns[name].clear().to_arrow().type)
+        described[name] = Column({held: source} if held else {}, shard_count=1)
     return Table(source, [], [], described, rows=max(map(len, columns.values()), default=0))

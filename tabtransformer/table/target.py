@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.errors import UserError, listing
-from tabtransformer.table.reading import as_series
-from tabtransformer.table.values import as_numbers, as_text
+from tabtransformer.table.values import as_numbers, as_series, as_text
 
 MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity

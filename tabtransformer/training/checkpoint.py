@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tabtransformer import formats
+from tabtransformer.storage import formats
 from tabtransformer.training.learner import Learner
 
 _HEADER = "header"  # JSON, as a tensor of bytes
@@ -45,10 +45,10 @@ class Checkpoint:
     @classmethod
     def of(cls, learner: Learner, inputs: str, history: History) -> Self:
         tensors = {f"model/{name}": value for name, value in learner.model.state_dict().items()}
-        if state := learner.optimizer.state[learner.weights.flat]:
+        if state := learner.optimizer.state[learner.parameters.flat]:
             tensors["optimizer/step"] = state["step"]
             for moment in _MOMENTS:
-                parts = learner.weights.split(state[moment])
+                parts = learner.parameters.split(state[moment])
                 tensors |= {f"optimizer/{moment}/{name}": value for name, value in parts.items()}
         copies = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
         return cls(inputs, learner.steps_done, history, learner.scaler.state_dict(), copies)
@@ -64,7 +64,7 @@ class Checkpoint:
     def restore(self, learner: Learner) -> None:
         """Put a learner in this state. Its device, precision and number of peers may differ."""
         learner.model.load_state_dict(self.under("model/"))
-        state = {key: learner.weights.join(self.under(f"optimizer/{key}/")) for key in _MOMENTS}
+        state = {key: learner.parameters.join(self.under(f"optimizer/{key}/")) for key in _MOMENTS}
         state["step"] = self.tensors["optimizer/step"].clone()
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": {0: state}})
         if self.scaler:

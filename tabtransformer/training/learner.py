@@ -11,9 +11,9 @@ from tabtransformer.model.encoder import Attention, Encoders
 from tabtransformer.model.noise import Noise, Share
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
-from tabtransformer.training import group
-from tabtransformer.training.gradients import Weights
-from tabtransformer.training.graph import CudaGraph
+from tabtransformer.training import distributed
+from tabtransformer.training.cuda_graph import CudaGraph
+from tabtransformer.training.flat_parameters import FlatParameters
 from tabtransformer.training.precision import dtype_for
 
 WARM_UP_SHARE = 0.1
@@ -61,16 +61,18 @@ class Learner:
         self.device = device
         self.options = options
         self.dtype = dtype_for(device, precision, model.encoders.settings)
-        self.share = group.share_of(settings.batch_size, group.rank(), group.size())
+        self.share = distributed.share_of(
+            settings.batch_size, distributed.rank(), distributed.size()
+        )
         on_cpu = device.type == "cpu"
         self.parts = micro_batches(self.share, model.encoders) if on_cpu else [self.share]
         for module in model.modules():
             if isinstance(module, Attention):
                 module.fused = "fused_attention" in options
-        self.weights = Weights(model)
+        self.parameters = FlatParameters(model)
         # The fused optimiser also takes the scaler's overflow flag without a read by the host.
         self.optimizer = torch.optim.AdamW(
-            [self.weights.flat], weight_decay=settings.weight_decay, fused=True
+            [self.parameters.flat], weight_decay=settings.weight_decay, fused=True
         )
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.steps_done = 0
@@ -90,7 +92,7 @@ class Learner:
 
         def of(part: Share) -> tuple[Tensor, Tensor]:
             losses = self._losses(ids[part.start - first : part.stop - first], part, noise)
-            return losses.detach(), self.weights.gradient(self.scaler.scale(losses.sum()))
+            return losses.detach(), self.parameters.gradient(self.scaler.scale(losses.sum()))
 
         losses, gradient = of(self.parts[0])
         for more_losses, more_gradient in map(of, self.parts[1:]):
@@ -102,10 +104,10 @@ class Learner:
 
         Losses are already divided by the global number of targets, so gradients are summed.
         """
-        weights, noise = self.weights, Noise(self.seed, self.steps_done)
-        if "overlap" in self.options and group.exists():
+        parameters, noise = self.parameters, Noise(self.seed, self.steps_done)
+        if "overlap" in self.options and distributed.exists():
             losses = self._losses(ids, self.share, noise)
-            weights.flat.grad = weights.overlapped_total(self.scaler.scale(losses.sum()))
+            parameters.flat.grad = parameters.overlapped_total(self.scaler.scale(losses.sum()))
             return losses.detach()
         if "cuda_graphs" in self.options:
             keys = noise.all_keys().pin_memory().to(self.device, non_blocking=True)
@@ -113,7 +115,7 @@ class Learner:
             losses, gradient = (each.clone() for each in self._graph(ids, keys))
         else:
             losses, gradient = self.own_gradient(ids)
-        weights.flat.grad = group.total(gradient)
+        parameters.flat.grad = distributed.total(gradient)
         return losses
 
     def step(self, ids: Tensor) -> Tensor:
@@ -131,8 +133,8 @@ class Learner:
         self.model.eval()
         losses = torch.zeros(len(self.settings.objectives), device=self.device)
         for index, batch in enumerate(ids.split(HELD_OUT_BATCH_ROWS)):
-            if index % group.size() == group.rank():
+            if index % distributed.size() == distributed.rank():
                 whole, noise = Share(0, len(batch), len(batch)), Noise(self.seed, -1 - index)
                 losses += self._losses(batch, whole, noise, guess) * len(batch) / len(ids)
         self.model.train()
-        return group.total(losses).tolist()
+        return distributed.total(losses).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tabtransformer.errors import NonFiniteLossError
-from tabtransformer.training import group
+from tabtransformer.training import distributed
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.prefetch import prefetch
 
@@ -17,7 +17,7 @@ Metrics = dict[str, float]
 SECONDS_BETWEEN_VOTES = 0.5
 
 
-class _Vote:
+class _StopVote:
     """Whether any worker wants to stop. All hold it after the same steps, twice a second or so."""
 
     def __init__(self, learner: Learner, wants_to_stop: Callable[[], bool]) -> None:
@@ -28,8 +28,8 @@ class _Vote:
         if self.learner.steps_done < self.last + self.steps_apart:
             return False
         own = [float(self.wants_to_stop()), time.perf_counter() - self.last_time]
-        votes, seconds = group.total(torch.tensor(own, device=self.learner.device)).tolist()
-        fitting = self.steps_apart * SECONDS_BETWEEN_VOTES * group.size() / seconds
+        votes, seconds = distributed.total(torch.tensor(own, device=self.learner.device)).tolist()
+        fitting = self.steps_apart * SECONDS_BETWEEN_VOTES * distributed.size() / seconds
         self.steps_apart = max(1, min(int(fitting), 2 * self.steps_apart))
         self.last, self.last_time = self.learner.steps_done, time.perf_counter()
         return bool(votes)
@@ -54,7 +54,7 @@ def pretrain(
     by_frequency = learner.evaluate(held_out_ids, guess=True)
     losses = torch.zeros(len(settings.objectives), device=learner.device)
     steps, waited, began = 0, 0.0, time.perf_counter()
-    vote, ending = _Vote(learner, wants_to_stop), learner.steps_done >= settings.steps
+    vote, ending = _StopVote(learner, wants_to_stop), learner.steps_done >= settings.steps
 
     while not ending:
         asked = time.perf_counter()
@@ -72,10 +72,12 @@ def pretrain(
 
         # Only here and in a vote does the host read from the device. All workers see the same
         # sums, so they stop together.
-        *train, all_waited = group.total(torch.cat([losses, losses.new_tensor([waited])])).tolist()
+        *train, all_waited = distributed.total(
+            torch.cat([losses, losses.new_tensor([waited])])
+        ).tolist()
         seconds = time.perf_counter() - began
         held = learner.evaluate(held_out_ids)
-        if not (all(map(math.isfinite, train + held)) and learner.weights.flat.isfinite().all()):
+        if not (all(map(math.isfinite, train + held)) and learner.parameters.flat.isfinite().all()):
             raise NonFiniteLossError(
                 f"The loss stopped being finite between steps {done - steps + 1} and {done}, so "
                 "nothing was registered. Lower pretrain.learning_rate "
@@ -83,7 +85,7 @@ def pretrain(
             )
         metrics = {
             "rows_per_second": steps * settings.batch_size / seconds,
-            "data_wait_share": all_waited / group.size() / seconds,
+            "data_wait_share": all_waited / distributed.size() / seconds,
             "learning_rate": learner.optimizer.param_groups[0]["lr"],
         }
         for index, name in enumerate(settings.objectives):

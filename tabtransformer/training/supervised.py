@@ -4,22 +4,15 @@ import copy
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tabtransformer.errors import NonFiniteLossError
 from tabtransformer.model.inference import in_batches
 from tabtransformer.settings import HeadSettings
+from tabtransformer.training.examples import Examples
 
 BATCH_ROWS = 128
-
-# (rows, columns) ids, and (rows,) labels: class numbers as integers, or values as floats.
-Examples = tuple[np.ndarray, np.ndarray]
-
-
-def take(examples: Examples, rows: np.ndarray | slice) -> Examples:
-    return examples[0][rows], examples[1][rows]
 
 
 def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -65,8 +58,8 @@ def train_network(
                 _loss(network(ids[rows]), labels[rows]) + (penalty(epoch) if penalty else 0)
             ).backward()
             optimizer.step()
-        outputs = torch.from_numpy(in_batches(network.eval(), validation[0]))
-        loss = _loss(outputs, torch.tensor(validation[1])).item()
+        outputs = torch.from_numpy(in_batches(network.eval(), validation.ids))
+        loss = _loss(outputs, torch.tensor(validation.labels)).item()
         if not math.isfinite(loss):
             raise NonFiniteLossError(
                 f"The fine-tuning loss stopped being finite in epoch {epoch + 1}. "

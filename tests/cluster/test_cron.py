@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from tabtransformer.cluster.cron import checked
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline_file import load_pipeline
 from tests.support import ROOT
 
 HEAD = "http://head:8265"

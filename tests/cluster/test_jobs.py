@@ -21,11 +21,21 @@ def test_other_addresses_are_refused(address):
 
 
 def test_a_log_read_at_any_moment_only_grows(capsys):
-    print("one\n\nError: first\ntwo\nError: why\nand how", joblog.RESULTS, "table", sep="\n")
-    joblog.print_answer({"a": "x\ny"})
+    print("one\n\nError: a user's text\nResults:")
+    joblog.start_results()
+    print("table")
+    joblog.print_answer('{"a": "x\ny"}')
+    with pytest.raises(UserError), joblog.recording_errors():
+        raise UserError("why\nand how")
     text = capsys.readouterr().out
     whole = joblog.JobLog.parse(text)
-    assert (whole.error, whole.results, whole.answer) == ("why\nand how", ["table"], {"a": "x\ny"})
+    assert whole.progress == ["one", "", "Error: a user's text", "Results:"]
+    assert (whole.error, whole.results, whole.answer) == (
+        "why\nand how",
+        ["table"],
+        '{"a": "x\ny"}',
+    )
+    assert joblog.JobLog.parse("Error: a user's text\n").error is None
     for end in range(len(text)):
         so_far = joblog.JobLog.parse(text[:end]).progress
         assert so_far == whole.progress[: len(so_far)]

@@ -3,16 +3,16 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.cluster.resources import Demand
+from tabtransformer.cluster.resources import WorkerResources
 
 NODE = st.fixed_dictionaries({"CPU": st.integers(0, 5), "GPU": st.integers(0, 2)})
 
 
-def reading_nodes(demand, nodes):
+def reading_nodes(resources, nodes):
     """Try every placement of the workers and of the CPU that reads."""
     found = set()
-    for places in product(nodes, repeat=len(demand.bundles)):
-        placed = list(zip(places, demand.bundles, strict=True))
+    for places in product(nodes, repeat=len(resources.bundles)):
+        placed = list(zip(places, resources.bundles, strict=True))
         if all(
             sum(bundle.get(key, 0) for place, bundle in placed if place == name) <= has
             for name, node in nodes.items()
@@ -23,7 +23,7 @@ def reading_nodes(demand, nodes):
 
 
 @given(st.dictionaries(st.sampled_from("abc"), NODE), st.integers(1, 3), st.integers(1, 3))
-def test_a_demand_is_granted_exactly_when_some_placement_fits(nodes, workers, cpus):
+def test_a_request_is_granted_exactly_when_some_placement_fits(nodes, workers, cpus):
     for gpu in (False, True):
-        demand = Demand(workers, cpus, gpu)
-        assert demand.reading_node(nodes) in (reading_nodes(demand, nodes) or {None})
+        resources = WorkerResources(workers, cpus, gpu)
+        assert resources.reading_node(nodes) in (reading_nodes(resources, nodes) or {None})

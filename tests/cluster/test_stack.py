@@ -12,10 +12,11 @@ from benchmarks.faults import injections
 from benchmarks.faults.runs import Run
 from infra.stack import BUCKET
 from infra.stack.processes import is_alive
-from tabtransformer import load_backbone, storage
+from tabtransformer import load_backbone
 from tabtransformer.cluster.jobs import Jobs
-from tabtransformer.pipeline_file import load_pipeline
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
+from tabtransformer.storage import fs
 from tests import support
 
 PIPELINE = f"""
@@ -48,7 +49,7 @@ def project(stack, tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     support.write_project(folder).write_text(PIPELINE)
     for path in folder.rglob("*.parquet"):
-        storage.write(f"s3://{BUCKET}/{path.relative_to(folder)}", path.read_bytes())
+        fs.write(f"s3://{BUCKET}/{path.relative_to(folder)}", path.read_bytes())
     return folder / "pipeline.yaml"
 
 
@@ -76,8 +77,8 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
         model = f"models:/churn-{budget}/1"
         assert re.search(rf"{budget} +done +{model} +AUC 0\.\d+ +{model} +churn-finetune", output)
     assert "Budget 401: The budget 401 is above the 400 labels" in output
-    assert storage.exists(re.search("Report: (.*)", output)[1])
-    results = json.loads(storage.read(f"s3://{BUCKET}/runs/churn/results.json"))
+    assert fs.exists(re.search("Report: (.*)", output)[1])
+    results = json.loads(fs.read(f"s3://{BUCKET}/runs/churn/results.json"))
     assert [result["labels"] for result in results["budgets"]] == [50, 100]
 
     jobs = Jobs(stack.url("jobs"))
@@ -93,22 +94,22 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     auc = roc_auc_score(test_rows["churned"], pl.read_parquet(scores)["probability"])
     assert auc == pytest.approx(results["budgets"][1]["own_scores"]["pretrained"]["auc"], abs=1e-3)
     assert auc > 0.85
-    storage.write(rows := f"s3://{BUCKET}/new/rows.csv", test_rows.write_csv().encode())
+    fs.write(rows := f"s3://{BUCKET}/new/rows.csv", test_rows.write_csv().encode())
     status, output, errors = ask("predict", pulled, rows, result := f"s3://{BUCKET}/new/out.csv")
     assert (status, output) == (0, f"Wrote 600 rows to {result}\n"), errors
-    assert_frame_equal(pl.read_csv(storage.read(result)), pl.read_parquet(scores), abs_tol=1e-5)
-    assert storage.names_in(f"s3://{BUCKET}/new") == ["out.csv", "rows.csv"]
+    assert_frame_equal(pl.read_csv(fs.read(result)), pl.read_parquet(scores), abs_tol=1e-5)
+    assert fs.names_in(f"s3://{BUCKET}/new") == ["out.csv", "rows.csv"]
     assert re.search(r"churn-100/1 +100 +AUC 0\.\d+ +champion", cli("models", "churn")[1])
 
     client = Store(stack.url("mlflow")).client
     runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
     seen = [*map(repr, before), *(jobs.log(job.submission_id) for job in before), *map(repr, runs)]
     logs = f"s3://{BUCKET}/runs/churn/logs"
-    seen += [storage.read(f"{logs}/{name}") for name in storage.names_in(logs) if ".log" in name]
+    seen += [fs.read(f"{logs}/{name}") for name in fs.names_in(logs) if ".log" in name]
     assert "Connected to Ray cluster" in str(seen)
     for name in ("RAY_AUTH_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         assert stack.environment[name] not in str(seen)
-    assert storage.names_in(f"s3://{BUCKET}/mlflow")
+    assert fs.names_in(f"s3://{BUCKET}/mlflow")
 
 
 def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_stop_and_an_outage(

@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.config import Baseline
+from tabtransformer.config.schema import Baseline
 from tabtransformer.evaluation.methods import NEED_CLASSES, Methods
 from tabtransformer.evaluation.metrics import score
-from tabtransformer.evaluation.trials import Trials, draw
+from tabtransformer.evaluation.trials import Trials
+from tabtransformer.finetuning.draws import draw
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
+from tabtransformer.training.examples import Examples
 from tests.support import customers
 
 LABELS = {
@@ -27,7 +29,7 @@ def prepared(backbone, task):
     target = Target.infer(labels, "y")
     ids, labels = backbone.vocabulary.encode_frame(rows), target.encode(labels, "rows")[1]
     methods = Methods(backbone, target, HeadSettings(), 0, unlabeled=ids)
-    return methods, (ids[:150], labels[:150]), (ids[150:], labels[150:])
+    return methods, Examples(ids[:150], labels[:150]), Examples(ids[150:], labels[150:])
 
 
 @pytest.mark.parametrize(
@@ -42,9 +44,9 @@ def prepared(backbone, task):
 def test_every_baseline_learns_every_task(backbone, method, task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     methods, train, test = prepared(backbone, task)
-    scores = score(test[1], methods.fit(method, train)(test[0]))
+    scores = score(test.labels, methods.fit(method, train)(test.ids))
     if task == "regression":
-        assert scores["rmse"] < test[1].std() / 3
+        assert scores["rmse"] < test.labels.std() / 3
     else:
         assert scores["auc"] > 0.88
     assert not list(tmp_path.iterdir())
@@ -53,24 +55,25 @@ def test_every_baseline_learns_every_task(backbone, method, task, tmp_path, monk
 @pytest.mark.parametrize("method", ["entropy_regularisation", "denoising_autoencoder"])
 def test_unlabeled_rows_shape_the_result(backbone, method):
     methods, train, test = prepared(backbone, "binary")
-    fewer = replace(methods, unlabeled=train[0])
-    assert (methods.fit(method, train)(test[0]) != fewer.fit(method, train)(test[0])).any()
+    fewer = replace(methods, unlabeled=train.ids)
+    assert (methods.fit(method, train)(test.ids) != fewer.fit(method, train)(test.ids)).any()
 
 
 def test_trees_take_a_number_that_no_labeled_row_has(backbone):
     methods, train, test = prepared(backbone, "binary")
-    train[0][:, backbone.vocabulary.names.index("tenure")] = 0
-    assert score(test[1], methods.fit("boosted_trees", train)(test[0]))["auc"] > 0.85
+    train.ids[:, backbone.vocabulary.names.index("tenure")] = 0
+    assert score(test.labels, methods.fit("boosted_trees", train)(test.ids))["auc"] > 0.85
 
 
 @given(st.integers(12, 400), st.floats(0, 1), st.booleans(), st.integers(0, 2**32 - 1))
 def test_no_trial_scores_on_its_own_rows_or_exceeds_the_budget(rows, share, regression, seed):
     labels = np.random.RandomState(seed).rand(rows) if regression else np.arange(rows) % 3
-    labeled, count = (np.arange(rows)[:, None], labels), 10 + int(share * (rows - 10))
+    labeled, count = Examples(np.arange(rows)[:, None], labels), 10 + int(share * (rows - 10))
     trials = Trials.plan(labeled, None, count, 3, seed)
-    drawn = set(draw(labeled, count, seed)[0].ravel())
-    for train, test in trials.pairs:
-        assert not set(train[0].ravel()) & set(test[0].ravel())
-        assert len(train[1]) <= count
-    first = [set(part[0].ravel()) for part in trials.pairs[0]]
+    drawn = set(draw(labeled, count, seed).ids.ravel())
+    for trial in trials.each:
+        train, test = trial.train, trial.test
+        assert not set(train.ids.ravel()) & set(test.ids.ravel())
+        assert len(train.labels) <= count
+    first = [set(part.ids.ravel()) for part in (trials.each[0].train, trials.each[0].test)]
     assert drawn == (first[0] | first[1] if trials.cross_validated else first[0])

@@ -1,15 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tabtransformer.evaluation.report.verdict import contest, verdicts
 
 
 def result(labels, metric="auc", **values):
-    return {
-        "labels": labels,
-        "cross_validated": False,
-        "trials": {method: [{metric: v} for v in each] for method, each in values.items()},
-        "scores": {method: {metric: sum(each) / len(each)} for method, each in values.items()},
-    }
+    return SimpleNamespace(  # as much of a BudgetResult as a verdict reads
+        labels=labels,
+        cross_validated=False,
+        trials={method: [{metric: v} for v in each] for method, each in values.items()},
+        scores={method: {metric: sum(each) / len(each)} for method, each in values.items()},
+    )
 
 
 def test_it_names_the_best_baseline_when_one_wins():

@@ -59,7 +59,7 @@ def test_the_papers_head_finds_one_number_among_many_categories():
     categories = {f"c{index}": random.choice(list("abcdef"), 800) for index in range(16)}
     rows = pl.DataFrame(categories | {"x": random.randn(800)})
     vocabulary, label = vocabulary_of(rows), rows["x"].to_numpy() > 0
-    encoders = Encoders(vocabulary.id_counts(), SMALL_PAPER, ["rtd"], seed=0)
+    encoders = Encoders(vocabulary.specs(SMALL_PAPER), SMALL_PAPER, ["rtd"], seed=0)
     fitted = TabTransformerClassifier(Backbone(vocabulary, encoders, "paper"))
     fitted.fit(rows[:50], label[:50], validation=(rows[50:200], label[50:200]))
     assert roc_auc_score(label[200:], fitted.predict_proba(rows[200:])[:, 1]) > 0.85

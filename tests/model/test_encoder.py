@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from tabtransformer.errors import UserError
-from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, IdCounts
-from tabtransformer.model.columns import normal_scores, tokens
+from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.model.embedding import ColumnEmbedding
 from tabtransformer.model.encoder import Encoders, Layer
 from tabtransformer.model.heads import new_head
 from tabtransformer.settings import PAPER, ModelSettings
+from tests.support import categorical_spec, numeric_spec
 
-CATEGORY, NUMBER = IdCounts(False, (0, 0, 5, 5)), IdCounts(True, (3, 0, *[1] * 1000))
+CATEGORY, NUMBER = categorical_spec((0, 0, 5, 5)), numeric_spec((3, 0, *[1] * 1000))
 PAPER_MODEL = ModelSettings(**PAPER["model"])
 
 
@@ -30,8 +30,8 @@ def test_a_layer_computes_what_torchs_own_does(norm):
 
 
 def test_a_number_has_even_bins_and_a_clipped_normal_score():
-    assert set(np.bincount(tokens(NUMBER, 16)[FIRST_VALUE:])[1:]) == {62, 63}
-    scores = normal_scores(NUMBER)
+    assert set(np.bincount(NUMBER.tokens[FIRST_VALUE:])[1:]) == {62, 63}
+    scores = NUMBER.scores
     assert scores[[MISSING, FIRST_VALUE, FIRST_VALUE + 841, -1]] == pytest.approx(
         [0, -2.576, 1.0, 2.576], abs=0.002
     )

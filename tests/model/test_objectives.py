@@ -8,13 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.evaluation.predictability import predictability
-from tabtransformer.ids import MISSING, UNSEEN, IdCounts
+from tabtransformer.ids import MISSING, UNSEEN
 from tabtransformer.model.mlm import MaskedLanguageModelling, choose_masked
 from tabtransformer.model.noise import RANGE, Noise, Share
 from tabtransformer.model.rtd import ReplacedTokenDetection
 from tabtransformer.settings import PAPER, PretrainSettings
-from tabtransformer.training.group import share_of
-from tests.support import SMALL, SMALL_PAPER, id_table, new_learner, train, vocabulary_of
+from tabtransformer.training.distributed import share_of
+from tests.support import (
+    SMALL,
+    SMALL_PAPER,
+    categorical_spec,
+    id_table,
+    new_learner,
+    train,
+    vocabulary_of,
+)
 
 RECIPES = {
     "default": (SMALL, PretrainSettings(steps=250, batch_size=128, corruption_rate=0.3)),
@@ -62,7 +70,7 @@ def test_each_ablation_learns_which_columns_predict_each_other(model, pretrain):
         PretrainSettings(steps=300, corruption_rate=0.3, **pretrain),
     )
     ids = vocabulary.encode_frame(rows)
-    learner = new_learner(vocabulary.id_counts(), settings, replace(SMALL, **model))
+    learner = new_learner(vocabulary.specs(SMALL), settings, replace(SMALL, **model))
     train(learner, ids[1000:])
     for shares in predictability(learner.model, vocabulary, ids[:1000]).values():
         assert abs(shares["b"]) < 0.05
@@ -121,7 +129,7 @@ def test_noise_is_uniform_and_fresh_for_each_step_seed_and_purpose():
     ("replacement", "expected"), [("frequency", [0.06, 0.03]), ("uniform", [0.1, 0.1])]
 )
 def test_replacements_come_from_the_cells_own_column(replacement, expected):
-    columns = [IdCounts(False, (0, 0, 70, 20, 10)), IdCounts(False, (0, 0, 9))]
+    columns = [categorical_spec((0, 0, 70, 20, 10)), categorical_spec((0, 0, 9))]
     ids, share = torch.full((50_000, 2), 2), Share(0, 50_000, 50_000)
     objective = ReplacedTokenDetection(
         columns, 4, PretrainSettings(replacement=replacement, corruption_rate=0.3)
@@ -133,7 +141,7 @@ def test_replacements_come_from_the_cells_own_column(replacement, expected):
 
 
 def test_small_columns_are_not_padded_to_a_large_one():
-    columns = [IdCounts(False, (1,) * size) for size in (5, 9, 10_000, 7)]
+    columns = [categorical_spec((1,) * size) for size in (5, 9, 10_000, 7)]
     groups = MaskedLanguageModelling(columns, SMALL, 0.3).groups
     assert [tuple(group.weight.shape) for group in groups] == [(3, 16, 9), (1, 16, 1024)]
 

@@ -19,9 +19,9 @@ from tabtransformer.model.encoder import Encoders
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import encoding_tables
+from tabtransformer.table.files.reading import read_table
+from tabtransformer.table.files.scan import scan
 from tabtransformer.table.frames import frame_columns
-from tabtransformer.table.reading import read_table
-from tabtransformer.table.schema import scan
 from tabtransformer.table.vocabulary import Vocabulary
 from tests.support import SMALL
 
@@ -60,7 +60,7 @@ def tables(draw):
         columns[name] = pa.array(draw(cells), kind)
     rows = pa.table(columns)
     try:
-        return rows, vocabulary_of(frame_columns(rows[:12], rows.column_names), "rows", [], [])
+        return rows, vocabulary_of(frame_columns(rows[:12], rows.column_names), "rows")
     except UserError as error:
         assume("No column can be a feature" not in str(error))
         raise
@@ -69,9 +69,10 @@ def tables(draw):
 @given(tables())
 def test_the_counts_are_those_of_the_ids_and_every_id_exists(table):
     rows, vocabulary = table
-    for column, counts in zip(vocabulary.encode_frame(rows).T, vocabulary.id_counts(), strict=True):
-        assert 0 <= column.min() <= column.max() < len(counts.counts)
-        assert tuple(np.bincount(column[:12], minlength=len(counts.counts))) == counts.counts
+    for column, feature in zip(vocabulary.encode_frame(rows).T, vocabulary.features, strict=True):
+        counts = feature.id_counts.tolist()
+        assert 0 <= column.min() <= column.max() < len(counts)
+        assert np.bincount(column[:12], minlength=len(counts)).tolist() == counts
 
 
 @given(tables(), st.permutations(range(ROWS)))
@@ -110,7 +111,7 @@ def test_the_stored_vocabulary_and_the_exported_tables_give_the_same_ids(table):
 )
 def test_a_saved_backbone_and_model_load_as_they_were(table, head, labels):
     rows, vocabulary = table
-    encoders = Encoders(vocabulary.id_counts(), SMALL, ["mlm", "rtd"], seed=0)
+    encoders = Encoders(vocabulary.specs(SMALL), SMALL, ["mlm", "rtd"], seed=0)
     backbone = Backbone(vocabulary, encoders, "default")
     estimator = TabTransformerRegressor if len(labels) == 4 else TabTransformerClassifier
     model = estimator(backbone, head=head, max_epochs=2).fit(rows, (labels * ROWS)[:ROWS]).model_

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tabtransformer import TabTransformerClassifier, console
+from tabtransformer import TabTransformerClassifier
+from tabtransformer.process import console
 from tabtransformer.scoring import batch
 from tests.support import customers, write_shards
 

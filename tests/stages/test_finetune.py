@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict
 
 import numpy as np
 import polars as pl
@@ -9,9 +10,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier, load_model
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.draws import draw_order
-from tabtransformer.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tabtransformer.stages.pipeline import finetune
 from tests.support import ROOT, customers, pretrained_backbone, python, register, write_project
@@ -39,7 +40,7 @@ def other(project, outcome, name, *overrides):
 
 def test_each_budget_is_registered_with_its_lineage(project, outcome, backbone, test_rows):
     client = outcome.store.client
-    assert [r["model"] for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
+    assert [r.model for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
     version = client.get_model_version("churn-50", "1")
     lineage = {
         "backbone": "models:/churn-backbone/1",
@@ -58,7 +59,7 @@ def test_each_budget_is_registered_with_its_lineage(project, outcome, backbone, 
     assert run.data.metrics["untrained_auc"] != run.data.metrics["auc"]
     assert run.data.metrics["linear_auc"] > 0.85
     stored = json.loads((project.parent / "runs/churn/results.json").read_text())
-    assert stored["budgets"] == outcome.results
+    assert stored["budgets"] == list(map(asdict, outcome.results))
 
 
 def test_the_estimator_on_the_same_draw_is_the_same_model(outcome, test_rows):
@@ -72,7 +73,7 @@ def test_the_estimator_on_the_same_draw_is_the_same_model(outcome, test_rows):
 def test_only_changed_inputs_are_redone(project, outcome, tmp_path):
     def versions(*overrides):
         results = other(project, outcome, "again", "finetune.budgets=50", *overrides)
-        return results[0]["model"].rpartition("/")[2]
+        return results[0].model.rpartition("/")[2]
 
     customers(400, seed=5).write_parquet(tmp_path / "new.parquet")
     assert [versions(), versions(), versions("compute.workers=2")] == ["1", "1", "1"]
@@ -82,9 +83,9 @@ def test_only_changed_inputs_are_redone(project, outcome, tmp_path):
 
 def test_without_test_rows_it_scores_on_undrawn_rows_or_by_cross_validation(project, outcome):
     results = other(project, outcome, "spare", "data.test=null", "finetune.budgets=[50,all]")
-    assert [r["scored_on"] for r in results] == ["350 undrawn rows", "5-fold cross-validation"]
-    assert [r["labels"] for r in results] == [50, 400]
-    assert all(0.85 < r["scores"]["pretrained"]["auc"] < 1 for r in results)
+    assert [r.scored_on for r in results] == ["350 undrawn rows", "5-fold cross-validation"]
+    assert [r.labels for r in results] == [50, 400]
+    assert all(0.85 < r.scores["pretrained"]["auc"] < 1 for r in results)
 
 
 def test_test_rows_choose_nothing_and_validation_labels_are_reported(project, outcome, tmp_path):
@@ -98,8 +99,8 @@ def test_test_rows_choose_nothing_and_validation_labels_are_reported(project, ou
     results = [
         other(project, outcome, "paper", *overrides, *more)[0] for more in ([], ["data.test="])
     ]
-    assert [r["labels_beyond_budget"] for r in results] == [70, 70]
-    first, second = (load_model(r["model"], outcome.store.uri) for r in results)
+    assert [r.labels_beyond_budget for r in results] == [70, 70]
+    first, second = (load_model(r.model, outcome.store.uri) for r in results)
     assert (first.predict_proba(customers(20)) == second.predict_proba(customers(20))).all()
     with pytest.raises(UserError, match="was pretrained with `recipe: paper`"):
         other(project, outcome, "paper", *overrides, "recipe=default")

@@ -10,16 +10,15 @@ from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.sight import check_every_node
+from tabtransformer.cluster.node_checks import check_every_node
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import NonFiniteLossError, UserError
-from tabtransformer.pipeline_file import load_pipeline
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
-from tabtransformer.stages import counting
 from tabtransformer.stages import pipeline as stages
-from tabtransformer.table.order import RowOrder
-from tabtransformer.table.schema import scan
+from tabtransformer.table.files.scan import scan
+from tabtransformer.table.row_order import RowOrder
 from tests.support import (
     SMALL,
     customers,
@@ -49,8 +48,8 @@ def finished(tmp_path_factory, _ray):
 def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
     _, outcome = finished
     client = outcome.store.client
-    assert [r["model"] for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
-    assert outcome.results[1]["scores"]["pretrained"]["auc"] > 0.9
+    assert [r.model for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
+    assert outcome.results[1].scores["pretrained"]["auc"] > 0.9
     runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
     assert sorted((run.info.run_name, run.info.status) for run in runs) == [
         (name, "FINISHED")
@@ -87,7 +86,7 @@ def test_two_workers_on_ray_train_what_one_process_does(finished, test_rows):
     vocabulary = vocabulary_of_shards(shards, label="churned")
     assert backbone.vocabulary == vocabulary
     order = RowOrder(scan([str(shards)]).row_groups, 0, settings.shuffle_rows)
-    alone = new_learner(vocabulary.id_counts(), settings, SMALL)
+    alone = new_learner(vocabulary.specs(SMALL), settings, SMALL)
     train(alone, np.concatenate([order.read_window(n, vocabulary) for n in range(12)]))
     expected = alone.model.encoders(torch.tensor(vocabulary.encode_frame(test_rows))).detach()
     assert np.abs(backbone.embed(test_rows) - expected.numpy()).mean() < 0.005
@@ -138,7 +137,7 @@ def test_a_node_that_lacks_a_file_or_the_store_is_named(project):
 
 @pytest.mark.parametrize(("start", "shuffle_rows"), [(0, 500), (37, 500), (37, 7000), (80, 500)])
 def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, shuffle_rows):
-    from tabtransformer.stages.feed import global_batches
+    from tabtransformer.stages.pretrain.on_ray.feed import global_batches
 
     shards = project.with_name("shards")
     vocabulary = vocabulary_of_shards(shards)
@@ -153,7 +152,7 @@ def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, s
 
 @pytest.fixture
 def _counting_on_ray(monkeypatch):
-    monkeypatch.setattr(counting, "CELLS_PER_TASK", 400_000)
+    monkeypatch.setattr("tabtransformer.stages.vocabulary.stage.CELLS_PER_TASK", 400_000)
 
 
 @pytest.mark.usefixtures("_counting_on_ray")
@@ -180,7 +179,9 @@ def test_a_non_finite_loss_stops_both_workers_and_registers_nothing(project):
 
 @pytest.mark.usefixtures("_counting_on_ray")
 def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypatch):
-    monkeypatch.setattr("tabtransformer.table.builder.SCREENED_ROWS", 10)  # so a task finds it
+    monkeypatch.setattr(
+        "tabtransformer.table.vocabulary.builder.SCREENED_ROWS", 10
+    )  # so a task finds it
     shard = project.parent / "shards/part-002.parquet"
     content = shard.read_bytes()
     shard.write_bytes(content[:4] + bytes(600) + content[604:])
@@ -190,7 +191,7 @@ def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypat
 
 
 def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tabtransformer.stages.scoring.BATCHES_PER_TASK", 0.03)
+    monkeypatch.setattr("tabtransformer.stages.scoring.on_ray.BATCHES_PER_TASK", 0.03)
     store, files = f"--tracking-uri={finished[1].store.uri}", [tmp_path / f"{n}.csv" for n in "ab"]
     rows = customers(2000, seed=4).with_row_index("id").with_columns(region=pl.col("region") + 1)
     rows.write_csv(source := tmp_path / "rows.csv")
@@ -221,8 +222,8 @@ def test_ray_address_is_honoured(project, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     code = """
 from tabtransformer import cli
-from tabtransformer.stages import counting
-counting.CELLS_PER_TASK = 400_000
+from tabtransformer.stages.vocabulary import stage
+stage.CELLS_PER_TASK = 400_000
 cli.main(sys.argv[1:])"""
     python(code, "vocab", project)
     assert "Connected to Ray cluster" in (project.parent / "runs/churn/logs/ray.log").read_text()

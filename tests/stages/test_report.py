@@ -9,7 +9,7 @@ import mlflow.artifacts
 import polars as pl
 import pytest
 
-from tabtransformer.pipeline_file import load_pipeline
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tests.support import customers, register
 

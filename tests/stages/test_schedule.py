@@ -3,10 +3,10 @@
 import polars as pl
 import pytest
 
-from tabtransformer.pipeline_file import load_pipeline
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tabtransformer.stages.pipeline import finetune
-from tabtransformer.stages.plan import plan
+from tabtransformer.stages.preflight.schedule_plan import plan_schedule
 from tests.support import customers, register
 
 QUICK = "report={draws: 1, baselines: [], analyses: false}"
@@ -23,8 +23,8 @@ def test_only_a_missing_budget_or_a_changed_backbone_or_labels_needs_a_job(
     project, store, backbone
 ):
     def needed(*overrides):
-        budgets = plan(load_pipeline(project, [QUICK, *overrides]))["budgets"]
-        return [budget for budget, state in budgets.items() if not state["summary"]]
+        budgets = plan_schedule(load_pipeline(project, [QUICK, *overrides])).budgets
+        return [budget for budget, state in budgets.items() if not state.summary]
 
     finetune(load_pipeline(project, [QUICK, "finetune.budgets=50"]))
     assert needed() == ["200"]
@@ -34,7 +34,7 @@ def test_only_a_missing_budget_or_a_changed_backbone_or_labels_needs_a_job(
     register(store, "churn", backbone)
     assert needed() == ["50", "200"]
     assert needed("finetune.backbone=models:/churn-backbone/1") == ["200"]
-    assert plan(load_pipeline(project))["backbone"] == "models:/churn-backbone/2"
+    assert plan_schedule(load_pipeline(project)).backbone == "models:/churn-backbone/2"
 
 
 def test_the_champion_moves_only_to_a_version_that_is_no_worse(project, store, cli):

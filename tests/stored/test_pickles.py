@@ -47,7 +47,9 @@ def test_it_can_be_pickled_again_and_then_names_no_inner_class(stored):
     }
 
 
-@pytest.mark.parametrize("folder", sorted({path.parent for path in PICKLES}), ids=lambda f: f.parts[-2])
+@pytest.mark.parametrize(
+    "folder", sorted({path.parent for path in PICKLES}), ids=lambda f: f.parts[-2]
+)
 def test_it_is_still_whole(folder, tmp_path):
     rows = pl.read_parquet(folder.with_name("rows.parquet"))
     classifier = joblib.load(folder / "classifier.joblib.xz")

@@ -8,9 +8,10 @@ import polars as pl
 import pytest
 import torch
 
-from tabtransformer import formats, load_backbone, load_model
+from tabtransformer import load_backbone, load_model
 from tabtransformer.registry.pyfunc import _load_pyfunc
 from tabtransformer.settings import PretrainSettings
+from tabtransformer.storage import formats
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.checkpoint import Checkpoint
 from tests.support import new_learner
@@ -45,7 +46,8 @@ def test_the_checkpoint_resumes_with_its_optimiser(stored):
         load_backbone(folder / "backbone"),
         PretrainSettings(**recorded["settings"]),
     )
-    learner = new_learner(backbone.vocabulary.id_counts(), settings, backbone.encoders.settings)
+    model = backbone.encoders.settings
+    learner = new_learner(backbone.vocabulary.specs(model), settings, model)
     checkpoint = Checkpoint.from_bytes((folder / "checkpoint.safetensors").read_bytes(), "stored")
     checkpoint.restore(learner)
     assert learner.steps_done == 20

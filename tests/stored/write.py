@@ -29,7 +29,7 @@ def main(folder):
     (folder / "vocabulary.json").write_text(vocabulary.to_json())
     new = rows[:8].with_columns(rows[:8]["plan"].scatter([0, 1], ["new", None]))
     new.write_parquet(folder / "rows.parquet")
-    ids, columns = vocabulary.encode_frame(rows), vocabulary.id_counts()
+    ids, columns = vocabulary.encode_frame(rows), vocabulary.specs(SMALL)
     recorded = {"ids": vocabulary.encode_frame(new).tolist(), "settings": SETTINGS}
 
     learner = new_learner(columns, PretrainSettings(**SETTINGS), SMALL)

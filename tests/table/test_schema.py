@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from tabtransformer.errors import UserError
-from tabtransformer.table.schema import scan
+from tabtransformer.table.files.scan import scan
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 

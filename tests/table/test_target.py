@@ -1,8 +1,8 @@
 import pytest
 
 from tabtransformer.errors import UserError
-from tabtransformer.table.reading import as_series
 from tabtransformer.table.target import Target
+from tabtransformer.table.values import as_series
 
 
 @pytest.mark.parametrize(

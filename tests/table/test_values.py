@@ -7,8 +7,7 @@ import polars as pl
 import pytest
 
 from tabtransformer.errors import UserError
-from tabtransformer.table.reading import as_series
-from tabtransformer.table.values import LARGEST, as_numbers, as_text
+from tabtransformer.table.values import LARGEST, as_numbers, as_series, as_text
 
 
 @pytest.mark.parametrize(

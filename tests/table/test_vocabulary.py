@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from tabtransformer.errors import UserError
 from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.settings import VocabularySettings
-from tabtransformer.table import summary
-from tabtransformer.table.builder import LEVELS, Builder
-from tabtransformer.table.schema import scan
-from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.columns import histogram
+from tabtransformer.table.files.scan import scan
+from tabtransformer.table.vocabulary import Vocabulary, summary
+from tabtransformer.table.vocabulary.builder import Builder
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 SCHEMA = {"text": pl.String, "code": pl.Int64, "number": pl.Float64}
@@ -52,8 +52,8 @@ def sharded_vocabulary(rows, random):
 @given(ROWS, st.randoms(use_true_random=True))
 def test_the_vocabulary_is_the_same_under_any_sharding(rows, random):
     with (  # small tables then need a coarser grid too, and are only partly screened
-        mock.patch.object(summary, "GRID_CELLS", 12),
-        mock.patch("tabtransformer.table.builder.SCREENED_ROWS", random.randint(1, 30)),
+        mock.patch.object(histogram, "GRID_CELLS", 12),
+        mock.patch("tabtransformer.table.vocabulary.builder.SCREENED_ROWS", random.randint(1, 30)),
     ):
         first, second = (sharded_vocabulary(rows, random).to_json() for _ in range(2))
     assert first == second
@@ -63,8 +63,9 @@ def test_the_vocabulary_is_the_same_under_any_sharding(rows, random):
 def test_the_stored_counts_are_those_of_the_encoded_rows(rows, random):
     vocabulary = Vocabulary.from_json(sharded_vocabulary(rows, random).to_json(), "test")
     ids = vocabulary.encode_frame(pl.DataFrame(rows, SCHEMA, orient="row"))
-    for column, counts in zip(ids.T, vocabulary.id_counts(), strict=True):
-        assert tuple(np.bincount(column, minlength=len(counts.counts))) == counts.counts
+    for column, feature in zip(ids.T, vocabulary.features, strict=True):
+        counts = feature.id_counts.tolist()
+        assert np.bincount(column, minlength=len(counts)).tolist() == counts
 
 
 @pytest.mark.parametrize("offset", [0, -40.7, 1.7e9])
@@ -77,7 +78,7 @@ def test_quantiles_of_many_numbers_merge_exactly_and_stay_even(tmp_path, offset)
     assert np.bincount(levels).tolist() == whole.features[0].counts
     ranks = values.argsort().argsort() / len(values)
     counts = np.array(whole.features[0].counts)
-    assert len(counts) <= LEVELS
+    assert len(counts) <= histogram.LEVELS
     assert np.abs(counts.cumsum()[levels] / len(values) - ranks).max() < 0.005
 
 
@@ -128,7 +129,7 @@ def test_an_id_stops_costing_memory_at_the_limit(tmp_path):
     settings = VocabularySettings(max_distinct=100)
     builder = Builder.for_table(table, settings)
     merged = reduce(summary.Summary.merge, [builder.summarise([p]) for p in table.row_groups])
-    assert merged.categories["key"].counts is None
+    assert merged.counters["key"].counts is None
     assert "more than 100 distinct" in builder.build(merged).left_out["key"]
     with pytest.raises(UserError, match=r"raise vocabulary\.max_distinct"):
         vocabulary_of_shards(tmp_path, settings, categorical=["key"])

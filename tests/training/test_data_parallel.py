@@ -25,7 +25,7 @@ def outcome(options=()):
     learner = new_learner(columns, settings, options=options)
     metrics = train(learner, ids, held_out=ids[:600])[5]
     learner.backward(torch.tensor(ids[-51:][learner.share.start : learner.share.stop]))
-    gradients = learner.weights.split(learner.weights.flat.grad)
+    gradients = learner.parameters.split(learner.parameters.flat.grad)
     return gradients | {k: torch.tensor(v) for k, v in metrics.items() if k.endswith("loss")}
 
 

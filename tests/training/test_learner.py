@@ -5,13 +5,12 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tabtransformer.ids import IdCounts
 from tabtransformer.model import kernel
 from tabtransformer.model.mlm import MOST_CLASSES, classes
 from tabtransformer.model.noise import Noise
 from tabtransformer.settings import ModelSettings, PretrainSettings
 from tabtransformer.training import learner as learner_module
-from tests.support import id_table, new_learner, train
+from tests.support import categorical_spec, id_table, new_learner, train
 from tests.training.test_loop import Recorder
 
 IDS, COLUMNS = id_table(2000, dependent=True)
@@ -71,13 +70,13 @@ def test_a_recorded_step_replays_for_later_steps(corruption):
 
 
 def test_a_column_of_100_000_values_adds_no_large_logits():
-    large = IdCounts(False, (0, 0, *[5] * 100_000))
-    assert classes(large, 16)[:MOST_CLASSES].tolist() == list(range(MOST_CLASSES))
-    assert np.ptp(np.bincount(classes(large, 16))[MOST_CLASSES // 2 :]) <= 1
+    large = categorical_spec((0, 0, *[5] * 100_000))
+    assert classes(large)[:MOST_CLASSES].tolist() == list(range(MOST_CLASSES))
+    assert np.ptp(np.bincount(classes(large))[MOST_CLASSES // 2 :]) <= 1
     learner = new_learner([large, *COLUMNS[1:]], PretrainSettings("mlm", batch_size=2000))
     ids = torch.tensor(IDS)
     ids[:, 0] = torch.arange(2000) * 50
     with Recorder() as recorder:
         assert learner.step(ids).isfinite().all()
     largest = max(shape.numel() for _, shape in recorder.calls if shape)
-    assert largest == len(learner.weights.flat) < 100_000 * 17
+    assert largest == len(learner.parameters.flat) < 100_000 * 17

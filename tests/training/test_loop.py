@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.settings import PretrainSettings
-from tabtransformer.stages.checkpoints import CheckpointFolder
+from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
 from tabtransformer.training.checkpoint import Checkpoint, DamagedError
 from tabtransformer.training.learner import learning_rate
 from tabtransformer.training.loop import pretrain
@@ -26,7 +26,7 @@ def train_with_checkpoints(learner, folder):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_resume_passes_over_a_torn_checkpoint_and_ends_on_the_same_bits(tmp_path, precision):
-    folder = CheckpointFolder(str(tmp_path), "inputs")
+    folder = CheckpointManager(str(tmp_path), "inputs")
     logged = train_with_checkpoints(new_learner(COLUMNS, SETTINGS, precision=precision), folder)
     assert list(logged) == [4, 5, 8, 10, 12]
     uninterrupted = folder.latest()
@@ -38,7 +38,7 @@ def test_a_resume_passes_over_a_torn_checkpoint_and_ends_on_the_same_bits(tmp_pa
     assert list(train_with_checkpoints(resumed, folder)) == [10, 12]
     torch.testing.assert_close(folder.latest().tensors, uninterrupted.tensors, rtol=0, atol=0)
     assert folder.latest().scaler == uninterrupted.scaler
-    assert CheckpointFolder(str(tmp_path), "other inputs").latest() is None
+    assert CheckpointManager(str(tmp_path), "other inputs").latest() is None
 
 
 def test_any_damaged_byte_is_noticed():
@@ -64,7 +64,7 @@ def test_a_non_finite_loss_stops_training_before_a_checkpoint(tmp_path):
         COLUMNS, PretrainSettings(steps=50, learning_rate=1e30, checkpoint_every=5)
     )
     with pytest.raises(NonFiniteLossError, match="between steps 1 and 5"):
-        train_with_checkpoints(learner, CheckpointFolder(str(tmp_path), "inputs"))
+        train_with_checkpoints(learner, CheckpointManager(str(tmp_path), "inputs"))
     assert not list(tmp_path.iterdir())
 
 

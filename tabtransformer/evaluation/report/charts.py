@@ -4,7 +4,6 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,6 +13,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tabtransformer.evaluation.methods import title
 from tabtransformer.evaluation.metrics import Metric
+from tabtransformer.evaluation.results import Analyses, BudgetResult, EmbeddingMap
+from tabtransformer.scoring.backbone import PretrainingRecord
 from tabtransformer.table.target import ClassValue, Task
 
 COLOURS = {
@@ -62,13 +63,13 @@ def _axis_title(metric: Metric) -> str:
 
 
 @_styled
-def budgets(results: list[dict[str, Any]], metrics: Sequence[Metric], task: Task) -> str:
+def budgets(results: list[BudgetResult], metrics: Sequence[Metric], task: Task) -> str:
     figure, panels = _figure(len(metrics), 3.8)
-    labels = np.array([result["labels"] for result in results])
-    methods = list(results[0]["scores"])
+    labels = np.array([result.labels for result in results])
+    methods = list(results[0].scores)
     for axes, metric in zip(panels, metrics, strict=True):
         for index, method in enumerate(methods):
-            trials = [[t[metric.key] for t in result["trials"][method]] for result in results]
+            trials = [[t[metric.key] for t in result.trials[method]] for result in results]
             x = labels * 1.02 ** (index - (len(methods) - 1) / 2)  # so that the bars stand apart
             colour, ours = COLOURS[method], method == "pretrained"
             axes.vlines(x, list(map(min, trials)), list(map(max, trials)), colour, alpha=0.55)
@@ -90,7 +91,7 @@ def budgets(results: list[dict[str, Any]], metrics: Sequence[Metric], task: Task
 
 
 @_styled
-def curves(pretraining: dict[str, Any]) -> str:
+def curves(pretraining: PretrainingRecord) -> str:
     objectives = list(pretraining["predictability"])
     figure, panels = _figure(len(objectives), 2.8)
     lines = {
@@ -108,10 +109,10 @@ def curves(pretraining: dict[str, Any]) -> str:
 
 
 @_styled
-def maps(mapped: dict[str, Any], classes: list[ClassValue], task: Task) -> str:
+def maps(mapped: EmbeddingMap, classes: list[ClassValue], task: Task) -> str:
     figure, panels = _figure(2, 3.9)
-    labels = np.array(mapped["labels"])
-    for axes, (method, points) in zip(panels, mapped["points"].items(), strict=True):
+    labels = np.array(mapped.labels)
+    for axes, (method, points) in zip(panels, mapped.points.items(), strict=True):
         x, y = np.array(points).T
         if classes:
             numbers, counts = np.unique(labels, return_counts=True)
@@ -132,11 +133,12 @@ def maps(mapped: dict[str, Any], classes: list[ClassValue], task: Task) -> str:
 
 
 @_styled
-def inside(analyses: dict[str, Any], metric: Metric, task: Task) -> str:
+def inside(analyses: Analyses, metric: Metric, task: Task) -> str:
     figure, (probe, noisy, missing) = _figure(3, 3.2)
-    for axes, key in ((probe, "probe"), (noisy, "noisy"), (missing, "missing")):
-        for method, scores in analyses[key].items():
-            x = range(len(scores)) if axes is probe else analyses["shares"]
+    panels = (probe, analyses.probe), (noisy, analyses.noisy), (missing, analyses.missing)
+    for axes, by_method in panels:
+        for method, scores in by_method.items():
+            x = range(len(scores)) if axes is probe else analyses.shares
             if method == "mean_filled":
                 axes.plot(x, scores, "x--", color=COLOURS["pretrained"], label="Mean embedding")
                 continue

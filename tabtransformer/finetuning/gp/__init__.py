@@ -1,6 +1,5 @@
 """The default head: a Gaussian process on the frozen encoders. docs/method.md explains it."""
 
-import numpy as np
 import torch
 
 from tabtransformer.finetuning.draws import draw_order
@@ -11,6 +10,7 @@ from tabtransformer.finetuning.gp.sampling import sample
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import GaussianProcessHead
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.examples import Examples
 
 # The sampler's time grows with outputs x rows**3, and its memory with tokens x rows**2.
 MOST_WORK, MOST_CELLS = 1e9, 6e7
@@ -18,16 +18,11 @@ BASIS_ROWS = 4096
 
 
 def fit_head(
-    vocabulary: Vocabulary,
-    encoders: Encoders,
-    ids: np.ndarray,
-    labels: np.ndarray,
-    classes: int,
-    seed: int,
+    vocabulary: Vocabulary, encoders: Encoders, train: Examples, classes: int, seed: int
 ) -> GaussianProcessHead:
-    """`labels` are class numbers or, with `classes` 0, standardised values."""
-    order = draw_order(labels, seed)
-    ids, values = ids[order], torch.tensor(labels[order])
+    """The labels are class numbers or, with `classes` 0, standardised values."""
+    ids, labels = train.take(draw_order(train.labels, seed))
+    values = torch.tensor(labels)
     if classes:
         targets = 2.0 * torch.nn.functional.one_hot(values, classes)[:, int(classes == 2) :] - 1
     else:

@@ -1,22 +1,19 @@
 """What the head may use of a row: embeddings, numbers, and conditions on single cells."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tabtransformer.ids import FIRST_VALUE, MISSING, IdCounts
-from tabtransformer.model.columns import IdLookup, normal_scores
+from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import holds
 from tabtransformer.model.inference import in_batches
-from tabtransformer.table.vocabulary import Numeric, Vocabulary
+from tabtransformer.table.vocabulary import Vocabulary
 
-THRESHOLDS = 24  # per number
 LEAST_CHANCE = 1e-4
-MOST_CATEGORIES = 48  # per column; rarer ones act through their embeddings
 WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
 
 
@@ -37,7 +34,7 @@ class Basis:
     ) -> None:
         """Each number gives its normal score and, with `values`, its standardised value too."""
         self.encoders = encoders
-        self.columns = vocabulary.id_counts()
+        self.columns = vocabulary.specs(encoders.settings)
 
         tokens = self._embed(ids)
         self.token_mean = tokens.mean(dim=0)
@@ -46,20 +43,19 @@ class Basis:
         numbers = [
             (position, per_id)
             for position, feature in enumerate(vocabulary.features)
-            if isinstance(feature, Numeric)
-            for per_id in (normal_scores(feature.id_counts()), feature.standard_values())[
-                : 1 + values
-            ]
+            for per_id in feature.trends(values)
         ]
         self.number_at = torch.tensor([position for position, _ in numbers], dtype=torch.long)
         self.number_of = IdLookup([per_id for _, per_id in numbers])
 
         conditions = [
             (position, *bounds)
-            for position, column in enumerate(self.columns)
-            for bounds in _conditions(column, ids[:, position])
+            for position, feature in enumerate(vocabulary.features)
+            for bounds in feature.conditions(ids[:, position])
         ]
         self.conditions = torch.tensor(conditions, dtype=torch.long).view(-1, 3)
+        spreads = torch.tensor([feature.condition_spread for feature in vocabulary.features])
+        self.spreads = spreads[self.conditions[:, 0]]
         self.chances = torch.tensor(
             [_chance(self.columns[position], low, high) for position, low, high in conditions]
         )
@@ -77,7 +73,7 @@ class Basis:
         return Design(tokens, numbers, holds(self.conditions, cells))
 
     def fold(self, tokens: Tensor, numbers: Tensor, steps: Tensor) -> dict[str, Tensor]:
-        """Turn weights of a design's parts, each with a last axis of outputs, into a head's."""
+        """HeldLock weights of a design's parts, each with a last axis of outputs, into a head's."""
         raw = self.whitening @ tokens  # (tokens, size, outputs)
         bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
         weight = raw.unflatten(1, (len(self.encoders.members), -1)).transpose(0, 1).flatten(0, 2)
@@ -106,27 +102,6 @@ def _whitening(centred: Tensor, members: int) -> Tensor:
     return even.unsqueeze(1) * (directions * (factors / total).sqrt().unsqueeze(1)).float()
 
 
-def _conditions(column: IdCounts, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Yield ranges of ids: a category, or the rarer side of a threshold on a number."""
-    seen = np.bincount(labeled, minlength=len(column.counts))
-    if not column.numeric:
-        frequent = np.argsort(-seen, kind="stable")[:MOST_CATEGORIES]
-        yield from ((int(i), int(i)) for i in frequent if seen[i])
-        return
-    if seen[MISSING]:
-        yield MISSING, MISSING
-    counts = np.array(column.counts[FIRST_VALUE:])
-    if len(counts) < 2:
-        return
-    below = counts.cumsum()[:-1] / counts.sum()
-    # Half by rows and half by levels, so that a mostly zero column has thresholds in its tail.
-    ranks = (below + np.arange(1, len(counts)) / len(counts)) / 2
-    wanted = (np.arange(THRESHOLDS) + 0.5) / THRESHOLDS
-    for level in np.unique(np.abs(ranks - wanted[:, None]).argmin(axis=1)).tolist():
-        last = FIRST_VALUE + level
-        yield (FIRST_VALUE, last) if below[level] <= 0.5 else (last + 1, len(column.counts) - 1)
-
-
-def _chance(column: IdCounts, low: int, high: int) -> float:
-    share = sum(column.counts[low : high + 1]) / sum(column.counts)
+def _chance(column: ColumnSpec, low: int, high: int) -> float:
+    share = float(column.counts[low : high + 1].sum() / column.counts.sum())
     return min(max(share, LEAST_CHANCE), 1 - LEAST_CHANCE)

@@ -15,7 +15,6 @@ GROWN_ROWS = 200
 NOISE, LEAST_NOISE = 0.2, 1e-3  # of a regression's standardised label
 # Standard deviations of the log of a share of a part's variance. Wide ones favour few columns.
 COLUMN_SPREAD, OWN_SPREAD = 1.5, 0.5  # a column's in all parts, and within one
-THRESHOLD_SPREAD, CATEGORY_SPREAD = 3.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ class Prior:
         self.variation = basis.chances * (1 - basis.chances)
         per_column = torch.zeros(columns).index_add(0, self.condition_at, self.variation)
         self.log_share = (self.variation / per_column[self.condition_at].clamp(min=0.1)).log()
-        numeric = torch.tensor([column.numeric for column in basis.columns])[self.condition_at]
-        self.spread = torch.where(numeric, THRESHOLD_SPREAD, CATEGORY_SPREAD)
+        self.spread = basis.spreads
 
     def __call__(self, normal: Tensor) -> Variances:
         amplitudes, noise, shared, own, per_number, per_condition = normal.split(self.sizes)

@@ -1,1 +1,0 @@
-"""Speed and memory, by DeepTab's efficiency protocol. See docs/performance.md."""

@@ -1,0 +1,146 @@
+"""The commands' results, on stdout."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:  # each command imports only what it prints
+    from tabtransformer.cli.init_pipeline import Overview
+    from tabtransformer.cluster.schedule import Scheduled
+    from tabtransformer.evaluation.results import BudgetResult
+    from tabtransformer.registry.catalogue import Entry, Family
+    from tabtransformer.stages.pipeline import Outcome
+    from tabtransformer.table.vocabulary import Vocabulary
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:
+    """Print a table. It is wrapped only on a terminal, and its text is never read as markup."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="right" if index in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def print_roles(vocabulary: "Vocabulary") -> None:
+    rows: list[tuple[str, ...]] = []
+    for feature in vocabulary.features:
+        stored = feature.stored()
+        counts = (f"{stored[key]:,}" if key in stored else "" for key in ("distinct", "missing"))
+        rows.append((feature.name, feature.role, *counts, feature.reason))
+    rows += [(name, "left out", "", "", why) for name, why in sorted(vocabulary.left_out.items())]
+    print_table(("Column", "Role", "Distinct", "Missing", "Reason"), rows, numbers=range(2, 4))
+
+
+def _natural(name: str) -> str:
+    """Sorts column_2 before column_10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(9), name)
+
+
+def print_overview(overview: "Overview") -> None:
+    vocabulary = overview.vocabulary
+    rows: list[tuple[str, ...]] = []
+    roles = {f.name: (f.role, f.reason) for f in vocabulary.features if f.name in overview.stats}
+    roles |= {name: ("left out", why) for name, why in vocabulary.left_out.items()}
+    for name in sorted(roles, key=lambda name: (name in vocabulary.left_out, _natural(name))):
+        role, reason = roles[name]
+        if not (seen := overview.stats.get(name)):
+            rows.append((name, "", role, "", "", reason))
+            continue
+        counts = ("" if count is None else f"{count:,}" for count in (seen.distinct, seen.missing))
+        rows.append((name, seen.type, role, *counts, reason))
+    print_table(("Column", "Type", "Role", "Distinct", "Missing", "Reason"), rows, range(3, 5))
+    sampled = (
+        f", counted in {overview.sampled_rows:,}" if overview.sampled_rows < overview.rows else ""
+    )
+    print(f"\n{overview.rows:,} rows{sampled}; {overview.labels:,} labels.")
+
+
+def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
+    from tabtransformer.evaluation.metrics import metrics_of
+
+    def row(uri: str, entry: "Entry | None") -> tuple[str, ...]:
+        if entry is None:
+            return uri, "", "", "", ""
+        ranking = (metrics_of(task)[0] for task in ("binary", "regression"))
+        scores = (
+            f"{m.title} {m.show(entry.metrics[m.key])}" for m in ranking if m.key in entry.metrics
+        )
+        budget, labels = entry.tags.get("budget", ""), entry.tags.get("labels")
+        budget += f" ({int(labels):,})" if labels and labels != budget else ""
+        created = f"{datetime.fromtimestamp(entry.created_ms / 1000, UTC):%F %H:%M}"
+        return uri, budget, next(scores, ""), ", ".join(entry.aliases), created
+
+    if not any(stores.values()):
+        print(f"There are no such backbones or models in {', '.join(stores)}.")
+    for store, families in filter(lambda pair: pair[1], stores.items()):
+        rows = []
+        for uri, family in families.items():
+            rows += [row(uri, family.backbone), *(row(f"  {m.uri}", m) for m in family.models)]
+        print(f"In {store}\n")
+        header = ("Backbone, and its models", "Budget", "Score", "Aliases", "Registered (UTC)")
+        print_table(header, rows, range(1, 2))
+        print()
+
+
+def _print_scores(results: Sequence["BudgetResult"]) -> None:
+    from tabtransformer.evaluation.methods import title
+    from tabtransformer.evaluation.metrics import metrics_of
+    from tabtransformer.evaluation.report.verdict import contest
+
+    task, methods = results[0].task, list(results[0].scores)
+    budgets: dict[str, list[str]] = {}
+    for result in results:
+        draws = 1 if result.cross_validated else len(result.trials["pretrained"])
+        how = f"{result.scored_on}, mean of {draws} draws" if draws > 1 else result.scored_on
+        budgets.setdefault(how, []).append(str(result.budget))
+    hows = list(budgets)
+    if len(hows) > 1:
+        hows = [f"{how} ({', '.join(its)})" for how, its in budgets.items()]
+    print(f"\nScored on {'; '.join(hows)}")
+    for metric in metrics_of(task):
+        header = (metric.title, *(f"{result.labels:,} labels" for result in results))
+        rows = [
+            (title(method, task), *(metric.show(r.scores[method][metric.key]) for r in results))
+            for method in methods
+        ]
+        print()
+        print_table(header, rows, range(1, len(header)))
+    print()
+    for result in results:
+        if verdict := contest(result, task):
+            print(verdict.text)
+    if beyond := results[0].labels_beyond_budget:
+        print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
+    print(f"\nModels:      {'  '.join(result.model for result in results)}")
+
+
+def print_outcome(outcome: "Outcome") -> None:
+    if outcome.results:
+        _print_scores(outcome.results)
+    print(f"Backbone:    {outcome.backbone}")
+    if outcome.report:
+        print(f"Report:      {outcome.report}")
+    print(f"Registry:    export MLFLOW_TRACKING_URI={shlex.quote(outcome.store.shown)}")
+    print(f"Open MLflow: {outcome.store.how_to_open}")
+
+
+def print_schedule(scheduled: Sequence["Scheduled"]) -> None:
+    rows = []
+    for each in scheduled:
+        outcome = "failed" if each.failure else "done" if each.job else "up to date"
+        model = each.summary.model, each.summary.score, each.summary.champion
+        rows.append((str(each.budget), outcome, *model, each.job or ""))
+    print_table(("Budget", "Outcome", "Model", "Score", "Champion", "Job"), rows, range(1))
+    for each in scheduled:
+        if each.failure:
+            print(f"\nBudget {each.budget}: {each.failure}")

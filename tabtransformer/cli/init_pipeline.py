@@ -1,0 +1,190 @@
+"""`tabtransformer init`: a pipeline file for a user's table, and what to check in it."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import relpath
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tabtransformer.config.pipeline_file import change_paths, load_pipeline, settle
+from tabtransformer.config.schema import Budget, Finetune, Pipeline
+from tabtransformer.config.sources import builder_for, scan_source
+from tabtransformer.errors import UserError, listing, suggestion
+from tabtransformer.evaluation.leaks import giveaways
+from tabtransformer.finetuning.labels import Labels
+from tabtransformer.storage import fs
+from tabtransformer.table.column_stats import ColumnStats, column_stats
+from tabtransformer.table.columns import ROLES
+from tabtransformer.table.columns.base import Cause, LeftOut
+from tabtransformer.table.names import match
+from tabtransformer.table.readers.csv.dialect import setting
+from tabtransformer.table.schema import Table
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.builder import vocabulary_from
+
+log = logging.getLogger(__name__)
+
+_HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What the file's roles came from: a sample of the unlabeled rows."""
+
+    vocabulary: Vocabulary
+    stats: dict[str, ColumnStats]
+    sampled_rows: int
+    rows: int
+    labels: int
+    models: list[str]
+
+
+def stock_pipelines() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "pipelines"
+    folder = folder if folder.is_dir() else package.with_name("pipelines")
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def write_pipeline(
+    data: dict[str, Any], overrides: Sequence[str], output: Path, name: str | None, preset: str
+) -> Overview:
+    """`data` is the start of that section: at least `labeled` and `label`."""
+    if output.exists():
+        raise UserError(f"{output} exists already. Name another with --output, or delete it.")
+    if preset not in (stock := stock_pipelines()):
+        hint = suggestion(preset, stock) or f" There are {listing(stock)}."
+        raise UserError(f"There is no preset {preset!r}.{hint}")
+    if data.get("key") and "unlabeled" not in data:
+        raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
+    stem = Path(data["labeled"]).name.partition(".")[0]
+    name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
+    sizes = yaml.safe_load(stock[preset].read_bytes())
+    document: dict[str, Any] = {
+        "name": name,
+        "workdir": None,
+        "recipe": "default",
+        "seed": 0,
+        "data": {"unlabeled": data["labeled"]} | data,
+        "pretrain": sizes["pretrain"],
+        "finetune": {},
+        "compute": sizes["compute"],
+    }
+    typed = repr([data, overrides])
+    pipeline = settle(document, overrides, output.parent, "")
+    labels, table = Labels.read(pipeline, ()), scan_source(pipeline, "unlabeled")
+    vocabulary, ids = _preview(pipeline, table, labels)
+    _fill_in(document, pipeline, table, labels, vocabulary)
+
+    stats = column_stats(table)
+    if not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
+        own = column_stats(labels.labeled.table)
+        stats |= {name: own[held] for name, held in match(extra, own).items()}
+    if ids:
+        log.warning("Left out as ids or free text: %s.", listing(ids))
+    _warn(pipeline, vocabulary, stats, labels)
+    _warn_of_markers(table, vocabulary)
+    # A path that was typed as absolute stays so.
+    change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
+    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+    fs.write(str(output), (_HEADING + text).encode())
+    models = [f"{pipeline.name}-{budget}" for budget in load_pipeline(output).finetune.budgets]
+    sampled_rows = sum(piece.rows for piece in table.sample())
+    return Overview(vocabulary, stats, sampled_rows, table.rows, len(labels.labeled.labels), models)
+
+
+def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
+    """Return the vocabulary of a sample, and the columns that it takes for ids or free text.
+
+    Its `left_out` covers the labeled rows' columns too.
+    """
+    labeled, data, target = labels.labeled.table, pipeline.data, labels.target
+    shared = match(table.columns, labeled.columns)
+    if not shared:
+        advice = table.explain() or labeled.explain()
+        raise UserError(f"{labeled.source} and {table.source} share no column.{advice}")
+    label = match([target.name], table.columns).get(target.name, target.name)
+    absent = [column for column in table.columns if column not in shared]
+    if len(shared.keys() - {label}) == 1 < len(absent):
+        (only,) = shared.keys() - {label}
+        raise UserError(
+            f"{labeled.source} and {table.source} share only the column {only!r}. If it says which "
+            "row a label is about, give it as --key."
+        )
+    listed = {name for names in data.roles.values() for name in names}
+    labeled.require(sorted(listed), "listed as a feature")
+    ignoring = data.model_copy(update={"ignore": (*data.ignore, *absent)})
+    builder = builder_for(pipeline.model_copy(update={"data": ignoring}), table)
+    builder.warn(table)
+    summary = builder.summarise(table.sample())
+    outcomes = builder.outcomes(summary)
+    vocabulary = vocabulary_from(summary.rows, outcomes)
+    causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    left_out = vocabulary.left_out
+    left_out |= dict.fromkeys(absent, "not in the labeled rows")
+    only_labeled = labeled.columns.keys() - {
+        *shared.values(),
+        *match([label], labeled.columns).values(),
+    }
+    left_out |= dict.fromkeys(only_labeled, "not in the unlabeled rows")
+    left_out |= dict.fromkeys(match(data.key, table.columns).values(), "the key")
+    left_out[label] = f"the label, {target.task}"
+    for part in labels.tables:
+        part.encode(vocabulary)  # or refuses
+    return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
+
+
+def _fill_in(
+    document: dict[str, Any],
+    pipeline: Pipeline,
+    table: Table,
+    labels: Labels,
+    vocabulary: Vocabulary,
+) -> None:
+    section, target = document["data"], labels.target
+    section["task"] = target.task
+    if target.positive is not None:
+        section["positive"] = target.classes[target.positive]
+    for role in ROLES:
+        columns = (feature.column for feature in vocabulary.features if feature.role == role)
+        section[role] = list(dict.fromkeys(columns))
+    named = match([target.name], table.columns) | match(pipeline.data.key, table.columns)
+    section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
+    count, least = len(labels.labeled.labels), labels.least_budget
+    budgets: list[Budget] = [b for b in Finetune.budgets if least <= int(b) <= count]
+    if not budgets or int(budgets[-1]) < count < int(Finetune.budgets[-1]):
+        budgets.append("all")
+    document["finetune"].setdefault("budgets", budgets)
+
+
+def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
+    markers = {name: table.columns[name].inferred.marker for name in vocabulary.columns}
+    for marker in sorted(set(filter(None, markers.values()))):
+        log.warning(
+            "%r counts as a category in %s. If it means missing, give %s.",
+            marker,
+            listing(name for name in markers if markers[name] == marker),
+            setting("null_values", marker),
+        )
+
+
+def _warn(
+    pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels
+) -> None:
+    for name in vocabulary.columns:
+        if stats[name].like_an_id and name not in pipeline.data.numeric:
+            log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
+        if alike := stats[name].lookalikes:
+            log.warning("In %r, %s look alike but are different categories.", name, listing(alike))
+    for name in giveaways(vocabulary, labels.labeled.encode(vocabulary)):
+        log.warning(
+            "%r alone gives the label away. If it is not known when you predict, move it to "
+            "data.ignore.",
+            name,
+        )
+    labels.labeled.warn_if_unlike(vocabulary)

@@ -1,0 +1,164 @@
+"""Every use of a private or experimental API of Ray.
+
+tests/cluster/test_ray_internals.py fails when Ray changes one. Each function imports what it needs:
+Ray must not load before its variables are set, and a client must not wait for torch.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
+    from ray.train.torch import TorchTrainer
+
+Bundle = Mapping[str, float]  # resources that must lie on one node
+
+
+# Nodes
+
+
+def stay_on_loopback() -> None:
+    """Do what RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 does, in case Ray was imported without it."""
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def shut_down_without_waiting() -> None:
+    """Ray gives each of its processes a second to answer SIGTERM, which ours do not hear."""
+    import ray
+
+    if (node := ray._private.worker._global_node) is not None:
+        kill_all = node.kill_all_processes
+        node.kill_all_processes = lambda **how: kill_all(**how | {"allow_graceful": False})
+    ray.shutdown()
+
+
+def run_command_line_as_loopback_node() -> None:
+    """Run `ray ARGUMENTS` for a worker node on the head's own machine.
+
+    The variable that keeps Ray on loopback also makes `ray start` refuse to join a head. This lifts
+    the refusal in the starting process alone. Such nodes share Ray's folder, so each also gets a
+    place of its own for jobs' code, which it would otherwise unpack over another's.
+    """
+    from ray._private import ray_constants, services
+    from ray.scripts.scripts import main
+
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME += f"-{os.getpid()}"
+    services.get_node_ip_address = lambda address=None: "127.0.0.1"
+    main()
+
+
+def has_started(actor: Any) -> Any:
+    """Return a reference that is ready once the actor is."""
+    return actor.__ray_ready__.remote()
+
+
+def inner_errors(error: BaseException) -> Iterator[BaseException]:
+    """Yield the errors that one of Ray's wraps: those of a task, of workers or of a controller."""
+    names = ("cause", "_base_exc", "__cause__", "health_check_failure", "controller_failure")
+    inner = [getattr(error, name, None) for name in names]
+    inner += getattr(error, "worker_failures", {}).values()
+    return (each for each in inner if isinstance(each, BaseException))
+
+
+# The cluster's key-value store
+
+
+def kv_put(namespace: str, key: str, value: str | bytes) -> None:
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    _internal_kv_put(key, value, namespace=namespace)
+
+
+def kv_get(namespace: str, key: str) -> bytes | None:
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return _internal_kv_get(key, namespace=namespace)
+
+
+# The autoscaler
+
+
+@dataclass(frozen=True)
+class AutoscalerStatus:
+    requested: list[Bundle]  # the cluster's one standing request
+    version: int  # of the cluster's state
+    seen_version: int  # the last that the autoscaler has looked at
+    is_feasible: bool  # what it made of the request then
+
+
+def has_autoscaler() -> bool:
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+    return is_autoscaler_v2(fetch_from_server=True)
+
+
+def autoscaler_status() -> AutoscalerStatus:
+    import ray
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated import autoscaler_pb2
+
+    client = GcsClient(address=ray.get_runtime_context().gcs_address)
+    reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
+    status = reply.FromString(client.get_cluster_status())
+    cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
+    return AutoscalerStatus(
+        requested=[
+            dict(group.request.resources_bundle)
+            for constraint in cluster.cluster_resource_constraints
+            for group in constraint.resource_requests
+            for _ in range(group.count)
+        ],
+        version=cluster.cluster_resource_state_version,
+        seen_version=autoscaler.last_seen_cluster_resource_state_version,
+        is_feasible=not autoscaler.infeasible_cluster_resource_constraints,
+    )
+
+
+def request_resources(bundles: Sequence[Bundle]) -> None:
+    """Replace the cluster's standing request."""
+    import ray
+    from ray.autoscaler.v2.sdk import request_cluster_resources
+
+    address = ray.get_runtime_context().gcs_address
+    request_cluster_resources(address, [{"resources": bundle} for bundle in bundles])
+
+
+# Ray Train
+
+
+def torch_backend_class() -> Any:
+    """Return the class that sets up torch's process group on the workers."""
+    from ray.train.torch.config import _TorchBackend
+
+    return _TorchBackend
+
+
+def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:
+    """Ray's own handler would end the process at once, with no clean-up."""
+    vars(trainer)["_register_sigint_handler"] = lambda controller: None
+
+
+# The Jobs API
+
+
+def job_client(address: str) -> "JobSubmissionClient":
+    """Return a quiet client whose requests time out, and whose errors keep their response."""
+    import requests
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
+            return super()._do_request(method, endpoint, timeout=(10, 60), **options)
+
+        def _raise_error(self, r: requests.Response) -> None:
+            raise requests.HTTPError(response=r)
+
+    for chatty in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    return Client(address)

@@ -1,0 +1,1 @@
+"""A pipeline file: its keys, reading it, and the tables that it names."""

@@ -1,0 +1,106 @@
+"""The paper's MLP baseline, and its three ways to use unlabeled rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.evaluation.baselines import Predictor
+from tabtransformer.finetuning.draws import for_early_stopping
+from tabtransformer.model.columns import IdLookup
+from tabtransformer.model.heads import mlp
+from tabtransformer.scoring.link import Link
+from tabtransformer.settings import HeadSettings
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.examples import Examples
+from tabtransformer.training.supervised import BATCH_ROWS, train_network
+
+WIDTH = 64
+MOST_CATEGORIES = 100
+TRAINING = HeadSettings(learning_rate=1e-3)
+ENTROPY_WEIGHT = 0.5
+PSEUDO_LABEL_WEIGHT, RAMP_START, RAMP_END = 3.0, 30, 70
+SWAP_RATE, AUTOENCODER_STEPS = 0.15, 1000
+
+
+class OneHotMlp(nn.Module):
+    """(rows, columns) ids -> (rows, outputs), from one-hot categories and normal scores."""
+
+    def __init__(self, vocabulary: Vocabulary, outputs: int) -> None:
+        super().__init__()
+        places, values, self.inputs = [], [], 0  # per id: which input it sets, and to what
+        for feature in vocabulary.features:
+            ids = np.arange(len(feature.id_counts))
+            if trends := feature.trends():
+                place, value = np.zeros_like(ids), trends[0]
+            else:
+                place, value = ids.clip(max=MOST_CATEGORIES - 1), np.ones(len(ids), np.float32)
+            places.append(self.inputs + place)
+            values.append(value)
+            self.inputs += int(place.max()) + 1
+        self.place_of, self.value_of = IdLookup(places), IdLookup(values)
+        self.layers = mlp(self.inputs, WIDTH, outputs)
+
+    def features(self, ids: Tensor) -> Tensor:
+        return torch.zeros(len(ids), self.inputs).scatter(1, self.place_of(ids), self.value_of(ids))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.layers(self.features(ids))
+
+
+def fit_mlp(
+    method: str,
+    vocabulary: Vocabulary,
+    classes: int,
+    train: Examples,
+    validation: Examples | None,
+    unlabeled: np.ndarray | None,
+    seed: int,
+) -> Predictor:
+    """Fit `mlp`, `entropy_regularisation`, `pseudo_labelling` or `denoising_autoencoder`."""
+    link = Link.of(classes, train.labels)
+    train, held = map(link.standardise, for_early_stopping(train, validation, seed))
+
+    def some_rows() -> Tensor:
+        assert unlabeled is not None
+        return torch.tensor(unlabeled[torch.randint(len(unlabeled), (BATCH_ROWS,))])
+
+    def entropy(epoch: int) -> Tensor:
+        logits = network(some_rows())
+        return ENTROPY_WEIGHT * nn.functional.cross_entropy(logits, logits.softmax(dim=1))
+
+    def pseudo_labels(epoch: int) -> Tensor:
+        ramp = min(max((epoch - RAMP_START) / (RAMP_END - RAMP_START), 0), 1)
+        logits = network(some_rows())
+        return (
+            PSEUDO_LABEL_WEIGHT * ramp * nn.functional.cross_entropy(logits, logits.argmax(dim=1))
+        )
+
+    settings, penalty = TRAINING, None
+    if method == "entropy_regularisation":
+        penalty = entropy
+    elif method == "pseudo_labelling":  # early stopping must not end it before the ramp does
+        settings, penalty = replace(TRAINING, patience=RAMP_END), pseudo_labels
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = OneHotMlp(vocabulary, link.outputs)
+        if method == "denoising_autoencoder":
+            _denoise(network, some_rows)
+        train_network(network, train, held, settings, seed, penalty)
+    return partial(link.predict, network.eval())
+
+
+def _denoise(network: OneHotMlp, some_rows: Callable[[], Tensor]) -> None:
+    """Train the hidden layers to restore rows in which some cells come from other rows."""
+    autoencoder = nn.Sequential(network.layers[:-1], nn.Linear(2 * WIDTH, network.inputs))
+    optimizer = torch.optim.AdamW(autoencoder.parameters(), TRAINING.learning_rate, fused=True)
+    for _ in range(AUTOENCODER_STEPS):
+        ids = some_rows()
+        noisy = torch.where(torch.rand(ids.shape) < SWAP_RATE, some_rows(), ids)
+        optimizer.zero_grad()
+        restored = autoencoder(network.features(noisy))
+        nn.functional.mse_loss(restored, network.features(ids)).backward()
+        optimizer.step()

@@ -1,0 +1,99 @@
+"""How long a pipeline's pretraining will take, from a sample of its own work on this machine."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from tabtransformer.cluster.resources import threads_per_worker
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.config.sources import scan_source
+from tabtransformer.errors import UserError
+from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.profiling.machine import hardware
+from tabtransformer.profiling.timing import Timer
+from tabtransformer.stages.vocabulary.stage import VocabularyStage
+from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.learner import Learner
+
+PATIENT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Estimate:
+    hardware: str
+    dtype: str
+    table_rows: int
+    features: int
+    rows: int  # that pretraining sees
+    step_rows_per_second: float  # of all workers together
+    reading_rows_per_second: float  # of one task
+    seconds: float
+
+    def lines(self) -> list[tuple[str, str]]:
+        minutes, seconds = divmod(round(self.seconds), 60)
+        hours, minutes = divmod(minutes, 60)
+        duration = f"{hours} h {minutes} min {seconds} s" if hours else f"{minutes} min {seconds} s"
+        return [
+            ("Measured on", f"{self.hardware}, in {self.dtype}"),
+            ("Table", f"{self.table_rows:,} rows, {self.features} features"),
+            ("Pretraining sees", f"{self.rows:,} rows ({self.rows / self.table_rows:.2g} passes)"),
+            ("Steps take", f"{self.step_rows_per_second:,.0f} rows a second"),
+            ("One reader gives", f"{self.reading_rows_per_second:,.0f} rows a second"),
+            ("Estimate", duration),
+            ("Not counted", "starting Ray, the vocabulary, and the workers' exchange of gradients"),
+        ]
+
+
+def bare_step(
+    pipeline: Pipeline, vocabulary: Vocabulary, ids: np.ndarray
+) -> tuple[Learner, torch.Tensor]:
+    """Set this process up as one worker, and return its learner and its share of a batch."""
+    settings, compute = pipeline.pretrain, pipeline.compute
+    torch.set_num_threads(threads_per_worker(compute))
+    device = torch.device("cuda" if compute.gpu else "cpu")
+    share = replace(settings, batch_size=math.ceil(settings.batch_size / compute.workers))
+    model = PretrainingModel(vocabulary.specs(pipeline.model), pipeline.model, share, pipeline.seed)
+    learner = Learner(model, share, pipeline.seed, device, compute.precision, compute.gpu_options)
+    return learner, torch.tensor(ids[np.arange(share.batch_size) % len(ids)], device=device)
+
+
+def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:
+    """Time one worker's share of a step. Starts no Ray."""
+    settings, compute = pipeline.pretrain, pipeline.compute
+    if compute.gpu and not torch.cuda.is_available():
+        raise UserError(
+            "The pipeline trains on GPUs, and torch sees none here. Run this on a GPU node, or "
+            "add compute.gpu=false for this machine's CPUs."
+        )
+    table = scan_source(pipeline, "unlabeled")
+    vocabulary = VocabularyStage(pipeline, table).builder.preview(table)
+    order = RowOrder(table.row_groups, pipeline.seed, settings.shuffle_rows)
+    held_out = order.read_held_out(vocabulary)
+    began = time.perf_counter()
+    window = order.read_window(0, vocabulary)
+    reading_rate = len(window) / (time.perf_counter() - began)
+
+    learner, batch = bare_step(pipeline, vocabulary, window)
+    timer = Timer(learner.device, warm_ups, repeats)
+    fitting = int(PATIENT_SECONDS / timer.once(lambda: learner.step(batch)))
+    if fitting < warm_ups + repeats:  # a wide table's step takes many seconds
+        timer = Timer(learner.device, 0, min(repeats, max(1, fitting)))
+    step = timer.median(lambda: learner.step(batch))
+    evaluation = timer.once(lambda: learner.evaluate(torch.tensor(held_out, device=timer.device)))
+
+    every = (settings.log_every, settings.checkpoint_every)
+    pauses = sum(settings.steps // n for n in every) - settings.steps // math.lcm(*every)
+    return Estimate(
+        hardware(timer.device),
+        str(learner.dtype).removeprefix("torch."),
+        table.rows,
+        len(vocabulary.features),
+        settings.steps * settings.batch_size,
+        settings.batch_size / step,
+        reading_rate,
+        settings.steps * step + pauses * evaluation / compute.workers,
+    )

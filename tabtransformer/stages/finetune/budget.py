@@ -1,0 +1,95 @@
+"""One budget: its draw of the labels, and the model that is registered for it."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from functools import cached_property
+
+from tabtransformer.config.schema import Budget
+from tabtransformer.evaluation.trials import Trials
+from tabtransformer.finetuning.draws import draw
+from tabtransformer.registry.loading import load_model
+from tabtransformer.registry.runs import INPUTS_TAG, Run
+from tabtransformer.registry.store import Version
+from tabtransformer.scoring.model import Model
+from tabtransformer.stages.finetune.job import FinetuneJob
+from tabtransformer.stages.identity import fingerprint, shaping_settings
+from tabtransformer.storage import formats
+from tabtransformer.storage.locking import HeldLock
+
+log = logging.getLogger(__name__)
+
+
+class BudgetPlan:
+    """A budget's draw, and all that identifies the model of that draw."""
+
+    def __init__(self, job: FinetuneJob, budget: Budget) -> None:
+        self.job, self.budget = job, budget
+        self.name = f"{job.pipeline.name}-{budget}"
+        methods = job.methods
+        backbone, validation = methods.backbone, methods.validation
+        self.count = len(job.labeled.labels) if budget == "all" else budget
+        self.beyond_budget = len(validation.labels) if validation else 0
+        self.drawn = draw(job.labeled, self.count, methods.seed)
+        settings = shaping_settings(job.pipeline, "finetune")
+        settings["finetune.head"] = methods.settings.kind(backbone.recipe)
+        self.lineage = {
+            "backbone": backbone.source,
+            "backbone_inputs": backbone.lineage.get(INPUTS_TAG, ""),
+            "budget": str(budget),
+            "labels": str(self.count),
+            "labels_beyond_budget": str(self.beyond_budget),
+            "data_fingerprint": fingerprint(*self.drawn),
+            "seed": str(methods.seed),
+        }
+        self.inputs = formats.digest(
+            self.lineage, settings, asdict(methods.target), fingerprint(*validation or ())
+        )
+        source = job.labels.labeled.source
+        self.lineage |= {INPUTS_TAG: self.inputs, "data": source, "label": methods.target.name}
+        self.params = self.lineage | settings
+
+    @cached_property
+    def trials(self) -> Trials:
+        """The rows that the report fits and scores each method on."""
+        job, pipeline = self.job, self.job.pipeline
+        return Trials.plan(job.labeled, job.test, self.count, pipeline.report.draws, pipeline.seed)
+
+    def run(self) -> AbstractContextManager[Run]:
+        return self.job.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
+
+    def find(self) -> "BudgetModel | None":
+        """Return the latest registered version, if it is this plan's."""
+        version = self.job.experiment.registered(self.name, self.inputs)
+        return BudgetModel(self, version) if version else None
+
+    def find_or_fit(self, lock: HeldLock) -> "BudgetModel":
+        if found := self.find():
+            log.info("Fine-tuning on %s labels: up to date, as %s.", self.budget, found.version.uri)
+            return found
+        log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
+        with self.run() as run:
+            model = self.job.methods.model(self.drawn)
+            model = replace(model, lineage=model.lineage | self.lineage)
+            version = run.register(self.name, model, lock=lock)
+        log.info("Registered %s.", version.uri)
+        return BudgetModel(self, version, model)
+
+
+class BudgetModel:
+    """A registered version. One that an earlier run fitted is downloaded only if it is needed."""
+
+    def __init__(self, plan: BudgetPlan, version: Version, fitted: Model | None = None) -> None:
+        self.plan, self.version, self._fitted = plan, version, fitted
+
+    @cached_property
+    def model(self) -> Model:
+        return self._fitted or load_model(self.version.uri, self.plan.job.experiment.store.uri)
+
+    @cached_property
+    def first_trial_model(self) -> Model:
+        """The registered model, unless cross-validation holds out a part of its draw."""
+        trials = self.plan.trials
+        if trials.cross_validated:
+            return self.plan.job.methods.model(trials.each[0].train)
+        return self.model

@@ -1,0 +1,60 @@
+"""Which version of a budget's model has the alias `champion`."""
+
+import logging
+
+from tabtransformer.evaluation.metrics import metrics_of, score
+from tabtransformer.registry.loading import load_model
+from tabtransformer.registry.store import Version
+from tabtransformer.stages.finetune.budget import BudgetModel
+from tabtransformer.stages.identity import fingerprint
+from tabtransformer.table.names import match
+
+log = logging.getLogger(__name__)
+
+# Names the rows on which a version challenged the champion. It does so once on them, so that a
+# rerun never undoes a user's choice of champion.
+CHALLENGED_TAG = "judged_on"
+
+
+def _validation_rows(challenger: BudgetModel) -> str:
+    validation = challenger.plan.job.validation
+    return fingerprint(*validation) if validation else "nothing"
+
+
+def has_challenged(challenger: BudgetModel) -> bool:
+    return challenger.version.tags.get(CHALLENGED_TAG) == _validation_rows(challenger)
+
+
+def update_champion(challenger: BudgetModel) -> None:
+    """Give a version the alias if none has it, or if it is no worse on the validation rows."""
+    if has_challenged(challenger):
+        return
+    store, version = challenger.plan.job.experiment.store, challenger.version
+    champion = store.champion(version.name)
+    if champion is None or champion.number != version.number:
+        wins, why = _challenge(challenger, champion) if champion else (True, "it is the first")
+        if wins:
+            store.promote(version)
+        outcome = "becomes" if wins else "does not become"
+        log.info("  %s %s the champion: %s", version.uri, outcome, why)
+    store.tag(version, CHALLENGED_TAG, _validation_rows(challenger))
+
+
+def _challenge(challenger: BudgetModel, champion: Version) -> tuple[bool, str]:
+    """Return whether the challenger wins, and why."""
+    job = challenger.plan.job
+    by_hand = f"`tabtransformer promote {challenger.version.uri}` moves the alias"
+    if not (validation := job.labels.validation):
+        return False, f"there is no data.validation; {by_hand}"
+    new, old = challenger.model, load_model(champion.uri, job.experiment.store.uri)
+    if (new.target.name, new.target.classes) != (old.target.name, old.target.classes):
+        return False, f"{champion.uri} predicts another label or other classes; {by_hand}"
+    if match(old.vocabulary.columns, validation.table.columns).keys() < {*old.vocabulary.columns}:
+        return False, f"data.validation lacks a feature of {champion.uri}; {by_hand}"
+    metric = metrics_of(new.target.task)[0]
+    predictions = (m.predict_encoded(validation.encode(m.vocabulary).ids) for m in (new, old))
+    ours, theirs = (score(validation.labels, each)[metric.key] for each in predictions)
+    return metric.sign * (ours - theirs) >= 0, (
+        f"{metric.title} {metric.show(ours)} against {metric.show(theirs)} for {champion.uri}, "
+        f"on {len(validation.labels):,} validation labels beyond the budget"
+    )

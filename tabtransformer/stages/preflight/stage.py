@@ -1,0 +1,99 @@
+"""Refusing a pipeline that the cluster could not run."""
+
+import os
+import uuid
+from contextlib import suppress
+
+from tabtransformer.cluster import capacity, node_checks
+from tabtransformer.cluster.messages import CheckAnswer, CheckRequest, StoreIdentity
+from tabtransformer.cluster.session import join_quietly
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.errors import UserError
+from tabtransformer.registry.runs import Experiment
+from tabtransformer.registry.store import Store, database_path
+from tabtransformer.storage import fs
+from tabtransformer.table.files.listing import list_files
+
+_SHARE = "Use s3://, or a folder that every node has mounted."
+
+
+def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
+    join_quietly()
+    purpose, store = request.purpose, request.store
+    pretrains, finetunes = purpose in ("run", "pretrain"), purpose not in ("vocab", "pretrain")
+    on_any_node = finetunes and not pretrains
+    if pretrains:
+        capacity.cluster_resources(pipeline.compute)
+    else:
+        capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)
+
+    data = pipeline.data
+    sources = [*data.labeled, *data.test, *data.validation] if finetunes else []
+    if not on_any_node or data.key:
+        sources += data.unlabeled
+    local = [path for path in (*sources, pipeline.workdir) if not fs.is_remote(path)]
+    if not fs.is_remote(pipeline.workdir) and not os.path.isdir(pipeline.workdir):
+        raise UserError(f"The cluster cannot see the work directory {pipeline.workdir}. {_SHARE}")
+    files = [_first_file(source) for source in sources]
+    if on_any_node and os.path.isdir(pipeline.backbone_uri):
+        files.append(pipeline.backbone_uri)
+
+    uri = _address_of(store, pipeline.name) if store else None
+    pipeline = pipeline.model_copy(update={"tracking_uri": uri or pipeline.tracking_uri})
+    _refuse_sqlite(pipeline)
+    identity = Experiment.of(pipeline).store.identity(pipeline.name)
+    marker = pipeline.path(f".seen-{uuid.uuid4().hex}")
+    try:
+        fs.write(marker, b"")
+    except OSError as error:
+        raise UserError(f"The cluster cannot write to {pipeline.workdir}: {error}") from error
+    try:
+        node_checks.check_every_node(pipeline, files, marker, identity if on_any_node else None)
+    finally:
+        fs.delete(marker)
+
+    answer = CheckAnswer(tracking_uri=uri)
+    if local and capacity.autoscales():
+        answer.warnings.append(f"Nodes that the autoscaler adds must see {local[0]} too.")
+    # Only these last checks need torch, which takes seconds to import.
+    from tabtransformer.stages.pipeline import check
+    from tabtransformer.stages.preflight.schedule_plan import plan_schedule
+
+    if purpose == "schedule":
+        answer.schedule = plan_schedule(pipeline)
+    else:
+        check(pipeline, purpose)
+    return answer
+
+
+def _first_file(source: str) -> str:
+    try:
+        return list_files([source])[0].uri
+    except (UserError, OSError) as error:
+        advice = "" if fs.is_remote(source) else f" {_SHARE}"
+        raise UserError(f"On the cluster's head: {error}{advice}") from error
+
+
+def _address_of(store: StoreIdentity, experiment: str) -> str | None:
+    """Return the nodes' address for the client's store; None if they have it in their variable."""
+    own = os.environ.get("MLFLOW_TRACKING_URI")
+    for uri in filter(None, (own, store.uri)):
+        with suppress(UserError):
+            is_there = not (path := database_path(uri)) or path.exists()
+            if is_there and Store(uri).identity(experiment) == store.identity:
+                return None if uri == own else uri
+    theirs = f"Their own, {fs.without_credentials(own)}, is not it. " if own else ""
+    raise UserError(
+        f"The cluster's nodes cannot reach the MLflow store {store.uri}. {theirs}Set "
+        "tracking_uri to an address that they reach, or unset MLFLOW_TRACKING_URI to use theirs."
+    )
+
+
+def _refuse_sqlite(pipeline: Pipeline) -> None:
+    uri = pipeline.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    is_sqlite = database_path(uri) if uri else not fs.is_remote(pipeline.workdir)
+    if is_sqlite and (len(capacity.live_nodes()) > 1 or capacity.autoscales()):
+        raise UserError(
+            f"The MLflow store would be an SQLite file, {uri or 'in the work directory'}, which "
+            "several nodes cannot share. Set MLFLOW_TRACKING_URI or tracking_uri to a server."
+        )

@@ -1,0 +1,1 @@
+"""The pretraining stage: shards and a vocabulary in, a registered backbone out."""

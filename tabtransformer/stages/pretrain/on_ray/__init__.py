@@ -1,0 +1,1 @@
+"""Pretraining's processes on Ray: the driver, the workers and two actors."""

@@ -1,0 +1,165 @@
+"""Pretraining on Ray Train, from the newest checkpoint to the last step, through failures."""
+
+import logging
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from torch import Tensor
+
+from tabtransformer.cluster import capacity, ray_internals
+from tabtransformer.cluster.failures import root_cause, unwrapped
+from tabtransformer.cluster.rendezvous import torch_config
+from tabtransformer.cluster.resources import WorkerResources
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.errors import OutageError, UserError
+from tabtransformer.process import signals
+from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.on_ray.feed import Feed
+from tabtransformer.stages.pretrain.on_ray.monitor import OnStep, TrainingMonitor
+from tabtransformer.stages.pretrain.on_ray.progress import ProgressActor
+from tabtransformer.stages.pretrain.on_ray.worker import TrainingWorker, prepare
+from tabtransformer.storage import fs
+from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.distributed import share_of
+
+log = logging.getLogger(__name__)
+
+# Otherwise glibc returns a step's activations to the kernel, and the next step faults them back in.
+WORKER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+_MAY_PASS = (TrainingFailedError, RayError, OutageError, OSError)
+
+
+@dataclass
+class TrainingDriver:
+    """Restarts are made here and not by Ray Train, because the feed must go back with them."""
+
+    pipeline: Pipeline
+    resources: WorkerResources
+    order: RowOrder
+    vocabulary: Vocabulary
+    first_weights: dict[str, Tensor]
+    checkpoints: CheckpointManager
+    on_step: OnStep
+    step: int  # of the newest checkpoint
+
+    def run(self) -> None:
+        """Return once the last step's checkpoint is written."""
+        restarts = 0
+        while True:
+            before, cause = self.step, "A worker got SIGTERM, or cannot see the work directory."
+            try:
+                with unwrapped():
+                    self._attempt()
+            except _MAY_PASS as error:
+                cause = root_cause(error)
+                log.debug("The attempt failed.", exc_info=True)
+            self._find_step()
+            if self.step == self.pipeline.pretrain.steps:
+                return
+            restarts = 1 if self.step > before else restarts + 1
+            if restarts > self.pipeline.compute.max_restarts:
+                raise UserError(
+                    f"Pretraining failed, with compute.max_restarts used up: {cause}\nRun the "
+                    f"command again to resume after step {self.step}. Ray's log has the details."
+                )
+            log.warning("%s\nRestarting the workers, resuming after step %d.", cause, self.step)
+
+    def _find_step(self) -> None:
+        if checkpoint := self.checkpoints.latest():
+            self.step = checkpoint.step
+
+    def _wait_for_nodes(self) -> str | None:
+        """Return the node to read on. An autoscaler adds nodes only once workers ask for them."""
+        if not self.resources.reading_node(capacity.live_nodes()) and not capacity.autoscales():
+            log.warning(
+                "%s Waiting for room for %s. To go on with fewer, stop this run and start it "
+                "again with a lower compute.workers.",
+                capacity.describe(capacity.live_nodes()),
+                self.resources,
+            )
+            while not self.resources.reading_node(capacity.live_nodes()):
+                time.sleep(2)
+        return self.resources.reading_node(capacity.live_nodes())
+
+    def _attempt(self) -> None:
+        settings, workers = self.pipeline.pretrain, self.resources.workers
+        shares = [share_of(settings.batch_size, rank, workers) for rank in range(workers)]
+        rows = [slice(share.start, share.stop) for share in shares]
+        with ExitStack() as held:
+            feed = _start(Feed, self._wait_for_nodes(), held)(
+                self.order, self.vocabulary, settings, self.step, rows
+            )
+            ready = ray_internals.has_started(feed)
+            progress = _start(ProgressActor, ray.get_runtime_context().get_node_id(), held)()
+            worker = TrainingWorker(
+                self.pipeline,
+                self.vocabulary.specs(self.pipeline.model),
+                self.order.read_held_out(self.vocabulary),
+                self.first_weights,
+                self.checkpoints,
+                self.step,
+                self.resources.cpus_per_worker,
+                feed,
+                progress,
+            )
+            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-train-"))
+            trainer = self._trainer(worker, scratch)
+            monitor = TrainingMonitor(progress, self.resources, self.on_step)
+            ray.get(ready)  # the feed has its CPU before the workers take theirs
+            try:
+                with monitor.running():
+                    trainer.fit()
+            finally:
+                if monitor.stop_wanted:
+                    self._find_step()
+                    log.info("Stopped. A rerun resumes after step %d.", self.step)
+                    raise signals.Terminated
+
+    def _trainer(self, worker: TrainingWorker, scratch: str) -> TorchTrainer:
+        filesystem, folder = fs.locate(self.pipeline.path("logs", "ray-train"))
+        feed = worker.feed
+        trainer = TorchTrainer(
+            worker.run,
+            torch_config=torch_config(self.resources.gpu, scratch, lambda: prepare(feed)),
+            scaling_config=ScalingConfig(
+                num_workers=self.resources.workers,
+                use_gpu=self.resources.gpu,
+                resources_per_worker={"CPU": self.resources.cpus_per_worker},
+                # GPUs are held back by the links between them, and CPUs by their node's memory.
+                placement_strategy="PACK" if self.resources.gpu else "SPREAD",
+            ),
+            # A new name each time: under an old one Ray would resume by rules of its own.
+            run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train V1's class
+                name=uuid.uuid4().hex[:12],
+                storage_path=folder,
+                storage_filesystem=filesystem,
+                worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
+            ),
+        )
+        ray_internals.leave_ctrl_c_alone(trainer)
+        return trainer
+
+
+def _start(actor_class: Any, node: str | None, held: ExitStack) -> Any:
+    """Return a function that starts an actor, on a node if that lives, until `held` closes."""
+    strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node else "DEFAULT"
+
+    def start(*arguments: Any) -> Any:
+        actor = actor_class.options(scheduling_strategy=strategy).remote(*arguments)
+        held.callback(ray.kill, actor)
+        return actor
+
+    return start

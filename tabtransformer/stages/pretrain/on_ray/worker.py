@@ -1,0 +1,90 @@
+"""What each Ray Train worker runs."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+import ray.train.torch
+import torch
+from torch import Tensor
+
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.on_ray.progress import StepReport
+from tabtransformer.training import distributed
+from tabtransformer.training.checkpoint import Checkpoint, History
+from tabtransformer.training.learner import Learner
+from tabtransformer.training.loop import Metrics, pretrain
+
+_terminated = threading.Event()
+
+
+def prepare(feed: Any) -> None:
+    """Make SIGTERM to this worker ask all of them for a checkpoint, instead of ending it."""
+    signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+    if ray.train.get_context().get_world_rank() == 0:
+        feed.fill.remote()  # only now, or reading's tasks would decide where the workers go
+
+
+@dataclass(frozen=True)
+class TrainingWorker:
+    """The driver fills this in, and every worker gets a copy."""
+
+    pipeline: Pipeline
+    columns: list[ColumnSpec]
+    held_out: np.ndarray
+    first_weights: dict[str, Tensor]  # those that step 0 takes from an earlier backbone
+    checkpoints: CheckpointManager
+    start: int  # the step of the checkpoint to resume from, or 0
+    threads: int
+    feed: Any  # the Feed actor
+    progress: Any  # the ProgressActor
+
+    def run(self) -> None:
+        pipeline, rank = self.pipeline, distributed.rank()
+        torch.set_num_threads(self.threads)
+        device = ray.train.torch.get_device() if pipeline.compute.gpu else torch.device("cpu")
+        model = PretrainingModel(self.columns, pipeline.model, pipeline.pretrain, pipeline.seed)
+        model.load_state_dict(model.state_dict() | self.first_weights)
+        how = pipeline.compute.precision, pipeline.compute.gpu_options
+        learner = Learner(model, pipeline.pretrain, pipeline.seed, device, *how)
+        history: History = {}
+        if self.start:
+            checkpoint = self.checkpoints.load(self.start)
+            checkpoint.restore(learner)
+            history = checkpoint.history
+        self.progress.worker_started.remote(ray.get_runtime_context().get_node_id())
+
+        answers: list[Any] = []
+
+        def report(metrics: Metrics) -> bool:
+            """Return the answer to the report before this one, so that no step waits for it."""
+            if rank == 0:
+                answers.append(self.progress.report.remote(StepReport(learner.steps_done, metrics)))
+            return len(answers) > 1 and ray.get(answers.pop(0))
+
+        def on_step(step: int, metrics: Metrics) -> None:
+            if metrics:
+                history[step] = metrics
+                report(metrics)
+
+        def on_checkpoint(metrics: Metrics) -> None:
+            if rank == 0:
+                so_far = history | {learner.steps_done: metrics}
+                self.checkpoints.save(Checkpoint.of(learner, self.checkpoints.inputs, so_far))
+
+        def wants_to_stop() -> bool:
+            return report({}) or _terminated.is_set()
+
+        def chunks() -> Iterator[np.ndarray]:
+            while (chunk := ray.get(self.feed.take.remote(rank))) is not None:
+                yield chunk
+
+        pretrain(learner, chunks(), self.held_out, on_step, on_checkpoint, wants_to_stop)
+        ray.get(answers)

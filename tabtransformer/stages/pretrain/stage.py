@@ -1,0 +1,152 @@
+"""One pretraining: its identity, the steps that are left, and registering its backbone."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+from tabtransformer.cluster.session import RaySession
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.evaluation.predictability import predictability
+from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.process import console
+from tabtransformer.registry.live_metrics import live_metrics
+from tabtransformer.registry.runs import INPUTS_TAG, Experiment
+from tabtransformer.registry.store import Version
+from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
+from tabtransformer.stages import identity
+from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.warm_start import first_weights, warn_of_new_values
+from tabtransformer.storage.locking import HeldLock
+from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.schema import Table
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.loop import Metrics
+
+log = logging.getLogger(__name__)
+
+PARENT_TAG = "continued_from_weights"
+
+
+class Pretraining:
+    """Training needs only the work directory. Registering is a step of its own."""
+
+    def __init__(
+        self, pipeline: Pipeline, table: Table, vocabulary: Vocabulary, parent: Backbone | None
+    ) -> None:
+        self.pipeline, self.table = pipeline, table
+        self.vocabulary, self.parent = vocabulary, parent
+        self.order = RowOrder(table.row_groups, pipeline.seed, pipeline.pretrain.shuffle_rows)
+        self.model = PretrainingModel(
+            vocabulary.specs(pipeline.model), pipeline.model, pipeline.pretrain, pipeline.seed
+        )
+        origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
+        self.inputs = self._inputs(origin)
+        self.lineage = origin | {
+            INPUTS_TAG: self.inputs,
+            "data": table.source,
+            "data_fingerprint": table.fingerprint,
+            "data_rows": str(table.rows),
+            "vocabulary": vocabulary.digest,
+            "seed": str(pipeline.seed),
+        }
+        compute = {f"compute.{key}": value for key, value in pipeline.compute}
+        self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
+        self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
+
+    def _inputs(self, lineage: Mapping[str, str]) -> str:
+        return identity.pretraining_inputs(
+            self.pipeline, self.table, self.vocabulary.digest, lineage.get(PARENT_TAG)
+        )
+
+    def registered(self, experiment: Experiment) -> Version | None:
+        """Return the latest version, if it is this stage's result."""
+        name = self.pipeline.backbone_name
+        version = experiment.registered(name, self.inputs)
+        # After a run that continues from `latest`, that URI means the run's own result.
+        if not version and self.parent and PARENT_TAG in self.parent.lineage:
+            version = experiment.registered(name, self._inputs(self.parent.lineage))
+            if version and version.uri != self.parent.source:
+                return None
+        return version
+
+    def train(self, ray: RaySession, experiment: Callable[[], Experiment]) -> None:
+        """Take the steps that no checkpoint has, whether or not MLflow answers."""
+        pipeline, settings = self.pipeline, self.pipeline.pretrain
+        self.checkpoints.sweep()
+        checkpoint = self.checkpoints.latest()
+        start = checkpoint.step if checkpoint else 0
+        if start == settings.steps:
+            log.info("Pretraining: all steps are done, and only registering is left.")
+            return
+        if self.parent:
+            warn_of_new_values(self.parent, self.order.read_held_out(self.vocabulary))
+        weights = first_weights(self.parent, self.model) if self.parent else {}
+        ray.start()
+        from tabtransformer.stages.pretrain.on_ray.trainer import TrainingDriver
+
+        log.info(
+            "Pretraining: %s, %d steps of %d rows%s%s.",
+            " and ".join(name.upper() for name in settings.objectives),
+            settings.steps,
+            settings.batch_size,
+            f", from {self.parent.source}" if self.parent else "",
+            f", resuming after step {start}" if start else "",
+        )
+        with (
+            live_metrics(lambda: experiment().open("pretrain", self.inputs, self.params)) as send,
+            console.progress("Pretraining", settings.steps, start) as show,
+        ):
+
+            def on_step(step: int, metrics: Metrics) -> None:
+                show(step)
+                if metrics:
+                    log.info("  %s", _describe(pipeline, step, metrics))
+                    if step < settings.steps:  # the last step's are logged with the backbone
+                        send(step, metrics)
+
+            TrainingDriver(
+                pipeline,
+                ray.resources(),
+                self.order,
+                self.vocabulary,
+                weights,
+                self.checkpoints,
+                on_step,
+                start,
+            ).run()
+
+    def register(self, experiment: Experiment, lock: HeldLock) -> Version:
+        checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
+        self.model.load_state_dict(checkpoint.under("model/"))
+        held_out = self.order.read_held_out(self.vocabulary)
+        record: PretrainingRecord = {
+            "curves": {
+                key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
+                for key in checkpoint.metrics
+                if key.endswith("_loss")
+            },
+            "predictability": predictability(self.model, self.vocabulary, held_out),
+        }
+        backbone = Backbone(
+            self.vocabulary,
+            self.model.encoders,
+            self.pipeline.recipe,
+            self.lineage,
+            pretraining=record,
+            objectives=self.model.objectives.state_dict(),
+        )
+        with experiment.run("pretrain", self.inputs, self.params) as run:
+            version = run.register(self.pipeline.backbone_name, backbone, checkpoint.history, lock)
+        log.info("Registered %s.", version.uri)
+        return version
+
+
+def _describe(pipeline: Pipeline, step: int, metrics: Metrics) -> str:
+    losses = [
+        f"{name} {metrics[f'{name}_loss']:.3f} (held out {metrics[f'{name}_held_out_loss']:.3f}, "
+        f"by frequency {metrics[f'{name}_frequency_loss']:.3f})"
+        for name in pipeline.pretrain.objectives
+    ]
+    return (
+        f"step {step}/{pipeline.pretrain.steps}  {'  '.join(losses)}  "
+        f"{metrics['rows_per_second']:,.0f} rows/s  data wait {metrics['data_wait_share']:.0%}"
+    )

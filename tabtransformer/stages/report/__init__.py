@@ -1,0 +1,1 @@
+"""The report stage: registered models in, results.json and report.html out."""

@@ -1,0 +1,1 @@
+"""`predict` and `embed`: files of rows in, one file of scores out."""

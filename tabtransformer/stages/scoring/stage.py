@@ -1,0 +1,57 @@
+"""`predict` and `embed`: in this process, or as tasks of Ray Data."""
+
+import posixpath
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from tabtransformer.config.pipeline_file import explain
+from tabtransformer.errors import UserError
+from tabtransformer.process import console
+from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.batch import Scoring, refuse_overwriting
+from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.output import check_name
+from tabtransformer.stages.scoring.on_ray import score_on_ray
+from tabtransformer.storage import fs
+from tabtransformer.table.files.listing import list_files
+from tabtransformer.table.files.scan import scan
+from tabtransformer.table.readers.csv.dialect import Dialect
+
+
+@dataclass(frozen=True)
+class Request:
+    rows: str
+    output: str
+    keep: Sequence[str]
+    dialect: Dialect
+
+    @classmethod
+    def of(cls, rows: str, output: str, keep: Sequence[str], csv: dict[str, Any]) -> Self:
+        try:
+            return cls(rows, output, keep, Dialect(**csv))
+        except ValidationError as error:
+            raise UserError(explain(error)) from None
+
+
+def score_files(
+    scorer: Model | Backbone, request: Request, on_ray: bool = False
+) -> tuple[int, list[str]]:
+    """Write one row per input row, in order. Returns their number, and what was unseen."""
+    output = request.output
+    check_name(output)
+    refuse_overwriting((file.uri for file in list_files([request.rows])), output)
+    # Beside the output there is room for a copy of text files, and all nodes can see it.
+    scratch = posixpath.join(posixpath.dirname(output), f".copies-{uuid.uuid4().hex[:8]}")
+    with ExitStack() as held:
+        held.callback(fs.delete_folder, scratch)
+        table = scan([request.rows], request.dialect, scratch)
+        scoring = Scoring.plan(scorer, table, request.keep, output)
+        scored = score_on_ray(scoring, table, held) if on_ray else scoring.score(table.row_groups)
+        with console.progress("Scoring rows", table.rows, log_seconds=10) as show:
+            unseen = scoring.write(scored, table, output, show)
+    return table.rows, list(unseen.lines(scorer.vocabulary))

@@ -1,0 +1,1 @@
+"""The vocabulary stage: shards in, vocabulary.json out."""

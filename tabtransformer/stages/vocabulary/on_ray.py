@@ -1,0 +1,23 @@
+"""Counting a large table as tasks of Ray Data, whose summaries are merged as they arrive."""
+
+from tabtransformer.cluster.data_tasks import stream
+from tabtransformer.cluster.failures import unwrapped
+from tabtransformer.process import console
+from tabtransformer.table.schema import Table
+from tabtransformer.table.vocabulary.builder import Builder
+from tabtransformer.table.vocabulary.summary import Summary
+
+
+def count_on_ray(builder: Builder, table: Table, start: Summary, tasks: int) -> Summary:
+    row_groups = table.row_groups
+
+    def summarise(index: int) -> Summary:
+        mine = row_groups[index * len(row_groups) // tasks : (index + 1) * len(row_groups) // tasks]
+        return builder.summarise(mine, start)
+
+    summary = start
+    with unwrapped(), console.progress("Counting rows", table.rows) as show:
+        for part in stream(tasks, summarise):
+            summary = summary.merge(part)
+            show(summary.rows)
+    return summary

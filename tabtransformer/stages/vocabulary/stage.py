@@ -1,0 +1,91 @@
+"""Building a pipeline's vocabulary, unless the work directory has it."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from tabtransformer.cluster.session import RaySession
+from tabtransformer.config.schema import Pipeline
+from tabtransformer.config.sources import builder_for, scan_source
+from tabtransformer.registry.runs import Experiment
+from tabtransformer.stages import identity
+from tabtransformer.storage import fs
+from tabtransformer.table.columns import ROLES
+from tabtransformer.table.names import match
+from tabtransformer.table.schema import Table
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.builder import Builder
+from tabtransformer.table.vocabulary.summary import Summary
+
+log = logging.getLogger(__name__)
+
+FILE = "vocabulary.json"
+CELLS_PER_TASK = 25_000_000  # about a second's work
+LEAST_ROWS = 20_000  # opening a row group, on S3 above all, costs about as much as so many
+
+
+def count(builder: Builder, table: Table, start_ray: Callable[[], None]) -> Summary:
+    """A table that one task would count is counted here: Ray takes longer than that to start."""
+    cells = sum(max(piece.rows, LEAST_ROWS) for piece in table.row_groups) * len(builder.plan)
+    start = builder.screen(table)
+    if cells <= CELLS_PER_TASK:
+        return builder.summarise(table.row_groups, start)
+    start_ray()
+    from tabtransformer.stages.vocabulary.on_ray import count_on_ray
+
+    tasks = min(len(table.row_groups), math.ceil(cells / CELLS_PER_TASK))
+    return count_on_ray(builder, table, start, tasks)
+
+
+def show_as_current(pipeline: Pipeline, vocabulary: Vocabulary) -> None:
+    fs.write(pipeline.path(FILE), vocabulary.to_json().encode())
+
+
+class VocabularyStage:
+    def __init__(self, pipeline: Pipeline, table: Table) -> None:
+        self.pipeline, self.table, data = pipeline, table, pipeline.data
+        self.builder = builder = builder_for(pipeline, table)
+        # A slip in data.ignore would let a column through. It may name one that only labels have.
+        if unknown := set(data.ignore) - {data.label, *match(data.ignore, table.columns)}:
+            elsewhere = scan_source(pipeline, "labeled").columns if data.labeled else {}
+            table.require(sorted(unknown - set(elsewhere)), "listed in data.ignore")
+        for name in builder.columns:
+            if lacking := len(table.shards) - table.columns[name].shard_count:
+                message = "%d of %d shards lack the column %r. It counts as missing in their rows."
+                log.warning(message, lacking, len(table.shards), name)
+        builder.warn(table)
+        self.inputs = identity.vocabulary_inputs(pipeline, table, builder)
+
+    def build(self, ray: RaySession) -> Vocabulary:
+        table, builder = self.table, self.builder
+        kept = self.pipeline.path("vocabularies", f"{self.inputs}.json")
+        if fs.exists(kept):
+            log.info("Vocabulary: up to date.")
+            vocabulary = Vocabulary.from_json(fs.read(kept), kept)
+        else:
+            rows, shards = f"{table.rows:,}", len(table.shards)
+            log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
+            vocabulary = builder.build(count(builder, table, ray.start))
+            fs.write(kept, vocabulary.to_json().encode())
+        show_as_current(self.pipeline, vocabulary)
+
+        inferred = [f for f in vocabulary.features if f.name not in builder.listed]
+        for role in ROLES:
+            if names := [feature.name for feature in inferred if feature.role == role]:
+                log.info("  Inferred as %s: %s", role, ", ".join(names))
+        for name, reason in vocabulary.left_out.items():
+            log.info("  Left out: %s (%s)", name, reason)
+        return vocabulary
+
+    def record(self, vocabulary: Vocabulary, experiment: Experiment) -> None:
+        """Log the stage's run, unless the store has it."""
+        if experiment.has_finished(self.inputs):
+            return
+        table = self.table
+        roles = [feature.role for feature in vocabulary.features]
+        counts = {role: roles.count(role) for role in ROLES}
+        settings = identity.vocabulary_settings(self.pipeline)
+        lineage = {"data": table.source, "data_fingerprint": table.fingerprint}
+        with experiment.run("vocabulary", self.inputs, settings | lineage) as run:
+            run.log_metrics(counts | {"rows": table.rows, "shards": len(table.shards)})
+            run.log_text(vocabulary.to_json(), FILE)

@@ -1,0 +1,178 @@
+"""Local paths and s3:// URIs behind pyarrow's filesystems, with atomic writes."""
+
+import io
+import os
+import posixpath
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+from pyarrow.fs import (
+    AwsDefaultS3RetryStrategy,
+    FileSelector,
+    FileSystem,
+    FileType,
+    LocalFileSystem,
+    S3FileSystem,
+    resolve_s3_region,
+)
+
+from tabtransformer.errors import UserError
+
+S3 = "s3://"
+PARTIAL = ".partial"
+S3_ATTEMPTS = 9  # the pauses between them double, and add up to 13 seconds
+LARGEST_S3_COPY = 1 << 30  # S3 copies at most 5 GB in one request, which is all that pyarrow makes
+
+
+def is_remote(uri: str) -> bool:
+    return "://" in uri
+
+
+def without_credentials(text: str) -> str:
+    """Drop the user and the password from every URI in a text."""
+    text = re.sub(r"://[^\s/]*@", "://", text)
+    return re.sub(r"(?i)(?<=[?&])(password|pwd)=[^&\s]*&?", "", text)
+
+
+def locate(uri: str) -> tuple[FileSystem, str]:
+    """Return the filesystem that holds a path or URI, and the path within it."""
+    if not is_remote(uri):
+        return LocalFileSystem(), os.path.abspath(uri)
+    if not uri.startswith(S3):
+        raise UserError(f"{uri.partition('://')[0]}:// is not supported. Use a path or s3://.")
+    path = uri.removeprefix(S3).rstrip("/")
+    bucket = path.partition("/")[0]
+    if "@" in bucket or ":" in bucket:
+        raise UserError("Give S3 credentials in the AWS_* variables: URIs end up in logs.")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return _s3(bucket, _endpoint(), region), path
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+
+
+@cache
+def _s3(bucket: str, endpoint: str | None, region: str | None) -> S3FileSystem:
+    if region is None:
+        region = "us-east-1" if endpoint else resolve_s3_region(bucket)
+    return S3FileSystem(
+        endpoint_override=endpoint,
+        region=region,
+        connect_timeout=5,
+        request_timeout=30,
+        retry_strategy=AwsDefaultS3RetryStrategy(S3_ATTEMPTS),
+    )
+
+
+def s3_object(uri: str) -> tuple[Any, str, str]:
+    """Return a boto3 client, a bucket and a key, for the conditional writes that pyarrow lacks."""
+    import boto3
+    from botocore.config import Config
+
+    filesystem, path = locate(uri)
+    config = Config(connect_timeout=5, read_timeout=10, retries={"mode": "standard"})
+    session = boto3.Session(region_name=filesystem.region)
+    bucket, _, key = path.partition("/")
+    return session.client("s3", endpoint_url=_endpoint(), config=config), bucket, key
+
+
+def exists(uri: str) -> bool:
+    filesystem, path = locate(uri)
+    return bool(filesystem.get_file_info(path).type != FileType.NotFound)
+
+
+def names_in(folder: str) -> list[str]:
+    """Return the sorted names in a folder; none if it does not exist."""
+    filesystem, path = locate(folder)
+    entries = filesystem.get_file_info(FileSelector(path, allow_not_found=True))
+    return sorted(entry.base_name for entry in entries)
+
+
+def read(uri: str) -> bytes:
+    filesystem, path = locate(uri)
+    with filesystem.open_input_file(path) as file:
+        return bytes(file.read())
+
+
+def open_text(uri: str, encoding: str) -> TextIO:
+    """Open a file, which may be compressed, with its line endings as they are."""
+    filesystem, path = locate(uri)
+    return io.TextIOWrapper(filesystem.open_input_stream(path), encoding, newline="")
+
+
+def write(uri: str, content: bytes) -> None:
+    with writing(uri) as file:
+        file.write(content)
+
+
+def delete(uri: str) -> None:
+    filesystem, path = locate(uri)
+    filesystem.delete_file(path)
+
+
+def delete_folder(uri: str) -> None:
+    """Delete a folder of ours, if it is there."""
+    with suppress(OSError):
+        filesystem, path = locate(uri)
+        filesystem.delete_dir(path)
+
+
+def identity(uri: str) -> str:
+    """Return what all names of a file have in common."""
+    return uri if is_remote(uri) else os.path.realpath(uri)
+
+
+@contextmanager
+def new_folder(directory: str | Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes a new or empty local one if the block ends well."""
+    if is_remote(str(directory)):
+        raise UserError(f"Give a local folder, not {directory}.")
+    directory = Path(directory).resolve()
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise UserError(f"{directory} exists and is not an empty folder. Name another one.")
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tabtransformer-", dir=directory.parent) as scratch:
+        (folder := Path(scratch, "new")).mkdir()
+        yield folder
+        folder.replace(directory)
+
+
+def _move(partial: str, uri: str) -> None:
+    filesystem, path = locate(uri)
+    if not is_remote(uri):
+        with open(partial, "rb") as written:
+            os.fsync(written.fileno())
+    elif filesystem.get_file_info(partial).size > LARGEST_S3_COPY:
+        client, bucket, key = s3_object(uri)
+        client.copy({"Bucket": bucket, "Key": partial.partition("/")[2]}, bucket, key)
+        filesystem.delete_file(partial)
+        return
+    filesystem.move(partial, path)
+
+
+@contextmanager
+def writing(uri: str) -> Iterator[pa.NativeFile]:
+    """Open a file that appears under its name only once the block has ended without an error."""
+    filesystem, path = locate(uri)
+    if filesystem.get_file_info(path).type == FileType.Directory:
+        raise UserError(f"{uri} is a folder, where a file is to be written.")
+    folder, name = posixpath.split(path)
+    partial = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    if not is_remote(uri):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        with filesystem.open_output_stream(partial, compression=None) as file:
+            yield file
+        _move(partial, uri)
+    except BaseException:
+        with suppress(OSError):
+            filesystem.delete_file(partial)
+        raise

@@ -1,0 +1,130 @@
+"""Locks in a work directory, so that two runs take turns. A killed run leaves none for long."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Protocol
+
+import filelock
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tabtransformer.errors import OutageError, UserError
+from tabtransformer.storage import fs
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 30
+RENEWALS_PER_LEASE = 6
+_LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+class Lock(Protocol):
+    def take(self) -> bool:
+        """Take or keep the lock. Returns False while another run has it."""
+
+    def release(self) -> None: ...
+
+
+class _FileLock:
+    """The operating system's lock, which ends with its process."""
+
+    def __init__(self, path: str) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._lock = filelock.FileLock(path, blocking=False, thread_local=False)
+
+    def take(self) -> bool:
+        with suppress(filelock.Timeout):
+            self._lock.acquire()
+        return self._lock.is_locked
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+
+class _Lease:
+    """An S3 object that names its holder, changes only by conditional writes, and expires.
+
+    Its age is read from the server's clock alone, so the nodes' clocks need not agree.
+    """
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._client, bucket, key = fs.s3_object(uri)
+        self._object = {"Bucket": bucket, "Key": key}
+        self._holder = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}"
+        self._writing = threading.Lock()
+
+    def take(self) -> bool:
+        return self._write(f"{self._holder} {uuid.uuid4().hex}")  # new content, so a new ETag
+
+    def release(self) -> None:
+        with suppress(UserError):  # it expires by itself
+            self._write("")
+
+    def _write(self, content: str) -> bool:
+        try:
+            with self._writing:
+                if condition := self._condition():
+                    self._client.put_object(**self._object, **condition, Body=content.encode())
+                return bool(condition)
+        except ClientError as error:
+            if error.response["Error"]["Code"] in _LOST_THE_RACE:
+                return self._write(content)  # look again: a retried write may have lost to itself
+            raise UserError(f"Cannot write {self._uri}: {error}") from error
+        except BotoCoreError as error:
+            raise OutageError(f"Cannot write {self._uri}: {error}") from error
+
+    def _condition(self) -> dict[str, str] | None:
+        """Return what makes a write fail if another came first; None if the lease is another's."""
+        try:
+            found: Any = self._client.get_object(**self._object)
+        except self._client.exceptions.NoSuchKey:
+            return {"IfNoneMatch": "*"}
+        holder = found["Body"].read().decode(errors="replace")
+        now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])
+        expired = (now - found["LastModified"]).total_seconds() > LEASE_SECONDS
+        is_free = not holder or expired or holder.startswith(self._holder)
+        return {"IfMatch": found["ETag"]} if is_free else None
+
+
+class HeldLock:
+    """A lock that this run has taken."""
+
+    def __init__(self, lock: Lock, uri: str) -> None:
+        self._lock, self._uri = lock, uri
+
+    def confirm(self) -> None:
+        """Call before what must happen once. A run that was frozen may have lost its lease."""
+        if not self._lock.take():
+            raise UserError(f"Another run has taken over {self._uri}, so this one ends here.")
+
+
+@contextmanager
+def hold(uri: str) -> Iterator[HeldLock]:
+    """Wait until no other run holds the lock at a path or s3:// URI, and hold it for the block."""
+    lock: Lock = _Lease(uri) if fs.is_remote(uri) else _FileLock(uri)
+    if not lock.take():
+        log.info("Waiting for another run, which holds %s.", uri)
+        while not lock.take():
+            time.sleep(1)
+    ended = threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+            with suppress(UserError):
+                lock.take()
+
+    renewing = threading.Thread(target=renew, name="lock", daemon=True)
+    renewing.start()
+    try:
+        yield HeldLock(lock, uri)
+    finally:
+        ended.set()
+        renewing.join()
+        lock.release()

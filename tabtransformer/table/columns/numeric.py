@@ -1,0 +1,165 @@
+"""Numbers: an id per quantile level, embedded as a coarser bin plus a normal score."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tabtransformer.ids import FIRST_VALUE, MISSING, ColumnSpec
+from tabtransformer.settings import ModelSettings, VocabularySettings
+from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
+from tabtransformer.table.columns.categorical import Categorical
+from tabtransformer.table.columns.histogram import Histogram
+from tabtransformer.table.schema import Column, Table
+from tabtransformer.table.values import EXACT_INTEGERS, ValueType, as_numbers, as_series
+
+FEW_WHOLE_NUMBERS = 10  # a column of at most this many whole numbers holds categories
+LEAST_ID_ROWS = 100
+RANK_CLIP = 0.005
+MOST_DEVIATIONS = 6
+THRESHOLDS = 24  # that the default head may step at
+
+
+@dataclass(frozen=True)
+class Numeric(Feature):
+    role: ClassVar = "numeric"
+    condition_spread: ClassVar = 3.5
+
+    missing: int
+    cuts: list[float]  # a number's level is how many cuts lie at or below it
+    counts: list[int]  # per level
+
+    @property
+    def id_counts(self) -> np.ndarray:
+        return np.array([self.missing, 0, *self.counts])  # no number is unseen
+
+    @staticmethod
+    def check(table: Table, column: str) -> None:
+        table.refuse_doubt(column)
+
+    @staticmethod
+    def parse(values: pl.Series | pa.Array, column: str) -> np.ndarray:
+        return as_numbers(as_series(values), column)
+
+    def encode(self, parsed: np.ndarray) -> np.ndarray:
+        if not self.counts:  # it was always empty, and so has nothing to say about a number
+            return np.full(len(parsed), MISSING)
+        levels = np.searchsorted(self.cuts, parsed, side="right")
+        return np.where(np.isnan(parsed), MISSING, FIRST_VALUE + levels)
+
+    def spec(self, settings: ModelSettings) -> ColumnSpec:
+        bins = np.arange(len(self.counts))
+        if len(bins) > settings.numeric_bins:
+            by_rank = (self._mid_ranks() * settings.numeric_bins).astype(int)
+            bins = np.unique(by_rank, return_inverse=True)[1]
+        tokens = np.concatenate([[MISSING, MISSING], bins + 1])
+        return ColumnSpec(self.id_counts, tokens, self.normal_scores)
+
+    def _mid_ranks(self) -> np.ndarray:
+        counts = np.array(self.counts, dtype=np.float64)
+        return (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
+
+    @cached_property
+    def normal_scores(self) -> np.ndarray:
+        """Per id, its rank through the inverse normal distribution; 0 for a missing number."""
+        scores = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
+        ranks = self._mid_ranks().clip(RANK_CLIP, 1 - RANK_CLIP)
+        scores[FIRST_VALUE:] = list(map(NormalDist().inv_cdf, ranks.tolist()))
+        return scores
+
+    def _standard_values(self) -> np.ndarray:
+        """Return, per id, the middle of its level, in standard deviations from the mean."""
+        values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
+        if self.cuts:
+            cuts = np.array(self.cuts) / (np.abs(self.cuts).max() or 1)
+            gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
+            edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
+            middles = (edges[1:] + edges[:-1]) / 2
+            middles -= np.average(middles, weights=self.counts)
+            spread = np.sqrt(np.average(middles**2, weights=self.counts))
+            values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return values
+
+    def trends(self, with_values: bool = False) -> list[np.ndarray]:
+        if with_values:
+            return [self.normal_scores, self._standard_values()]
+        return [self.normal_scores]
+
+    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Yield a missing number, and the rarer side of each threshold."""
+        if (labeled == MISSING).any():
+            yield MISSING, MISSING
+        counts, highest = np.array(self.counts), FIRST_VALUE + len(self.counts) - 1
+        if len(counts) < 2:
+            return
+        below = counts.cumsum()[:-1] / counts.sum()
+        # Half by rows and half by levels, so that a mostly zero column has thresholds in its tail.
+        ranks = (below + np.arange(1, len(counts)) / len(counts)) / 2
+        wanted = (np.arange(THRESHOLDS) + 0.5) / THRESHOLDS
+        for level in np.unique(np.abs(ranks - wanted[:, None]).argmin(axis=1)).tolist():
+            last = FIRST_VALUE + level
+            yield (FIRST_VALUE, last) if below[level] <= 0.5 else (last + 1, highest)
+
+    def exported(self) -> dict[str, Any]:
+        return {"column": self.column, "cuts": self.cuts if self.counts else None}
+
+    def describe_shift(
+        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
+    ) -> str:
+        gap = (observed - expected)[FIRST_VALUE:].cumsum()
+        return "tends to be lower" if gap.max() > -gap.min() else "tends to be higher"
+
+
+@dataclass(frozen=True)
+class NumericCounter(ColumnCounter):
+    feature: ClassVar = Numeric
+    counted_as: ClassVar = "numbers"
+
+    is_duration: bool  # whole seconds are neither codes nor ids
+    histogram: Histogram = field(default_factory=Histogram.empty)
+
+    @staticmethod
+    def recognises(column: Column, role: str | None) -> bool:
+        if role is None:
+            return bool(column.value_types.keys() & {ValueType.NUMBER, ValueType.DURATION})
+        return role == Numeric.role
+
+    @classmethod
+    def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
+        return cls(name, listed, settings, ValueType.DURATION in table.columns[name].value_types)
+
+    def adding(self, values: pa.ChunkedArray) -> Self:
+        return replace(self, histogram=self.histogram.adding(Numeric.parse(values, self.name)))
+
+    def merge(self, other: Self) -> Self:
+        return replace(self, histogram=self.histogram.merge(other.histogram))
+
+    def emptied(self) -> Self:
+        return replace(self, histogram=self.histogram.emptied())
+
+    def build(self) -> Mapping[str, Feature | LeftOut]:
+        return {self.name: self._outcome()}
+
+    def _outcome(self) -> Feature | LeftOut:
+        found = self.histogram
+        if self.listed:
+            return Numeric(self.name, "listed", found.missing, *found.levels())
+        if left_out := uninformative(len(found.cells), found.missing):
+            return left_out
+        low, high = found.bounds()
+        if found.whole and not self.is_duration and np.abs(low).max() < EXACT_INTEGERS:
+            if len(found.cells) <= FEW_WHOLE_NUMBERS:
+                counts = pl.DataFrame({"value": [str(int(x)) for x in low], "count": found.counts})
+                return Categorical.from_counts(
+                    self.name, "a few whole numbers", counts, found.missing, self.settings
+                )
+            rows, room = found.counts.sum(), np.floor(high) - np.ceil(low) + 1
+            may_be_distinct = (found.counts <= room).all()
+            if rows >= LEAST_ID_ROWS and may_be_distinct and high[-1] - low[0] < 2 * rows:
+                return LeftOut(Cause.IDENTIFIER, "whole numbers that count the rows: an id")
+        return Numeric(self.name, "numbers", found.missing, *found.levels())

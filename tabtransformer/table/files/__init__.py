@@ -1,0 +1,1 @@
+"""Finding a table's files, and reading their rows."""

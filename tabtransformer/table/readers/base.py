@@ -1,0 +1,49 @@
+"""What a file format defines: how its files are recognised, and how their rows become parquet.
+
+Pretraining needs rows in any order and on any node, so every stage reads parquet.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow.parquet as pq
+
+from tabtransformer.table.readers.csv.cells import PatternCounts
+from tabtransformer.table.readers.csv.dialect import Dialect
+
+
+@dataclass(frozen=True)
+class File:
+    uri: str
+    size: int
+    mtime_ns: int | None
+    partition: tuple[tuple[str, str | None], ...]  # from folders named key=value
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    suffixes: ClassVar[tuple[str, ...]]
+
+    dialect: Dialect  # the user's settings for the source
+
+    @staticmethod
+    @abstractmethod
+    def recognises(first_bytes: bytes) -> bool:
+        """Say whether a file with none of the known suffixes is of this format."""
+
+    @abstractmethod
+    def as_parquet(self, file: File, folder: str) -> str:
+        """Return the URI of the file's rows as parquet. A copy belongs in `folder`."""
+
+    def settings(self) -> dict[str, Any] | None:
+        """Return what shapes the rows besides the file, for the table's fingerprint."""
+        return None
+
+    def cell_patterns(self, footer: pq.FileMetaData) -> dict[str, PatternCounts]:
+        """Return what the cells look like, for each column that the format gives no type."""
+        return {}
+
+    def explain(self, file: File) -> str:
+        """After a failure, return a sentence on the settings that may mend it, after a space."""
+        return ""

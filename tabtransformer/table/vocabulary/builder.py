@@ -1,0 +1,162 @@
+"""From a table's schema to each column's kind, and from the columns' counts to the vocabulary."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import polars as pl
+
+from tabtransformer.errors import UserError, listing
+from tabtransformer.settings import VocabularySettings
+from tabtransformer.table.columns import KINDS
+from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut
+from tabtransformer.table.files.reading import read_piece
+from tabtransformer.table.limits import MOST_FEATURES
+from tabtransformer.table.names import match
+from tabtransformer.table.schema import Piece, Table
+from tabtransformer.table.values import ValueType
+from tabtransformer.table.vocabulary.summary import Summary
+from tabtransformer.table.vocabulary.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+SCREENED_ROWS = 32_768
+
+
+@dataclass(frozen=True)
+class Builder:
+    """What to count in each column, settled from the schema and the user's lists."""
+
+    counters: dict[str, ColumnCounter]  # by column, with no counts yet
+    left_out: dict[str, LeftOut]  # whatever their rows hold
+    settings: VocabularySettings
+
+    @classmethod
+    def for_table(
+        cls,
+        table: Table,
+        settings: VocabularySettings,
+        label: str | None = None,
+        ignore: Sequence[str] = (),
+        **listed: Sequence[str],
+    ) -> Self:
+        """`listed` has the columns that the user gave a role, as in `numeric=["age"]`."""
+        if table.rows < 2:
+            raise UserError(f"{table.source} has {table.rows} rows: too few to learn from.")
+        roles: dict[str, str] = {}
+        for role, names in listed.items():
+            for name in table.require(names, f"listed in data.{role}").values():
+                roles.setdefault(name, role)
+        labels = match([label] if label else [], table.columns).values()
+        ignored = match(ignore, table.columns).values()
+        counters, left_out = {}, {}
+        for name, column in table.columns.items():
+            if name in labels:
+                left_out[name] = LeftOut(Cause.LABEL, "the label")
+            elif name in ignored:
+                left_out[name] = LeftOut(Cause.IGNORED, "listed in data.ignore")
+            elif ValueType.NESTED not in column.value_types:
+                counters[name] = _counter_for(table, name, roles.get(name), settings)
+            elif name in roles:
+                raise UserError(f"{name!r} holds nested or binary values, so it is no feature.")
+            else:
+                left_out[name] = LeftOut(Cause.NESTED, "nested or binary values")
+        if not counters:
+            raise _no_features(left_out)
+        builder = cls(counters, left_out, settings)
+        if len(builder.plan) > MOST_FEATURES:
+            raise UserError(
+                f"{table.source} would give {len(builder.plan):,} features, and the limit is "
+                f"{MOST_FEATURES:,}. List the least useful columns in data.ignore."
+            )
+        return builder
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.counters)
+
+    @property
+    def listed(self) -> list[str]:
+        return [name for name, counter in self.counters.items() if counter.listed]
+
+    @property
+    def plan(self) -> dict[str, str]:
+        """Each feature that there may be, and how it is counted."""
+        counters = self.counters.values()
+        return {name: each.counted_as for each in counters for name in each.feature_names}
+
+    def warn(self, table: Table) -> None:
+        """Name the columns that are not used as the user may expect."""
+        if nested := [name for name, why in self.left_out.items() if why.cause is Cause.NESTED]:
+            log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
+        for name, counter in self.counters.items():
+            if not counter.listed and (remark := table.columns[name].inferred.remark):
+                log.warning("The column %r holds %s.", name, remark)
+
+    def summarise(self, pieces: Sequence[Piece], start: Summary | None = None) -> Summary:
+        """`start` comes from `screen`. It saves work, and changes no result."""
+        start = start or Summary(0, self.counters)
+        names = start.open_columns
+        batches = (batch for piece in pieces if names for batch in read_piece(piece, names))
+        return replace(start.adding(batches), rows=sum(piece.rows for piece in pieces))
+
+    def screen(self, table: Table) -> Summary:
+        """Learn from the first rows what each task would otherwise find out at a cost."""
+        first = self.summarise(table.first_rows(SCREENED_ROWS))
+        suspects = {
+            name: counter.emptied()
+            for name, counter in first.counters.items()
+            if counter.may_close(first.rows, table.rows)
+        }
+        enough = table.first_rows(self.settings.max_distinct * 5 // 4)
+        more = self.summarise(enough, Summary(0, suspects))
+        return Summary(0, first.counters | more.counters).emptied()
+
+    def outcomes(self, summary: Summary) -> dict[str, Feature | LeftOut]:
+        """Return, sorted by name, every feature and every column that is left out."""
+        found: dict[str, Feature | LeftOut] = dict(self.left_out)
+        for counter in summary.counters.values():
+            found |= counter.build()
+        return dict(sorted(found.items()))
+
+    def build(self, summary: Summary) -> Vocabulary:
+        return vocabulary_from(summary.rows, self.outcomes(summary))
+
+    def preview(self, table: Table) -> Vocabulary:
+        """Build from a sample, quickly and in this process. Small tables are read whole."""
+        return self.build(self.summarise(table.sample()))
+
+    def from_memory(self, columns: Mapping[str, pl.Series]) -> Vocabulary:
+        batch = {name: columns[name].to_arrow() for name in self.columns}
+        return self.build(Summary(0, self.counters).adding([batch]))
+
+
+def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Vocabulary:
+    features = [each for each in outcomes.values() if isinstance(each, Feature)]
+    left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    if not features:
+        raise _no_features(left_out)
+    return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
+
+
+def _counter_for(
+    table: Table, name: str, role: str | None, settings: VocabularySettings
+) -> ColumnCounter:
+    column = table.columns[name]
+    if role is None:
+        table.refuse_doubt(name, " Or list it in data.categorical or data.ignore.")
+        if len(column.value_types) > 1:
+            found = " and ".join(f"{held} in {uri}" for held, uri in column.value_types.items())
+            raise UserError(
+                f"The column {name!r} is {found}. List it in data.categorical or "
+                "data.numeric to convert it, or in data.ignore."
+            )
+    kind = next(kind for kind in KINDS if kind.recognises(column, role))
+    kind.feature.check(table, name)
+    return kind.empty(table, name, role is not None, settings)
+
+
+def _no_features(left_out: Mapping[str, LeftOut]) -> UserError:
+    reasons = "; ".join(f"{name!r}: {why.reason}" for name, why in list(left_out.items())[:8])
+    return UserError(f"No column can be a feature ({reasons}).")

@@ -80,7 +80,7 @@ class _Parser:
             has_header = not self.dialect.columns
         names = self._names(first, has_header)
         width = len(names)
-        header = first[:width] if has_header else None
+        header = first if has_header else None
         parts = [_frame([] if has_header else first[:width], width)]
         batch_rows = -(-BATCH_CELLS // width)
 
@@ -89,9 +89,8 @@ class _Parser:
             return {name: column.alias("") for name, column in zip(names, columns, strict=True)}
 
         while lines := self._take(max(batch_rows - sum(map(len, parts)), 1)):
-            parts.append(_without_fillers(self._parse(lines, width), header))
-            is_full = sum(map(len, parts)) >= batch_rows or self.characters >= BATCH_CHARACTERS
-            if is_full and len(parts[-1]):
+            parts.append(self._parse(lines, width, header))
+            if sum(map(len, parts)) >= batch_rows or self.characters >= BATCH_CHARACTERS:
                 yield batch()
                 parts, self.characters = [_frame([], width)], 0
         yield batch()
@@ -113,30 +112,29 @@ class _Parser:
 
     def _take(self, count: int) -> list[str]:
         """Return up to so many lines, and no more text than fills the batch."""
-        lines, limit = [], BATCH_CHARACTERS
-        if self.characters >= limit:  # it ended on lines that hold no row
-            limit += self.characters
+        lines = []
         for line in islice(self.lines, count):
             lines.append(line)
-            if self.characters >= limit:
+            if self.characters >= BATCH_CHARACTERS and not line.isspace():
                 break
         return lines
 
-    def _parse(self, lines: list[str], width: int) -> pl.DataFrame:
+    def _parse(self, lines: list[str], width: int, header: list[str] | None) -> pl.DataFrame:
+        """Leave out blank rows, and the header where it comes again, as in joined files."""
         with suppress(pa.ArrowInvalid):  # a row of another length
             if (rows := _parse_with_arrow(lines, self.separator, width)) is not None:
                 self.line_number += len(lines)
-                return rows
+                return _without_fillers(rows, header)
         cells, last_line = [], self.line_number + len(lines)
         for row in self._rows(lines):
-            if len(row) >= width and _is_blank(row[width:]):
+            if row != header and not _is_blank(row):
+                if len(row) < width or not _is_blank(row[width:]):
+                    self.fail(
+                        f"{len(row)} cells, where the table has {width} columns",
+                        " Put quotes around a cell that holds the separator, and delete any notes "
+                        "below the table.",
+                    )
                 cells += row[:width]
-            elif not _is_blank(row):
-                self.fail(
-                    f"{len(row)} cells, where the table has {width} columns",
-                    " Put quotes around a cell that holds the separator, and delete any notes "
-                    "below the table.",
-                )
             if self.line_number >= last_line:
                 break
         return _frame(cells, width)
@@ -180,18 +178,17 @@ def _frame(cells: list[str], width: int) -> pl.DataFrame:
 
 
 def _without_fillers(rows: pl.DataFrame, header: list[str] | None) -> pl.DataFrame:
-    """Drop blank rows, and the header where it comes again, as in files that were joined."""
-    is_filler = _holds(rows, [""] * rows.width)
-    if header:
-        is_filler |= _holds(rows, header)
+    is_filler = _equals(rows, [""] * rows.width, leading=None)
+    if header and len(header) == rows.width:
+        is_filler |= _equals(rows, header, leading=" ")
     return rows.filter(~is_filler) if is_filler.any() else rows
 
 
-def _holds(rows: pl.DataFrame, cells: list[str]) -> pl.Series:
-    """Say of each row whether it has these cells, but for spaces around them."""
+def _equals(rows: pl.DataFrame, cells: list[str], leading: str | None) -> pl.Series:
+    """Say of each row whether it has these cells, but for leading characters (None: any space)."""
     same = pl.repeat(True, len(rows), eager=True)
     for column, cell in zip(rows, cells, strict=True):
         if not same.any():
             break
-        same &= column.str.strip_chars() == cell.strip()
+        same &= column.str.strip_chars_start(leading) == cell.lstrip(leading)
     return same

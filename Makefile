@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test install lint format docs gpu-check accuracy stack stack-down faults benchmark scale
+.PHONY: demo test test-quick install lint format docs gpu-check accuracy stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -12,6 +12,10 @@ demo: .venv/.demo-data
 
 test: .venv/.dev .venv/.stack
 	$(BIN)/pytest $(ARGS)
+
+# All that needs no Ray and no server.
+test-quick: .venv/.dev
+	$(BIN)/pytest -m "not servers" $(ARGS)
 
 install: .venv/.installed
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import secrets
@@ -11,6 +12,8 @@ import polars as pl
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tabtransformer.cluster import embedded
+from tabtransformer.finetuning.gp import sampling
 from tabtransformer.registry import store
 from tests import support
 
@@ -24,6 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+gc.set_threshold(100_000)  # see startup/sitecustomize.py
+
 # The tests use no cluster, store or bucket of the person who runs them.
 for variable in list(os.environ):
     if variable.startswith(("AWS_", "MLFLOW_TRACKING", "MLFLOW_REGISTRY", "RAY_")):
@@ -34,8 +39,36 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     ORT_DISABLE_TELEMETRY="1",
     RAY_AUTH_TOKEN=secrets.token_hex(32),  # Ray reads one token per process
-    RAY_worker_niceness="0",  # or the other test process would starve Ray's workers
+    **embedded.LEAN,  # for the stack's nodes too, which share two cores with other tests
 )
+_paths = [str(support.ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles the package again
+
+# These start Ray. They go first, and each runs whole in one of the two test processes.
+LONGEST = ("cluster/test_stack.py", "on_ray", "cluster/test_embedded.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    groups = {}
+    for item in items:
+        file = item.path.relative_to(support.ROOT / "tests").as_posix()
+        groups[item] = next((group for group in LONGEST if file.startswith(group)), file)
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
+        if groups[item] in LONGEST or "stack" in item.fixturenames:
+            item.add_marker(pytest.mark.servers)
+    items.sort(key=lambda item: (*LONGEST, groups[item]).index(groups[item]))
+
+
+@pytest.fixture(scope="module")
+def _short_chain():
+    """A quicker default head, for tests that fit many and are not about its accuracy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "STEPS", 40)
+        patch.setattr(sampling, "BURN_IN", 20)
+        patch.setattr(sampling, "SAMPLES", 3)
+        yield
 
 
 @pytest.fixture(autouse=True)

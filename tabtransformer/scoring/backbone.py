@@ -3,13 +3,14 @@
 import hashlib
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.inference import in_batches

@@ -14,8 +14,7 @@ import pytest
 
 from tabtransformer.cluster.resources import local_cores
 
-COMMAND = [sys.executable, "-m", "tabtransformer"]
-RUN = [*COMMAND, "run"]
+RUN = [sys.executable, "-m", "tabtransformer", "run"]
 WORKERS = f"compute.workers={min(2, local_cores())}"
 
 
@@ -73,32 +72,12 @@ def watch(tmp_path):
                 process.kill()
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_a_run_contacts_only_loopback_and_keeps_ray_off_the_terminal(project, watch):
-    trace = project.with_name("trace")
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
-    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "64", "-e", calls, "-o", trace]
-    quick = ["finetune.max_epochs=3", "finetune.budgets=200", "report.draws=1"]
-    run = watch(*strace, *RUN, project, WORKERS, "recipe=paper", *quick)
-    run.wait()
-    errors = run.errors.read_text()
-    assert run.process.returncode == 0, errors
-    assert "models:/churn-200/1" in run.output.read_text()
-    ours = ("Starting Ray", "Vocabulary", "Pretraining", "Fine-tuning", "Registered", "  ")
-    assert [line for line in errors.splitlines() if not line.startswith(ours)] == []
-
-    calls = trace.read_text(errors="replace")
-    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls)
-    assert len(addresses) > 20
-    assert {address for address in addresses if not ip_address(address).is_loopback} == set()
-    assert "htons(53)" not in calls  # a resolver on loopback would pass a query on
-
-
-def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(project, watch):
-    arguments = [project, WORKERS, "pretrain.steps=1000", "pretrain.shuffle_rows=9999"]
+def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(project, watch):
+    """One story, because each start of Ray takes most of a minute."""
+    arguments = [project, "recipe=paper", "pretrain.steps=400", "pretrain.log_every=40"]
     moments = (lambda run: len(run.seen) >= 3, lambda run: "step 40/" in run.errors.read_text())
-    for moment in moments:  # while Ray starts, then while the workers train
-        run = watch(*RUN, *arguments)
+    for moment in moments:  # while Ray starts, then while a worker trains
+        run = watch(*RUN, *arguments, "compute.workers=1")
         run.wait(until=moment)
         os.killpg(run.process.pid, signal.SIGINT)
         run.wait()
@@ -107,9 +86,25 @@ def test_ctrl_c_leaves_no_process_and_neither_does_the_rerun_that_resumes(projec
         assert run.survivors() == []
     assert len(run.seen) > 8
 
-    run = watch(*COMMAND, "pretrain", *arguments, "compute.workers=1", "pretrain.log_every=500")
+    if not shutil.which("strace"):
+        pytest.skip("the rerun needs strace")
+    trace = project.with_name("trace")
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "64", "-e", calls, "-o", trace]
+    quick = ["finetune.max_epochs=3", "finetune.budgets=200", "report.draws=1"]
+    run = watch(*strace, *RUN, *arguments, WORKERS, *quick)
     run.wait()
-    assert run.process.returncode == 0, run.errors.read_text()
-    assert "resuming after step" in run.errors.read_text()
-    assert "models:/churn-backbone/1" in run.output.read_text()
+    errors, output = run.errors.read_text(), run.output.read_text()
+    assert run.process.returncode == 0, errors
+    assert "resuming after step" in errors
+    assert "models:/churn-backbone/1" in output
+    assert "models:/churn-200/1" in output
     assert run.survivors() == []
+    ours = ("Starting Ray", "Vocabulary", "Pretraining", "Fine-tuning", "Registered", "  ")
+    assert [line for line in errors.splitlines() if not line.startswith(ours)] == []
+
+    calls = trace.read_text(errors="replace")
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls)
+    assert len(addresses) > 20
+    assert {address for address in addresses if not ip_address(address).is_loopback} == set()
+    assert "htons(53)" not in calls  # a resolver on loopback would pass a query on

@@ -11,17 +11,16 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_backbone
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.gp import sampling
 from tests.support import customers
+
+pytestmark = pytest.mark.usefixtures("_short_chain")
 
 ROWS = customers(200, seed=1).to_pandas()
 X, Y = ROWS.drop(columns="churned"), ROWS["churned"]
 
 
 @parametrize_with_checks([TabTransformerClassifier(), TabTransformerRegressor()])
-def test_estimator_checks(estimator, check, monkeypatch):
-    monkeypatch.setattr(sampling, "STEPS", sampling.STEPS // 4)  # the checks fit hundreds of times
-    monkeypatch.setattr(sampling, "BURN_IN", sampling.BURN_IN // 4)
+def test_estimator_checks(estimator, check):
     check(estimator)
 
 

@@ -61,3 +61,8 @@ def test_the_papers_network_passes_numbers_around_the_encoder():
     assert linear == [(4 * 65, 65), (2 * 65, 4 * 65), (2, 2 * 65)]
     with pytest.raises(UserError, match="embeds only categories"):
         Encoders([NUMBER], PAPER_MODEL, ["rtd"], seed=0)
+
+
+def test_an_unknown_head_is_refused():
+    with pytest.raises(UserError, match="no head 'forest'"):
+        new_head("forest", Encoders([CATEGORY], PAPER_MODEL, ["rtd"], seed=0), 2)

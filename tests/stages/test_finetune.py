@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -12,10 +13,14 @@ from sklearn.metrics import roc_auc_score
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
+from tabtransformer.evaluation.methods import Methods
 from tabtransformer.finetuning.draws import draw_order
 from tabtransformer.registry.store import Store
+from tabtransformer.stages.finetune.budget import BudgetPlan
 from tabtransformer.stages.pipeline import finetune
 from tests.support import ROOT, customers, pretrained_backbone, python, register, write_project
+
+pytestmark = pytest.mark.usefixtures("_short_chain")
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +73,20 @@ def test_the_estimator_on_the_same_draw_is_the_same_model(outcome, test_rows):
     estimator = TabTransformerClassifier("models:/churn-backbone/latest", tracking_uri=uri)
     ours = estimator.fit(drawn, drawn["churned"]).predict_proba(test_rows)
     assert (ours == load_model("models:/churn-50/latest", uri).predict_proba(test_rows)).all()
+
+
+def test_a_fresh_model_is_planned_and_fitted_once_and_never_downloaded(project, outcome):
+    def counted(owner, name):
+        return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+    with (
+        counted(BudgetPlan, "__init__") as planned,
+        counted(Methods, "model") as fitted,
+        counted(Store, "download") as downloaded,
+    ):
+        other(project, outcome, "once", "finetune.budgets=50", "report.analyses=true")
+    assert (planned.call_count, fitted.call_count) == (1, 1)
+    assert [call.args[1].name for call in downloaded.call_args_list] == ["churn-backbone"]
 
 
 def test_only_changed_inputs_are_redone(project, outcome, tmp_path):

@@ -9,11 +9,11 @@ import pytest
 
 from infra.stack import BUCKET
 from tabtransformer import load_backbone
-from tabtransformer.errors import UserError
+from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs, locking
 from tabtransformer.table.files.listing import list_files
-from tabtransformer.table.files.reading import read_table
+from tabtransformer.table.files.reading import open_shard, read_table
 from tabtransformer.table.files.scan import scan
 from tests.support import customers, register, running_stack, vocabulary_of, vocabulary_of_shards
 
@@ -29,9 +29,9 @@ def remote(stack, tmp_path):
     return f"s3://{BUCKET}/{tmp_path.name}"
 
 
-@pytest.fixture(params=["local", "s3"])
-def folder(request, tmp_path, remote):
-    return remote if request.param == "s3" else str(tmp_path / "folder")
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.servers)])
+def folder(request, tmp_path):
+    return request.getfixturevalue("remote") if request.param == "s3" else str(tmp_path / "folder")
 
 
 def test_a_failed_write_keeps_the_old_file(folder):
@@ -92,6 +92,26 @@ def test_a_read_outlasts_a_restart_of_the_server(stack, remote):
         reading = pool.submit(fs.read, f"{remote}/a")
         stack.restart("minio")
         assert reading.result() == b"kept"
+
+
+def test_a_damaged_shard_is_told_from_an_outage(stack, remote, monkeypatch):
+    monkeypatch.setattr(fs, "S3_ATTEMPTS", 1)
+    monkeypatch.setattr(fs, "_s3", fs._s3.__wrapped__)  # without its cache
+    customers(300).write_parquet(content := io.BytesIO())
+    fs.write(f"{remote}/whole.parquet", whole := content.getvalue())
+    fs.write(f"{remote}/damaged.parquet", whole[:4] + bytes(600) + whole[604:])
+    good, damaged = (scan([f"{remote}/{name}.parquet"]) for name in ("whole", "damaged"))
+    with pytest.raises(UserError, match=r"damaged\.parquet as parquet") as refusal:
+        list(read_table(damaged, ["plan"]))
+    assert (refusal.type, type(refusal.value.__cause__)) == (UserError, OSError)
+    with pytest.raises(OutageError), open_shard(good.shards[0], 0):
+        raise OSError("a request failed, and the server is back")
+    stack.servers["minio"].kill()
+    try:
+        with pytest.raises(OutageError):
+            list(read_table(good, ["plan"]))
+    finally:
+        stack.restart("minio")
 
 
 def test_mlflow_may_keep_artifacts_on_s3_itself(remote, tmp_path, backbone):

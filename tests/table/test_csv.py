@@ -9,14 +9,20 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tabtransformer.errors import UserError
 from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.files.scan import scan
-from tabtransformer.table.limits import LONGEST_CATEGORY, LONGEST_CELL, MOST_COLUMNS, MOST_FEATURES
+from tabtransformer.table.limits import (
+    LONGEST_CATEGORY,
+    LONGEST_CELL,
+    LONGEST_LINE,
+    MOST_COLUMNS,
+    MOST_FEATURES,
+)
 from tabtransformer.table.readers.csv import rows as csv_rows
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.vocabulary.builder import Builder
@@ -216,3 +222,38 @@ def test_any_cells_come_back_trimmed_and_in_order(rows, separator, quoting, batc
         found = list(zip(*(cells(table, name) for name in "xyz"), strict=True))
     trimmed = [tuple(cell.strip() or None for cell in row) for row in rows]
     assert found == [row for row in trimmed if any(row)]
+
+
+CELLS = ["a", " b", '"q"', '"a,b"', '"l\nm"', '"d""e"', "", "\ufeffz", ' "s,t"', '5"', '"u']
+LINES = st.lists(st.sampled_from(CELLS), min_size=2, max_size=2).map(",".join) | st.sampled_from(
+    ["x,y", "x, y", "", "  ", ",,,", "a,b,", "a"]
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(LINES, max_size=8), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9))
+def test_arrow_gives_the_batches_and_the_errors_of_pythons_csv(lines, ending, batch_cells):
+    def outcome(uri):
+        try:
+            batches = csv_rows.read_batches(uri, Dialect())
+            return [[cells.str.strip_chars().to_list() for cells in b.values()] for b in batches]
+        except UserError as error:
+            return str(error)
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        (file := Path(folder, "rows.csv")).write_bytes(ending.join(["x,y", *lines]).encode())
+        patch.setattr(csv_rows, "BATCH_CELLS", batch_cells)
+        quick = outcome(str(file))
+        patch.setattr(csv_rows, "_parse_with_arrow", lambda *_: None)
+        assert quick == outcome(str(file))
+
+
+def test_a_copys_row_groups_are_those_of_release_0_1(tmp_path):
+    """The order of pretraining follows them, and a deleted copy is written again."""
+    table = read(tmp_path, "a,b,c\n" + "1,2,3\n\n" * 400_000)
+    assert [piece.rows for piece in table.row_groups] == [174_763, 174_763, 50_474]
+
+
+def test_a_line_over_the_limit_is_refused_even_if_it_is_skipped(tmp_path):
+    with pytest.raises(UserError, match="line 2: a line reaches the limit"):
+        read(tmp_path, "title\n" + "x" * LONGEST_LINE + "\na,b\n1,2\n", skip_rows=2)

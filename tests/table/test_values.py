@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tabtransformer.errors import UserError
 from tabtransformer.table.values import LARGEST, as_numbers, as_series, as_text
@@ -50,3 +52,22 @@ def test_numbers(values, expected):
 def test_text_among_numbers_is_named():
     with pytest.raises(UserError, match="'price' holds '1,5'"):
         as_numbers(as_series(["2", "1,5"]), "price")
+
+
+@given(
+    st.lists(st.datetimes(), min_size=1, max_size=3),
+    st.sampled_from(["hours", "minutes", "seconds", "milliseconds", "microseconds"]),
+    st.lists(st.sampled_from(["", "Z", "+01", "-0330", "+05:45"]), min_size=3, max_size=3),
+    st.sampled_from("T "),
+)
+def test_iso_times_are_pythons_to_the_bit(moments, precision, zones, between):
+    texts = [m.isoformat(between, precision) + z for m, z in zip(moments, zones, strict=False)]
+    parsed = map(datetime.fromisoformat, texts)
+    expected = [moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in parsed]
+    assert as_numbers(pl.Series(texts), "at").tolist() == expected
+
+
+@pytest.mark.parametrize("text", ["0000-01-01", "2025-02-30", "2025-01-01T24:00", "2025-1-5"])
+def test_what_is_no_time_is_named(text):
+    with pytest.raises(UserError, match=f"holds '{text}'"):
+        as_numbers(pl.Series(["2025-01-01", text]), "at")

@@ -76,6 +76,7 @@ def test_a_column_of_100_000_values_adds_no_large_logits():
     learner = new_learner([large, *COLUMNS[1:]], PretrainSettings("mlm", batch_size=2000))
     ids = torch.tensor(IDS)
     ids[:, 0] = torch.arange(2000) * 50
+    kernel.release_memory()  # an earlier test's, which this step would reuse
     with Recorder() as recorder:
         assert learner.step(ids).isfinite().all()
     largest = max(shape.numel() for _, shape in recorder.calls if shape)

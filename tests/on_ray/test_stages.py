@@ -1,4 +1,4 @@
-"""The stages on one real Ray, shared by the whole file."""
+"""The stages on a real Ray."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone
-from tabtransformer.cluster.embedded import embedded_ray
+from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.node_checks import check_every_node
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import NonFiniteLossError, UserError
@@ -31,15 +31,11 @@ from tests.support import (
     write_shards,
 )
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _ray():
-    with embedded_ray(cpus=4):
-        yield
+pytestmark = pytest.mark.usefixtures("_short_chain")
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, _ray):
+def finished(tmp_path_factory):
     """A whole run with two workers."""
     project = write_project(tmp_path_factory.mktemp("run"))
     return project, stages.run(load_pipeline(project, ["compute={workers: 2, precision: fp32}"]))
@@ -228,3 +224,10 @@ cli.main(sys.argv[1:])"""
     python(code, "vocab", project)
     assert "Connected to Ray cluster" in (project.parent / "runs/churn/logs/ray.log").read_text()
     assert (project.parent / "runs/churn/vocabulary.json").exists()
+
+
+def test_rays_private_calls_answer():
+    ray_internals.kv_put("test", "key", b"value")
+    assert [ray_internals.kv_get("test", key) for key in ("key", "other")] == [b"value", None]
+    assert ray_internals.autoscaler_status().version > 0
+    assert not ray_internals.has_autoscaler()

@@ -17,23 +17,17 @@ import polars as pl
 import pytest
 import requests
 
-from docs import reference
 from tabtransformer import load_model
-from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.registry.packaging import SCORING_REQUIREMENTS
 from tests.support import ROOT, customers
+
+pytestmark = pytest.mark.usefixtures("_short_chain")
 
 SMALLER = [
     "pretrain.steps=30",
     "report={draws: 1, baselines: [linear], analyses: false}",
 ]
 ELSEWHERE = ("make ", "source ", "pip install", "HEAD:8265")  # see test_stack.py and test_wheel.py
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _ray():
-    with embedded_ray(cpus=4):
-        yield
 
 
 class Reader:
@@ -137,18 +131,3 @@ def test_the_tutorial_and_the_python_page(reader):
     assert served["probability"] == pytest.approx(float(scores["probability"][0]), abs=1e-6)
     assert reader.names["exported"][0, 1] == pytest.approx(served["probability"], abs=1e-4)
     reader.follow("docs/python.md")
-
-
-def test_the_configuration_page_is_the_generated_one():
-    assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
-
-
-def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            linked = page.parent / target if target else page
-            assert linked.exists(), (page.name, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-                assert anchor in anchors, (page.name, target, anchor)

@@ -1,0 +1,9 @@
+import pytest
+
+from tabtransformer.cluster.embedded import embedded_ray
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _ray():
+    with embedded_ray(cpus=4):
+        yield

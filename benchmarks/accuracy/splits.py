@@ -12,6 +12,7 @@ from typing import Any
 
 import polars as pl
 
+from benchmarks.accuracy.recipe import stamp
 from benchmarks.accuracy.rules import rule_table
 from tabtransformer import load_backbone
 from tabtransformer.scoring.backbone import Backbone
@@ -53,6 +54,7 @@ class Split:
         self, name: str, precision: str = "fp32", **settings: Any
     ) -> tuple[Backbone, float]:
         """Return a backbone, and how many seconds the command that made it took."""
+        name = f"{name}-{stamp(settings.get('recipe', 'default'))}"  # never a stale backbone
         pipeline, timing = self.folder / f"{name}.yaml", self.folder / f"{name}.seconds"
         store = f"sqlite:///{self.folder.absolute()}/mlflow.db"
         if not timing.exists():

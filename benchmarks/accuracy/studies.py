@@ -1,21 +1,24 @@
 """What is measured: each study's tables, budgets and draws, and one draw's scores."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from benchmarks.accuracy.recipe import stamp
 from benchmarks.accuracy.splits import RULES, Split
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
 from tabtransformer.evaluation.baselines import category_positions, tree_features
 from tabtransformer.evaluation.methods import Methods
 from tabtransformer.evaluation.metrics import Scores, score
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import HeadSettings
+from tabtransformer.settings import HeadSettings, Recipe
+from tabtransformer.storage import fs
 from tabtransformer.table.target import Target
 from tabtransformer.training.examples import Examples
 
@@ -138,6 +141,22 @@ class Study:
     budgets: tuple[str, ...]
     draws: int
     measure: Callable[[Draw], dict[str, Scores]]
+    recipe: Recipe = "default"
+
+    def read(self, path: Path) -> dict[str, Scores] | None:
+        """Return a draw's scores by method; None unless the present recipe measured them."""
+        if not path.exists():
+            return None
+        scores = json.loads(path.read_text())
+        return scores if scores.pop("recipe", None) == self.stamp else None
+
+    def write(self, path: Path, scores: dict[str, Scores]) -> None:
+        rounded = {m: {k: round(v, 5) for k, v in own.items()} for m, own in scores.items()}
+        fs.write(str(path), (json.dumps({"recipe": self.stamp} | rounded) + "\n").encode())
+
+    @cached_property
+    def stamp(self) -> str:
+        return stamp(self.recipe)
 
     def files(self, table: str, budget: str) -> Iterator[tuple[int, Path]]:
         for number in range(1 if budget == "all" else self.draws):
@@ -151,6 +170,6 @@ STUDIES = {
         Study("bf16", CORE, FEW, 10, _in_bf16),
         Study("rules", tuple(f"{RULES}{seed}" for seed in range(4)), FEW[1:], 5, _default_recipe),
         Study("others", OTHERS, FEW, 5, _default_recipe),
-        Study("paper", CORE, (*FEW, "all"), 3, _paper_recipe),
+        Study("paper", CORE, (*FEW, "all"), 3, _paper_recipe, "paper"),
     )
 }

@@ -1,6 +1,5 @@
 """The tables of docs/accuracy.md, from the result files."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,11 +15,9 @@ FORMATS = {"auc": (100, ".1f"), "log_loss": (1, ".3f"), "rmse": (1, ",.0f")}
 
 
 def _values(study: str, table: str, budget: str, method: str, metric: str) -> list[float]:
-    """Return a value per draw; none unless all the draws are measured."""
-    paths = [path for _, path in STUDIES[study].files(table, budget)]
-    if not all(path.exists() for path in paths):
-        return []
-    return [json.loads(path.read_text())[method][metric] for path in paths]
+    """Return a value per draw; none unless the present recipe has measured all the draws."""
+    draws = [STUDIES[study].read(path) for _, path in STUDIES[study].files(table, budget)]
+    return [scores[method][metric] for scores in draws if scores] if all(draws) else []
 
 
 def _cell(study: str, tables: Sequence[str], budget: str, method: str, metric: str) -> str:

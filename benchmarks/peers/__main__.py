@@ -114,9 +114,9 @@ def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
         rows.append([f"{kind}, {tokens} columns", f"{best:.1f}", f"{plain:.1f}", shares])
     header = (
         "",
-        "Times the fastest peer",
-        "In fp32 alone",
-        f"Share of the limit, {' / '.join(limits)}",
+        "Speed-up over the fastest peer, each in its best dtype",
+        "Speed-up, all in fp32",
+        f"Share of the processor's limit, {' / '.join(limits)}",
     )
     return markdown.table(header, rows)
 

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.scale import command, race, scoring, tables, work
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.resources import local_cores
+from tabtransformer.cluster.worker_resources import local_cores
 from tabtransformer.profiling import machine, markdown
 from tabtransformer.profiling.timing import Timer
 from tabtransformer.settings import VocabularySettings
@@ -53,7 +53,14 @@ def vocabulary(named: dict[str, Path]) -> str:
             whole, (own, polars) = command.run("vocab", file, weigh_every=0.25), seconds[name]
         times = (f"{own:.1f}", f"{polars:.1f}", f"{own / polars:.2f}", f"{whole.seconds:.0f}")
         rows.append([name, *times, f"{whole.peak_bytes / 1e9:.2f}"])
-    header = ("Vocabulary", "Seconds", "polars", "Ratio", "The whole command, s", "Peak GB")
+    header = (
+        "Vocabulary",
+        "Ours, s",
+        "polars, s",
+        "Ours / polars",
+        "The whole `vocab` command, s",
+        "Peak GB",
+    )
     return markdown.table(header, rows)
 
 
@@ -68,7 +75,15 @@ def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
         wait = statistics.mean(map(int, re.findall(r"data wait (\d+)%", weighed.log)[1:]))
         rates = (f"{rate:,.0f}", f"{bare:,.0f}", f"{rate / bare:.0%}", f"{wait:.1f}%")
         rows.append([name, *rates, f"{fixed:.0f}", f"{weighed.peak_bytes / 1e9:.2f}"])
-    header = ("Pretraining", "Rows/s", "Bare step", "Share", "Data wait", "Fixed, s", "Peak GB")
+    header = (
+        "Pretraining",
+        "Command, rows/s",
+        "Bare step, rows/s",
+        "Command / bare step",
+        "Data wait",
+        "Fixed cost, s",
+        "Peak GB",
+    )
     return markdown.table(header, rows)
 
 

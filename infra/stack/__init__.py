@@ -171,6 +171,7 @@ class Stack:
         else:
             program = ["-P", str(Path(__file__).with_name("node.py")), "start"]
             options |= {"num-cpus": CPUS_PER_NODE, "address": f"{HOST}:{ports['gcs']}"}
+            options["include-log-monitor"] = "false"  # the head's reads the one folder of logs
         flags = [f"--{key}={value}" for key, value in options.items()]
         return [sys.executable, *program, "--block", *flags]
 

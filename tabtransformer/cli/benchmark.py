@@ -76,7 +76,7 @@ def _follow_protocol(
 
     from tabtransformer.cli import display
     from tabtransformer.profiling import machine, report
-    from tabtransformer.profiling.protocol import SWEEPS, Protocol
+    from tabtransformer.profiling.measurements import SWEEPS, Protocol
     from tabtransformer.profiling.timing import Timer
     from tabtransformer.storage import fs
 

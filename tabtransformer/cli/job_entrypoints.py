@@ -9,7 +9,7 @@ from tabtransformer.cluster import joblog
 
 @joblog.recording_errors()
 def preflight(file: PipelineFile, request: str) -> None:
-    from tabtransformer.cluster.messages import CheckRequest
+    from tabtransformer.cluster.job_messages import CheckRequest
     from tabtransformer.config.pipeline_file import load_pipeline
     from tabtransformer.stages.preflight.stage import preflight
 
@@ -20,7 +20,7 @@ def preflight(file: PipelineFile, request: str) -> None:
 @joblog.recording_errors()
 def job(stage: str, file: PipelineFile) -> None:
     from tabtransformer.cli import display
-    from tabtransformer.cluster.messages import StageAnswer
+    from tabtransformer.cluster.job_messages import StageAnswer
     from tabtransformer.config.pipeline_file import load_pipeline
     from tabtransformer.stages import pipeline
     from tabtransformer.stages.preflight.schedule_plan import summarise

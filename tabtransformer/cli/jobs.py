@@ -71,7 +71,7 @@ def schedule(
     pipeline = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
     from tabtransformer.cluster import schedule
-    from tabtransformer.cluster.cron import manifest
+    from tabtransformer.cluster.cronjob_manifest import manifest
     from tabtransformer.cluster.jobs import Jobs, jobs_address
     from tabtransformer.storage import fs
 

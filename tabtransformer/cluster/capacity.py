@@ -7,7 +7,7 @@ import ray
 
 from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.embedded import EMBEDDED_LABEL
-from tabtransformer.cluster.resources import Nodes, WorkerResources, local_cores
+from tabtransformer.cluster.worker_resources import Nodes, WorkerResources, local_cores
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
 

@@ -43,7 +43,7 @@ def recording_errors() -> Iterator[None]:
 class JobLog:
     progress: list[str]
     results: list[str]
-    answer: str  # the JSON of one of `messages`
+    answer: str  # the JSON of one of `job_messages`
     error: str | None  # the message that the job ended with
 
     @classmethod

@@ -6,13 +6,14 @@ Ray must not load before its variables are set, and a client must not wait for t
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient
-    from ray.train.torch import TorchTrainer
+    from ray.train.torch import TorchConfig, TorchTrainer
 
 Bundle = Mapping[str, float]  # resources that must lie on one node
 
@@ -132,11 +133,31 @@ def request_resources(bundles: Sequence[Bundle]) -> None:
 # Ray Train
 
 
-def torch_backend_class() -> Any:
-    """Return the class that sets up torch's process group on the workers."""
+def torch_config(
+    backend: str, prepare: Callable[[], None], join: Callable[[str], None] | None
+) -> "TorchConfig":
+    """Return a config under which each worker's main thread runs `prepare`, and then `join`.
+
+    `join` takes a name that is new for each group of workers, and sets up torch's process group.
+    Without it, Ray does that.
+    """
+    from ray.train.torch import TorchConfig
     from ray.train.torch.config import _TorchBackend
 
-    return _TorchBackend
+    class Backend(_TorchBackend):
+        def on_start(self, worker_group: Any, backend_config: Any) -> None:
+            worker_group.execute(prepare)
+            if join:
+                worker_group.execute(join, uuid.uuid4().hex)
+            else:
+                super().on_start(worker_group, backend_config)
+
+    class Config(TorchConfig):
+        @property
+        def backend_cls(self) -> type[Backend]:
+            return Backend
+
+    return Config(backend)
 
 
 def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:

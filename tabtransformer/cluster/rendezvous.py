@@ -7,11 +7,8 @@ using its store from native threads, and gets torch's: a file on one machine, el
 
 import os
 import time
-import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import ray.train
 import torch.distributed as dist
@@ -57,26 +54,11 @@ def _join(meeting: str, file: str | None) -> None:
     dist.init_process_group(backend, store=_stores[-1], rank=rank, world_size=workers)
 
 
-class _Backend(ray_internals.torch_backend_class()):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(backend_config.prepare)
-        if backend_config.backend == "gloo" or backend_config.file:
-            worker_group.execute(_join, uuid.uuid4().hex, backend_config.file)
-        else:
-            super().on_start(worker_group, backend_config)
-
-
-@dataclass
-class _Config(TorchConfig):
-    file: str | None = None
-    prepare: Callable[[], None] | None = field(default=None, repr=False)
-
-    @property
-    def backend_cls(self) -> type[_Backend]:
-        return _Backend
-
-
 def torch_config(gpu: bool, scratch: str, prepare: Callable[[], None]) -> TorchConfig:
     """`prepare` runs first, in each worker's main thread."""
-    file = os.path.join(scratch, "rendezvous") if gpu and is_embedded() else None
-    return _Config("nccl" if gpu else "gloo", file=file, prepare=prepare)
+    if not gpu:
+        return ray_internals.torch_config("gloo", prepare, lambda meeting: _join(meeting, None))
+    if is_embedded():
+        file = os.path.join(scratch, "rendezvous")
+        return ray_internals.torch_config("nccl", prepare, lambda meeting: _join(meeting, file))
+    return ray_internals.torch_config("nccl", prepare, join=None)

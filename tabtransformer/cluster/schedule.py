@@ -4,8 +4,8 @@ import dataclasses
 import logging
 from dataclasses import dataclass, field
 
+from tabtransformer.cluster.job_messages import BudgetSummary, StageAnswer
 from tabtransformer.cluster.jobs import PIPELINE_FILE, Jobs, exit_status, failure
-from tabtransformer.cluster.messages import BudgetSummary, StageAnswer
 from tabtransformer.cluster.submit import preflight
 from tabtransformer.config.schema import Budget, Pipeline
 from tabtransformer.storage import formats

@@ -13,7 +13,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.resources import WorkerResources, local_cores, local_resources
+from tabtransformer.cluster.worker_resources import WorkerResources, local_cores, local_resources
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
 from tabtransformer.process import console, signals

@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from typing import Literal
 
+from tabtransformer.cluster.job_messages import CheckAnswer, CheckRequest, StoreIdentity
 from tabtransformer.cluster.jobs import CHECK, PIPELINE_FILE, Jobs, exit_status, failure
-from tabtransformer.cluster.messages import CheckAnswer, CheckRequest, StoreIdentity
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
-from tabtransformer.finetuning.in_process import new_backbone, vocabulary_of
+from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import Head, HeadSettings, PretrainSettings

@@ -1,4 +1,7 @@
-"""A fixed value for each id of each column, in one lookup."""
+"""A fixed value for each id of each column, in one lookup.
+
+Pickles of release 0.1 name this module, so it must not move.
+"""
 
 from collections.abc import Sequence
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from tabtransformer.cluster.resources import threads_per_worker
+from tabtransformer.cluster.worker_resources import threads_per_worker
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.config.sources import scan_source
 from tabtransformer.errors import UserError

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from matplotlib.figure import Figure
 
 from tabtransformer.profiling.markdown import table
-from tabtransformer.profiling.protocol import Measurement
+from tabtransformer.profiling.measurements import Measurement
 from tabtransformer.profiling.workload import Workload
 from tabtransformer.storage import formats, fs
 

@@ -59,11 +59,11 @@ def pull(model_uri: str, directory: str | Path, tracking_uri: str | None = None)
         return _download(model_uri, tracking_uri, folder)
 
 
-def _download(model_uri: str, tracking_uri: str | None, folder: Path) -> str:
+def _download(model_uri: str, tracking_uri: str | None, folder: Path, only: str = "") -> str:
     from tabtransformer.registry.store import Store
 
     store = Store.for_reading(tracking_uri, model_uri)
-    store.download(version := store.resolve(model_uri), folder)
+    store.download(version := store.resolve(model_uri), folder, only)
     return version.uri
 
 
@@ -74,4 +74,6 @@ def _folder(source: str | Path, tracking_uri: str | None) -> Iterator[tuple[Path
         yield Path(source), os.path.abspath(source)
         return
     with tempfile.TemporaryDirectory(prefix="tabtransformer-") as scratch:
-        yield Path(scratch), _download(str(source), tracking_uri, Path(scratch))
+        # The rest is the package's code, which a server would send file by file.
+        pinned = _download(str(source), tracking_uri, Path(scratch), only=bundle.IN_MLFLOW_MODEL)
+        yield Path(scratch), pinned

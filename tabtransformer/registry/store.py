@@ -215,8 +215,9 @@ class Store:
         with self.explaining():
             self.client.set_model_version_tag(version.name, str(version.number), key, value)
 
-    def download(self, version: Version, folder: Path) -> None:
-        """Fill an existing folder with a version's MLflow model."""
+    def download(self, version: Version, folder: Path, only: str = "") -> None:
+        """Fill an existing folder with a version's MLflow model, or `only` with that subfolder."""
         with self.explaining():
             repository = get_artifact_repository(version.artifacts, self.uri, self.uri)
-            repository.download_artifacts("", str(folder))
+            if not only or repository.list_artifacts(only):
+                repository.download_artifacts(only, str(folder))

@@ -15,7 +15,8 @@ from tabtransformer.storage import formats, fs
 from tabtransformer.table.vocabulary import Vocabulary
 
 MANIFEST, VOCABULARY, WEIGHTS = "manifest.json", "vocabulary.json", "weights.safetensors"
-NAME = "bundle"  # an MLflow model folder keeps it as data/bundle
+NAME = "bundle"
+IN_MLFLOW_MODEL = f"data/{NAME}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Bundle:
 
 
 def _own_folder(folder: Path) -> Path:
-    return inner if (inner := folder / "data" / NAME).is_dir() else folder
+    return inner if (inner := folder / IN_MLFLOW_MODEL).is_dir() else folder
 
 
 def is_backbone(folder: Path) -> bool:

@@ -16,12 +16,11 @@ from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
-from tabtransformer.stages.finetune.job import FinetuneJob, read_labels
+from tabtransformer.stages.finetune.context import FinetuneContext, read_labels
 from tabtransformer.stages.finetune.stage import registered_models
 from tabtransformer.stages.pretrain.stage import Pretraining
 from tabtransformer.stages.pretrain.warm_start import open_parent
 from tabtransformer.stages.report.result_files import PAGE
-from tabtransformer.stages.report.stage import write_report
 from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current
 from tabtransformer.storage import locking
 from tabtransformer.table.columns.categorical import Categorical
@@ -98,14 +97,14 @@ def finetune(pipeline: Pipeline) -> Outcome:
 
 
 def report(pipeline: Pipeline) -> Outcome:
-    job = _open_finetuning(pipeline)
-    found = (BudgetPlan(job, budget).find() for budget in pipeline.finetune.budgets)
-    return _report(job, [model for model in found if model])
+    context = _open_finetuning(pipeline)
+    found = (BudgetPlan(context, budget).find() for budget in pipeline.finetune.budgets)
+    return _report(context, [model for model in found if model])
 
 
 def run(pipeline: Pipeline) -> Outcome:
     labels = _labels_of_a_run(pipeline)
-    return _finetune(FinetuneJob.open(pipeline, labels, pretrain(pipeline, labels).backbone))
+    return _finetune(FinetuneContext.open(pipeline, labels, pretrain(pipeline, labels).backbone))
 
 
 def check(pipeline: Pipeline, stage: str) -> None:
@@ -139,9 +138,9 @@ def _open_shards(
     return table, stage, None
 
 
-def _open_finetuning(pipeline: Pipeline) -> FinetuneJob:
+def _open_finetuning(pipeline: Pipeline) -> FinetuneContext:
     labels = read_labels(pipeline, pipeline.finetune.budgets)
-    return FinetuneJob.open(pipeline, labels, pipeline.backbone_uri)
+    return FinetuneContext.open(pipeline, labels, pipeline.backbone_uri)
 
 
 def _labels_of_a_run(pipeline: Pipeline) -> Labels:
@@ -154,15 +153,17 @@ def _labels_of_a_run(pipeline: Pipeline) -> Labels:
     return labels
 
 
-def _finetune(job: FinetuneJob) -> Outcome:
+def _finetune(context: FinetuneContext) -> Outcome:
     """Register every model before any comparison, so that a failure there loses none."""
-    with registered_models(job) as models:
-        return _report(job, models)
+    with registered_models(context) as models:
+        return _report(context, models)
 
 
-def _report(job: FinetuneJob, models: list[BudgetModel]) -> Outcome:
-    results, page = write_report(job, models), job.pipeline.path(PAGE)
-    return Outcome(job.experiment.store, job.methods.backbone.source, results, page)
+def _report(context: FinetuneContext, models: list[BudgetModel]) -> Outcome:
+    from tabtransformer.stages.report.stage import write_report  # its charts take a second to load
+
+    results, page = write_report(context, models), context.pipeline.path(PAGE)
+    return Outcome(context.experiment.store, context.methods.backbone.source, results, page)
 
 
 def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels | None) -> None:

@@ -4,7 +4,7 @@ import shlex
 import pytest
 import yaml
 
-from tabtransformer.cluster.cron import checked
+from tabtransformer.cluster.cronjob_manifest import checked
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
 from tests.support import ROOT

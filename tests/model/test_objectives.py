@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.evaluation.predictability import predictability
+from tabtransformer.evaluation.column_predictability import predictability
 from tabtransformer.ids import MISSING, UNSEEN
 from tabtransformer.model.mlm import MaskedLanguageModelling, choose_masked
 from tabtransformer.model.noise import RANGE, Noise, Share

@@ -19,6 +19,7 @@ from tabtransformer.settings import PretrainSettings
 from tabtransformer.stages import pipeline as stages
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary import builder
 from tests.support import (
     SMALL,
     customers,
@@ -175,9 +176,7 @@ def test_a_non_finite_loss_stops_both_workers_and_registers_nothing(project):
 
 @pytest.mark.usefixtures("_counting_on_ray")
 def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypatch):
-    monkeypatch.setattr(
-        "tabtransformer.table.vocabulary.builder.SCREENED_ROWS", 10
-    )  # so a task finds it
+    monkeypatch.setattr(builder, "SCREENED_ROWS", 10)  # so a task finds it
     shard = project.parent / "shards/part-002.parquet"
     content = shard.read_bytes()
     shard.write_bytes(content[:4] + bytes(600) + content[604:])

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tabtransformer.profiling import protocol
+from tabtransformer.profiling import measurements
 from tabtransformer.profiling.timing import Timer
 from tabtransformer.profiling.workload import Workload
 
@@ -44,8 +44,8 @@ def test_the_generated_rows_fit_their_vocabulary():
 
 
 def test_the_report_has_four_measurements_and_a_sweep(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(protocol, "EPOCH_STEPS", 2)
-    monkeypatch.setattr(protocol, "FIT_LABELS", 20)
+    monkeypatch.setattr(measurements, "EPOCH_STEPS", 2)
+    monkeypatch.setattr(measurements, "FIT_LABELS", 20)
     status, output, errors = cli("benchmark", "--sweep=depth", "--output", tmp_path, *QUICK)
     assert status == 0, errors
     report = json.loads((tmp_path / "benchmark.json").read_text())

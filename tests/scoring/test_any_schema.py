@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.in_process import vocabulary_of
+from tabtransformer.finetuning.in_memory_backbone import vocabulary_of
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.backbone import Backbone

@@ -178,8 +178,10 @@ def test_pull_then_predict_with_neither_ray_nor_mlflow(project, outcome, test_ro
     )
 
 
-def test_aliases_and_wrong_uris(outcome):
+def test_aliases_and_wrong_uris(outcome, tmp_path):
     uri = outcome.store.uri
+    outcome.store.client.create_registered_model("foreign")
+    outcome.store.client.create_model_version("foreign", str(tmp_path))
     outcome.store.client.set_registered_model_alias("churn-50", "champion", "1")
     assert load_model("models:/churn-50@champion", uri).lineage["budget"] == "50"
     for source, message in {
@@ -187,6 +189,7 @@ def test_aliases_and_wrong_uris(outcome):
         "models:/churn-50/9": "not found",
         "models:/churn-50@nothing": "not found",
         "models:/churn-backbone/1": "is a backbone, but a model is needed",
+        "models:/foreign/1": "holds no tabtransformer model",
         "churn-50": "neither a folder nor a registry URI",
     }.items():
         with pytest.raises(UserError, match=message):

@@ -12,7 +12,7 @@ from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.model import Model
-from tabtransformer.stages.finetune.job import FinetuneJob
+from tabtransformer.stages.finetune.context import FinetuneContext
 from tabtransformer.stages.identity import fingerprint, shaping_settings
 from tabtransformer.storage import formats
 from tabtransformer.storage.locking import HeldLock
@@ -23,15 +23,15 @@ log = logging.getLogger(__name__)
 class BudgetPlan:
     """A budget's draw, and all that identifies the model of that draw."""
 
-    def __init__(self, job: FinetuneJob, budget: Budget) -> None:
-        self.job, self.budget = job, budget
-        self.name = f"{job.pipeline.name}-{budget}"
-        methods = job.methods
+    def __init__(self, context: FinetuneContext, budget: Budget) -> None:
+        self.context, self.budget = context, budget
+        self.name = f"{context.pipeline.name}-{budget}"
+        methods = context.methods
         backbone, validation = methods.backbone, methods.validation
-        self.count = len(job.labeled.labels) if budget == "all" else budget
+        self.count = len(context.labeled.labels) if budget == "all" else budget
         self.beyond_budget = len(validation.labels) if validation else 0
-        self.drawn = draw(job.labeled, self.count, methods.seed)
-        settings = shaping_settings(job.pipeline, "finetune")
+        self.drawn = draw(context.labeled, self.count, methods.seed)
+        settings = shaping_settings(context.pipeline, "finetune")
         settings["finetune.head"] = methods.settings.kind(backbone.recipe)
         self.lineage = {
             "backbone": backbone.source,
@@ -45,22 +45,24 @@ class BudgetPlan:
         self.inputs = formats.digest(
             self.lineage, settings, asdict(methods.target), fingerprint(*validation or ())
         )
-        source = job.labels.labeled.source
+        source = context.labels.labeled.source
         self.lineage |= {INPUTS_TAG: self.inputs, "data": source, "label": methods.target.name}
         self.params = self.lineage | settings
 
     @cached_property
     def trials(self) -> Trials:
         """The rows that the report fits and scores each method on."""
-        job, pipeline = self.job, self.job.pipeline
-        return Trials.plan(job.labeled, job.test, self.count, pipeline.report.draws, pipeline.seed)
+        context, pipeline = self.context, self.context.pipeline
+        return Trials.plan(
+            context.labeled, context.test, self.count, pipeline.report.draws, pipeline.seed
+        )
 
     def run(self) -> AbstractContextManager[Run]:
-        return self.job.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
+        return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
 
     def find(self) -> "BudgetModel | None":
         """Return the latest registered version, if it is this plan's."""
-        version = self.job.experiment.registered(self.name, self.inputs)
+        version = self.context.experiment.registered(self.name, self.inputs)
         return BudgetModel(self, version) if version else None
 
     def find_or_fit(self, lock: HeldLock) -> "BudgetModel":
@@ -69,7 +71,7 @@ class BudgetPlan:
             return found
         log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
         with self.run() as run:
-            model = self.job.methods.model(self.drawn)
+            model = self.context.methods.model(self.drawn)
             model = replace(model, lineage=model.lineage | self.lineage)
             version = run.register(self.name, model, lock=lock)
         log.info("Registered %s.", version.uri)
@@ -84,12 +86,12 @@ class BudgetModel:
 
     @cached_property
     def model(self) -> Model:
-        return self._fitted or load_model(self.version.uri, self.plan.job.experiment.store.uri)
+        return self._fitted or load_model(self.version.uri, self.plan.context.experiment.store.uri)
 
     @cached_property
     def first_trial_model(self) -> Model:
         """The registered model, unless cross-validation holds out a part of its draw."""
         trials = self.plan.trials
         if trials.cross_validated:
-            return self.plan.job.methods.model(trials.each[0].train)
+            return self.plan.context.methods.model(trials.each[0].train)
         return self.model

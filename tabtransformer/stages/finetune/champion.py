@@ -17,7 +17,7 @@ CHALLENGED_TAG = "judged_on"
 
 
 def _validation_rows(challenger: BudgetModel) -> str:
-    validation = challenger.plan.job.validation
+    validation = challenger.plan.context.validation
     return fingerprint(*validation) if validation else "nothing"
 
 
@@ -29,7 +29,7 @@ def update_champion(challenger: BudgetModel) -> None:
     """Give a version the alias if none has it, or if it is no worse on the validation rows."""
     if has_challenged(challenger):
         return
-    store, version = challenger.plan.job.experiment.store, challenger.version
+    store, version = challenger.plan.context.experiment.store, challenger.version
     champion = store.champion(version.name)
     if champion is None or champion.number != version.number:
         wins, why = _challenge(challenger, champion) if champion else (True, "it is the first")
@@ -42,11 +42,11 @@ def update_champion(challenger: BudgetModel) -> None:
 
 def _challenge(challenger: BudgetModel, champion: Version) -> tuple[bool, str]:
     """Return whether the challenger wins, and why."""
-    job = challenger.plan.job
+    context = challenger.plan.context
     by_hand = f"`tabtransformer promote {challenger.version.uri}` moves the alias"
-    if not (validation := job.labels.validation):
+    if not (validation := context.labels.validation):
         return False, f"there is no data.validation; {by_hand}"
-    new, old = challenger.model, load_model(champion.uri, job.experiment.store.uri)
+    new, old = challenger.model, load_model(champion.uri, context.experiment.store.uri)
     if (new.target.name, new.target.classes) != (old.target.name, old.target.classes):
         return False, f"{champion.uri} predicts another label or other classes; {by_hand}"
     if match(old.vocabulary.columns, validation.table.columns).keys() < {*old.vocabulary.columns}:

@@ -1,6 +1,6 @@
 """Which budgets `schedule` must start a job for."""
 
-from tabtransformer.cluster.messages import BudgetState, BudgetSummary, SchedulePlan
+from tabtransformer.cluster.job_messages import BudgetState, BudgetSummary, SchedulePlan
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation.methods import Methods
@@ -9,7 +9,7 @@ from tabtransformer.evaluation.results import BudgetResult, Report
 from tabtransformer.registry.store import Store
 from tabtransformer.stages.finetune.budget import BudgetPlan
 from tabtransformer.stages.finetune.champion import has_challenged
-from tabtransformer.stages.finetune.job import FinetuneJob, read_labels
+from tabtransformer.stages.finetune.context import FinetuneContext, read_labels
 from tabtransformer.stages.report.compare import methods_to_compare, scoring_inputs
 from tabtransformer.stages.report.result_files import RESULTS, read_result
 
@@ -17,18 +17,18 @@ from tabtransformer.stages.report.result_files import RESULTS, read_result
 def plan_schedule(pipeline: Pipeline) -> SchedulePlan:
     """Pin the backbone, and summarise each budget that needs no job."""
     labels = read_labels(pipeline, budgets=())
-    job = FinetuneJob.open(pipeline, labels, pipeline.backbone_uri)
-    methods = methods_to_compare(job)
+    context = FinetuneContext.open(pipeline, labels, pipeline.backbone_uri)
+    methods = methods_to_compare(context)
     budgets = {}
     for budget in pipeline.finetune.budgets:
         try:
             labels.check((budget,))
-            plan = BudgetPlan(job, budget)
+            plan = BudgetPlan(context, budget)
             state = BudgetState(inputs=plan.inputs, summary=_summary_if_done(plan, methods))
         except UserError:  # its job will fail with this message, and the others go on
             state = BudgetState()
         budgets[str(budget)] = state
-    return SchedulePlan(backbone=job.methods.backbone.source, budgets=budgets)
+    return SchedulePlan(backbone=context.methods.backbone.source, budgets=budgets)
 
 
 def _summary_if_done(plan: BudgetPlan, methods: Methods) -> BudgetSummary | None:
@@ -36,10 +36,10 @@ def _summary_if_done(plan: BudgetPlan, methods: Methods) -> BudgetSummary | None
     model = plan.find()
     if not model or not has_challenged(model):
         return None
-    report = read_result(plan.job.pipeline.path(RESULTS), Report)
+    report = read_result(plan.context.pipeline.path(RESULTS), Report)
     for result in report.budgets if report else ():
         if result.model == model.version.uri and result.inputs == scoring_inputs(plan, methods):
-            return summarise(result, plan.job.experiment.store)
+            return summarise(result, plan.context.experiment.store)
     return None
 
 

@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 
 from tabtransformer.cluster import capacity, node_checks
-from tabtransformer.cluster.messages import CheckAnswer, CheckRequest, StoreIdentity
+from tabtransformer.cluster.job_messages import CheckAnswer, CheckRequest, StoreIdentity
 from tabtransformer.cluster.session import join_quietly
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import UserError

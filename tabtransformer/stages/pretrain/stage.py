@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config.schema import Pipeline
-from tabtransformer.evaluation.predictability import predictability
+from tabtransformer.evaluation.column_predictability import predictability
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.process import console
 from tabtransformer.registry.live_metrics import live_metrics

@@ -10,7 +10,7 @@ from tabtransformer.evaluation.methods import NEED_UNLABELED, Methods, title
 from tabtransformer.evaluation.metrics import Scores, score
 from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
-from tabtransformer.stages.finetune.job import FinetuneJob
+from tabtransformer.stages.finetune.context import FinetuneContext
 from tabtransformer.stages.identity import fingerprint
 from tabtransformer.stages.report.result_files import FOLDER, read_result, write_result
 from tabtransformer.storage import formats
@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 UNLABELED_ROWS = 50_000
 
 
-def methods_to_compare(job: FinetuneJob) -> Methods:
+def methods_to_compare(context: FinetuneContext) -> Methods:
     """Return the job's methods, with unlabeled rows if a baseline needs them."""
-    if not NEED_UNLABELED & set(job.pipeline.report.baselines):
-        return job.methods
-    vocabulary = job.methods.backbone.vocabulary
-    vocabulary.check(table := scan_source(job.pipeline, "unlabeled"))
-    order = RowOrder(table.row_groups, job.pipeline.seed, UNLABELED_ROWS)
-    return replace(job.methods, unlabeled=order.read_window(0, vocabulary))
+    if not NEED_UNLABELED & set(context.pipeline.report.baselines):
+        return context.methods
+    vocabulary = context.methods.backbone.vocabulary
+    vocabulary.check(table := scan_source(context.pipeline, "unlabeled"))
+    order = RowOrder(table.row_groups, context.pipeline.seed, UNLABELED_ROWS)
+    return replace(context.methods, unlabeled=order.read_window(0, vocabulary))
 
 
 def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
@@ -37,14 +37,14 @@ def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     unlabeled = "" if methods.unlabeled is None else fingerprint(methods.unlabeled)
     return {
         method: formats.digest(plan.inputs, rows, unlabeled if method in NEED_UNLABELED else "")
-        for method in ("pretrained", *plan.job.pipeline.report.baselines)
+        for method in ("pretrained", *plan.context.pipeline.report.baselines)
     }
 
 
 def compare(model: BudgetModel, methods: Methods) -> BudgetResult:
     """Score each method on each trial. Those in the result file with the same inputs are kept."""
     plan, trials = model.plan, model.plan.trials
-    path = plan.job.pipeline.path(FOLDER, f"{plan.budget}.json")
+    path = plan.context.pipeline.path(FOLDER, f"{plan.budget}.json")
     earlier, inputs = read_result(path, BudgetResult), scoring_inputs(plan, methods)
     scored: dict[str, list[Scores]] = {}
     for method in inputs:

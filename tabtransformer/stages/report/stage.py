@@ -11,7 +11,7 @@ from tabtransformer.evaluation.analyses import analyse
 from tabtransformer.evaluation.report import render
 from tabtransformer.evaluation.results import Analyses, BudgetResult, Report
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
-from tabtransformer.stages.finetune.job import FinetuneJob
+from tabtransformer.stages.finetune.context import FinetuneContext
 from tabtransformer.stages.identity import fingerprint
 from tabtransformer.stages.report.compare import compare, methods_to_compare
 from tabtransformer.stages.report.result_files import (
@@ -28,24 +28,26 @@ log = logging.getLogger(__name__)
 MOST_ANALYSED_LABELS = 1000
 
 
-def write_report(job: FinetuneJob, models: list[BudgetModel]) -> list[BudgetResult]:
+def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[BudgetResult]:
     """Report on these models, and on other budgets' that are current. Fewest labels come first."""
-    methods = methods_to_compare(job)
+    methods = methods_to_compare(context)
     results = {model: compare(model, methods) for model in models}
-    with locking.hold(job.pipeline.lock("report")):  # jobs side by side take turns only to merge
-        results |= {model: compare(model, methods) for model in _other_models(job, models)}
+    with locking.hold(
+        context.pipeline.lock("report")
+    ):  # jobs side by side take turns only to merge
+        results |= {model: compare(model, methods) for model in _other_models(context, models)}
         if not results:
             raise UserError(
                 f"No budget has a model from {methods.backbone.source} with these labels and "
                 "settings. Run `tabtransformer finetune` first."
             )
         reported = {model.plan.budget for model in results}
-        for budget in job.pipeline.finetune.budgets:
+        for budget in context.pipeline.finetune.budgets:
             if budget not in reported:
                 log.warning("Left out the budget %s: it has no current model.", budget)
         ordered = sorted(results, key=lambda model: model.plan.count)
         report = Report(
-            name=job.pipeline.name,
+            name=context.pipeline.name,
             label=methods.target.name,
             task=methods.target.task,
             classes=methods.target.classes,
@@ -53,19 +55,19 @@ def write_report(job: FinetuneJob, models: list[BudgetModel]) -> list[BudgetResu
             backbone=methods.backbone.source,
             budgets=[results[model] for model in ordered],
             pretraining=methods.backbone.pretraining,
-            analyses=_analyses(ordered) if job.pipeline.report.analyses else None,
+            analyses=_analyses(ordered) if context.pipeline.report.analyses else None,
         )
-        _publish(job, report)
+        _publish(context, report)
     return report.budgets
 
 
-def _other_models(job: FinetuneJob, known: list[BudgetModel]) -> Iterator[BudgetModel]:
+def _other_models(context: FinetuneContext, known: list[BudgetModel]) -> Iterator[BudgetModel]:
     """Yield the current model of each other budget that has a result file."""
     budgets = {model.plan.budget for model in known}
-    for name in fs.names_in(job.pipeline.path(FOLDER)):
+    for name in fs.names_in(context.pipeline.path(FOLDER)):
         if match := re.fullmatch(r"(all|\d+)\.json", name):
             budget: Budget = "all" if match[1] == "all" else int(match[1])
-            if budget not in budgets and (model := BudgetPlan(job, budget).find()):
+            if budget not in budgets and (model := BudgetPlan(context, budget).find()):
                 yield model
 
 
@@ -80,22 +82,22 @@ def _analyses(ordered: list[BudgetModel]) -> Analyses:
     model = small[-1] if small else ordered[0]
     plan, trial = model.plan, model.plan.trials.each[0]
     inputs = formats.digest(plan.inputs, fingerprint(*trial.train, *trial.test))
-    path = plan.job.pipeline.path(FOLDER, "analyses.json")
+    path = plan.context.pipeline.path(FOLDER, "analyses.json")
     if (earlier := read_result(path, _AnalysesFile)) and earlier.inputs == inputs:
         return earlier.analyses
     log.info("  analysing the model of %s labels", plan.budget)
-    analyses = analyse(plan.job.methods, model.first_trial_model, trial)
+    analyses = analyse(plan.context.methods, model.first_trial_model, trial)
     write_result(path, _AnalysesFile(inputs, analyses))
     return analyses
 
 
-def _publish(job: FinetuneJob, report: Report) -> None:
+def _publish(context: FinetuneContext, report: Report) -> None:
     page = render(report)
-    fs.write(job.pipeline.path(PAGE), page.encode())
-    text = write_result(job.pipeline.path(RESULTS), report)
+    fs.write(context.pipeline.path(PAGE), page.encode())
+    text = write_result(context.pipeline.path(RESULTS), report)
     inputs = formats.digest("report", asdict(report))
-    if not job.experiment.has_finished(inputs):
+    if not context.experiment.has_finished(inputs):
         params = {"backbone": report.backbone, "models": [each.model for each in report.budgets]}
-        with job.experiment.run("report", inputs, params) as run:
+        with context.experiment.run("report", inputs, params) as run:
             run.log_text(text, RESULTS)
             run.log_text(page, PAGE)

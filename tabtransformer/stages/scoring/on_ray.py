@@ -36,8 +36,8 @@ def score_on_ray(scoring: Scoring, table: Table, held: ExitStack) -> Iterator[Sc
         return iter(())
     logs = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-score-"))
     held.enter_context(RaySession(logs, Compute())).start()
-    from tabtransformer.cluster.data_tasks import stream
     from tabtransformer.cluster.failures import unwrapped
+    from tabtransformer.cluster.ray_data_tasks import stream
 
     held.enter_context(unwrapped())
     results = stream(len(tasks), lambda index: list(scoring.score(tasks[index])))

@@ -1,7 +1,7 @@
 """Counting a large table as tasks of Ray Data, whose summaries are merged as they arrive."""
 
-from tabtransformer.cluster.data_tasks import stream
 from tabtransformer.cluster.failures import unwrapped
+from tabtransformer.cluster.ray_data_tasks import stream
 from tabtransformer.process import console
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary.builder import Builder

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import ray
 
-from tabtransformer.cluster.resources import FEED_CPUS
+from tabtransformer.cluster.worker_resources import FEED_CPUS
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary import Vocabulary
@@ -20,7 +20,7 @@ def _windows(order: RowOrder, vocabulary: Vocabulary, numbers: range) -> Iterato
     if order.windows_per_epoch == 1:  # quicker than starting Ray Data
         whole = order.read_pieces(order.pieces_of(0), vocabulary)
         return (order.shuffled(number, whole) for number in numbers)
-    from tabtransformer.cluster.data_tasks import stream
+    from tabtransformer.cluster.ray_data_tasks import stream
 
     fits = order.epoch_rows * len(vocabulary.features) <= KEPT_CELLS
     if not fits or len(numbers) <= order.windows_per_epoch:

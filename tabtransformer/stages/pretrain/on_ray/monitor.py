@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tabtransformer.cluster.resources import WorkerResources
+from tabtransformer.cluster.worker_resources import WorkerResources
 from tabtransformer.process import signals
 from tabtransformer.training.loop import Metrics
 

@@ -18,14 +18,14 @@ from torch import Tensor
 from tabtransformer.cluster import capacity, ray_internals
 from tabtransformer.cluster.failures import root_cause, unwrapped
 from tabtransformer.cluster.rendezvous import torch_config
-from tabtransformer.cluster.resources import WorkerResources
+from tabtransformer.cluster.worker_resources import WorkerResources
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.process import signals
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
 from tabtransformer.stages.pretrain.on_ray.feed import Feed
 from tabtransformer.stages.pretrain.on_ray.monitor import OnStep, TrainingMonitor
-from tabtransformer.stages.pretrain.on_ray.progress import ProgressActor
+from tabtransformer.stages.pretrain.on_ray.progress_actor import ProgressActor
 from tabtransformer.stages.pretrain.on_ray.worker import TrainingWorker, prepare
 from tabtransformer.storage import fs
 from tabtransformer.table.row_order import RowOrder

@@ -16,7 +16,7 @@ from tabtransformer.config.schema import Pipeline
 from tabtransformer.ids import ColumnSpec
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.on_ray.progress import StepReport
+from tabtransformer.stages.pretrain.on_ray.progress_actor import StepReport
 from tabtransformer.training import distributed
 from tabtransformer.training.checkpoint import Checkpoint, History
 from tabtransformer.training.learner import Learner

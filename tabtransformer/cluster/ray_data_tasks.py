@@ -10,7 +10,7 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from tabtransformer.cluster.capacity import real_cores
-from tabtransformer.cluster.resources import TASK_CPUS
+from tabtransformer.cluster.worker_resources import TASK_CPUS
 
 BUFFERED_BYTES = 256 << 20  # how far work may run ahead of its consumer
 TASK_ENVIRONMENT = {

@@ -20,7 +20,7 @@ def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
 
 
 @dataclass(frozen=True)
-class FinetuneJob:
+class FinetuneContext:
     pipeline: Pipeline
     experiment: Experiment
     methods: Methods

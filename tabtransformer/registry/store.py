@@ -160,7 +160,7 @@ class Store:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """HeldLock MLflow's errors into one message that names the store."""
+        """Turn MLflow's errors into one message that names the store."""
         try:
             yield
         except (MlflowException, RequestException, Boto3Error, BotoCoreError, ClientError) as error:

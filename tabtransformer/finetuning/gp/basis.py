@@ -73,7 +73,7 @@ class Basis:
         return Design(tokens, numbers, holds(self.conditions, cells))
 
     def fold(self, tokens: Tensor, numbers: Tensor, steps: Tensor) -> dict[str, Tensor]:
-        """HeldLock weights of a design's parts, each with a last axis of outputs, into a head's."""
+        """Turn weights of a design's parts, each with a last axis of outputs, into a head's."""
         raw = self.whitening @ tokens  # (tokens, size, outputs)
         bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
         weight = raw.unflatten(1, (len(self.encoders.members), -1)).transpose(0, 1).flatten(0, 2)

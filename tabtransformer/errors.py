@@ -19,6 +19,10 @@ class OutageError(UserError):
 REPORTED = (UserError, OSError)  # any other error is a bug of ours, and keeps its traceback
 
 
+def missing_extra(what: str, extra: str) -> UserError:
+    return UserError(f"{what} To read it, install the extra: pip install '.[{extra}]'.")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known word, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

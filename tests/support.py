@@ -90,7 +90,8 @@ def vocabulary_of_shards(source, settings=None, **roles):
 
 def vocabulary_of(frame):
     columns = frame_columns(frame, frame.columns)
-    return Builder.for_table(schema_of(columns, "rows"), VocabularySettings()).from_memory(columns)
+    builder = Builder.for_table(schema_of(columns, "rows"), VocabularySettings())
+    return builder.build(builder.count(columns))
 
 
 def categorical_spec(counts):

@@ -28,7 +28,7 @@ def _with_head(tokens: int, *modules: nn.Module) -> nn.Sequential:
 def ours(tokens: int) -> Contender:
     ids = np.arange(FIRST_VALUE + VALUES)
     columns = [ColumnSpec(counts=np.ones_like(ids), tokens=ids)] * tokens
-    network = _with_head(tokens, TabTransformer(columns, SHAPE))
+    network = _with_head(tokens, TabTransformer(columns, SHAPE, torch.default_generator))
     return Contender(network, lambda values: partial(network, values + FIRST_VALUE))
 
 

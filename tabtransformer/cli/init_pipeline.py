@@ -24,7 +24,7 @@ from tabtransformer.table.names import match
 from tabtransformer.table.readers.csv.dialect import setting
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.builder import vocabulary_from
+from tabtransformer.table.vocabulary.builder import remarks, vocabulary_from
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +122,8 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
     builder = builder_for(pipeline.model_copy(update={"data": ignoring}), table)
     builder.warn(table)
     summary = builder.summarise(table.sample())
+    for remark in remarks(summary):
+        log.warning("%s", remark)
     outcomes = builder.outcomes(summary)
     vocabulary = vocabulary_from(summary.rows, outcomes)
     causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}

@@ -12,6 +12,7 @@ from tabtransformer.evaluation.baselines import Predictor
 from tabtransformer.finetuning.draws import for_early_stopping
 from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.heads import mlp
+from tabtransformer.model.seeded import Linear
 from tabtransformer.scoring.link import Link
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.vocabulary import Vocabulary
@@ -29,7 +30,7 @@ SWAP_RATE, AUTOENCODER_STEPS = 0.15, 1000
 class OneHotMlp(nn.Module):
     """(rows, columns) ids -> (rows, outputs), from one-hot categories and normal scores."""
 
-    def __init__(self, vocabulary: Vocabulary, outputs: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, outputs: int, generator: torch.Generator) -> None:
         super().__init__()
         places, values, self.inputs = [], [], 0  # per id: which input it sets, and to what
         for feature in vocabulary.features:
@@ -42,7 +43,7 @@ class OneHotMlp(nn.Module):
             values.append(value)
             self.inputs += int(place.max()) + 1
         self.place_of, self.value_of = IdLookup(places), IdLookup(values)
-        self.layers = mlp(self.inputs, WIDTH, outputs)
+        self.layers = mlp(self.inputs, WIDTH, outputs, generator)
 
     def features(self, ids: Tensor) -> Tensor:
         return torch.zeros(len(ids), self.inputs).scatter(1, self.place_of(ids), self.value_of(ids))
@@ -63,10 +64,12 @@ def fit_mlp(
     """Fit `mlp`, `entropy_regularisation`, `pseudo_labelling` or `denoising_autoencoder`."""
     link = Link.of(classes, train.labels)
     train, held = map(link.standardise, for_early_stopping(train, validation, seed))
+    generator = torch.Generator().manual_seed(seed)
 
     def some_rows() -> Tensor:
         assert unlabeled is not None
-        return torch.tensor(unlabeled[torch.randint(len(unlabeled), (BATCH_ROWS,))])
+        rows = torch.randint(len(unlabeled), (BATCH_ROWS,), generator=generator)
+        return torch.tensor(unlabeled[rows])
 
     def entropy(epoch: int) -> Tensor:
         logits = network(some_rows())
@@ -84,22 +87,24 @@ def fit_mlp(
         penalty = entropy
     elif method == "pseudo_labelling":  # early stopping must not end it before the ramp does
         settings, penalty = replace(TRAINING, patience=RAMP_END), pseudo_labels
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = OneHotMlp(vocabulary, link.outputs)
-        if method == "denoising_autoencoder":
-            _denoise(network, some_rows)
-        train_network(network, train, held, settings, seed, penalty)
+    network = OneHotMlp(vocabulary, link.outputs, generator)
+    if method == "denoising_autoencoder":
+        _denoise(network, some_rows, generator)
+    train_network(network, train, held, settings, seed, penalty)
     return partial(link.predict, network.eval())
 
 
-def _denoise(network: OneHotMlp, some_rows: Callable[[], Tensor]) -> None:
+def _denoise(
+    network: OneHotMlp, some_rows: Callable[[], Tensor], generator: torch.Generator
+) -> None:
     """Train the hidden layers to restore rows in which some cells come from other rows."""
-    autoencoder = nn.Sequential(network.layers[:-1], nn.Linear(2 * WIDTH, network.inputs))
+    autoencoder = nn.Sequential(network.layers[:-1], Linear(2 * WIDTH, network.inputs, generator))
     optimizer = torch.optim.AdamW(autoencoder.parameters(), TRAINING.learning_rate, fused=True)
     for _ in range(AUTOENCODER_STEPS):
         ids = some_rows()
-        noisy = torch.where(torch.rand(ids.shape) < SWAP_RATE, some_rows(), ids)
+        noisy = torch.where(
+            torch.rand(ids.shape, generator=generator) < SWAP_RATE, some_rows(), ids
+        )
         optimizer.zero_grad()
         restored = autoencoder(network.features(noisy))
         nn.functional.mse_loss(restored, network.features(ids)).backward()

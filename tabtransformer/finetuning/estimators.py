@@ -1,7 +1,8 @@
 """The scikit-learn face of fine-tuning."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
@@ -17,13 +18,14 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
 from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import Head, HeadSettings, PretrainSettings
 from tabtransformer.table.frames import frame_columns, keys_of
 from tabtransformer.table.names import lacking
 from tabtransformer.table.target import ClassValue, Target
-from tabtransformer.table.values import as_numbers, as_series, as_text
+from tabtransformer.table.values import ValueType, as_numbers, as_series, as_text, value_type_of
 from tabtransformer.training.examples import Examples
 
 
@@ -78,6 +80,7 @@ class _Estimator(BaseEstimator, ABC):
     @abstractmethod
     def _target(self, labels: pl.Series, name: str) -> Target: ...
 
+    @default_settings()
     def fit(
         self, X: Any, y: Any, validation: tuple[Any, Any] | None = None, unlabeled: Any = None
     ) -> Self:
@@ -102,6 +105,7 @@ class _Estimator(BaseEstimator, ABC):
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         labels, name = _as_labels(y), getattr(y, "name", None)
+        name = None if name is None else str(name)
         if (keys := keys_of(X)) is None:
             X = self._array(X, least_rows=2)
             self._names = [f"x{place}" for place in range(X.shape[1])]
@@ -110,8 +114,9 @@ class _Estimator(BaseEstimator, ABC):
             self._names = [str(key) for key in keys]
             self.feature_names_in_ = np.array(self._names, dtype=object)
         self.n_features_in_ = len(self._names)
-        target = self._target(labels, str(name or "y"))
+        target = self._target(labels, name or "y")
         backbone = self._backbone(X, unlabeled, name, int(seed))
+        self._warn_of_left_out(backbone, name)
 
         def examples(rows: Any, labels: pl.Series, source: str) -> Examples:
             ids = backbone.vocabulary.encode_frame(self._named(rows))
@@ -168,20 +173,35 @@ class _Estimator(BaseEstimator, ABC):
         return backbone
 
     def _new_backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
-        if absent := [name for name in self.ignore if name not in self._names]:
-            raise UserError(lacking("X", absent, self._names, "listed in ignore"))
-        names = [name for name in self._names if name != label and name not in self.ignore]
-        rows, source = (X, "X") if unlabeled is None else (unlabeled, "unlabeled")
-        columns: Mapping[str, pl.Series] = frame_columns(self._named(rows), names, source)
-        numeric = list(self.numeric)
-        if keys_of(X) is None:  # as everywhere in scikit-learn, an array's numbers are quantities
-            others = (name for name in names if name not in self.categorical)
-            numeric += [name for name in others if columns[name].dtype.is_numeric()]
-        vocabulary = vocabulary_of(
-            columns, source, categorical=list(self.categorical), numeric=numeric
+        categorical, numeric, ignore = (
+            self._listed(names) for names in (self.categorical, self.numeric, self.ignore)
         )
+        if absent := [name for name in ignore if name not in self._names]:
+            raise UserError(lacking("X", absent, self._names, "listed in ignore"))
+        names = [name for name in self._names if name != label and name not in ignore]
+        rows, source = (X, "X") if unlabeled is None else (unlabeled, "unlabeled")
+        columns = frame_columns(self._named(rows), names, source)
+        if keys_of(X) is None:  # as everywhere in scikit-learn, an array's numbers are quantities
+            types = {name: value_type_of(columns[name].type) for name in names}
+            numeric += [n for n in names if types[n] is ValueType.NUMBER and n not in categorical]
+        vocabulary = vocabulary_of(columns, source, categorical=categorical, numeric=numeric)
         ids = None if unlabeled is None else vocabulary.encode(columns)
         return new_backbone(vocabulary, ids, self.pretrain_steps, seed)
+
+    def _listed(self, names: Sequence[str | int]) -> list[str]:
+        """A frame's columns may have numbers as names. For an array, a number is a place."""
+        prefix = "" if hasattr(self, "feature_names_in_") else "x"
+        return [prefix * isinstance(name, Integral) + str(name) for name in names]
+
+    def _warn_of_left_out(self, backbone: Backbone, label: str | None) -> None:
+        vocabulary = backbone.vocabulary
+        expected = {*vocabulary.columns, *self._listed(self.ignore), label}
+        if names := [name for name in self._names if name not in expected]:
+            reasons = (vocabulary.left_out.get(name, "not in the backbone") for name in names)
+            columns = "; ".join(
+                f"{name!r} ({why})" for name, why in zip(names, reasons, strict=True)
+            )
+            warnings.warn(f"Left out {columns}.", stacklevel=4)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -292,7 +312,7 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         self.positive = positive
 
     def _target(self, labels: pl.Series, name: str) -> Target:
-        return Target.of_classes(labels, name, self.positive)
+        return Target.of_classes(labels, name, self.positive, as_given=True)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -333,6 +353,8 @@ class TabTransformerRegressor(RegressorMixin, _Estimator):
 def _as_labels(y: Any) -> pl.Series:
     if y is None:
         raise UserError("This estimator requires y to be passed, but the target y is None.")
+    if isinstance(y, pl.LazyFrame):
+        y = y.collect()
     if not hasattr(y, "__len__"):
         y = np.asarray(y)
     if (

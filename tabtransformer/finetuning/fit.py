@@ -2,7 +2,6 @@
 
 import copy
 
-import torch
 from torch import nn
 
 from tabtransformer.errors import UserError
@@ -45,9 +44,7 @@ def fit_model(
     elif kind == "linear":
         head = fit_linear(encoders, train, settings.C)
     else:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            head = new_head(kind, encoders, link.outputs)
+        head = new_head(kind, encoders, link.outputs, seed)
     network = Network(encoders, kind, head)
     if kind == "mlp":
         held = link.standardise(validation) if validation else None

@@ -1,9 +1,10 @@
 """A backbone from rows in memory, with no Ray and no MLflow."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
 import torch
 
 from tabtransformer.model.pretraining import PretrainingModel
@@ -12,7 +13,7 @@ from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularyS
 from tabtransformer.table.frames import schema_of
 from tabtransformer.table.row_order import HELD_OUT_ROWS, HELD_OUT_SHARE
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.builder import Builder
+from tabtransformer.table.vocabulary.builder import Builder, remarks, vocabulary_from
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.loop import pretrain
 
@@ -20,14 +21,16 @@ FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
 
 
 def vocabulary_of(
-    columns: Mapping[str, pl.Series], source: str, **listed: Sequence[str]
+    columns: Mapping[str, pa.Array], source: str, **listed: Sequence[str]
 ) -> Vocabulary:
     """`listed` has the columns that the user gave a role, by that role."""
     table = schema_of(columns, source)
     settings = VocabularySettings(min_count=2) if table.rows < FEW_ROWS else VocabularySettings()
     builder = Builder.for_table(table, settings, None, (), **listed)
-    builder.warn(table)
-    return builder.from_memory(columns)
+    summary = builder.count(columns)
+    for remark in remarks(summary):
+        warnings.warn(remark, stacklevel=6)
+    return vocabulary_from(summary.rows, builder.outcomes(summary))
 
 
 def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, seed: int) -> Backbone:

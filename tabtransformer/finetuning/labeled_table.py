@@ -15,7 +15,7 @@ from tabtransformer.table.names import match
 from tabtransformer.table.readers.csv.dialect import setting
 from tabtransformer.table.schema import Table
 from tabtransformer.table.target import Target
-from tabtransformer.table.values import ValueType, as_series, as_text
+from tabtransformer.table.values import ValueType, as_series, as_text, as_written
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.drift import Unseen, differences
 from tabtransformer.training.examples import Examples
@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 def read_label(table: Table, label: str, data: Data) -> pl.Series:
     """Return every row's label, in the type that it has or that its text spells."""
     column = table.columns[name := table.require([label], "the label")[label]]
-    batches = [as_series(batch[name]) for batch in read_table(table, [name])]
+    is_text = column.inferred.value_type is ValueType.TEXT
+    read = read_table(table, [name])
+    batches = [as_series(as_written(batch, name) if is_text else batch[name]) for batch in read]
     frames = [batch.to_frame("label") for batch in batches if batch.null_count() < len(batch)]
     if not frames:
         raise UserError(f"{table.source} has no row with a value in {label!r}.")
@@ -35,6 +37,8 @@ def read_label(table: Table, label: str, data: Data) -> pl.Series:
     if data.relabel and (text := as_text(labels, name)).is_in(list(data.relabel)).any():
         return text.replace(data.relabel)
     table.refuse_doubt(name)
+    if remark := column.inferred.remark:
+        log.warning("The label %r holds %s.%s", name, remark, table.explain(name))
     if marker := column.inferred.marker:
         advice = setting("null_values", marker)
         log.warning(
@@ -50,14 +54,16 @@ def read_label(table: Table, label: str, data: Data) -> pl.Series:
 
 def _joined(table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...]) -> np.ndarray:
     """Return each label's row in the shards; -1 for one that has none or repeats another."""
-    given = pl.DataFrame({"key": join.read_keys(table, key), "label": as_text(labels, "the label")})
+    given = pl.DataFrame(
+        {"key": join.read_keys(table, key, shards), "label": as_text(labels, "the label")}
+    )
     counts = (
         given["label"].is_not_null() & given.select(pl.struct(pl.all()).is_first_distinct())[:, 0]
     )
     keys = given["key"].set(~counts, None)
     if len(twice := keys.filter(keys.is_duplicated()).drop_nulls()):
         raise UserError(f"{table.source} gives the key {join.shown(twice[0])!r} different labels.")
-    rows = join.find_rows(shards, key, keys)
+    rows = join.find_rows(shards, key, keys, table)
     if len(absent := keys.filter(counts & pl.Series(rows < 0))):
         examples = listing(map(join.shown, absent[:3]))
         if rows.max() < 0:
@@ -72,7 +78,7 @@ def _joined(table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...]
 
 @dataclass(frozen=True)
 class LabeledTable:
-    source: str  # of the labels
+    origin: Table  # of the labels
     label: str
     table: Table  # of the features: the labels' own, or the shards
     rows: np.ndarray  # each label's row number in it
@@ -88,7 +94,11 @@ class LabeledTable:
         if unlabeled := len(has_label) - len(encoded):
             log.warning("Left out %s rows of %s with no label.", f"{unlabeled:,}", table.source)
         rows = _joined(table, labels, shards, key)[has_label] if key else np.flatnonzero(has_label)
-        return cls(table.source, target.name, shards, rows[rows >= 0], encoded[rows >= 0])
+        return cls(table, target.name, shards, rows[rows >= 0], encoded[rows >= 0])
+
+    @property
+    def source(self) -> str:
+        return self.origin.source
 
     def encode(self, vocabulary: Vocabulary) -> Examples:
         ids, _ = self._read_once(vocabulary)

@@ -27,7 +27,9 @@ class ColumnEmbedding(nn.Module):
 
     mask_rows: Tensor
 
-    def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings) -> None:
+    def __init__(
+        self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: torch.Generator
+    ) -> None:
         super().__init__()
         local = [column.tokens for column in columns]
         own_mask = settings.mask_with == "mask"
@@ -39,7 +41,7 @@ class ColumnEmbedding(nn.Module):
         self.score_of = IdLookup([_scores(column) for column in columns])
 
         def vectors(count: int, width: int) -> nn.Parameter:
-            return nn.Parameter(torch.randn(count, width) * INITIAL_SCALE)
+            return nn.Parameter(torch.randn(count, width, generator=generator) * INITIAL_SCALE)
 
         self.added = settings.column_id_added
         id_width = settings.width if self.added else settings.column_id_width

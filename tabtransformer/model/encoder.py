@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from tabtransformer.errors import UserError
 from tabtransformer.ids import ColumnSpec
 from tabtransformer.model import kernel
 from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.embedding import ColumnEmbedding
+from tabtransformer.model.seeded import Linear
 from tabtransformer.settings import ModelSettings
 
 
@@ -22,11 +23,11 @@ class Attention(nn.Module):
 
     fused = False
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, generator: Generator) -> None:
         super().__init__()
         self.heads = heads
-        self.project = nn.Linear(width, 3 * width)
-        self.combine = nn.Linear(width, width)
+        self.project = Linear(width, 3 * width, generator)
+        self.combine = Linear(width, width, generator)
 
     def forward(self, x: Tensor) -> Tensor:
         rows, tokens, width = x.shape
@@ -45,14 +46,14 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     """Attention and a feed-forward block, each with a residual and a layer norm."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, generator: Generator) -> None:
         super().__init__()
         width = settings.width
         self.pre_norm = settings.norm == "pre"
-        self.attention = Attention(width, settings.heads)
+        self.attention = Attention(width, settings.heads, generator)
         self.attention_norm = nn.LayerNorm(width)
         self.feed_forward = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
+            Linear(width, 4 * width, generator), nn.ReLU(), Linear(4 * width, width, generator)
         )
         self.feed_forward_norm = nn.LayerNorm(width)
 
@@ -67,11 +68,13 @@ class Layer(nn.Module):
 class TabTransformer(nn.Module):
     """(rows, tokens) ids -> (rows, tokens, width) contextual embeddings."""
 
-    def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings) -> None:
+    def __init__(
+        self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: Generator
+    ) -> None:
         super().__init__()
         self.settings = settings
-        self.embedding = ColumnEmbedding(columns, settings)
-        self.layers = nn.Sequential(*(Layer(settings) for _ in range(settings.layers)))
+        self.embedding = ColumnEmbedding(columns, settings, generator)
+        self.layers = nn.Sequential(*(Layer(settings, generator) for _ in range(settings.layers)))
         self.norm = nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
@@ -98,7 +101,7 @@ def token_positions(columns: Sequence[ColumnSpec], settings: ModelSettings) -> l
 class Encoders(nn.Module):
     """One TabTransformer per objective, side by side: (rows, columns) ids -> (rows, width).
 
-    The initial weights are a function of the seed, and torch's global generator is left as it was.
+    The initial weights are a function of the seed.
     """
 
     token_at: Tensor
@@ -120,11 +123,10 @@ class Encoders(nn.Module):
         self.settings = settings
         self.token_columns = [columns[i] for i in token_at]
         self.score_of = IdLookup(list(scores.values()))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.members = nn.ModuleDict(
-                {name: TabTransformer(self.token_columns, settings) for name in names}
-            )
+        generator = Generator().manual_seed(seed)
+        self.members = nn.ModuleDict(
+            {name: TabTransformer(self.token_columns, settings, generator) for name in names}
+        )
         self.width = len(names) * len(token_at) * settings.width
         self.feature_width = self.width + len(number_at)
 

@@ -1,32 +1,33 @@
 """The supervised heads, and the network that puts one on the encoders."""
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from tabtransformer.errors import UserError
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import GaussianProcessHead
+from tabtransformer.model.seeded import Linear
 
 
-def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+def mlp(inputs: int, width: int, outputs: int, generator: Generator) -> nn.Sequential:
     """The paper's MLP: (rows, inputs) -> (rows, outputs), through 4 and 2 times the width."""
     return nn.Sequential(
-        nn.Linear(inputs, 4 * width),
+        Linear(inputs, 4 * width, generator),
         nn.BatchNorm1d(4 * width),
         nn.SELU(),
-        nn.Linear(4 * width, 2 * width),
+        Linear(4 * width, 2 * width, generator),
         nn.BatchNorm1d(2 * width),
         nn.SELU(),
-        nn.Linear(2 * width, outputs),
+        Linear(2 * width, outputs, generator),
     )
 
 
-def new_head(kind: str, encoders: Encoders, outputs: int) -> nn.Module:
+def new_head(kind: str, encoders: Encoders, outputs: int, seed: int = 0) -> nn.Module:
     """Return an untrained head of a fixed shape."""
-    width = encoders.feature_width
+    width, generator = encoders.feature_width, Generator().manual_seed(seed)
     if kind == "linear":
-        return nn.Linear(width, outputs)
+        return Linear(width, outputs, generator)
     if kind == "mlp":
-        return mlp(width, width, outputs)
+        return mlp(width, width, outputs, generator)
     raise UserError(f"There is no head {kind!r} in this release. Upgrade tabtransformer.")
 
 

@@ -7,6 +7,7 @@ from mlflow.exceptions import BAD_REQUEST, MlflowException
 
 from tabtransformer.errors import UserError
 from tabtransformer.registry.loading import load_either
+from tabtransformer.registry.request_bodies import wrap_parsers
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 
@@ -29,4 +30,5 @@ class _Scorer:
 
 
 def _load_pyfunc(path: str) -> _Scorer:
+    wrap_parsers()
     return _Scorer(load_either(path))

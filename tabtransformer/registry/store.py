@@ -1,5 +1,6 @@
 """Which MLflow store to use, and looking up and fetching its model versions."""
 
+import errno
 import logging
 import os
 import re
@@ -75,6 +76,19 @@ def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
             "models:/churn-50/latest, models:/churn-50/3 or models:/churn-50@champion."
         )
     return match[1], match[2], match[3]
+
+
+@contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """MLflow passes on only the text of a failed write."""
+    try:
+        yield
+    except (MlflowException, OSError) as error:
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in str(error):
+                disk = next(each for each in folder.absolute().parents if each.is_mount())
+                raise UserError(f"Cannot write to the disk at {disk}: {cause}.") from error
+        raise
 
 
 class Store:
@@ -217,7 +231,7 @@ class Store:
 
     def download(self, version: Version, folder: Path, only: str = "") -> None:
         """Fill an existing folder with a version's MLflow model, or `only` with that subfolder."""
-        with self.explaining():
+        with self.explaining(), _naming_a_full_disk(folder):
             repository = get_artifact_repository(version.artifacts, self.uri, self.uri)
             if not only or repository.list_artifacts(only):
                 repository.download_artifacts(only, str(folder))

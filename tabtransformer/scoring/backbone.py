@@ -14,8 +14,9 @@ from typing_extensions import TypedDict  # pydantic refuses typing's before Pyth
 
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.inference import in_batches
+from tabtransformer.model.isolation import default_settings
 from tabtransformer.scoring import pickles
-from tabtransformer.scoring.bundle import Bundle
+from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.settings import ModelSettings, Recipe
 from tabtransformer.storage import formats
 from tabtransformer.table.vocabulary import Vocabulary
@@ -67,6 +68,7 @@ class Backbone(TransformerMixin, BaseEstimator):
         content = safetensors.torch.save(self.encoders.state_dict())
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
+    @default_settings()
     def embed(self, frame: Any) -> np.ndarray:
         """Return each row's embedding: every encoder's output for every column, end to end.
 
@@ -128,9 +130,9 @@ class Backbone(TransformerMixin, BaseEstimator):
     @classmethod
     def load(cls, folder: str | Path, source: str | None = None) -> Self:
         source = source or str(folder)
-        return replace(
-            cls._from_bundle(Bundle.read(Path(folder), "backbone", source)), source=source
-        )
+        with naming_damage(source):
+            loaded = cls._from_bundle(Bundle.read(Path(folder), "backbone", source))
+        return replace(loaded, source=source)
 
     def _to_bundle(self) -> Bundle:
         manifest = formats.stamp("backbone") | describe_encoders(self.encoders)
@@ -143,6 +145,7 @@ class Backbone(TransformerMixin, BaseEstimator):
         return Bundle(manifest, self.vocabulary, self.encoders.state_dict() | heads)
 
     @classmethod
+    @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
         manifest, weights = bundle.manifest, dict(bundle.weights)
         encoders = build_encoders(manifest, bundle.vocabulary)

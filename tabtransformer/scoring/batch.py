@@ -13,9 +13,10 @@ from tabtransformer.scoring import output
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.storage import fs
+from tabtransformer.table.arrays import as_array, plain_type
 from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.schema import Column, Piece, Table
-from tabtransformer.table.values import ValueType
+from tabtransformer.table.values import ValueType, as_written
 from tabtransformer.table.vocabulary.drift import Unseen
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
@@ -27,7 +28,8 @@ def _common_type(name: str, column: Column) -> pa.DataType:
     """Return the type that holds a column of every shard: the widest, or else text."""
     if ValueType.NESTED in column.value_types and len(column.arrow_types) > 1:
         raise UserError(f"The column {name!r} has several types, so it cannot be kept.")
-    types = {t.value_type if pa.types.is_dictionary(t) else t for t in column.arrow_types}
+    plain = map(plain_type, column.arrow_types)
+    types = [each.value_type if pa.types.is_dictionary(each) else each for each in plain]
     with suppress(pa.ArrowException):
         schemas = [pa.schema([(name, each)]) for each in sorted(types, key=str)]
         widest = pa.unify_schemas(schemas, promote_options="permissive")[0].type
@@ -47,6 +49,7 @@ class Scoring:
     @classmethod
     def plan(cls, scorer: Model | Backbone, table: Table, keep: Sequence[str], uri: str) -> Self:
         """Make every check that needs no rows."""
+        _refuse_earlier_outputs(table, scorer.vocabulary.columns)
         scorer.vocabulary.check(table)
         output.check_name(uri)
         names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
@@ -74,7 +77,7 @@ class Scoring:
         for whole in (batch for piece in pieces for batch in read_piece(piece, names, size)):
             ids, unseen = vocabulary.encode(whole), Unseen()
             unseen.note(vocabulary, whole, ids)
-            kept = [_converted(whole[field.name], field) for field in self.kept]
+            kept = [_converted(as_written(whole, field.name), field) for field in self.kept]
             columns = [*kept, *self.scorer.output_table(ids).columns]
             yield pa.table(columns, schema=self.schema), unseen
 
@@ -94,9 +97,18 @@ def _converted(values: pa.Array, field: pa.Field) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values), field.type)
     try:
-        return values.cast(field.type)
+        return as_array(values).cast(field.type)
     except pa.ArrowException as error:
         raise UserError(f"The column {field.name!r} cannot be kept: {error}.") from error
+
+
+def _refuse_earlier_outputs(table: Table, features: Sequence[str]) -> None:
+    for name in {"prediction", "embedding", "embedding_0"} & table.columns.keys() - {*features}:
+        if table.columns[name].first_gap and (held := table.columns[name].value_types):
+            raise UserError(
+                f"{next(iter(held.values()))} looks like an earlier output: unlike other files of "
+                f"{table.source}, it has the column {name!r}. Move it, or name them with a glob."
+            )
 
 
 def refuse_overwriting(inputs: Iterable[str], uri: str) -> None:

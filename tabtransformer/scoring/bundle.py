@@ -1,8 +1,9 @@
 """The stored form of a backbone or a model: manifest, vocabulary and weights."""
 
+import hashlib
 import json
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -27,24 +28,37 @@ class Bundle:
 
     def to_files(self) -> dict[str, bytes]:
         """The manifest comes last: a folder without one is no bundle."""
+        weights = safetensors.torch.save(self.weights)
+        checksums = {VOCABULARY: self.vocabulary.digest, WEIGHTS: _checksum(weights)}
+        manifest = self.manifest | {"checksums": checksums}
         return {
             VOCABULARY: self.vocabulary.to_json().encode(),
-            WEIGHTS: safetensors.torch.save(self.weights),
-            MANIFEST: json.dumps(self.manifest, indent=2, ensure_ascii=False).encode(),
+            WEIGHTS: weights,
+            MANIFEST: json.dumps(manifest, indent=2, ensure_ascii=False).encode(),
         }
 
     @classmethod
     def from_files(cls, read: Callable[[str], bytes], kind: formats.Format, source: str) -> Self:
         """`read` gives a file's content by its name."""
         manifest = formats.parse(read(MANIFEST), kind, source)
+        # Release 0.1 wrote no checksums, but its lineage names the vocabulary.
+        expected = manifest.pop("checksums", {VOCABULARY: manifest["lineage"].get("vocabulary")})
         try:
-            vocabulary = Vocabulary.from_json(read(VOCABULARY), source)
-            weights = safetensors.torch.load(read(WEIGHTS))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"{source} is damaged ({error}). Pull it again.") from error
-        return cls(manifest, vocabulary, weights)
+            vocabulary = Vocabulary.from_json(read(VOCABULARY), f"The {VOCABULARY} of {source}")
+            content = read(WEIGHTS)
+            found = {VOCABULARY: vocabulary.digest, WEIGHTS: _checksum(content)}
+            for name, checksum in found.items():
+                if expected.get(name) not in (None, checksum):
+                    raise _damaged(source, f"its {name} is not the one that it was saved with")
+            return cls(manifest, vocabulary, safetensors.torch.load(content))
+        except OSError as error:
+            raise _damaged(source, error) from error
+        except safetensors.SafetensorError as error:
+            raise _damaged(source, f"{WEIGHTS}: {error}") from error
 
     def write(self, folder: Path) -> None:
+        if _own_folder(folder) != folder:
+            raise UserError(f"{folder} holds a pulled version, which would stay. Name another.")
         for name, content in self.to_files().items():
             fs.write(str(folder / name), content)
 
@@ -55,6 +69,24 @@ class Bundle:
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{source} holds no tabtransformer {kind}: it has no {MANIFEST}.")
         return cls.from_files(lambda name: (folder / name).read_bytes(), kind, source)
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _damaged(source: str, cause: object) -> UserError:
+    return UserError(f"{source} is damaged: {cause}. Pull or save it again.")
+
+
+@contextmanager
+def naming_damage(source: str) -> Iterator[None]:
+    """Say so if the block cannot build a network from a bundle's files."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, RuntimeError) as error:
+        cause = f"its {MANIFEST}, {VOCABULARY} and {WEIGHTS} don't fit together"
+        raise _damaged(source, cause) from error
 
 
 def _own_folder(folder: Path) -> Path:

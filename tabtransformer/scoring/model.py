@@ -11,9 +11,10 @@ from torch import nn
 from tabtransformer.errors import UserError
 from tabtransformer.model.gp_head import GaussianProcessHead
 from tabtransformer.model.heads import Network, new_head
+from tabtransformer.model.isolation import default_settings
 from tabtransformer.scoring import pickles
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
-from tabtransformer.scoring.bundle import Bundle
+from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.link import Link
 from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
@@ -55,6 +56,7 @@ class Model:
         """The label's classes, sorted, in its own type. Empty for a regression."""
         return np.array(self.target.classes)
 
+    @default_settings()
     def predict_proba(self, frame: Any) -> np.ndarray:
         """Return each row's probability of each class.
 
@@ -71,6 +73,7 @@ class Model:
             raise UserError("A regression has no probabilities. Call predict.")
         return self.predict_encoded(self.vocabulary.encode_frame(frame))
 
+    @default_settings()
     def predict(self, frame: Any) -> np.ndarray:
         """Return each row's most probable class or, for a regression, its expected value.
 
@@ -90,6 +93,7 @@ class Model:
         """Return (rows, classes) probabilities, or (rows,) values."""
         return self.link.predict(self.network, ids)
 
+    @default_settings()
     def output_table(self, ids: np.ndarray) -> pa.Table:
         """Return what `predict` and MLflow give for encoded rows."""
         predicted, classes = self.predict_encoded(ids), self.target.classes
@@ -115,7 +119,9 @@ class Model:
 
     @classmethod
     def load(cls, folder: str | Path, source: str | None = None) -> Self:
-        return cls._from_bundle(Bundle.read(Path(folder), "model", source or str(folder)))
+        source = source or str(folder)
+        with naming_damage(source):
+            return cls._from_bundle(Bundle.read(Path(folder), "model", source))
 
     def _to_bundle(self) -> Bundle:
         manifest = formats.stamp("model") | describe_encoders(self.network.encoders)
@@ -128,6 +134,7 @@ class Model:
         return Bundle(manifest, self.vocabulary, self.network.state_dict())
 
     @classmethod
+    @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, bundle.weights
         link, kind = Link(**manifest["link"]), manifest["head"]

@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs
-from tabtransformer.table.files.listing import NOTE_SUFFIXES
-from tabtransformer.table.readers import WORKBOOK_SUFFIXES
+from tabtransformer.table.files.listing import NOTE_SUFFIXES, SPARE_SUFFIXES
 from tabtransformer.table.readers.csv.dialect import Dialect
 
 _FORMULA = r"^(\s*[=+@\-＝＋＠－]|[\t\r])"  # noqa: RUF001  # spreadsheets take the wide signs too
@@ -18,7 +17,7 @@ _NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
 
 def check_name(uri: str) -> None:
-    others = (*NOTE_SUFFIXES, *WORKBOOK_SUFFIXES, ".jsonl", ".gz", ".bz2", ".zst", "/")
+    others = (*NOTE_SUFFIXES, *SPARE_SUFFIXES, ".jsonl", ".gz", ".bz2", ".zst", "/")
     if uri.lower().endswith(others):
         raise UserError(f"Name the output *.parquet, *.csv or *.tsv, not {uri}.")
 

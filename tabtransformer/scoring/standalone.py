@@ -14,7 +14,9 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,37 +24,75 @@ from typing import Any
 import numpy as np
 
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+_CLOCK = re.compile(
+    r"(?:(?P<days>-?\d+) days?,? ?\+?|(?P<minus>-))?"
+    r"(?:(?P<hours>\d{1,3}):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?"
+    r" ?(?P<half>[AaPp][Mm])?)?"
+)
+_ISO_DURATION = re.compile(r"-?P(\d+D|(\d+D)?T(\d+(\.\d+)?[HMS])+)")
+_SECONDS = {"D": 86_400, "H": 3600, "M": 60, "S": 1}
+
+
+def _plain(value: Any) -> Any:
+    """Return None for a missing value of Python, numpy or pandas, and Python's types for times."""
+    if type(value).__name__ == "NAType" or value is None or value != value:
+        return None
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value.astype(f"{value.dtype.kind}8[us]").item()
+    return None if str(value).strip() in ("", "NaN", "nan") else getattr(value, "start_time", value)
 
 
 def _category(value: Any, longest: int) -> str:
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float | np.floating) and value.is_integer():
         value = int(value)
+    if isinstance(value, Decimal):
+        value = re.sub(r"(\.\d+?)0+$", r"\1", format(value, "f"))
     text = unicodedata.normalize("NFC", str(value).strip()).replace("\xa0", " ")
     text = re.sub(r"^(0|-?[1-9]\d*)\.0+$", r"\1", text[:longest])
     return _BOOLEANS.get(text, text)
 
 
-def _number(value: Any, part: str | None) -> float:
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if part is None:
-        return float(value)
-    moment = datetime.fromisoformat(str(value).strip())
+def _duration(text: str) -> float | None:
+    """Return the seconds of a length of time, or of a time of day since midnight."""
+    if _ISO_DURATION.fullmatch(text):
+        seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"([\d.]+)(.)", text))
+        return -seconds if text.startswith("-") else seconds
+    if not (clock := _CLOCK.fullmatch(text)) or not (clock["days"] or clock["hours"]):
+        return None
+    days, hours, minutes = (int(clock[part] or 0) for part in ("days", "hours", "minutes"))
+    if clock["half"]:
+        hours = hours % 12 + 12 * (clock["half"].lower() == "pm")
+    seconds = ((days * 24 + hours) * 60 + minutes) * 60 + float(clock["seconds"] or 0)
+    return round(seconds * 1e6) / (-1e6 if clock["minus"] else 1e6)
+
+
+def _number(value: Any, feature: Mapping[str, Any]) -> float:
+    """Times and durations give seconds, in a feature that `takes` them."""
+    part, text = feature.get("part"), str(value).strip()
+    with suppress(ValueError, TypeError):
+        if part is None:
+            return float(value)
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _duration(text)
+    held = "time" if seconds is None else "duration"
+    if held not in feature["takes"] or re.fullmatch(r"[\d.]+", text):
+        raise ValueError(f"The column {feature['column']!r} cannot hold {text[:40]!r}.")
+    if seconds is not None:
+        return seconds
+    moment = datetime.fromisoformat(text.removesuffix(" UTC"))
     moment = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
-    if part == "time":
+    if part in (None, "time"):
         return moment.timestamp()
-    return moment.isoweekday() if part == "weekday" else getattr(moment, part)
+    return moment.isoweekday() if part == "weekday" else getattr(moment, str(part))
 
 
-def _id(value: Any, feature: Mapping[str, Any], encoding: Mapping[str, Any]) -> int:
-    is_nan = isinstance(value, float) and math.isnan(value)
-    if value is None or is_nan or not str(value).strip():
+def _id(row: Mapping[str, Any], feature: Mapping[str, Any], encoding: Mapping[str, Any]) -> int:
+    """A feature with no column is one that the model does not use."""
+    if feature["column"] is None or (value := _plain(row[feature["column"]])) is None:
         return encoding["missing"]
     if "ids" in feature:
         text = _category(value, encoding["longest_category"])
         return feature["ids"].get(text, encoding["unseen"])
-    number = _number(value, feature.get("part"))
-    if feature["cuts"] is None or math.isnan(number):
+    if feature["cuts"] is None or math.isnan(number := _number(value, feature)):
         return encoding["missing"]
     return encoding["first_level"] + bisect_right(feature["cuts"], number)
 
@@ -60,7 +100,7 @@ def _id(value: Any, feature: Mapping[str, Any], encoding: Mapping[str, Any]) -> 
 def encode(rows: Iterable[Mapping[str, Any]], encoding: Mapping[str, Any]) -> np.ndarray:
     """Return the graph's input: (rows, features) ids."""
     features = encoding["features"]
-    ids = [[_id(row[each["column"]], each, encoding) for each in features] for row in rows]
+    ids = [[_id(row, each, encoding) for each in features] for row in rows]
     return np.array(ids, dtype=np.int64).reshape(-1, len(features))
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tabtransformer.config.schema import Pipeline
+from tabtransformer.config.sources import builder_for
+from tabtransformer.errors import UserError
 from tabtransformer.settings import value_in_0_1
 from tabtransformer.storage import formats
 from tabtransformer.table.schema import Table
-from tabtransformer.table.vocabulary.builder import Builder
 
 # These count whatever their value. Never add to them.
 _SETTINGS_OF_0_1 = {
@@ -48,7 +49,12 @@ def vocabulary_settings(pipeline: Pipeline) -> dict[str, Any]:
     return {key.removeprefix("vocabulary."): value for key, value in settings.items()}
 
 
-def vocabulary_inputs(pipeline: Pipeline, table: Table, builder: Builder) -> str:
+def vocabulary_inputs(pipeline: Pipeline, table: Table) -> str:
+    """The columns count with the types that release 0.1 gave them, so that its runs keep theirs."""
+    try:
+        builder = builder_for(pipeline, table.as_in_0_1())
+    except UserError:  # so no run of that release has this table
+        builder = builder_for(pipeline, table)
     left_out = {name: why.reason for name, why in builder.left_out.items()}
     roles = builder.plan, sorted(builder.listed), left_out
     return formats.digest(
@@ -69,6 +75,11 @@ def pretraining_inputs(
     if parent_digest:
         parts.append(parent_digest)
     return formats.digest(*parts)
+
+
+def snapshot_of(table: Table) -> dict[str, str]:
+    """Return the lineage's entry for a Delta or Iceberg table. It is no part of any identity."""
+    return {"data_snapshot": table.snapshots} if table.snapshots else {}
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

@@ -23,7 +23,7 @@ from tabtransformer.stages.pretrain.warm_start import open_parent
 from tabtransformer.stages.report.result_files import PAGE
 from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current
 from tabtransformer.storage import locking
-from tabtransformer.table.columns.categorical import Categorical
+from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -172,6 +172,6 @@ def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels |
     for part in labels.tables if labels else ():
         if not part.table.columns.keys() >= set(builder.columns):
             part.table.require(builder.preview(table).columns, "a feature, unless in data.ignore")
-    has_categories = any(each.feature is Categorical for each in builder.counters.values())
+    has_categories = any(isinstance(each, CategoricalCounter) for each in builder.counters.values())
     if not pipeline.model.numeric_tokens and not has_categories:
         token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

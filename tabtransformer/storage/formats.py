@@ -9,11 +9,11 @@ from tabtransformer.errors import UserError
 Format = Literal["vocabulary", "checkpoint", "backbone", "model", "encoding", "result", "benchmark"]
 
 VERSIONS: dict[Format, int] = {
-    "vocabulary": 1,
+    "vocabulary": 2,
     "checkpoint": 1,
     "backbone": 1,
     "model": 1,
-    "encoding": 1,
+    "encoding": 2,
     "result": 1,
     "benchmark": 1,
 }

@@ -4,6 +4,7 @@ import io
 import os
 import posixpath
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -70,6 +71,16 @@ def _s3(bucket: str, endpoint: str | None, region: str | None) -> S3FileSystem:
         request_timeout=30,
         retry_strategy=AwsDefaultS3RetryStrategy(S3_ATTEMPTS),
     )
+
+
+def s3_service(uri: str) -> tuple[str | None, str]:
+    """Return a bucket's endpoint, unless it is Amazon's, and its region, for other libraries."""
+    return _endpoint(), locate(uri)[0].region
+
+
+def plain_uri(uri: str) -> str:
+    """Return a location of Hadoop's or Spark's as a path or an s3:// URI."""
+    return re.sub("^s3[an]://", S3, re.sub("^file:(//)?", "", uri))
 
 
 def s3_object(uri: str) -> tuple[Any, str, str]:
@@ -142,7 +153,13 @@ def new_folder(directory: str | Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".tabtransformer-", dir=directory.parent) as scratch:
         (folder := Path(scratch, "new")).mkdir()
         yield folder
+        _keep_mode(str(directory), str(folder))
         folder.replace(directory)
+
+
+def _keep_mode(old: str, new: str) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copymode(old, new)
 
 
 def _move(partial: str, uri: str) -> None:
@@ -170,6 +187,8 @@ def writing(uri: str) -> Iterator[pa.NativeFile]:
         os.makedirs(folder, exist_ok=True)
     try:
         with filesystem.open_output_stream(partial, compression=None) as file:
+            if not is_remote(uri):  # before any content, which may be private
+                _keep_mode(path, partial)
             yield file
         _move(partial, uri)
     except BaseException:

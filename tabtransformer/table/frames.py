@@ -8,15 +8,18 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.errors import UserError, listing
+from tabtransformer.table.arrays import as_array
 from tabtransformer.table.names import lacking
 from tabtransformer.table.schema import Column, Table
-from tabtransformer.table.values import as_series, value_type_of
+from tabtransformer.table.values import value_type_of
 
 
 def keys_of(frame: Any) -> list[Any] | None:
     """Return the column names of a frame or of a dict of columns, and None for anything else."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return list(frame.column_names)
+    if isinstance(frame, pl.LazyFrame):
+        return frame.collect_schema().names()
     if isinstance(frame, Mapping):
         return list(frame)
     return list(frame.columns) if hasattr(frame, "columns") else None
@@ -24,7 +27,7 @@ def keys_of(frame: Any) -> list[Any] | None:
 
 def frame_columns(
     frame: Any, names: Sequence[str], source: str = "The input"
-) -> dict[str, pl.Series]:
+) -> dict[str, pa.Array]:
     if (keys := keys_of(frame)) is None:
         raise UserError(
             f"Give the rows as a pandas, polars or Arrow frame, not as {type(frame).__name__}: "
@@ -35,16 +38,19 @@ def frame_columns(
         raise UserError(lacking(source, absent, by_text.keys() - names, "needed as features"))
     if repeated := [name for name in names if counts[name] > 1]:
         raise UserError(f"{source} has more than one column named {listing(repeated)}.")
-    columns = {name: as_series(frame[by_text[name]]) for name in names}
+    if isinstance(frame, pl.LazyFrame):
+        frame = frame.select(pl.nth([keys.index(name) for name in names])).collect()
+    columns = {name: as_array(frame[by_text[name]]) for name in names}
     if len({len(column) for column in columns.values()}) > 1:
         raise UserError(f"{source} has columns of different lengths.")
     return columns
 
 
-def schema_of(columns: Mapping[str, pl.Series], source: str) -> Table:
+def schema_of(columns: Mapping[str, pa.Array], source: str) -> Table:
     """Describe columns in memory as `scan` does shards."""
     described = {}
     for name in sorted(columns):
-        held = value_type_of(columns[name].clear().to_arrow().type)
-        described[name] = Column({held: source} if held else {}, shard_count=1)
+        arrow_type = columns[name].type
+        value_types = {held: source} if (held := value_type_of(arrow_type)) else {}
+        described[name] = Column(value_types, 1, is_category=pa.types.is_dictionary(arrow_type))
     return Table(source, [], [], described, rows=max(map(len, columns.values()), default=0))

@@ -1,8 +1,10 @@
 """A table as every stage sees it: its shards, their row groups, and one schema."""
 
+import logging
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 
@@ -12,7 +14,9 @@ from tabtransformer.table.names import lacking, match
 from tabtransformer.table.readers.base import File, Reader
 from tabtransformer.table.readers.csv.cells import InferredType
 from tabtransformer.table.readers.csv.dialect import Dialect, setting
-from tabtransformer.table.values import ValueType
+from tabtransformer.table.values import ValueType, as_numbers, as_series
+
+log = logging.getLogger(__name__)
 
 SAMPLE_ROWS, SAMPLE_PIECES = 400_000, 32
 
@@ -44,8 +48,28 @@ class Piece:
 class Column:
     value_types: dict[ValueType, str]  # each that it comes in, with a file that has it so
     shard_count: int  # of those that hold it
-    arrow_types: frozenset[pa.DataType] = frozenset()
-    inferred: InferredType = field(default=InferredType(None))  # from its cells in text files
+    arrow_types: tuple[pa.DataType, ...] = ()
+    inferred: InferredType = field(default=InferredType(None))  # from text files and folders' names
+    is_category: bool = False  # declared so, as by pandas' astype("category")
+    zero_padded: bool = False  # whole numbers, as in folders named month=06
+    first_gap: str | None = None  # a file that lacks it
+
+    @property
+    def is_inferred(self) -> bool:
+        return self.inferred.value_type is not None
+
+    def as_in_0_1(self) -> "Column":
+        """Return it with the type that release 0.1 gave it."""
+        value_types = self.value_types
+        if self.inferred.was_text:
+            value_types = {ValueType.TEXT: ""}
+        elif any(map(_was_nested, self.arrow_types)):
+            value_types = {ValueType.NESTED: ""}
+        return Column(value_types, self.shard_count, inferred=InferredType(ValueType.TEXT))
+
+
+def _was_nested(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.BaseExtensionType)
 
 
 @dataclass(frozen=True)
@@ -60,6 +84,14 @@ class Table:
     @property
     def files(self) -> list[File]:
         return [shard.file for shard in self.shards]
+
+    @property
+    def snapshots(self) -> str:
+        """Which states of Delta or Iceberg tables its files are; empty for other files."""
+        return ", ".join(dict.fromkeys(filter(None, (file.snapshot for file in self.files))))
+
+    def as_in_0_1(self) -> Self:
+        return replace(self, columns={name: c.as_in_0_1() for name, c in self.columns.items()})
 
     def _first_of_each_format(self) -> list[Shard]:
         firsts: dict[type[Reader], Shard] = {}
@@ -89,14 +121,47 @@ class Table:
             raise UserError(lacking(self.source, absent, others, wanted_as) + advice)
         return found
 
-    def explain(self) -> str:
-        """Return, after a failure, the readers' settings that may mend it."""
-        return "".join(shard.reader.explain(shard.file) for shard in self._first_of_each_format())
+    def explain(self, name: str | None = None) -> str:
+        """Return, after a failure, the settings that may mend it. `name` is the column at fault."""
+        if name is None:
+            shards = self._first_of_each_format()
+            return "".join(shard.reader.explain(shard.file, {}) for shard in shards)
+        uri = self.columns[name].value_types.get(ValueType.TEXT)
+        examples = {
+            each: column.inferred.examples
+            for each, column in self.columns.items()
+            if each == name or column.inferred.doubt
+        }
+        shards = [shard for shard in self.shards if shard.file.uri == uri]
+        return "".join(shard.reader.explain(shard.file, examples) for shard in shards)
 
     def refuse_doubt(self, name: str, otherwise: str = "") -> None:
         """Refuse a column whose text would be numbers or times under other settings."""
         if doubt := self.columns[name].inferred.doubt:
-            raise UserError(f"In {self.source}, the column {name!r} holds {doubt}.{otherwise}")
+            cause = f"In {self.source}, the column {name!r} holds {doubt}."
+            raise UserError(cause + self.explain(name) + otherwise)
+
+    def refuse_non_numbers(self, name: str) -> None:
+        """Refuse a column that is known to hold text which is no number and no time."""
+        self.refuse_doubt(name)
+        try:
+            as_numbers(as_series(self.columns[name].inferred.examples), name)
+        except UserError as error:
+            raise UserError(f"{self.source}: {error}{self.explain(name)}") from None
+
+    def warn_of_gaps(self, names: Iterable[str]) -> None:
+        """Name those of these columns that some shards lack."""
+        for name in match(list(names), self.columns).values():
+            column = self.columns[name]
+            if column.first_gap:
+                log.warning(
+                    "%d of %d shards lack the column %r, the first being %s. It counts as missing "
+                    "in their rows.",
+                    len(self.shards) - column.shard_count,
+                    len(self.shards),
+                    name,
+                    column.first_gap,
+                )
 
     def sample(self) -> list[Piece]:
         """Return pieces from all over the table; all of a small one."""

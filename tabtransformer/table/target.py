@@ -55,11 +55,22 @@ class Target:
         return target
 
     @classmethod
-    def of_classes(cls, labels: pl.Series, name: str, positive: ClassValue | None = None) -> Self:
-        """Find the classes. Of two, the positive one is by default the rarer."""
+    def of_classes(
+        cls,
+        labels: pl.Series,
+        name: str,
+        positive: ClassValue | None = None,
+        as_given: bool = False,
+    ) -> Self:
+        """Find the classes. Of two, the positive one is by default the rarer.
+
+        `as_given` keeps the spaces around text, for code that compares predictions with labels.
+        """
         text = as_text(labels, name)
         if not (labels.dtype.is_integer() or labels.dtype.is_float() or labels.dtype == pl.Boolean):
-            labels = labels.cast(pl.String).str.strip_chars()
+            labels = (
+                labels.cast(pl.String) if as_given else labels.cast(pl.String).str.strip_chars()
+            )
         found = (
             pl.DataFrame({"text": text, "value": labels})
             .drop_nulls("text")
@@ -94,6 +105,12 @@ class Target:
                 f"{name!r} has the classes {listing(classes)}."
             )
         return cls(name, classes, index)
+
+    def place_of(self, value: ClassValue) -> int | None:
+        """Return a class's number. 1 and "1" are one class, and so are 1 and true."""
+        known = as_text(as_series(self.classes), self.name).replace({"false": "0", "true": "1"})
+        text = as_text(as_series([value]), self.name).replace({"false": "0", "true": "1"})
+        return known.index_of(text.item())
 
     def encode(self, labels: pl.Series, source: str) -> tuple[np.ndarray, np.ndarray]:
         """Return which rows have a label, and those rows' class numbers or float values."""

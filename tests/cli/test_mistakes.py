@@ -33,10 +33,10 @@ def assert_one_message(result, message):
     ("overrides", "message"),
     [
         ("data.unlabeled=nowhere", "nowhere does not exist"),
-        ("data.unlabeled=shards/*.pq", "no parquet, CSV or TSV files in"),
+        ("data.unlabeled=shards/*.pq", "no parquet, CSV or other files of rows in"),
         ("data.unlabeled=[shards,empty.parquet]", "empty.parquet as parquet: it has zero bytes"),
         ("data.unlabeled=numbers.parquet recipe=paper", "embeds only categories"),
-        ("data.labeled=rows.csv", "suggest --separator ';' (data.csv.separator)"),
+        ("data.labeled=rows.csv", "need --separator ';' (data.csv.separator)"),
         ("data.labeled=null", "needs data.labeled"),
         ("data.label=churn", "lacks the column 'churn' (the label). Did you mean 'churned'?"),
         ("data.numeric=[spent]", "lacks the column 'spent' (listed in data.numeric)"),

@@ -17,7 +17,7 @@ PAPER_MODEL = ModelSettings(**PAPER["model"])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_a_layer_computes_what_torchs_own_does(norm):
     torch.manual_seed(0)
-    ours = Layer(ModelSettings(norm=norm))
+    ours = Layer(ModelSettings(norm=norm), torch.default_generator)
     theirs = torch.nn.TransformerEncoderLayer(
         32, 8, 128, 0, batch_first=True, norm_first=norm == "pre"
     )
@@ -40,15 +40,24 @@ def test_a_number_has_even_bins_and_a_clipped_normal_score():
 def test_missing_unseen_and_masked_are_three_tokens_but_two_in_the_paper():
     ids = torch.tensor([[MISSING], [UNSEEN], [FIRST_VALUE]])
     masked = torch.tensor([[False], [False], [True]])
-    assert len(ColumnEmbedding([CATEGORY], ModelSettings())(ids, masked).unique(dim=0)) == 3
-    missing, unseen, hidden = ColumnEmbedding([CATEGORY], PAPER_MODEL)(ids, masked)
+    assert (
+        len(
+            ColumnEmbedding([CATEGORY], ModelSettings(), torch.default_generator)(
+                ids, masked
+            ).unique(dim=0)
+        )
+        == 3
+    )
+    missing, unseen, hidden = ColumnEmbedding([CATEGORY], PAPER_MODEL, torch.default_generator)(
+        ids, masked
+    )
     assert missing.equal(hidden)
     assert not missing.equal(unseen)
     assert missing[0, :4].equal(unseen[0, :4])  # the column identifier
 
 
 def test_a_masked_number_gives_nothing_away():
-    vectors = ColumnEmbedding([NUMBER], ModelSettings())(
+    vectors = ColumnEmbedding([NUMBER], ModelSettings(), torch.default_generator)(
         torch.tensor([[2], [900]]), torch.tensor(True)
     )
     assert vectors[0].equal(vectors[1])

@@ -27,7 +27,9 @@ def _each_library(request, monkeypatch):
 
 def random_layers(settings):
     torch.manual_seed(0)
-    layers = nn.Sequential(*(Layer(settings) for _ in range(settings.layers)))
+    layers = nn.Sequential(
+        *(Layer(settings, torch.default_generator) for _ in range(settings.layers))
+    )
     for parameter in layers.parameters():
         parameter.data += torch.randn_like(parameter) / 10
     return layers

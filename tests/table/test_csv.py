@@ -23,8 +23,10 @@ from tabtransformer.table.limits import (
     MOST_COLUMNS,
     MOST_FEATURES,
 )
+from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv import rows as csv_rows
 from tabtransformer.table.readers.csv.dialect import Dialect
+from tabtransformer.table.readers.csv.reader import CsvReader
 from tabtransformer.table.vocabulary.builder import Builder
 from tests.support import customers, vocabulary_of_shards, write_shards
 
@@ -180,8 +182,8 @@ def test_numbers_with_a_unit_are_pointed_out(tmp_path, caplog):
         ("a,b\n1,2\n3,4,5\n", "rows.csv", "line 3: 3 cells"),
         ('a,b\n1,"2\n3,4\n', "rows.csv", "may be unmatched"),
         ("a,b,a\n1,2,3\n", "rows.csv", "more than one column is named 'a'"),
-        (b"PK\x03\x04", "rows.xlsx", "Save its sheet as CSV"),
-        (b"\x89PNG\xff\xff", "rows", "neither parquet nor text"),
+        (b"PK\x03\x04", "rows.xlsx", "as a zip file"),
+        (b"\x89PNG\xff\xff", "rows", "is an image"),
         ("not gzip", "rows.csv.gz", "Cannot read"),
         (f"a,b\n1,{'x' * (LONGEST_CELL + 1)}\n", "rows.csv", "line 2: a cell is over the limit"),
         ("a," * MOST_COLUMNS + "a\n", "rows.csv", "the limit is 20,000"),
@@ -235,7 +237,7 @@ LINES = st.lists(st.sampled_from(CELLS), min_size=2, max_size=2).map(",".join) |
 def test_arrow_gives_the_batches_and_the_errors_of_pythons_csv(lines, ending, batch_cells):
     def outcome(uri):
         try:
-            batches = csv_rows.read_batches(uri, Dialect())
+            batches = CsvReader(Dialect()).batches(File(uri, 0, None, ()), [])
             return [[cells.str.strip_chars().to_list() for cells in b.values()] for b in batches]
         except UserError as error:
             return str(error)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.errors import UserError
-from tabtransformer.table.columns.datetime import Datetime, part_of
+from tabtransformer.table.columns.datetime import as_seconds, part_of
 from tests.support import vocabulary_of
 
 MOMENTS = pl.Series([datetime(2025, 1, 1) + timedelta(hours=37 * step) for step in range(300)])
@@ -15,13 +15,13 @@ MOMENTS = pl.Series([datetime(2025, 1, 1) + timedelta(hours=37 * step) for step 
 
 @given(st.datetimes(datetime(1800, 1, 1), datetime(2200, 1, 1), timezones=st.just(UTC)))
 def test_the_parts_are_the_calendars(moment):
-    seconds = Datetime.parse(pl.Series([moment]), "at")
+    seconds = as_seconds(pl.Series([moment]), "at")
     found = tuple(part_of(seconds, part).item() for part in ("month", "day", "weekday", "hour"))
     assert found == (moment.month, moment.day, moment.isoweekday(), moment.hour)
 
 
 def test_a_databases_infinite_time_has_parts():
-    seconds = Datetime.parse(pl.Series([2**63 - 1, None]).cast(pl.Datetime("us")), "at")
+    seconds = as_seconds(pl.Series([2**63 - 1, None]).cast(pl.Datetime("us")), "at")
     np.testing.assert_array_equal(part_of(seconds, "day"), [10, np.nan])  # 294247-01-10
 
 

@@ -129,7 +129,7 @@ def test_an_id_stops_costing_memory_at_the_limit(tmp_path):
     settings = VocabularySettings(max_distinct=100)
     builder = Builder.for_table(table, settings)
     merged = reduce(summary.Summary.merge, [builder.summarise([p]) for p in table.row_groups])
-    assert merged.counters["key"].counts is None
+    assert merged.counters["key"].categories.counts is None
     assert "more than 100 distinct" in builder.build(merged).left_out["key"]
     with pytest.raises(UserError, match=r"raise vocabulary\.max_distinct"):
         vocabulary_of_shards(tmp_path, settings, categorical=["key"])
@@ -137,8 +137,8 @@ def test_an_id_stops_costing_memory_at_the_limit(tmp_path):
 
 def test_a_newer_format_is_refused():
     document = json.loads(vocabulary_of(customers(100)).to_json())
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
-        Vocabulary.from_json(json.dumps(document | {"format_version": 2}), "v.json")
+    with pytest.raises(UserError, match=r"format 99.*Upgrade"):
+        Vocabulary.from_json(json.dumps(document | {"format_version": 99}), "v.json")
 
 
 @pytest.mark.parametrize("built_as", [pl.Boolean, pl.Int8])

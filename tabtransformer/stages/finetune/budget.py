@@ -13,7 +13,8 @@ from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.model import Model
 from tabtransformer.stages.finetune.context import FinetuneContext
-from tabtransformer.stages.identity import fingerprint, shaping_settings
+from tabtransformer.stages.finetune.positive_class import keeping_positive, tag_of
+from tabtransformer.stages.identity import fingerprint, shaping_settings, snapshot_of
 from tabtransformer.storage import formats
 from tabtransformer.storage.locking import HeldLock
 
@@ -42,11 +43,20 @@ class BudgetPlan:
             "data_fingerprint": fingerprint(*self.drawn),
             "seed": str(methods.seed),
         }
+        # A registered version never changes. A folder may.
+        if not (backbone.source.startswith("models:/") and self.lineage["backbone_inputs"]):
+            self.lineage["backbone_digest"] = backbone.digest
+        if unused := backbone.vocabulary.unused:
+            self.lineage["unused_columns"] = ", ".join(unused)
+        is_chosen = context.pipeline.data.positive is not None
+        store = context.experiment.store
+        self.target = keeping_positive(methods.target, self.name, store, is_chosen)
         self.inputs = formats.digest(
-            self.lineage, settings, asdict(methods.target), fingerprint(*validation or ())
+            self.lineage, settings, asdict(self.target), fingerprint(*validation or ())
         )
         source = context.labels.labeled.source
         self.lineage |= {INPUTS_TAG: self.inputs, "data": source, "label": methods.target.name}
+        self.lineage |= snapshot_of(context.labels.labeled.origin) | tag_of(self.target)
         self.params = self.lineage | settings
 
     @cached_property
@@ -72,7 +82,7 @@ class BudgetPlan:
         log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
         with self.run() as run:
             model = self.context.methods.model(self.drawn)
-            model = replace(model, lineage=model.lineage | self.lineage)
+            model = replace(model, target=self.target, lineage=model.lineage | self.lineage)
             version = run.register(self.name, model, lock=lock)
         log.info("Registered %s.", version.uri)
         return BudgetModel(self, version, model)

@@ -49,6 +49,8 @@ def _challenge(challenger: BudgetModel, champion: Version) -> tuple[bool, str]:
     new, old = challenger.model, load_model(champion.uri, context.experiment.store.uri)
     if (new.target.name, new.target.classes) != (old.target.name, old.target.classes):
         return False, f"{champion.uri} predicts another label or other classes; {by_hand}"
+    if new.target.positive != old.target.positive:
+        return False, f"{champion.uri} gives the probability of the other class; {by_hand}"
     if match(old.vocabulary.columns, validation.table.columns).keys() < {*old.vocabulary.columns}:
         return False, f"data.validation lacks a feature of {champion.uri}; {by_hand}"
     metric = metrics_of(new.target.task)[0]

@@ -10,6 +10,7 @@ from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import Experiment
+from tabtransformer.stages.finetune.roles import with_roles
 from tabtransformer.training.examples import Examples
 
 
@@ -39,6 +40,7 @@ class FinetuneContext:
                 f"pretrained with `recipe: {backbone.recipe}`. Change it, or pretrain again."
             )
         refuse_leak(backbone, labels.target.name)
+        backbone = with_roles(backbone, pipeline.data, labels.labeled.origin)
         vocabulary = backbone.vocabulary
         validation = labels.validation.encode(vocabulary) if labels.validation else None
         labeled = labels.labeled.encode(vocabulary)

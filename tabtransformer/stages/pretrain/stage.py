@@ -48,6 +48,7 @@ class Pretraining:
             "vocabulary": vocabulary.digest,
             "seed": str(pipeline.seed),
         }
+        self.lineage |= identity.snapshot_of(table)
         compute = {f"compute.{key}": value for key, value in pipeline.compute}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)

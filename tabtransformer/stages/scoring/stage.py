@@ -1,5 +1,6 @@
 """`predict` and `embed`: in this process, or as tasks of Ray Data."""
 
+import logging
 import posixpath
 import uuid
 from collections.abc import Sequence
@@ -20,7 +21,9 @@ from tabtransformer.stages.scoring.on_ray import score_on_ray
 from tabtransformer.storage import fs
 from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.scan import scan
-from tabtransformer.table.readers.csv.dialect import Dialect
+from tabtransformer.table.readers.csv.dialect import Dialect, setting
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,4 +57,7 @@ def score_files(
         scored = score_on_ray(scoring, table, held) if on_ray else scoring.score(table.row_groups)
         with console.progress("Scoring rows", table.rows, log_seconds=10) as show:
             unseen = scoring.write(scored, table, output, show)
+    for name, mark in unseen.marks.items():
+        message = "%r holds %s, which meant missing in training. Make it null, or for text give %s."
+        log.warning(message, name, mark, setting("null_values", mark))
     return table.rows, list(unseen.lines(scorer.vocabulary))

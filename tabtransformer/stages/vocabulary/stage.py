@@ -49,12 +49,9 @@ class VocabularyStage:
         if unknown := set(data.ignore) - {data.label, *match(data.ignore, table.columns)}:
             elsewhere = scan_source(pipeline, "labeled").columns if data.labeled else {}
             table.require(sorted(unknown - set(elsewhere)), "listed in data.ignore")
-        for name in builder.columns:
-            if lacking := len(table.shards) - table.columns[name].shard_count:
-                message = "%d of %d shards lack the column %r. It counts as missing in their rows."
-                log.warning(message, lacking, len(table.shards), name)
+        table.warn_of_gaps(builder.columns)
         builder.warn(table)
-        self.inputs = identity.vocabulary_inputs(pipeline, table, builder)
+        self.inputs = identity.vocabulary_inputs(pipeline, table)
 
     def build(self, ray: RaySession) -> Vocabulary:
         table, builder = self.table, self.builder
@@ -86,6 +83,7 @@ class VocabularyStage:
         counts = {role: roles.count(role) for role in ROLES}
         settings = identity.vocabulary_settings(self.pipeline)
         lineage = {"data": table.source, "data_fingerprint": table.fingerprint}
+        lineage |= identity.snapshot_of(table)
         with experiment.run("vocabulary", self.inputs, settings | lineage) as run:
             run.log_metrics(counts | {"rows": table.rows, "shards": len(table.shards)})
             run.log_text(vocabulary.to_json(), FILE)

@@ -10,9 +10,15 @@ from tabtransformer.table.columns.base import ColumnCounter, Feature
 from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.columns.datetime import DatetimeCounter
 from tabtransformer.table.columns.numeric import NumericCounter
+from tabtransformer.table.columns.untyped import UntypedCounter
 
 # A column is of the first kind that recognises it.
-KINDS: tuple[type[ColumnCounter], ...] = (DatetimeCounter, NumericCounter, CategoricalCounter)
+KINDS: tuple[type[ColumnCounter], ...] = (
+    UntypedCounter,
+    DatetimeCounter,
+    NumericCounter,
+    CategoricalCounter,
+)
 ROLES = tuple(sorted({kind.feature.role for kind in KINDS}))  # each is a key of `data`
 
 

@@ -53,9 +53,8 @@ class Feature(ABC):
     def check(table: Table, column: str) -> None:
         """Refuse a column that cannot be read as this kind, before any row is."""
 
-    @staticmethod
     @abstractmethod
-    def parse(values: pl.Series | pa.Array, column: str) -> Any:
+    def parse(self, values: pl.Series | pa.Array, column: str) -> Any:
         """Return what `encode` takes. The features of one column share the result."""
 
     @abstractmethod
@@ -148,6 +147,11 @@ class ColumnCounter(ABC):
     def may_close(self, counted_rows: int, table_rows: int) -> bool:
         """Say whether counting `max_distinct` more rows is likely to settle the outcome."""
         return False
+
+    @property
+    def remark(self) -> str | None:
+        """What the user may not expect of the counted rows. It goes on from "the column holds"."""
+        return None
 
     @abstractmethod
     def adding(self, values: pa.ChunkedArray) -> Self: ...

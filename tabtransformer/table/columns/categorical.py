@@ -1,5 +1,6 @@
 """Categories: each frequent value has an id and a learned vector of its own."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,13 +13,18 @@ import pyarrow as pa
 from tabtransformer.errors import UserError
 from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings, VocabularySettings
+from tabtransformer.table.arrays import as_array
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.table.schema import Column, Table
-from tabtransformer.table.values import as_series, as_text
+from tabtransformer.table.values import NOT_A_NUMBER, as_series, as_text
 
 LEAST_REPEATED_SHARE = 0.1  # text with fewer of its rows in kept categories is an id or free text
 MOST_CONDITIONS = 48  # rarer categories act on the default head through their embeddings
 FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
+_MOMENT = re.compile(
+    r"(?P<day>\d{4}-\d\d-\d\d)?[T ]?((?P<clock>\d\d:\d\d:\d\d)(\.(?P<fraction>\d*?)0*)?)?"
+    r"(Z|\+00:00)?"
+)
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,20 @@ class Categorical(Feature):
         for other in FLAG_SPELLINGS:  # exports turn booleans into 0 and 1, and back
             if ids.keys() <= other.keys():
                 ids |= {other[value]: i for value, i in ids.items()}
-        return {None: MISSING} | ids
+        others: dict[str | None, int] = dict.fromkeys([None, *NOT_A_NUMBER], MISSING)
+        if all(re.fullmatch(r"0|[1-9][0-9]*", value) for value in self.values):
+            others |= {f"0{value}": i for value, i in ids.items() if len(value) == 1}  # month=06
+        if all(map(_MOMENT.fullmatch, self.values)):
+            others |= {text: i for value, i in ids.items() for text in _spellings_of_time(value)}
+        return others | ids
 
     @staticmethod
     def check(table: Table, column: str) -> None:
         """Any cell can be a category."""
 
-    @staticmethod
-    def parse(values: pl.Series | pa.Array, column: str) -> pl.Series | pa.DictionaryArray:
+    def parse(self, values: pl.Series | pa.Array, column: str) -> pl.Series | pa.DictionaryArray:
         if isinstance(values, pa.DictionaryArray) and len(values.dictionary) <= len(values):
-            return values
+            return as_array(values)
         return as_series(values)
 
     def encode(self, parsed: pl.Series | pa.DictionaryArray) -> np.ndarray:
@@ -124,6 +134,19 @@ class Categorical(Feature):
         return text
 
 
+def _spellings_of_time(value: str) -> Iterator[str]:
+    """Yield how libraries write one moment, or one time of day, at their several precisions."""
+    day, clock, fraction = _MOMENT.fullmatch(value).group("day", "clock", "fraction")  # type: ignore[union-attr]
+    clock, fraction = clock or "00:00:00", fraction or ""
+    if day and clock == "00:00:00" and not fraction:
+        yield day
+    for digits in (0, 3, 6, 9):
+        if len(fraction) <= digits:
+            time = f"{clock}.{fraction.ljust(digits, '0')}" if digits else clock
+            zones = ("", "Z", "+00:00")
+            yield from [day + gap + time + z for gap in " T" for z in zones] if day else [time]
+
+
 def _no_counts() -> pl.DataFrame:
     return pl.DataFrame(schema={"value": pl.String, "count": pl.Int64})
 
@@ -140,10 +163,15 @@ class CategoricalCounter(ColumnCounter):
 
     counts: pl.DataFrame | None = field(default_factory=_no_counts)
     missing: int = 0
+    zero_padded: bool = False  # whole numbers, as in folders named month=06
 
     @staticmethod
     def recognises(column: Column, role: str | None) -> bool:
         return role in (Categorical.role, None)
+
+    @classmethod
+    def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
+        return cls(name, listed, settings, zero_padded=table.columns[name].zero_padded)
 
     @property
     def is_open(self) -> bool:
@@ -154,10 +182,11 @@ class CategoricalCounter(ColumnCounter):
         return mostly_distinct and table_rows > self.settings.max_distinct
 
     def adding(self, values: pa.ChunkedArray) -> Self:
-        raw = _value_counts(values)
-        found = pl.DataFrame(
-            {"value": as_text(raw["value"], self.name), "count": raw["count"].cast(pl.Int64)}
-        ).drop_nulls()
+        raw = value_counts(values)
+        text = as_text(raw["value"], self.name).replace(NOT_A_NUMBER, None)
+        if self.zero_padded:
+            text = text.str.replace(r"^0([0-9])$", "${1}")
+        found = pl.DataFrame({"value": text, "count": raw["count"].cast(pl.Int64)}).drop_nulls()
         missing = len(values) - int(found["count"].sum())
         return self.merge(replace(self, counts=found, missing=missing))
 
@@ -203,9 +232,9 @@ def _codes_of(coded: pa.DictionaryArray) -> np.ndarray:
     return indices.to_numpy()
 
 
-def _value_counts(values: pa.ChunkedArray) -> pl.DataFrame:
+def value_counts(values: pa.ChunkedArray) -> pl.DataFrame:
     """Return `value` and `count`, for the values that occur."""
-    if not pa.types.is_dictionary(values.type):
+    if not pa.types.is_dictionary(values.type) or not values.num_chunks:
         return as_series(values).alias("value").value_counts()
     counts = [
         np.bincount(_codes_of(chunk), minlength=len(chunk.dictionary))[: len(chunk.dictionary)]

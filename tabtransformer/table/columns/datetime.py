@@ -14,10 +14,11 @@ from tabtransformer.table.columns.base import ColumnCounter, Feature, LeftOut, u
 from tabtransformer.table.columns.histogram import Histogram
 from tabtransformer.table.columns.numeric import Numeric
 from tabtransformer.table.schema import Column, Table
-from tabtransformer.table.values import ValueType, as_numbers, as_series
+from tabtransformer.table.values import ValueType, as_series, read_numbers
 
 Part = Literal["time", "month", "day", "weekday", "hour"]  # all but the first are polars' names
 _CALENDAR_CYCLE_SECONDS = 146_097 * 86_400  # 400 years, after which dates and weekdays repeat
+_FIRST_DAY = -62_135_596_800  # 0001-01-01
 
 
 def feature_name(column: str, part: Part) -> str:
@@ -34,6 +35,18 @@ def part_of(seconds: np.ndarray, part: Part) -> np.ndarray:
     return getattr(moments.dt, part)().cast(pl.Float64).to_numpy(writable=True)
 
 
+def as_seconds(values: pl.Series | pa.Array, column: str) -> np.ndarray:
+    """Return seconds since 1970. A bare number is refused: its unit could be any."""
+    seconds, held = read_numbers(as_series(values), column)
+    if other := min(held.keys() - {ValueType.TIME}, default=None):
+        what = "a number" if other is ValueType.NUMBER else "no date"
+        raise UserError(
+            f"The column {column!r} holds times, but {held[other]} is {what}. Write it as an ISO "
+            "date, such as 2026-01-31 or 2026-01-31T09:30:00Z."
+        )
+    return seconds
+
+
 @dataclass(frozen=True)
 class Datetime(Numeric):
     calendar: tuple[str, Part]  # the column of times, and which part of it this is
@@ -48,18 +61,22 @@ class Datetime(Numeric):
             return None
         return super().from_stored({**stored, "calendar": tuple(stored["calendar"])})
 
-    @staticmethod
-    def parse(values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        """Return seconds since 1970. A bare number is refused: its unit could be any."""
-        series = as_series(values)
-        if series.dtype.is_numeric() or series.dtype == pl.String:
-            bare = series.cast(pl.Float64, strict=False).drop_nans().drop_nulls()
-            if len(bare):
-                raise UserError(
-                    f"The column {column!r} holds times, but {bare[0]:.15g} is a number. Write it "
-                    "as an ISO date, such as 2026-01-31 or 2026-01-31T09:30:00Z."
-                )
-        return as_numbers(series, column)
+    def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
+        if self._is_time_of_day:
+            seconds, held = read_numbers(as_series(values), column)
+            if held.keys() == {ValueType.DURATION}:
+                return seconds + _FIRST_DAY
+        return as_seconds(values, column)
+
+    @property
+    def _is_time_of_day(self) -> bool:
+        """Release 0.1 read a date format such as %H:%M as times on the calendar's first day."""
+        return (
+            self.calendar[1] == "time" and bool(self.cuts) and self.cuts[-1] < _FIRST_DAY + 86_400
+        )
+
+    def _takes(self, held: ValueType) -> bool:
+        return held is ValueType.TIME
 
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(part_of(parsed, self.calendar[1]))
@@ -92,7 +109,7 @@ class DatetimeCounter(ColumnCounter):
         return [feature_name(self.name, part) for part in self.histograms]
 
     def adding(self, values: pa.ChunkedArray) -> Self:
-        seconds = Datetime.parse(values, self.name)
+        seconds = as_seconds(values, self.name)
         added = {part: own.adding(part_of(seconds, part)) for part, own in self.histograms.items()}
         return replace(self, histograms=added)
 

@@ -1,5 +1,6 @@
 """Numbers: an id per quantile level, embedded as a coarser bin plus a normal score."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,17 +11,25 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from tabtransformer.errors import UserError
 from tabtransformer.ids import FIRST_VALUE, MISSING, ColumnSpec
-from tabtransformer.settings import ModelSettings, VocabularySettings
+from tabtransformer.settings import ModelSettings
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.table.columns.categorical import Categorical
 from tabtransformer.table.columns.histogram import Histogram
 from tabtransformer.table.schema import Column, Table
-from tabtransformer.table.values import EXACT_INTEGERS, ValueType, as_numbers, as_series
+from tabtransformer.table.values import EXACT_INTEGERS, ValueType, as_series, read_numbers
 
 FEW_WHOLE_NUMBERS = 10  # a column of at most this many whole numbers holds categories
 LEAST_ID_ROWS = 100
 RANK_CLIP = 0.005
+# Distinct whole numbers are an id if their range is below so many times the rows.
+ID_RANGE, NAMED_ID_RANGE = 1.05, 2
+_ID_NAME = (
+    r"(?i:^(id|unnamed)(\b|_)|(\b|_)(id|key|index|idx|row|no|nr|number|column_1)$)"
+    r"|[a-z](Id|ID|Number)$"
+)
+EPOCH_SECONDS = 3e7, 5e9  # 1971 to 2128
 MOST_DEVIATIONS = 6
 THRESHOLDS = 24  # that the default head may step at
 
@@ -33,6 +42,8 @@ class Numeric(Feature):
     missing: int
     cuts: list[float]  # a number's level is how many cuts lie at or below it
     counts: list[int]  # per level
+    # What the unlabeled rows held. Vocabularies of format 1 don't say.
+    holds: str | None = field(default=None, kw_only=True, compare=False)
 
     @property
     def id_counts(self) -> np.ndarray:
@@ -40,11 +51,24 @@ class Numeric(Feature):
 
     @staticmethod
     def check(table: Table, column: str) -> None:
-        table.refuse_doubt(column)
+        table.refuse_non_numbers(column)
 
-    @staticmethod
-    def parse(values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        return as_numbers(as_series(values), column)
+    def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
+        numbers, held = read_numbers(as_series(values), column)
+        for value_type, cell in held.items():
+            if self.counts and not self._takes(value_type):
+                known = "durations" if self.holds == ValueType.DURATION else "plain numbers"
+                raise UserError(
+                    f"The column {column!r} holds {cell}, but the model knows it as {known}. "
+                    "Write it as the unlabeled rows have it."
+                )
+        return numbers
+
+    def _takes(self, held: ValueType) -> bool:
+        if self.holds or held is not ValueType.TIME:
+            return self.holds in (None, held) or held is ValueType.NUMBER
+        sizes, (least, most) = np.abs(self.cuts), EPOCH_SECONDS
+        return bool(((least <= sizes) & (sizes <= most)).sum() >= 0.9 * len(sizes))
 
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         if not self.counts:  # it was always empty, and so has nothing to say about a number
@@ -106,7 +130,8 @@ class Numeric(Feature):
             yield (FIRST_VALUE, last) if below[level] <= 0.5 else (last + 1, highest)
 
     def exported(self) -> dict[str, Any]:
-        return {"column": self.column, "cuts": self.cuts if self.counts else None}
+        takes = [held for held in (ValueType.TIME, ValueType.DURATION) if self._takes(held)]
+        return {"column": self.column, "cuts": self.cuts if self.counts else None, "takes": takes}
 
     def describe_shift(
         self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
@@ -120,24 +145,24 @@ class NumericCounter(ColumnCounter):
     feature: ClassVar = Numeric
     counted_as: ClassVar = "numbers"
 
-    is_duration: bool  # whole seconds are neither codes nor ids
     histogram: Histogram = field(default_factory=Histogram.empty)
+    held: dict[ValueType, str] = field(default_factory=dict)  # each with one of its cells
 
     @staticmethod
     def recognises(column: Column, role: str | None) -> bool:
+        if role is None and column.is_category:
+            return ValueType.DURATION in column.value_types
         if role is None:
             return bool(column.value_types.keys() & {ValueType.NUMBER, ValueType.DURATION})
         return role == Numeric.role
 
-    @classmethod
-    def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
-        return cls(name, listed, settings, ValueType.DURATION in table.columns[name].value_types)
-
     def adding(self, values: pa.ChunkedArray) -> Self:
-        return replace(self, histogram=self.histogram.adding(Numeric.parse(values, self.name)))
+        numbers, held = read_numbers(as_series(values), self.name)
+        return replace(self, histogram=self.histogram.adding(numbers), held=held | self.held)
 
     def merge(self, other: Self) -> Self:
-        return replace(self, histogram=self.histogram.merge(other.histogram))
+        histogram = self.histogram.merge(other.histogram)
+        return replace(self, histogram=histogram, held=other.held | self.held)
 
     def emptied(self) -> Self:
         return replace(self, histogram=self.histogram.emptied())
@@ -147,12 +172,19 @@ class NumericCounter(ColumnCounter):
 
     def _outcome(self) -> Feature | LeftOut:
         found = self.histogram
+        if ValueType.TIME in self.held and len(self.held) > 1:
+            cells = " and ".join(cell for _, cell in sorted(self.held.items()))
+            raise UserError(
+                f"The column {self.name!r} mixes dates with other values: {cells}. A spreadsheet "
+                "may have turned dates into serial numbers. Write them all as dates."
+            )
+        holds = next(iter(self.held.keys() - {ValueType.NUMBER}), ValueType.NUMBER).value
         if self.listed:
-            return Numeric(self.name, "listed", found.missing, *found.levels())
+            return Numeric(self.name, "listed", found.missing, *found.levels(), holds=holds)
         if left_out := uninformative(len(found.cells), found.missing):
             return left_out
         low, high = found.bounds()
-        if found.whole and not self.is_duration and np.abs(low).max() < EXACT_INTEGERS:
+        if found.whole and holds == ValueType.NUMBER and np.abs(low).max() < EXACT_INTEGERS:
             if len(found.cells) <= FEW_WHOLE_NUMBERS:
                 counts = pl.DataFrame({"value": [str(int(x)) for x in low], "count": found.counts})
                 return Categorical.from_counts(
@@ -160,6 +192,7 @@ class NumericCounter(ColumnCounter):
                 )
             rows, room = found.counts.sum(), np.floor(high) - np.ceil(low) + 1
             may_be_distinct = (found.counts <= room).all()
-            if rows >= LEAST_ID_ROWS and may_be_distinct and high[-1] - low[0] < 2 * rows:
+            widest = rows * (NAMED_ID_RANGE if re.search(_ID_NAME, self.name) else ID_RANGE)
+            if rows >= LEAST_ID_ROWS and may_be_distinct and high[-1] - low[0] < widest:
                 return LeftOut(Cause.IDENTIFIER, "whole numbers that count the rows: an id")
-        return Numeric(self.name, "numbers", found.missing, *found.levels())
+        return Numeric(self.name, "numbers", found.missing, *found.levels(), holds=holds)

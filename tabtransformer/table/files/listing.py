@@ -1,23 +1,28 @@
 """From files, folders, globs and s3:// URIs to one sorted list of files."""
 
 import logging
-import os
+import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
-from pyarrow.fs import FileSelector, FileType
+from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.storage import fs
-from tabtransformer.table.readers import WORKBOOK_SUFFIXES
+from tabtransformer.table.files import iceberg
+from tabtransformer.table.files.lakes import Lake, lakes_above, lakes_among
+from tabtransformer.table.readers import workbook
 from tabtransformer.table.readers.base import File
+from tabtransformer.table.readers.iceberg import IcebergReader
 
 log = logging.getLogger(__name__)
 
-NOTE_SUFFIXES = (".txt", ".md", ".json", ".yaml", ".yml", ".log", ".html", ".pdf", ".py", ".zip")
+NOTE_SUFFIXES = (".txt", ".md", ".yaml", ".yml", ".log", ".html", ".pdf", ".py")
+# Beside other shards, these are more often a description or a backup than rows.
+SPARE_SUFFIXES = (*workbook.SUFFIXES, ".numbers", ".json", ".zip")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -27,41 +32,72 @@ def list_files(sources: Sequence[str]) -> list[File]:
     for source in sources:
         files = sorted(_expand(source), key=lambda file: file.uri)
         if not files:
-            raise UserError(f"There are no parquet, CSV or TSV files in {source}.")
+            raise UserError(f"There are no parquet, CSV or other files of rows in {source}.")
         found |= {file.uri: file for file in files}
     return list(found.values())
 
 
-def _expand(source: str) -> Iterator[File]:
+def _expand(source: str) -> list[File]:
     filesystem, path = fs.locate(source)
     scheme = fs.S3 if fs.is_remote(source) else ""
     info = filesystem.get_file_info(path)
     if info.type == FileType.File:
-        yield File(scheme + path, info.size, info.mtime_ns, ())
-        return
+        if path.endswith(IcebergReader.suffixes):
+            return iceberg.live_files(scheme + path)
+        return [File(scheme + path, info.size, info.mtime_ns, ())]
     root, pattern = path, None
     if info.type != FileType.Directory:
         if not (wildcard := re.search(r"[*?[]", path)):
             raise UserError(f"{source} does not exist.")
         root = path[: wildcard.start()].rpartition("/")[0]
         pattern = re.compile(glob_translate(path[len(root) + 1 :]))
-    skipped = []
-    for info in filesystem.get_file_info(FileSelector(root, True, recursive=True)):
-        names = info.path[len(root) :].strip("/").split("/")
-        if info.type != FileType.File or any(map(_is_bookkeeping, names)):
-            continue
-        # A glob selects the files that it matches, and all files in the folders that it matches.
-        if pattern and not any(map(pattern.match, accumulate(names, "{}/{}".format))):
-            continue
-        is_note = info.path.lower().endswith(NOTE_SUFFIXES + WORKBOOK_SUFFIXES)
-        if is_note and not path.endswith(os.path.splitext(info.path)[1]):  # as in *.txt
-            skipped.append(names[-1])
-            continue
-        pairs = [map(unquote, name.split("=", 1)) for name in names[:-1] if "=" in name]
-        partition = tuple((key, None if value == _HIVE_NULL else value) for key, value in pairs)
-        yield File(scheme + info.path, info.size, info.mtime_ns, partition)
-    if skipped:
-        log.warning("Left out %s in %s: not parquet, CSV or TSV.", listing(skipped), source)
+
+    def selects(uri: str) -> bool:
+        """A glob selects the files that it matches, and all in the folders that it matches."""
+        names = uri[len(scheme + root) :].strip("/").split("/")
+        if not f"{uri}/".startswith(f"{scheme}{root}/") or any(map(_is_bookkeeping, names)):
+            return False
+        return not pattern or any(map(pattern.match, accumulate(names, "{}/{}".format)))
+
+    infos = filesystem.get_file_info(FileSelector(root, True, recursive=True))
+    by_uri = {scheme + info.path: info for info in infos if info.type == FileType.File}
+    files = [_file(uri, info, root) for uri, info in by_uri.items() if selects(uri)]
+    live = []
+    for lake in lakes_among(by_uri) + lakes_above(scheme + root):
+        own = {file.uri for file in files if file.uri.startswith(f"{lake.root}/")}
+        files = [file for file in files if file.uri not in own]
+        if selects(lake.root):
+            live += lake.live_files()
+        elif own:
+            live += _live_among(own, lake)
+    return live + _without_notes(files, source, has_shards=bool(live))
+
+
+def _file(uri: str, info: FileInfo, root: str) -> File:
+    folders = info.path[len(root) :].split("/")[:-1]
+    pairs = [map(unquote, name.split("=", 1)) for name in folders if "=" in name]
+    partition = tuple((key, None if value == _HIVE_NULL else value) for key, value in pairs)
+    return File(uri, info.size, info.mtime_ns, partition)
+
+
+def _live_among(uris: set[str], lake: Lake) -> list[File]:
+    live = lake.live_files()
+    if live[0].uri.endswith(IcebergReader.suffixes):
+        raise UserError(f"The Iceberg table {lake.root} can only be read whole. Give that folder.")
+    return [file for file in live if file.uri in uris]
+
+
+def _without_notes(files: list[File], source: str, has_shards: bool) -> list[File]:
+    def has(file: File, suffixes: tuple[str, ...]) -> bool:
+        is_asked_for = source.endswith(posixpath.splitext(file.uri)[1])  # as in *.txt
+        return file.uri.lower().endswith(suffixes) and not is_asked_for
+
+    unwanted: tuple[str, ...] = NOTE_SUFFIXES
+    if has_shards or not all(has(file, NOTE_SUFFIXES + SPARE_SUFFIXES) for file in files):
+        unwanted += SPARE_SUFFIXES
+    if skipped := [posixpath.basename(file.uri) for file in files if has(file, unwanted)]:
+        log.warning("Left out %s in %s. Such a file is read when named.", listing(skipped), source)
+    return [file for file in files if not has(file, unwanted)]
 
 
 def _is_bookkeeping(name: str) -> bool:

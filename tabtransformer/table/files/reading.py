@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.storage import fs
 from tabtransformer.table.names import match
+from tabtransformer.table.readers import first_bytes, signatures
 from tabtransformer.table.schema import Piece, Shard, Table
-from tabtransformer.table.values import Columns
+from tabtransformer.table.values import WRITTEN, Columns
 
 BATCH_ROWS = 65_536
 
@@ -24,23 +26,33 @@ def read_table(table: Table, names: Sequence[str]) -> Iterator[Columns]:
 def read_piece(
     piece: Piece, names: Sequence[str], batch_rows: int = BATCH_ROWS
 ) -> Iterator[dict[str, pa.Array]]:
-    """Yield a piece's rows in batches. A column that its shard lacks is missing in every row."""
+    """Yield a piece's rows in batches. A column that its shard lacks is missing in every row.
+
+    A column whose cells were respelled also comes as `as_written` needs it.
+    """
     file = piece.shard.file
     folders = dict(file.partition)
     partition = {name: folders[key] for name, key in match(names, folders).items()}
     with open_shard(piece.shard, piece.row_group) as parquet:
-        held = match(names, parquet.schema_arrow.names)
-        stored, position = list(held.values()), 0
+        in_file = set(parquet.schema_arrow.names)
+        held = match(names, in_file)
+        written = {name: WRITTEN + own for name, own in held.items() if WRITTEN + own in in_file}
+        stored, position = [*held.values(), *written.values()], 0
         for batch in parquet.iter_batches(batch_rows, [piece.row_group], stored, use_threads=False):
             start, stop = max(piece.start - position, 0), min(piece.stop - position, len(batch))
             position += len(batch)
             if start < stop:
-                yield {
+                columns = {
                     name: batch.column(held[name])[start:stop]
                     if name in held
                     else pa.repeat(pa.scalar(partition.get(name), pa.string()), stop - start)
                     for name in names
                 }
+                for name, own in written.items():
+                    if (changed := batch.column(own)[start:stop]).null_count < len(changed):
+                        both = (each.cast(pa.large_string()) for each in (changed, columns[name]))
+                        columns[WRITTEN + name] = pc.coalesce(*both)
+                yield columns
             if position >= piece.stop:
                 return
     raise UserError(f"{file.uri} changed while it was in use. Run the command again.")
@@ -59,6 +71,7 @@ def open_shard(shard: Shard, row_group: int | None = None) -> Iterator[pq.Parque
     except (pa.ArrowException, OSError) as error:
         if _is_outage(error, uri, row_group):
             raise OutageError(f"Cannot read {uri}: {error}") from error
+        signatures.refuse_foreign(uri, first_bytes(uri))
         cause = str(error).splitlines()[0].rstrip(".") if shard.file.size else "it has zero bytes"
         raise UserError(f"Cannot read {uri} as parquet: {cause}.") from error
 
@@ -68,20 +81,36 @@ def _opened(uri: str, row_group: int | None) -> Iterator[pq.ParquetFile]:
     filesystem, path = fs.locate(uri)
     with filesystem.open_input_file(path) as handle:
         footer = pq.read_metadata(handle)
+        if b"pandas" in (footer.metadata or {}):
+            _register_pandas_types(footer.metadata[b"pandas"])
         yield pq.ParquetFile(
             handle,
             metadata=footer,
             read_dictionary=None if row_group is None else _repeating(footer, row_group),
             buffer_size=1 << 20,
             page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # nanoseconds end in 2262, and Spark's times don't
         )
 
 
+def _register_pandas_types(description: bytes) -> None:
+    """Without pandas, Arrow would give a period as a bare number."""
+    if b"period[" in description or b"interval[" in description:
+        import pandas.core.arrays.arrow.extension_types  # noqa: F401
+
+
 def _repeating(footer: pq.FileMetaData, row_group: int) -> list[int]:
-    """Leave out columns too large to be indices: an id's dictionary would grow with every batch."""
+    """Leave out columns too large to be indices: an id's dictionary would grow with every batch.
+
+    Arrow cannot read the delta encodings as indices.
+    """
     group = footer.row_group(row_group)
     most = max(4 * group.num_rows, 1 << 20)
-    return [i for i in range(group.num_columns) if group.column(i).total_uncompressed_size <= most]
+    return [
+        place
+        for place, column in enumerate(map(group.column, range(group.num_columns)))
+        if column.total_uncompressed_size <= most and "DELTA" not in "".join(column.encodings)
+    ]
 
 
 def _is_outage(error: Exception, uri: str, row_group: int | None) -> bool:

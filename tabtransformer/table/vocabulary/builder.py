@@ -1,21 +1,22 @@
 """From a table's schema to each column's kind, and from the columns' counts to the vocabulary."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import polars as pl
+import pyarrow as pa
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.columns import KINDS
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut
+from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.limits import MOST_FEATURES
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Piece, Table
-from tabtransformer.table.values import ValueType
+from tabtransformer.table.values import ValueType, as_written
 from tabtransformer.table.vocabulary.summary import Summary
 from tabtransformer.table.vocabulary.vocabulary import Vocabulary
 
@@ -31,6 +32,7 @@ class Builder:
     counters: dict[str, ColumnCounter]  # by column, with no counts yet
     left_out: dict[str, LeftOut]  # whatever their rows hold
     settings: VocabularySettings
+    texts: frozenset[str]  # categories that are counted as they are written, not as numbers
 
     @classmethod
     def for_table(
@@ -64,12 +66,14 @@ class Builder:
                 left_out[name] = LeftOut(Cause.NESTED, "nested or binary values")
         if not counters:
             raise _no_features(left_out)
-        builder = cls(counters, left_out, settings)
-        if len(builder.plan) > MOST_FEATURES:
-            raise UserError(
-                f"{table.source} would give {len(builder.plan):,} features, and the limit is "
-                f"{MOST_FEATURES:,}. List the least useful columns in data.ignore."
-            )
+        texts = frozenset(
+            name
+            for name, counter in counters.items()
+            if isinstance(counter, CategoricalCounter)
+            and table.columns[name].inferred.value_type is ValueType.TEXT
+        )
+        builder = cls(counters, left_out, settings, texts)
+        _refuse_too_many(len(builder.plan), table.source)
         return builder
 
     @property
@@ -90,16 +94,23 @@ class Builder:
         """Name the columns that are not used as the user may expect."""
         if nested := [name for name, why in self.left_out.items() if why.cause is Cause.NESTED]:
             log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
-        for name, counter in self.counters.items():
-            if not counter.listed and (remark := table.columns[name].inferred.remark):
-                log.warning("The column %r holds %s.", name, remark)
+        inferred = (name for name, counter in self.counters.items() if not counter.listed)
+        remarked = [name for name in inferred if table.columns[name].inferred.remark]
+        for name in remarked:
+            advice = table.explain(name) if name == remarked[-1] else ""
+            remark = table.columns[name].inferred.remark
+            log.warning("The column %r holds %s.%s", name, remark, advice)
 
     def summarise(self, pieces: Sequence[Piece], start: Summary | None = None) -> Summary:
         """`start` comes from `screen`. It saves work, and changes no result."""
         start = start or Summary(0, self.counters)
         names = start.open_columns
         batches = (batch for piece in pieces if names for batch in read_piece(piece, names))
-        return replace(start.adding(batches), rows=sum(piece.rows for piece in pieces))
+        chosen = (
+            {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
+            for batch in batches
+        )
+        return replace(start.adding(chosen), rows=sum(piece.rows for piece in pieces))
 
     def screen(self, table: Table) -> Summary:
         """Learn from the first rows what each task would otherwise find out at a cost."""
@@ -121,15 +132,31 @@ class Builder:
         return dict(sorted(found.items()))
 
     def build(self, summary: Summary) -> Vocabulary:
+        for remark in remarks(summary):
+            log.warning("%s", remark)
         return vocabulary_from(summary.rows, self.outcomes(summary))
 
     def preview(self, table: Table) -> Vocabulary:
         """Build from a sample, quickly and in this process. Small tables are read whole."""
         return self.build(self.summarise(table.sample()))
 
-    def from_memory(self, columns: Mapping[str, pl.Series]) -> Vocabulary:
-        batch = {name: columns[name].to_arrow() for name in self.columns}
-        return self.build(Summary(0, self.counters).adding([batch]))
+    def count(self, columns: Mapping[str, pa.Array]) -> Summary:
+        return Summary(0, self.counters).adding([{name: columns[name] for name in self.columns}])
+
+
+def remarks(summary: Summary) -> Iterator[str]:
+    """Yield what only the counted rows show, and the user may not expect."""
+    for name, counter in summary.counters.items():
+        if counter.remark:
+            yield f"The column {name!r} holds {counter.remark}."
+
+
+def _refuse_too_many(features: int, source: str) -> None:
+    if features > MOST_FEATURES:
+        raise UserError(
+            f"{source} would give {features:,} features, and the limit is {MOST_FEATURES:,}. "
+            "List the least useful columns in data.ignore."
+        )
 
 
 def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Vocabulary:
@@ -137,6 +164,7 @@ def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Voc
     left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
     if not features:
         raise _no_features(left_out)
+    _refuse_too_many(len(features), "The table")  # text may have turned out to be dates
     return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
 
 

@@ -20,16 +20,19 @@ class Unseen:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
+    marks: dict[str, str] = field(default_factory=dict)  # values that meant missing in training
 
     def note(self, vocabulary: Vocabulary, columns: Columns, ids: np.ndarray) -> None:
         counts = vocabulary.count_unseen(ids)
         self.counts += counts
+        self.marks |= vocabulary.marks_in(columns)
         for name in counts.keys() - self.examples.keys():
             row = int((ids[:, vocabulary.names.index(name)] == UNSEEN).argmax())
             self.examples[name] = as_text(as_series(columns[name][row : row + 1]), name).item()
 
     def add(self, later: "Unseen") -> None:
         self.counts += later.counts
+        self.marks |= later.marks
         self.examples = later.examples | self.examples
 
     def lines(self, vocabulary: Vocabulary) -> Iterator[str]:
@@ -40,9 +43,10 @@ class Unseen:
 
 def differences(vocabulary: Vocabulary, ids: np.ndarray, unseen: Unseen) -> Iterator[str]:
     """Describe each column in which these rows are spread much unlike the vocabulary's."""
+    read = set(vocabulary.columns)
     for feature, column in zip(vocabulary.features, ids.T, strict=True):
         counts = feature.id_counts
-        if feature.name != feature.column or not _is_shifted(counts, column):
+        if feature.name not in read or not _is_shifted(counts, column):
             continue
         expected = counts / counts.sum()
         observed = np.bincount(column, minlength=len(counts)) / len(column)

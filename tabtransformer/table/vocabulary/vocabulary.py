@@ -1,21 +1,23 @@
 """A table's features, the one encoder of its rows, and their file."""
 
 import json
+import warnings
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from tabtransformer.ids import UNSEEN, ColumnSpec
+from tabtransformer.ids import MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 from tabtransformer.table.columns import feature_from
 from tabtransformer.table.columns.base import Feature
 from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.schema import Table
-from tabtransformer.table.values import Columns
+from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Vocabulary:
     rows: int
     features: list[Feature]  # by name
     left_out: dict[str, str]  # column: reason
+    unused: tuple[str, ...] = ()  # a backbone's columns that a model takes as always missing
+    null_values: tuple[str, ...] = ()  # what meant missing in the files that a model was fitted on
 
     @property
     def names(self) -> list[str]:
@@ -31,38 +35,63 @@ class Vocabulary:
     @property
     def columns(self) -> list[str]:
         """The columns that the features are read from."""
-        return list(dict.fromkeys(feature.column for feature in self.features))
+        return list(dict.fromkeys(feature.column for feature in self._used))
+
+    @property
+    def _used(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.column not in self.unused]
+
+    def without(self, columns: Iterable[str]) -> Self:
+        return replace(self, unused=tuple(sorted({*self.unused, *columns})))
 
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
         spelled = table.require(self.columns, "needed as features")
-        for feature in self.features:
+        for feature in self._used:
             feature.check(table, spelled[feature.column])
+        table.warn_of_gaps(self.columns)
 
     @cached_property
     def digest(self) -> str:
         """Changes when an id or a count does."""
-        return formats.digest([feature.stored() | {"reason": ""} for feature in self.features])
+        entries = [feature.stored() | {"reason": ""} for feature in self.features]
+        for entry in entries:
+            entry.pop("holds", None)
+        return formats.digest(entries, *self.unused)
 
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:
         return [feature.spec(settings) for feature in self.features]
 
     def encode(self, columns: Columns) -> np.ndarray:
         """Return (rows, features) int32 ids."""
-        rows = len(columns[self.features[0].column])
-        ids = np.empty((len(self.features), rows), dtype=np.int32)
-        if rows:
-            parsed_as, parsed = None, None
-            for own, feature in zip(ids, self.features, strict=True):
-                if (feature.column, type(feature)) != parsed_as:  # a column's are neighbours
-                    parsed_as = feature.column, type(feature)
-                    parsed = feature.parse(columns[feature.column], feature.column)
-                own[:] = feature.encode(parsed)
+        rows = len(columns[self._used[0].column])
+        ids = np.full((len(self.features), rows), MISSING, dtype=np.int32)
+        parsed_as, parsed = None, None
+        for own, feature in zip(ids, self.features if rows else (), strict=False):
+            if (column := feature.column) in self.unused:
+                continue
+            if (column, type(feature)) != parsed_as:  # a column's features are neighbours
+                parsed_as, parsed = (column, type(feature)), feature.parse(columns[column], column)
+            own[:] = feature.encode(parsed)
+            if WRITTEN + column in columns and (unseen := own == UNSEEN).any():
+                as_written = feature.encode(feature.parse(columns[WRITTEN + column], column))
+                own[unseen] = as_written[unseen]
         return np.ascontiguousarray(ids.T)
 
     def encode_frame(self, frame: Any) -> np.ndarray:
         """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
-        return self.encode(frame_columns(frame, self.columns))
+        columns = frame_columns(frame, self.columns)
+        ids = self.encode(columns)
+        for name, mark in self.marks_in(columns).items():
+            message = f"{name!r} holds {mark}, which meant missing in training. Make it null."
+            warnings.warn(message, stacklevel=4)
+        return ids
+
+    def marks_in(self, columns: Columns) -> dict[str, str]:
+        """Return, for each column that holds one of `null_values`, that value."""
+        names = self.columns if self.null_values else ()
+        found = {name: find_mark(as_series(columns[name]), self.null_values) for name in names}
+        return {name: mark for name, mark in found.items() if mark}
 
     def count_unseen(self, ids: np.ndarray) -> Counter[str]:
         """Count, per feature that has any, the cells with a rare or unseen category."""
@@ -78,6 +107,7 @@ class Vocabulary:
             )
 
         head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
+        head |= {"unused": self.unused, "null_values": self.null_values}
         features = ",\n".join(
             f"    {{\n{block(f.stored(), ' ' * 6)}\n    }}" for f in self.features
         )
@@ -87,7 +117,8 @@ class Vocabulary:
     def from_json(cls, text: str | bytes, source: str) -> Self:
         document = formats.parse(text, "vocabulary", source)
         features = list(map(feature_from, document["features"]))
-        return cls(document["rows"], features, document["left_out"])
+        unused, null_values = (tuple(document.get(key, ())) for key in ("unused", "null_values"))
+        return cls(document["rows"], features, document["left_out"], unused, null_values)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"json": self.to_json()}

@@ -1,10 +1,12 @@
-"""How a CSV or TSV file is written. Nothing here is guessed from a file's content."""
+"""How a text file or a sheet is written. Nothing here is guessed from a file's content."""
 
 import io
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+NO_QUOTE = "none"
 
 
 def as_list(value: Any) -> Any:
@@ -36,6 +38,9 @@ class Dialect(BaseModel):
         default=(), description="The columns' names, in the file's order"
     )
     skip_rows: int = Field(default=0, ge=0, description="Lines above the table, such as a title")
+    skip_after_header: int = Field(
+        default=0, ge=0, description="Rows between the header and the data, such as one of units"
+    )
     null_values: Texts = Field(
         default=(), description="What means missing, besides an empty cell and `NaN`"
     )
@@ -43,10 +48,21 @@ class Dialect(BaseModel):
     thousands: Literal[",", ".", " ", "'"] | None = Field(
         default=None, description="The mark between groups of three digits"
     )
-    date_format: str | None = Field(
-        default=None, description="Of dates that are not ISO, as in `%d.%m.%Y` or `%m/%d/%y %H:%M`"
+    date_format: str | tuple[str, ...] | None = Field(
+        default=None,
+        description="Of dates that are not ISO, as in `%d.%m.%Y` or `%m/%d/%y %H:%M`. One, or a "
+        "list",
     )
     encoding: str = Field(default="utf-8", description="Any of Python's, such as `cp1252`")
+    quote: str = Field(
+        default='"', description="The character around a cell that holds the separator, or `none`"
+    )
+    escape: str | None = Field(
+        default=None, description="The character before a literal quote or separator, often `\\`"
+    )
+    sheet: Annotated[str | None, Field(coerce_numbers_to_str=True)] = Field(
+        default=None, description="A workbook's sheet, by name or by number. The first visible one"
+    )
 
     @field_validator("separator")
     @classmethod
@@ -57,6 +73,29 @@ class Dialect(BaseModel):
             raise ValueError(f"give one character or `tab`, not {separator!r}")
         return separator
 
+    @field_validator("quote")
+    @classmethod
+    def _one_character_or_none(cls, quote: str) -> str:
+        if quote.lower() in (NO_QUOTE, ""):
+            return NO_QUOTE
+        if len(quote) != 1 or quote.isspace():
+            raise ValueError(f"give one character or `{NO_QUOTE}`, not {quote!r}")
+        return quote
+
+    @field_validator("escape")
+    @classmethod
+    def _one_visible_character(cls, escape: str | None) -> str | None:
+        if escape is not None and (len(escape) != 1 or escape.isspace()):
+            raise ValueError(f"give one character, not {escape!r}")
+        return escape
+
+    @field_validator("date_format")
+    @classmethod
+    def _one_alone(cls, given: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        """A list of one is that one, so that both spellings give a stage the same identity."""
+        formats = tuple(dict.fromkeys(as_list(given)))
+        return formats if len(formats) > 1 else next(iter(formats), None)
+
     @field_validator("encoding")
     @classmethod
     def _known(cls, encoding: str) -> str:
@@ -66,13 +105,32 @@ class Dialect(BaseModel):
             raise ValueError(f"{encoding!r} is unknown; try utf-8, cp1252 or utf-16") from None
         return encoding
 
+    @property
+    def date_formats(self) -> tuple[str, ...]:
+        return tuple(filter(None, as_list(self.date_format)))
+
+    @property
+    def has_header(self) -> bool:
+        return not self.columns if self.header is None else self.header
+
+    @property
+    def respells(self) -> bool:
+        """Whether reading may give a cell another spelling than it has in the file."""
+        return bool(self.decimal != "." or self.thousands or self.date_formats)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
     def separator_of(self, uri: str) -> str:
         return self.separator or ("\t" if ".tsv" in uri.lower().rpartition("/")[2] else ",")
 
 
 def setting(key: str, value: object) -> str:
     """Spell a setting for a message, both as a flag and as a key of the pipeline file."""
+    flag = key.replace("_", "-")
     if value is False:
-        return f"--no-{key} (data.csv.{key}: false)"
+        return f"--no-{flag} (data.csv.{key}: false)"
+    if value is None:
+        return f"no {key} setting"
     text = "tab" if value == "\t" else str(value)
-    return f"--{key.replace('_', '-')} {shlex.quote(text)} (data.csv.{key})"
+    return f"--{flag} {shlex.quote(text)} (data.csv.{key})"

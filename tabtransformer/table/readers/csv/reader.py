@@ -1,66 +1,77 @@
-"""CSV and TSV files, each read through a parquet copy that is written once."""
+"""CSV and TSV files."""
 
-import json
-import logging
-from contextlib import suppress
-from itertools import chain
-from typing import Any, ClassVar
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import ClassVar, TextIO
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import polars as pl
 
-from tabtransformer.storage import formats, fs
-from tabtransformer.table.readers.base import File, Reader
-from tabtransformer.table.readers.csv import cells, diagnosis
-from tabtransformer.table.readers.csv.rows import read_batches
-
-log = logging.getLogger(__name__)
-
-LARGE_BYTES = 100_000_000
-_RULES = 1  # raise it when the same text would give another copy
-_ORIGIN, _PATTERNS = b"tabtransformer.origin", b"tabtransformer.forms"  # keys of a copy's footer
+from tabtransformer.errors import UserError
+from tabtransformer.storage import fs
+from tabtransformer.table.limits import LONGEST_LINE
+from tabtransformer.table.readers.base import File
+from tabtransformer.table.readers.csv import diagnosis
+from tabtransformer.table.readers.csv.diagnosis import Examples, Text
+from tabtransformer.table.readers.csv.dialect import NO_QUOTE, Dialect, setting
+from tabtransformer.table.readers.csv.rows import LineError, Parser
+from tabtransformer.table.readers.text import TextReader
 
 
-class CsvReader(Reader):
-    suffixes: ClassVar = (".csv", ".tsv")
+def lines_of(text: TextIO) -> Iterator[str]:
+    """Cut a line at the limit, so that the parser refuses it before it fills the memory."""
+    with text:
+        yield from iter(partial(text.readline, LONGEST_LINE), "")
+
+
+class CsvReader(TextReader):
+    suffixes: ClassVar[tuple[str, ...]] = (".csv", ".tsv")
 
     @staticmethod
     def recognises(first_bytes: bytes) -> bool:
         return True
 
-    def as_parquet(self, file: File, folder: str) -> str:
-        """The copy is written unless it is there and the file is unchanged."""
-        uri = f"{folder}/{formats.digest(file.uri, self.dialect.model_dump())}.parquet"
-        origin = formats.digest(_RULES, file.size, file.mtime_ns).encode()
-        filesystem, path = fs.locate(uri)
-        with suppress(FileNotFoundError, pa.ArrowInvalid):
-            if pq.read_metadata(path, filesystem=filesystem).metadata.get(_ORIGIN) == origin:
-                return uri
-        if file.size > LARGE_BYTES:
-            log.info("Copying %s to parquet, in %s.", file.uri, folder)
-        self._copy(file, uri, origin)
-        return uri
+    def open(self, file: File, warnings: list[str]) -> tuple[Text, Dialect]:
+        """Return the file's lines, and the settings to parse them with."""
+        return Text(file.uri, lambda codec: lines_of(fs.open_text(file.uri, codec))), self.dialect
 
-    def _copy(self, file: File, uri: str, origin: bytes) -> None:
-        batches = read_batches(file.uri, self.dialect)
-        first = next(batches)
-        found: dict[str, cells.PatternCounts] = {name: {} for name in first}
-        schema = pa.schema((name, pa.large_string()) for name in first)
-        with fs.writing(uri) as sink, pq.ParquetWriter(sink, schema, compression="zstd") as writer:
-            for batch in chain([first], batches):
-                columns = []
-                for name, raw in batch.items():
-                    cleaned, patterns = cells.clean(raw, self.dialect)
-                    found[name] = cells.merge(found[name], patterns)
-                    columns.append(cleaned.to_arrow())
-                writer.write_table(pa.table(columns, schema=schema))
-            writer.add_key_value_metadata({_ORIGIN: origin, _PATTERNS: json.dumps(found)})
+    def batches(self, file: File, warnings: list[str]) -> Iterator[dict[str, pl.Series]]:
+        text, dialect = self.open(file, warnings)
+        parser = None
+        try:
+            parser = Parser(text.lines(dialect.encoding), text.source, dialect)
+            is_lone = sum(bool(cell.strip()) for cell in parser.first) == 1 and not dialect.columns
+            if is_lone and diagnosis.has_another_layout(text, dialect):
+                raise parser.error("only one cell is filled")
+            yield from parser.batches()
+        except LineError as error:
+            advice = diagnosis.explain(text, dialect, {}, parser.line_number if parser else 0)
+            if not advice or "--quote" in advice:  # a stray quote may be the only fault
+                advice = error.remedy + advice
+            raise UserError(f"{error}{advice}") from None
+        except UnicodeError:
+            advice = diagnosis.explain(text, dialect, {}, sys.maxsize)
+            if "cp1252" in advice:
+                advice += " That encoding is Excel's for Western languages; others have their own."
+            what = f"no text in {dialect.encoding}" if advice else "neither parquet nor text"
+            raise UserError(f"{text.source} is {what}.{advice}") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {file.uri}: {error}") from error
+        warnings += _warnings(parser)
 
-    def settings(self) -> dict[str, Any]:
-        return self.dialect.model_dump(exclude_defaults=True)
+    def explain(self, file: File, examples: Examples) -> str:
+        return diagnosis.explain(*self.open(file, []), examples)
 
-    def cell_patterns(self, footer: pq.FileMetaData) -> dict[str, cells.PatternCounts]:
-        return dict(json.loads(footer.metadata[_PATTERNS]))
 
-    def explain(self, file: File) -> str:
-        return diagnosis.explain(file.uri, self.dialect)
+def _warnings(parser: Parser) -> Iterator[str]:
+    if parser.empty_rows:
+        yield (
+            f"Left out {parser.empty_rows:,} row(s) of {parser.source} in which every cell is "
+            f"empty, first at line {parser.first_empty_line}."
+        )
+    if parser.swallower:
+        yield (
+            f"In {parser.source}, the quoted cell that starts with {parser.swallower[:30]!r} holds "
+            f"lines that look like rows. If its quotes are only text, give "
+            f"{setting('quote', NO_QUOTE)}."
+        )

@@ -5,12 +5,11 @@ for naming the line of a stray quote, so Python's `csv` parses the stretches tha
 """
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain, islice
-from typing import NoReturn, TextIO
 
 import polars as pl
 import pyarrow as pa
@@ -18,97 +17,109 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tabtransformer.errors import UserError, listing
-from tabtransformer.storage import fs
 from tabtransformer.table.limits import LONGEST_CELL, LONGEST_LINE, MOST_COLUMNS
-from tabtransformer.table.readers.csv.diagnosis import explain
-from tabtransformer.table.readers.csv.dialect import Dialect, setting
+from tabtransformer.table.readers.csv.dialect import NO_QUOTE, Dialect
 
 # A batch becomes a row group, and the order of pretraining follows the row groups.
 BATCH_CELLS, BATCH_CHARACTERS = 1 << 19, 1 << 25
 
 
-def read_batches(uri: str, dialect: Dialect) -> Iterator[dict[str, pl.Series]]:
-    """Yield at least one batch of columns. Empty rows are no rows."""
-    with fs.open_text(uri, dialect.encoding) as text:
-        parser = _Parser(text, uri, dialect)
-        try:
-            yield from parser.batches()
-        except UnicodeError:
-            raise UserError(
-                f"{uri} is neither parquet nor text in {dialect.encoding}. Give its encoding: "
-                f"{setting('encoding', 'cp1252')} suits Excel's CSV, and utf-16 its Unicode text."
-            ) from None
-        except csv.Error as error:
-            cause = str(error).replace("field larger than field limit", "a cell is over the limit")
-            parser.fail(cause, " A quote in or above this line may be unmatched.")
-        except OSError as error:
-            raise UserError(f"Cannot read {uri}: {error}") from error
+class LineError(UserError):
+    """`remedy` is what to do if no setting would mend it."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 def _is_blank(row: Sequence[str]) -> bool:
     return not "".join(row).strip()
 
 
-class _Parser:
-    def __init__(self, text: TextIO, uri: str, dialect: Dialect) -> None:
-        self.uri, self.dialect, self.separator = uri, dialect, dialect.separator_of(uri)
-        self.lines = islice(self._read_lines(text), dialect.skip_rows, None)
+class Parser:
+    """Reads the header at once, and the rows on demand."""
+
+    def __init__(
+        self, lines: Iterator[str], source: str, dialect: Dialect, keeps_empty_rows: bool = False
+    ) -> None:
+        self.source, self.dialect, self.separator = source, dialect, dialect.separator_of(source)
+        self.escape = None if dialect.escape == dialect.quote else dialect.escape
+        if self.separator in (dialect.quote, self.escape):
+            raise UserError(f"The separator {self.separator!r} cannot also quote or escape.")
+        self.keeps_empty_rows = keeps_empty_rows
+        self.lines = islice(self._checked(lines), dialect.skip_rows, None)
         self.line_number = dialect.skip_rows  # of the last line that was parsed
         self.characters = 0  # read for the present batch
+        self.empty_rows, self.first_empty_line = 0, 0  # of those that were left out
+        self.swallower: str | None = None  # a quoted cell whose lines look like rows
         csv.field_size_limit(LONGEST_CELL)
 
-    def _read_lines(self, text: TextIO) -> Iterator[str]:
-        for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
+        filled = (row for row in self._rows([]) if not _is_blank(row))
+        if (first := next(filled, None)) is None:
+            raise UserError(f"{source} holds no table: it is empty, or all of it was skipped.")
+        self.first, self.names = first, self._names(first)
+        self.skipped = list(islice(filled, dialect.skip_after_header * dialect.has_header))
+
+    def _checked(self, lines: Iterator[str]) -> Iterator[str]:
+        for number, line in enumerate(lines, 1):
             if len(line) >= LONGEST_LINE:
                 self.line_number = number
-                raise csv.Error(f"a line reaches the limit of {LONGEST_LINE:,} characters")
+                raise self.error(f"a line reaches the limit of {LONGEST_LINE:,} characters")
             if number == 1:
                 line = line.removeprefix("\ufeff")
             self.characters += len(line)
             yield line
 
-    def fail(self, cause: str, advice: str = "") -> NoReturn:
-        advice = explain(self.uri, self.dialect) or advice
-        raise UserError(f"{self.uri}, line {self.line_number}: {cause}.{advice}")
+    def error(self, cause: str, remedy: str = "") -> LineError:
+        return LineError(f"{self.source}, line {self.line_number}: {cause}.", remedy)
 
     def batches(self) -> Iterator[dict[str, pl.Series]]:
-        first = next((row for row in self._rows([]) if not _is_blank(row)), None)
-        if first is None:
-            raise UserError(f"{self.uri} holds no table: it is empty, or all of it was skipped.")
-        has_header = self.dialect.header
-        if has_header is None:
-            has_header = not self.dialect.columns
-        names = self._names(first, has_header)
-        width = len(names)
-        header = first if has_header else None
-        parts = [_frame([] if has_header else first[:width], width)]
+        """Yield at least one batch of columns."""
+        width = len(self.names)
+        header = self.first if self.dialect.has_header else None
+        parts = [_frame([] if header else self.first[:width], width)]
         batch_rows = -(-BATCH_CELLS // width)
 
         def batch() -> dict[str, pl.Series]:
             columns = pl.concat(parts, rechunk=True).get_columns()
-            return {name: column.alias("") for name, column in zip(names, columns, strict=True)}
+            return {name: each.alias("") for name, each in zip(self.names, columns, strict=True)}
 
         while lines := self._take(max(batch_rows - sum(map(len, parts)), 1)):
+            start = self.line_number
             parts.append(self._parse(lines, width, header))
+            if len(parts[-1]) < self.line_number - start:
+                self._note_lost_lines(lines, start, parts[-1])
             if sum(map(len, parts)) >= batch_rows or self.characters >= BATCH_CHARACTERS:
                 yield batch()
                 parts, self.characters = [_frame([], width)], 0
         yield batch()
 
-    def _names(self, first: list[str], has_header: bool) -> list[str]:
+    def _names(self, first: list[str]) -> list[str]:
         if len(first) > MOST_COLUMNS:
-            self.fail(f"{len(first):,} columns, and the limit is {MOST_COLUMNS:,}")
-        names = [cell.strip() if has_header else "" for cell in first]
+            raise self.error(f"{len(first):,} columns, and the limit is {MOST_COLUMNS:,}")
+        names = [cell.strip() if self.dialect.has_header else "" for cell in first]
         if given := self.dialect.columns:
             if len(given) > len(first) or not _is_blank(first[len(given) :]):
-                self.fail(f"{len(first)} cells, but {len(given)} columns are named")
+                raise self.error(f"{len(first)} cells, but {len(given)} columns are named")
             names = list(given)
-        elif sum(bool(cell.strip()) for cell in first) == 1 and explain(self.uri, self.dialect):
-            self.fail("only one cell is filled")
         names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            self.fail(f"more than one column is named {listing(repeated)}")
+            raise self.error(f"more than one column is named {listing(repeated)}")
         return names
+
+    def _note_lost_lines(self, lines: list[str], start: int, rows: pl.DataFrame) -> None:
+        """Find why these lines gave fewer rows. A blank line is no row, if rows have separators."""
+        bare = self.separator + self.dialect.quote * (self.dialect.quote != NO_QUOTE) + " \r\n"
+        for number, line in enumerate(lines, start + 1):
+            if not line.strip(bare) and line.count(self.separator) >= rows.width - 1:
+                self.empty_rows += 1
+                self.first_empty_line = self.first_empty_line or number
+        for place, column in enumerate(rows if rows.width > 1 else ()):
+            for cell in column.filter(column.str.contains("[\r\n]")):
+                parts = re.split("\r\n?|\n", cell)
+                first, *middle, last = (part.count(self.separator) for part in parts)
+                if last == place and {first + last, *middle} == {rows.width - 1}:
+                    self.swallower = self.swallower or cell
 
     def _take(self, count: int) -> list[str]:
         """Return up to so many lines, and no more text than fills the batch."""
@@ -121,15 +132,18 @@ class _Parser:
 
     def _parse(self, lines: list[str], width: int, header: list[str] | None) -> pl.DataFrame:
         """Leave out blank rows, and the header where it comes again, as in joined files."""
+        is_plain = self.dialect.quote == '"' and not self.escape and not self.skipped
         with suppress(pa.ArrowInvalid):  # a row of another length
-            if (rows := _parse_with_arrow(lines, self.separator, width)) is not None:
+            rows = _parse_with_arrow(lines, self.separator, width) if is_plain else None
+            if rows is not None:
                 self.line_number += len(lines)
-                return _without_fillers(rows, header)
+                return rows if self.keeps_empty_rows else _without_fillers(rows, header)
         cells, last_line = [], self.line_number + len(lines)
         for row in self._rows(lines):
-            if row != header and not _is_blank(row):
+            is_filler = row == header or row in self.skipped or _is_blank(row)
+            if not is_filler or (self.keeps_empty_rows and len(row) == width):
                 if len(row) < width or not _is_blank(row[width:]):
-                    self.fail(
+                    raise self.error(
                         f"{len(row)} cells, where the table has {width} columns",
                         " Put quotes around a cell that holds the separator, and delete any notes "
                         "below the table.",
@@ -141,13 +155,35 @@ class _Parser:
 
     def _rows(self, lines: list[str]) -> Iterator[list[str]]:
         """Parse these lines, and go on in the file: a quoted cell may run past their end."""
+        quote = None if self.dialect.quote == NO_QUOTE else self.dialect.quote
 
         def numbered() -> Iterator[str]:
             for line in chain(lines, self.lines):
                 self.line_number += 1
-                yield line
+                yield _with_literal_escapes(line, self.escape, self.separator + (quote or ""))
 
-        return csv.reader(numbered(), delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            yield from csv.reader(
+                numbered(),
+                delimiter=self.separator,
+                quotechar=quote,
+                quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+                escapechar=self.escape,
+                skipinitialspace=True,
+                strict=True,
+            )
+        except csv.Error as error:
+            cause = str(error).replace("field larger than field limit", "a cell is over the limit")
+            raise self.error(cause, " A quote in or above this line may be unmatched.") from None
+
+
+def _with_literal_escapes(line: str, escape: str | None, special: str) -> str:
+    r"""Double an escape that has nothing to escape, or `csv` would turn \N into N."""
+    if not escape or escape not in line:
+        return line
+    escaped = special + escape + "\r\n"
+    pair = f"{re.escape(escape)}(.)"
+    return re.sub(pair, lambda found: escape * (found[1] not in escaped) + found[0], line)
 
 
 def _parse_with_arrow(lines: list[str], separator: str, width: int) -> pl.DataFrame | None:

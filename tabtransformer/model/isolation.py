@@ -1,0 +1,49 @@
+"""Running inside a user's process, whatever torch and numpy have been set to there."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+
+class _ProcessSettings:
+    """Torch keeps these per process, so the last thread to leave gives the user's back."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.restore = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.users += 1
+            if (dtype := torch.get_default_dtype()) != torch.float32:
+                self.restore.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+            products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            if (precision := products.fp32_precision) not in ("none", "ieee"):
+                self.restore.callback(setattr, products, "fp32_precision", precision)
+                products.fp32_precision = "ieee"
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.restore.close()
+
+
+_process_settings = _ProcessSettings()
+
+
+@contextmanager
+def default_settings() -> Iterator[None]:
+    """Use the libraries' defaults in the block. Every public method that computes has this."""
+    with ExitStack() as held:
+        held.enter_context(_process_settings)
+        held.enter_context(np.errstate(all="warn", under="ignore"))
+        held.enter_context(torch.inference_mode(False))
+        held.enter_context(torch.enable_grad())
+        held.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":  # the override slows every call of torch
+            held.enter_context(torch.device("cpu"))
+        yield

@@ -1,0 +1,175 @@
+"""Any column of Arrow, pandas, polars, numpy or Python, as an Arrow array of a plain type.
+
+The plain types are text, numbers, booleans, times and durations, and dictionaries of those. What
+has no such reading stays nested or binary.
+"""
+
+import sys
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from numbers import Integral, Real
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+DAYS_IN_A_MONTH = 365.2425 / 12
+_POLARS_DIGITS = 38
+
+
+def as_array(values: Any) -> pa.Array:
+    if isinstance(values, pl.Series):
+        values = _from_polars(values)
+    elif not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = _from_python(values)
+    if isinstance(values, pa.ChunkedArray):
+        if values.num_chunks == 1:
+            return _plain(values.chunk(0))
+        chunks = [_plain(chunk) for chunk in values.chunks or [pa.nulls(0, values.type)]]
+        if pa.types.is_string(chunks[0].type):  # which holds 2 GB at most
+            chunks = [chunk.cast(pa.large_string()) for chunk in chunks]
+        return pa.concat_arrays(chunks)
+    return _plain(values)
+
+
+def plain_type(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type that `as_array` gives such a column."""
+    return _plain(pa.nulls(0, arrow_type)).type
+
+
+def _from_polars(values: pl.Series) -> pa.Array:
+    if values.dtype == pl.Object:
+        return _from_cells(values.to_list())
+    if values.dtype in (pl.Int128, pl.UInt128):
+        values = values.cast(pl.String)
+    try:
+        return values.to_arrow()
+    except pa.ArrowInvalid:  # such integers in a list
+        return _opaque(values.to_list())
+
+
+def _from_python(values: Any) -> pa.Array | pa.ChunkedArray:
+    if hasattr(dtype := getattr(values, "dtype", None), "fill_value"):  # pandas' sparse columns
+        values = np.asarray(values)
+        dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        if dtype.kind == "c":
+            return _opaque(list(values))
+        if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
+            values = values.astype(f"{dtype.kind}8[us]")
+        elif dtype.kind == "f" and dtype.itemsize > 8:
+            values = values.astype(np.float64)
+        elif not dtype.isnative:
+            values = values.astype(dtype.newbyteorder("="))
+    elif dtype is None or isinstance(dtype, np.dtype):
+        return _from_cells(list(values))
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        cells = _from_cells(list(values))
+        return cells.dictionary_encode() if dtype == "category" else cells
+
+
+def _from_cells(cells: list[Any]) -> pa.Array:
+    """Cells of several types become text. Arrow would cut a time to a date, or read 3 as a time."""
+    types = set(map(type, cells)) - {type(None)}
+    if types - {str, int, bool}:
+        cells = [None if _is_missing(cell) else cell for cell in cells]
+        types = {type(cell) for cell in cells if cell is not None}
+    if len(types) <= 1 or types == {int, float}:
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            return pa.array(cells, from_pandas=True)
+    texts = [None if cell is None else cell_text(cell) for cell in cells]
+    if texts.count(None) > sum(cell is None for cell in cells):
+        return _opaque(cells)
+    return pa.array(texts, pa.large_string())
+
+
+def _is_missing(cell: Any) -> bool:
+    if isinstance(cell, float | np.floating | Decimal | datetime | np.datetime64 | np.timedelta64):
+        return bool(cell != cell)
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and cell is pandas.NA
+
+
+def cell_text(cell: Any) -> str | None:
+    """Return None for a cell that is no single value."""
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        cell = cell.astype(f"{cell.dtype.kind}8[us]").item()
+    if isinstance(cell, timedelta):
+        return f"{'-' * (cell < timedelta())}PT{abs(cell).total_seconds():f}S"
+    if hasattr(cell, "start_time"):  # pandas' Period
+        return str(cell.start_time)
+    if isinstance(cell, Real) and not isinstance(cell, Integral):
+        number: Any = cell if isinstance(cell, np.floating) else float(cell)
+        return str(int(number)) if number.is_integer() else str(number)
+    if isinstance(cell, str):
+        return str.__str__(cell)  # a subclass, such as an enum, may show itself otherwise
+    is_value = isinstance(cell, Integral | np.bool_ | Decimal | date | time | UUID | Enum)
+    return str(cell) if is_value or type(cell).__name__ == "Interval" else None
+
+
+def _opaque(cells: list[Any]) -> pa.Array:
+    return pa.array([None if cell is None else repr(cell).encode() for cell in cells], pa.binary())
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    own, types = values.type, pa.types
+    if isinstance(own, pa.BaseExtensionType):
+        return _from_extension(values)
+    if types.is_dictionary(own):
+        dictionary = _plain(values.dictionary)
+        if dictionary.type == own.value_type:
+            return values
+        return pa.DictionaryArray.from_arrays(values.indices, dictionary)
+    if types.is_run_end_encoded(own):
+        runs = np.arange(values.offset, values.offset + len(values))
+        return _plain(values.values).take(values.run_ends.to_numpy().searchsorted(runs, "right"))
+    if types.is_string_view(own):
+        return values.cast(pa.large_string())
+    if types.is_decimal(own) and not 0 <= own.scale <= own.precision <= _POLARS_DIGITS:
+        cells = values.to_pylist()
+        return pa.array([x if x is None else _digits(x) for x in cells], pa.large_string())
+    if types.is_decimal256(own):
+        return values.cast(pa.decimal128(own.precision, own.scale))
+    if types.is_date64(own):
+        return values.cast(pa.date32(), safe=False)
+    if types.is_timestamp(own) and (own.tz or "").startswith(("+", "-")):  # polars needs a name
+        return values.cast(pa.timestamp(own.unit, "UTC"))
+    if own == pa.month_day_nano_interval():
+        return pa.array([x and _length(x) for x in values.to_pylist()], pa.duration("us"))
+    if types.is_union(own):
+        return _from_cells(values.to_pylist()) if len(values) else pa.nulls(0, pa.large_string())
+    return values
+
+
+def _digits(number: Decimal) -> str:
+    text = format(number, "f")
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def _length(interval: pa.MonthDayNano) -> timedelta:
+    days = interval.months * DAYS_IN_A_MONTH + interval.days
+    return timedelta(days, microseconds=interval.nanoseconds // 1000)
+
+
+def _from_extension(values: pa.ExtensionArray) -> pa.Array:
+    name = values.type.extension_name
+    if name == "arrow.bool8":
+        return pc.not_equal(values.storage, 0)
+    if name == "pandas.period":
+        periods = values.type.to_pandas_dtype().__from_arrow__(values)
+        return pa.array(periods.to_timestamp(), from_pandas=True).cast(pa.timestamp("us"))
+    if name == "pandas.interval":
+        cells = values.type.to_pandas_dtype().__from_arrow__(values)
+    elif name == "arrow.uuid":
+        cells = values.to_pylist()
+    else:
+        return _plain(values.storage)
+    texts = [None if cell is None or cell != cell else str(cell) for cell in cells]
+    return pa.array(texts, pa.large_string())

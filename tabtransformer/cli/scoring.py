@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     from tabtransformer.scoring.model import Model
     from tabtransformer.stages.scoring.stage import Request
 
-Input = Annotated[
-    str, typer.Argument(metavar="INPUT", help="A parquet, CSV or TSV file, a folder or a glob.")
-]
+Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file of rows, a folder or a glob.")]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="*.parquet, *.csv or *.tsv.")]
 Keep = Annotated[
     list[str] | None,

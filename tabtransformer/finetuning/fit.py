@@ -9,6 +9,7 @@ from tabtransformer.finetuning import gp
 from tabtransformer.finetuning.draws import for_early_stopping
 from tabtransformer.finetuning.linear import fit_linear
 from tabtransformer.model.heads import Network, new_head
+from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
@@ -26,6 +27,7 @@ def refuse_leak(backbone: Backbone, label: str) -> None:
         )
 
 
+@reproducible_sums()
 def fit_model(
     backbone: Backbone,
     target: Target,

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
@@ -33,6 +34,7 @@ def vocabulary_of(
     return vocabulary_from(summary.rows, builder.outcomes(summary))
 
 
+@reproducible_sums()
 def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, seed: int) -> Backbone:
     """Return the default recipe's backbone, pretrained on `ids` if there are any."""
     settings = PretrainSettings(steps=max(steps, 1))

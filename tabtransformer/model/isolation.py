@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from tabtransformer.model.kernel import threads
+
 
 class _ProcessSettings:
     """Torch keeps these per process, so the last thread to leave gives the user's back."""
@@ -47,3 +49,25 @@ def default_settings() -> Iterator[None]:
         if torch.get_default_device().type != "cpu":  # the override slows every call of torch
             held.enter_context(torch.device("cpu"))
         yield
+
+
+@contextmanager
+def reproducible_sums() -> Iterator[None]:
+    """Hold this thread's torch to one core: the order of a sum follows the number of threads.
+
+    A fit would amplify the difference. The compiled layers still use every thread.
+    """
+    with _process_settings.lock:
+        own = torch.get_num_threads()
+        if own > 1:
+            torch.set_num_threads(1)
+            # That also set what new threads start with, which only another thread can undo.
+            (other := threading.Thread(target=torch.set_num_threads, args=[own])).start()
+            other.join()
+    token = threads.reserved.set(threads.reserved.get() or own)
+    try:
+        yield
+    finally:
+        threads.reserved.reset(token)
+        if own > 1:
+            torch.set_num_threads(own)

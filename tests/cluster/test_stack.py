@@ -17,7 +17,9 @@ from tabtransformer.cluster.jobs import Jobs
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs
+from tabtransformer.table.files.scan import scan
 from tests import support
+from tests.lakes import LIVE, write_delta, write_iceberg
 
 PIPELINE = f"""
 name: churn
@@ -168,3 +170,16 @@ def test_a_wrong_token_or_another_server_is_named(stack, cli):
     for server in ("mlflow", "gcs"):
         status, _, errors = cli("status", "--address", stack.url(server))
         assert (status, "No Ray dashboard answers" in errors) == (1, True)
+
+
+def test_lake_tables_on_s3(stack, tmp_path):
+    given = stack.environment
+    write_delta(delta := f"s3://{BUCKET}/delta", AWS_ALLOW_HTTP="true")
+    properties = {"s3.endpoint": given["AWS_ENDPOINT_URL"], "s3.region": "us-east-1"}
+    table = write_iceberg(iceberg := f"s3://{BUCKET}/iceberg", **properties)
+    for root in (delta, iceberg):
+        assert support.vocabulary_of_shards(root) == support.vocabulary_of(LIVE)
+    with table.update_schema() as update:
+        update.delete_column("plan")
+    copied = scan([iceberg], workdir=str(tmp_path))
+    assert (copied.rows, "plan" in copied.columns) == (len(LIVE), False)

@@ -20,6 +20,7 @@ from tabtransformer.stages import pipeline as stages
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary import builder
+from tests.lakes import LIVE, write_delta, write_iceberg
 from tests.support import (
     SMALL,
     customers,
@@ -27,6 +28,7 @@ from tests.support import (
     python,
     register,
     train,
+    vocabulary_of,
     vocabulary_of_shards,
     write_project,
     write_shards,
@@ -230,3 +232,15 @@ def test_rays_private_calls_answer():
     assert [ray_internals.kv_get("test", key) for key in ("key", "other")] == [b"value", None]
     assert ray_internals.autoscaler_status().version > 0
     assert not ray_internals.has_autoscaler()
+
+
+@pytest.mark.parametrize("write", [write_delta, write_iceberg])
+def test_a_lake_table_gives_its_live_rows_and_its_snapshot(project, write):
+    write(root := str(project.with_name("lake")))
+    quick = ["finetune.budgets=all", "report={draws: 1, baselines: [], analyses: false}"]
+    sources = [f"data.unlabeled={root}", f"data.labeled={root}", "finetune.head=linear"]
+    outcome = stages.run(load_pipeline(project, [*sources, *quick]))
+    backbone, model = (outcome.store.latest(name).tags for name in ("churn-backbone", "churn-all"))
+    assert backbone["data_rows"] == model["labels"] == str(len(LIVE))
+    assert backbone["data_snapshot"] == model["data_snapshot"] == scan([root]).snapshots != ""
+    assert backbone["vocabulary"] == vocabulary_of(LIVE.drop("churned")).digest

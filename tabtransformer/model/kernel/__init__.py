@@ -19,6 +19,7 @@ from tabtransformer.model.kernel import libraries, threads
 from tabtransformer.settings import ModelSettings
 
 WIDTH_MULTIPLE = 16
+FIXED_PARTS = 12
 
 
 def library_for(settings: ModelSettings, dtype: torch.dtype) -> ctypes.CDLL | None:
@@ -69,7 +70,7 @@ def _borrow(floats: int) -> Tensor:
 
 
 class _Plan:
-    """One batch's rows, split among torch's number of threads at multiples of the lanes."""
+    """One batch's rows, split among the threads at multiples of the lanes."""
 
     def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], rows: int) -> None:
         self.library = library
@@ -79,7 +80,9 @@ class _Plan:
         self.kept_floats = self.library.kept_vectors(self.shape) * self.lanes
         self.scratch_floats = self.library.scratch_vectors(self.shape) * self.lanes
         self.blocks = math.ceil(rows / self.lanes)
-        count = max(1, min(torch.get_num_threads(), self.blocks))
+        # Gradients are summed part by part, so a fixed number gives the same on any threads.
+        parts = FIXED_PARTS if threads.reserved.get() else threads.count()
+        count = max(1, min(parts, self.blocks))
         edges = [min(rows, i * self.blocks // count * self.lanes) for i in range(count + 1)]
         self.parts = list(pairwise(edges))
 

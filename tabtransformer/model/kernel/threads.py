@@ -4,12 +4,20 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# While torch itself is held to one thread, how many the layers may still use.
+reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
+
+
+def count() -> int:
+    return reserved.get() or torch.get_num_threads()
 
 
 @cache
@@ -36,10 +44,11 @@ def run_all(calls: Sequence[Callable[[], None]]) -> None:
                 return
             call()
 
-    if len(calls) > 1 and _openmp():
-        _openmp()(_Task(work), None, torch.get_num_threads(), 0)
+    workers = min(len(calls), count())
+    if workers > 1 and _openmp():
+        _openmp()(_Task(work), None, count(), 0)
         return
-    others = [_helpers(os.getpid()).submit(work) for _ in calls[1:]]
+    others = [_helpers(os.getpid()).submit(work) for _ in range(workers - 1)]
     work()
     for other in others:
         other.result()

@@ -22,7 +22,8 @@ class ArrowReader(CopiedReader):
         filesystem, path = fs.locate(file.uri)
         try:
             with filesystem.open_input_file(path) as handle:
-                first_bytes = handle.read_at(8, 0)
+                first_bytes = handle.read(8)
+                handle.seek(0)
                 if first_bytes.startswith(_FILE):
                     reader = pa.ipc.open_file(handle)
                     batches = map(reader.get_batch, range(reader.num_record_batches))

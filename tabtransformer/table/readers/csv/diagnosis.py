@@ -35,7 +35,7 @@ class Text:
 
 
 def explain(text: Text, dialect: Dialect, examples: Examples, failed_at: int = 0) -> str:
-    """Return a sentence after a space, or nothing. `failed_at` is a line that could not be read."""
+    """Return a sentence after a space, or nothing. `failed_at` is where a bad row begins."""
     try:
         encoding, lines = _decoded(text, dialect, failed_at)
     except (OSError, UserError):
@@ -105,7 +105,9 @@ def _decoded(text: Text, dialect: Dialect, failed_at: int) -> tuple[str, list[st
             lines = _head(text, encoding, failed_at)
             if not any("\0" in line for line in lines) and (len(lines) > 1 or encoding == "utf-8"):
                 with suppress(UnicodeError):
-                    if encoding == dialect.encoding or lines == _head(text, dialect.encoding, 0):
+                    if encoding == dialect.encoding or lines == _head(
+                        text, dialect.encoding, failed_at
+                    ):
                         return dialect.encoding, lines
                 return encoding, lines
     raise UserError("It is no text.")

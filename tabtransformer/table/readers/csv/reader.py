@@ -45,7 +45,7 @@ class CsvReader(TextReader):
                 raise parser.error("only one cell is filled")
             yield from parser.batches()
         except LineError as error:
-            advice = diagnosis.explain(text, dialect, {}, parser.line_number if parser else 0)
+            advice = diagnosis.explain(text, dialect, {}, parser.row_start if parser else 0)
             if not advice or "--quote" in advice:  # a stray quote may be the only fault
                 advice = error.remedy + advice
             raise UserError(f"{error}{advice}") from None

@@ -49,6 +49,7 @@ class Parser:
         self.keeps_empty_rows = keeps_empty_rows
         self.lines = islice(self._checked(lines), dialect.skip_rows, None)
         self.line_number = dialect.skip_rows  # of the last line that was parsed
+        self.row_start = 0  # the line at which the last row that `csv` parsed begins
         self.characters = 0  # read for the present batch
         self.empty_rows, self.first_empty_line = 0, 0  # of those that were left out
         self.swallower: str | None = None  # a quoted cell whose lines look like rows
@@ -163,7 +164,8 @@ class Parser:
                 yield _with_literal_escapes(line, self.escape, self.separator + (quote or ""))
 
         try:
-            yield from csv.reader(
+            self.row_start = self.line_number + 1
+            for row in csv.reader(
                 numbered(),
                 delimiter=self.separator,
                 quotechar=quote,
@@ -171,7 +173,9 @@ class Parser:
                 escapechar=self.escape,
                 skipinitialspace=True,
                 strict=True,
-            )
+            ):
+                yield row
+                self.row_start = self.line_number + 1
         except csv.Error as error:
             cause = str(error).replace("field larger than field limit", "a cell is over the limit")
             raise self.error(cause, " A quote in or above this line may be unmatched.") from None

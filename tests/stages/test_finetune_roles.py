@@ -1,0 +1,70 @@
+"""What a pipeline says of its columns and classes holds for the registered model."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tabtransformer import load_model
+from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.scoring import standalone
+from tabtransformer.scoring.export import encoding_tables
+from tabtransformer.stages.pipeline import finetune
+from tests.support import customers
+
+ROWS = customers(300)
+PIPELINE = """
+name: churn
+data: {labeled: labeled.csv, label: churned}
+finetune: {backbone: backbone, budgets: [100], head: linear}
+report: {draws: 1, baselines: [], analyses: false}
+"""
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch, backbone):
+    monkeypatch.chdir(tmp_path)
+    backbone.save("backbone")
+    (tmp_path / "p.yaml").write_text(PIPELINE)
+
+    def fit(*overrides, rows=ROWS):
+        rows.write_csv("labeled.csv")
+        finetune(load_pipeline(tmp_path / "p.yaml", overrides))
+        return load_model("models:/churn-100/latest")
+
+    return fit
+
+
+def test_an_ignored_column_of_the_backbone_is_not_used(fit, caplog):
+    model = fit("data.ignore=[plan, tenur]", "data.categorical=spend", rows=ROWS.drop("plan"))
+    assert (model.predict_proba(ROWS) == model.predict_proba(ROWS.drop("plan"))).all()
+    exported = standalone.encode(ROWS.drop("plan").to_dicts(), encoding_tables(model.vocabulary))
+    assert (exported == model.vocabulary.encode_frame(ROWS)).all()
+    assert "'tenur', which is no column here. Did you mean 'tenure'?" in caplog.text
+    assert "data.categorical lists 'spend'" in caplog.text
+
+
+def test_another_backbone_in_the_same_folder_gives_another_model(fit, backbone):
+    first = fit()
+    backbone.untrained(1).save("backbone")
+    assert not np.allclose(fit().predict_proba(ROWS), first.predict_proba(ROWS))
+
+
+def test_the_probability_keeps_its_class_when_the_other_becomes_the_rarer(fit, caplog):
+    mostly_yes = pl.concat([ROWS.filter(churned="yes"), ROWS.filter(churned="no")[:40]])
+    assert fit().target.positive == fit(rows=mostly_yes).target.positive == 1
+    ROWS.write_csv("held.csv")
+    assert fit("data.positive=no", "data.validation=held.csv").target.positive == 0
+    assert "now gets the other class's" in caplog.text
+    assert load_model("models:/churn-100@champion").target.positive == 1
+
+
+def test_scoring_warns_of_the_mark_that_meant_missing(fit, cli):
+    marked = ROWS.with_columns(pl.col("tenure").fill_null(-999))
+    model = fit("data.csv.null_values=['-999.0']", rows=marked)
+    with pytest.warns(UserWarning, match="'tenure' holds -999.0, which meant missing"):
+        model.predict(marked)
+    _, _, errors = cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet")
+    assert "--null-values -999.0" in errors
+    cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet", "--null-values=-999.0")
+    scores = pl.read_parquet("out.parquet")["probability"]
+    np.testing.assert_allclose(scores, model.predict_proba(ROWS)[:, 1], atol=1e-6)

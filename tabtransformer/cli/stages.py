@@ -14,7 +14,7 @@ from tabtransformer.cli.csv_flags import with_csv_flags
 def init(
     data: Annotated[
         str,
-        typer.Argument(help="The labeled rows: a parquet, CSV or TSV file, a folder or a glob."),
+        typer.Argument(help="The labeled rows: a file, a folder or a glob."),
     ],
     label: Annotated[str, typer.Option(help="The column to predict.")],
     overrides: Annotated[

@@ -12,9 +12,10 @@ from typing import Any
 
 import polars as pl
 
-from benchmarks.accuracy.recipe import stamp
+from benchmarks.accuracy.recipe import backbone_stamp
 from benchmarks.accuracy.rules import rule_table
 from tabtransformer import load_backbone
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
 
@@ -54,16 +55,19 @@ class Split:
         self, name: str, precision: str = "fp32", **settings: Any
     ) -> tuple[Backbone, float]:
         """Return a backbone, and how many seconds the command that made it took."""
-        name = f"{name}-{stamp(settings.get('recipe', 'default'))}"  # never a stale backbone
-        pipeline, timing = self.folder / f"{name}.yaml", self.folder / f"{name}.seconds"
         store = f"sqlite:///{self.folder.absolute()}/mlflow.db"
+        config = {"name": name, "workdir": name, "tracking_uri": store}
+        config |= {"data": self.spec | {"unlabeled": "data/unlabeled"}}
+        config |= {"compute": {"precision": precision, "cpus_per_worker": 1}, **settings}
+        pipeline = self.folder / f"{name}.yaml"
+        fs.write(str(pipeline), json.dumps(config).encode())
+        kept = self.folder / f"{name}-{backbone_stamp(load_pipeline(pipeline))}"
+        timing = kept / "seconds"
         if not timing.exists():
-            data = self.spec | {"unlabeled": "data/unlabeled"}
-            config = {"name": name, "tracking_uri": store, "data": data}
-            config |= {"compute": {"precision": precision, "cpus_per_worker": 1}, **settings}
-            pipeline.write_text(json.dumps(config))
             began = time.perf_counter()
             command = [sys.executable, "-m", "tabtransformer", "pretrain", str(pipeline)]
             subprocess.run(command, check=True, stdout=sys.stderr)
-            fs.write(str(timing), f"{time.perf_counter() - began:.1f}".encode())
-        return load_backbone(f"models:/{name}-backbone/latest", store), float(timing.read_text())
+            seconds = time.perf_counter() - began
+            load_backbone(f"models:/{name}-backbone/latest", store).save(kept / "backbone")
+            fs.write(str(timing), f"{seconds:.1f}".encode())
+        return Backbone.load(kept / "backbone"), float(timing.read_text())

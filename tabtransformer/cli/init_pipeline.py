@@ -181,8 +181,6 @@ def _warn(
     for name in vocabulary.columns:
         if stats[name].like_an_id and name not in pipeline.data.numeric:
             log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
-        if alike := stats[name].lookalikes:
-            log.warning("In %r, %s look alike but are different categories.", name, listing(alike))
     for name in giveaways(vocabulary, labels.labeled.encode(vocabulary)):
         log.warning(
             "%r alone gives the label away. If it is not known when you predict, move it to "

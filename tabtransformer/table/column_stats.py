@@ -10,7 +10,6 @@ from tabtransformer.table.values import ValueType, as_numbers, as_series, as_tex
 
 COLUMNS_AT_ONCE = 50
 LEAST_ID_ROWS = 100
-COMPARED_SPELLINGS = 10_000
 
 
 @dataclass(frozen=True)
@@ -19,13 +18,6 @@ class ColumnStats:
     distinct: int | None = None  # None for nested values, as is `missing`
     missing: int | None = None
     like_an_id: bool = False  # text or whole numbers, none of which repeats
-    lookalikes: tuple[str, ...] = ()  # categories that may be spellings of one
-
-
-def _lookalikes(spellings: pl.Series) -> tuple[str, ...]:
-    plain = spellings.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".")
-    first = plain.filter(plain.is_duplicated()).min()
-    return () if first is None else tuple(spellings.filter(plain == first).sort())
 
 
 def column_stats(table: Table) -> dict[str, ColumnStats]:
@@ -36,14 +28,11 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
     flat = [name for name in held if ValueType.NESTED not in held[name]]
     for start in range(0, len(flat), COLUMNS_AT_ONCE):
         parts: dict[str, list[pl.Series]] = {n: [] for n in flat[start : start + COLUMNS_AT_ONCE]}
-        spellings = dict.fromkeys(parts, pl.Series(dtype=pl.String))
         for batch in (batch for piece in pieces for batch in read_piece(piece, list(parts))):
             for name, values in batch.items():
                 if held[name] & {ValueType.TEXT, ValueType.BOOLEAN}:
                     text = as_text(as_series(values), name)
                     parts[name].append(text.hash().set(text.is_null(), None))
-                    if len(spellings[name]) < COMPARED_SPELLINGS:
-                        spellings[name] = pl.concat([spellings[name], text.drop_nulls()]).unique()
                 else:
                     numbers = as_numbers(as_series(values), name)
                     parts[name].append(pl.Series(numbers, nan_to_null=True))
@@ -54,7 +43,5 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
             may_name = held[name] in ({ValueType.TEXT}, {ValueType.NUMBER})
             is_whole = may_name and bool((filled % 1 == 0).all())
             like_an_id = is_whole and LEAST_ID_ROWS <= distinct == len(filled)
-            found[name] = ColumnStats(
-                types[name], distinct, cells.null_count(), like_an_id, _lookalikes(spellings[name])
-            )
+            found[name] = ColumnStats(types[name], distinct, cells.null_count(), like_an_id)
     return found

@@ -56,7 +56,12 @@ def test_it_warns_of_a_scattered_id_and_of_each_kind_of_giveaway(cli):
 def test_it_warns_of_a_category_typed_in_two_ways(cli, typed):
     errors = init(cli, pl.concat([ROWS[:300], ROWS[300].with_columns(plan=pl.lit(typed))]))[2]
     alike = ", ".join(map(repr, sorted(["pro", typed])))
-    assert f"In 'plan', {alike} look alike" in errors
+    assert f"'plan' holds {alike}, which look alike" in errors
+
+
+def test_it_warns_of_a_row_of_totals(cli):
+    errors = init(cli, pl.concat([ROWS[:300], ROWS[300].with_columns(plan=pl.lit("Total"))]))[2]
+    assert "'plan' holds 'Total' once" in errors
 
 
 def test_an_accent_in_a_name_may_be_stored_either_way(cli, tmp_path):

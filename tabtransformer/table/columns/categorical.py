@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings, VocabularySettings
 from tabtransformer.table.arrays import as_array
@@ -21,6 +21,7 @@ from tabtransformer.table.values import NOT_A_NUMBER, as_series, as_text
 LEAST_REPEATED_SHARE = 0.1  # text with fewer of its rows in kept categories is an id or free text
 MOST_CONDITIONS = 48  # rarer categories act on the default head through their embeddings
 FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
+_TOTAL = r"^(grand |sub)?totals?:?$"
 _MOMENT = re.compile(
     r"(?P<day>\d{4}-\d\d-\d\d)?[T ]?((?P<clock>\d\d:\d\d:\d\d)(\.(?P<fraction>\d*?)0*)?)?"
     r"(Z|\+00:00)?"
@@ -180,6 +181,22 @@ class CategoricalCounter(ColumnCounter):
     def may_close(self, counted_rows: int, table_rows: int) -> bool:
         mostly_distinct = self.counts is not None and len(self.counts) > counted_rows / 2
         return mostly_distinct and table_rows > self.settings.max_distinct
+
+    @property
+    def remark(self) -> str | None:
+        if self.counts is None or not isinstance(self._outcome(), Feature):
+            return None
+        spellings = self.counts["value"]
+        plain = spellings.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".")
+        if (first := plain.filter(plain.is_duplicated()).min()) is not None:
+            alike = listing(spellings.filter(plain == first).sort())
+            return f"{alike}, which look alike but are different categories"
+        totals = spellings.filter(plain.str.contains(_TOTAL) & (self.counts["count"] == 1))
+        return (
+            f"{totals.min()!r} once. If that row sums the others, delete it"
+            if any(totals)
+            else None
+        )
 
     def adding(self, values: pa.ChunkedArray) -> Self:
         raw = value_counts(values)

@@ -68,9 +68,13 @@ class UntypedCounter(ColumnCounter):
     @property
     def remark(self) -> str | None:
         inferred = cells.infer_type(self.patterns)
-        if self.listed or (self.is_category and inferred.value_type is not ValueType.TIME):
+        if self.listed:
             return None
-        return inferred.remark or (inferred.doubt and f"{inferred.doubt}, so all of it is text")
+        of_words = self.categories.remark if inferred.value_type is ValueType.TEXT else None
+        if self.is_category and inferred.value_type is not ValueType.TIME:
+            return of_words
+        doubt = inferred.doubt and f"{inferred.doubt}, so all of it is text"
+        return inferred.remark or doubt or of_words
 
     def adding(self, values: pa.ChunkedArray) -> Self:
         added = self

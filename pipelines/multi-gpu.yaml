@@ -11,6 +11,7 @@ pretrain:
   objective: both
   steps: 20000
   batch_size: 8192  # over all workers
+  learning_rate: 0.015  # for that batch
   shuffle_rows: 1048576
   log_every: 250
   checkpoint_every: 1000

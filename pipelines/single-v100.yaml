@@ -10,6 +10,7 @@ pretrain:
   objective: both
   steps: 10000
   batch_size: 2048  # for up to about 100 columns; halve it if the card runs out of memory
+  learning_rate: 0.015  # for that batch
   shuffle_rows: 1048576
   log_every: 250
   checkpoint_every: 1000

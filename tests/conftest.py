@@ -13,7 +13,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tabtransformer.cluster import embedded
-from tabtransformer.finetuning.gp import sampling
 from tabtransformer.registry import store
 from tests import support
 
@@ -59,16 +58,6 @@ def pytest_collection_modifyitems(items):
         if groups[item] in LONGEST or "stack" in item.fixturenames:
             item.add_marker(pytest.mark.servers)
     items.sort(key=lambda item: (*LONGEST, groups[item]).index(groups[item]))
-
-
-@pytest.fixture(scope="module")
-def _short_chain():
-    """A quicker default head, for tests that fit many and are not about its accuracy."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampling, "STEPS", 40)
-        patch.setattr(sampling, "BURN_IN", 20)
-        patch.setattr(sampling, "SAMPLES", 3)
-        yield
 
 
 @pytest.fixture(autouse=True)

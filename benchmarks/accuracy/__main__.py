@@ -1,13 +1,46 @@
 """Measure the draws that have no result of the present recipe, then rewrite docs/accuracy.md."""
 
 import argparse
+import multiprocessing
+import os
 import sys
-from itertools import product
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import torch
+from threadpoolctl import threadpool_limits
+
+from benchmarks.accuracy.draws import Draw
+from benchmarks.accuracy.paired import compare
+from benchmarks.accuracy.results import Results
 from benchmarks.accuracy.splits import Split
-from benchmarks.accuracy.studies import STUDIES, Draw
+from benchmarks.accuracy.studies import STUDIES
 from benchmarks.accuracy.tables import rewrite_page
+
+
+def _results(options: argparse.Namespace, study: str) -> Results:
+    if options.trial:
+        return Results(STUDIES[study], options.work / "trials" / options.trial)
+    return Results(STUDIES[study])
+
+
+def _missing(options: argparse.Namespace, study: str, table: str) -> list[tuple[str, str, int]]:
+    missing = _results(options, study).missing(table)
+    return [each for each in missing if not options.methods or each[0] in options.methods]
+
+
+def _measure(options: argparse.Namespace, table: str) -> None:
+    """One process has all of a table's studies, which share its backbones."""
+    torch.set_num_threads(1)
+    split = Split(table, options.data, options.work)
+    for study in (name for name in options.studies if table in STUDIES[name].tables):
+        for method, budget, number in _missing(options, study, table):
+            print(f"{study}: {table}, {method}, {budget} labels, draw {number}", file=sys.stderr)
+            draw = Draw(split, budget, number, "validation" if options.trial else "test")
+            with threadpool_limits(1):
+                scores = STUDIES[study].methods[method].measure(draw)
+            _results(options, study).write(table, budget, number, method, scores)
 
 
 def main() -> None:
@@ -16,25 +49,30 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/accuracy"), help="for backbones")
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--tables", nargs="+", help="measure only these")
+    parser.add_argument("--methods", nargs="+", help="measure only these")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="tables at once")
+    parser.add_argument("--trial", help="score on validation rows, and keep that under this name")
+    parser.add_argument("--against", help="an earlier trial, to print the paired difference from")
     options = parser.parse_args()
+    if options.trial:
+        options.studies = [name for name in options.studies if name != "set_aside"]
 
-    missing = [
-        (study, table, budget, number, path)
-        for study in map(STUDIES.__getitem__, options.studies)
-        for table, budget in product(study.tables, study.budgets)
-        for number, path in study.files(table, budget)
-        if not study.read(path) and table in (options.tables or study.tables)
+    tables = [
+        table
+        for study in options.studies
+        for table in STUDIES[study].tables
+        if table in (options.tables or [table]) and _missing(options, study, table)
     ]
-    if missing and not (options.data and (options.data / "split.py").is_file()):
-        sys.exit(
-            f"{len(missing)} draws are stale or not measured. Give DATA, the folder of split.py."
-        )
-    for study, table, budget, number, path in missing:
-        if not study.read(path):  # another process may share the work
-            print(f"{study.name}: {table}, {budget} labels, draw {number}", file=sys.stderr)
-            scores = study.measure(Draw(Split(table, options.data, options.work), budget, number))
-            study.write(path, scores)
-    rewrite_page()
+    if tables and not (options.data and (options.data / "split.py").is_file()):
+        sys.exit("Some draws are stale or not measured. Give DATA, the folder of split.py.")
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        each = pool.map if options.jobs > 1 else map
+        list(each(partial(_measure, options), dict.fromkeys(tables)))
+    if not options.trial:
+        rewrite_page()
+    elif options.against:
+        trials = (options.work / "trials" / name for name in (options.trial, options.against))
+        print(compare([STUDIES[name] for name in options.studies], *trials))
 
 
 if __name__ == "__main__":

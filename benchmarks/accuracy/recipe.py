@@ -1,15 +1,16 @@
-"""The stamp on each result file, which names the recipe that it was measured with."""
+"""The stamp on each result, which names the recipe that it was measured with."""
 
+import hashlib
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from tabtransformer import ids
 from tabtransformer.config.schema import Pipeline
+from tabtransformer.finetuning.gp import prior
 from tabtransformer.settings import Recipe
 from tabtransformer.stages.identity import shaping_settings
 from tabtransformer.storage import formats
-from tabtransformer.table.columns import KINDS
 
 REVISION = 1  # raise it when code changes the scores, and no setting or constant does
 
@@ -18,14 +19,15 @@ PRETRAINING = (
     *("table.columns.categorical", "table.columns.histogram", "table.columns.numeric"),
     *("model.embedding", "model.mlm", "model.pretraining"),
 )
-_OF_BOTH = (*PRETRAINING, "evaluation.baselines")
-MODULES: dict[Recipe, tuple[str, ...]] = {
+Family = Literal["default", "paper", "baseline"]  # the two recipes, and what needs no network
+MODULES: dict[Family, tuple[str, ...]] = {
     "default": (
-        *_OF_BOTH,
+        *PRETRAINING,
         "finetuning.gp",
-        *(f"finetuning.gp.{name}" for name in ("basis", "low_rank", "prior", "sampling")),
+        *(f"finetuning.gp.{name}" for name in ("basis", "low_rank", "posterior", "prior")),
     ),
-    "paper": (*_OF_BOTH, "finetuning.draws", "training.supervised", "evaluation.mlp_baselines"),
+    "paper": (*PRETRAINING, "finetuning.draws", "training.supervised", "evaluation.mlp_baselines"),
+    "baseline": (*PRETRAINING[:3], "evaluation.baselines"),
 }
 
 
@@ -39,14 +41,14 @@ def _constants(modules: Iterable[str]) -> set[tuple[str, Any]]:
     }
 
 
-def stamp(recipe: Recipe) -> str:
-    """Return a digest of a recipe's default settings and of its method's constants."""
+def stamp(family: Family) -> str:
+    """Return a digest of a family's default settings, its constants and its learned prior."""
+    recipe: Recipe = "paper" if family == "paper" else "default"
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
-    settings = shaping_settings(pipeline, "vocabulary", "model", "pretrain", "finetune")
-    constants = _constants(MODULES[recipe])
-    if recipe == "default":
-        constants |= {(kind.feature.role, kind.feature.condition_spread) for kind in KINDS}
-    return formats.digest(REVISION, settings, sorted(constants))
+    sections = () if family == "baseline" else ("model", "pretrain", "finetune")
+    settings = shaping_settings(pipeline, "vocabulary", *sections)
+    weights = hashlib.sha256(prior.WEIGHTS.read_bytes()).hexdigest() if family == "default" else ""
+    return formats.digest(REVISION, settings, sorted(_constants(MODULES[family])), weights)
 
 
 def backbone_stamp(pipeline: Pipeline) -> str:

@@ -15,9 +15,12 @@ import polars as pl
 from benchmarks.accuracy.recipe import backbone_stamp
 from benchmarks.accuracy.rules import rule_table
 from tabtransformer import load_backbone
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.config.pipeline_file import load_pipeline, settle
+from tabtransformer.finetuning.in_memory_backbone import pretrained, vocabulary_of
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
+from tabtransformer.table.columns import ROLES
+from tabtransformer.table.frames import frame_columns
 
 RULES = "rules_"  # then a seed
 
@@ -71,3 +74,18 @@ class Split:
             load_backbone(f"models:/{name}-backbone/latest", store).save(kept / "backbone")
             fs.write(str(timing), f"{seconds:.1f}".encode())
         return Backbone.load(kept / "backbone"), float(timing.read_text())
+
+    def pretrain_here(self, name: str, rows: int | None = None, **settings: Any) -> Backbone:
+        """Return a backbone of the first `rows` unlabeled rows. It saves the start of Ray."""
+        pipeline = settle({"name": name, "workdir": name, **settings}, [], self.folder, "")
+        kept = self.folder / f"{name}-{backbone_stamp(pipeline)}"
+        if not (kept / "done").exists():
+            roles = {role: self.spec[role] for role in ROLES if role in self.spec}
+            frame = self.rows("train").drop(self.spec["label"])[:rows]
+            names = [name for names in roles.values() for name in names] or frame.columns
+            vocabulary = vocabulary_of(frame_columns(frame, names), self.table, **roles)
+            ids = vocabulary.encode_frame(frame)
+            shape = pipeline.recipe, pipeline.model, pipeline.pretrain
+            pretrained(vocabulary, ids, *shape, pipeline.seed).save(kept / "backbone")
+            (kept / "done").touch()
+        return Backbone.load(kept / "backbone")

@@ -5,19 +5,45 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.accuracy.studies import CORE, FEW, SEMI_SUPERVISED, STUDIES
+from benchmarks.accuracy.paired import with_error
+from benchmarks.accuracy.results import Results
+from benchmarks.accuracy.studies import (
+    ABLATED,
+    ABLATION,
+    BATCHES,
+    CORE,
+    FEW,
+    LARGE,
+    SEMI_SUPERVISED,
+    SET_ASIDE,
+    STUDIES,
+    SUPERVISED,
+    WIDER,
+)
 from tabtransformer.evaluation.methods import title
 
 PAGE = Path(__file__).parents[2] / "docs/accuracy.md"
 DEFAULT = ("pretrained", "untrained", "linear", "catboost")
-TITLES = {"rtd": "RTD", "mlm": "MLM", "lightgbm": "LightGBM", "linear": "Linear"}
+TITLES = {
+    "rtd": "RTD",
+    "mlm": "MLM",
+    "lightgbm": "LightGBM",
+    "linear": "Linear",
+    "default": "3,000 steps of 192, rate 0.005",
+    "plain_rate": "300 steps of 2,048, rate 0.005",
+    "scaled_rate": "300 steps of 2,048, rate 0.015",
+    "corruption_15": "15% corruption",
+    "corruption_50": "50% corruption",
+    "static": "Static corruption",
+    "shared_head": "One shared RTD classifier",
+    "identifier_added": "Column identifier added",
+    "no_identifier": "No column identifier",
+}
 FORMATS = {"auc": (100, ".1f"), "log_loss": (1, ".3f"), "rmse": (1, ",.0f")}
 
 
 def _values(study: str, table: str, budget: str, method: str, metric: str) -> list[float]:
-    """Return a value per draw; none unless the present recipe has measured all the draws."""
-    draws = [STUDIES[study].read(path) for _, path in STUDIES[study].files(table, budget)]
-    return [scores[method][metric] for scores in draws if scores] if all(draws) else []
+    return Results(STUDIES[study]).values(table, budget, method, metric)
 
 
 def _cell(study: str, tables: Sequence[str], budget: str, method: str, metric: str) -> str:
@@ -28,6 +54,13 @@ def _cell(study: str, tables: Sequence[str], budget: str, method: str, metric: s
     if metric == "auc" and len(tables) > 1:
         form = ".2f"
     return format(factor * mean(map(mean, per_table)), form)
+
+
+def _cells(
+    study: str, tables: Sequence[str], budgets: Sequence[str], method: str, metric: str = "auc"
+) -> str:
+    cells = [_cell(study, tables, budget, method, metric) for budget in budgets]
+    return "not run" if "not run" in cells else " / ".join(cells)
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -44,7 +77,7 @@ def _scores(
     """Each row is a title, the tables that it averages, and a metric."""
     header = ["", *(TITLES.get(method) or title(method, "binary") for method in methods)]
     body = [
-        [name, *(" / ".join(_cell(study, tables, b, m, metric) for b in budgets) for m in methods)]
+        [name, *(_cells(study, tables, budgets, method, metric) for method in methods)]
         for name, tables, metric in rows
     ]
     return _markdown(header, body)
@@ -55,6 +88,48 @@ def _with_mean(study: str, budgets: Sequence[str], methods: Sequence[str] = DEFA
     rows = [(table, (table,), "auc") for table in tables]
     means = [("**Mean AUC**", tables, "auc"), ("Mean log loss", tables, "log_loss")]
     return _scores(study, budgets, methods, [*rows, *means])
+
+
+def _leads() -> str:
+    """The model's lead over each baseline, paired by table, and its worst table."""
+    studies = dict.fromkeys(SET_ASIDE, "set_aside") | dict.fromkeys(WIDER, "wider")
+    studies |= dict.fromkeys(CORE, "core")
+
+    def leads(tables: Sequence[str], budget: str, rival: str) -> list[float]:
+        pairs = [
+            [_values(studies[t], t, budget, m, "auc") for m in ("pretrained", rival)]
+            for t in tables
+        ]
+        return [100 * (mean(ours) - mean(theirs)) for ours, theirs in pairs if ours and theirs]
+
+    rows = []
+    sets = {"Five set aside": SET_ASIDE, "Ten wider": (*SET_ASIDE, *WIDER), "Five core": CORE}
+    for name, tables in sets.items():
+        for rival in ("catboost", "linear"):
+            each = [leads(tables, budget, rival) for budget in FEW]
+            if all(len(own) == len(tables) for own in each):
+                worst = " / ".join(f"{min(own):+.1f}" for own in each)
+                rows.append([name, TITLES.get(rival, "CatBoost"), *map(with_error, each), worst])
+    return _markdown(["Tables", "Lead over", *(f"{b} labels" for b in FEW), "Worst table"], rows)
+
+
+def _curve(header: str, points: dict[str, str]) -> str:
+    """`points` has each method's title."""
+    sets = [*([table] for table in LARGE), LARGE]
+    rows = [
+        [name, *(_cells("curves", tables, FEW[:2], method) for tables in sets)]
+        for method, name in points.items()
+    ]
+    return _markdown([header, *LARGE, "Mean"], rows)
+
+
+def _ablations() -> str:
+    sets = [*([table] for table in ABLATED), ABLATED]
+    rows = [
+        [TITLES[method], *(_cells("ablations", tables, ["200"], method) for tables in sets)]
+        for method in ABLATION
+    ]
+    return _markdown(["", *ABLATED, "Mean"], rows)
 
 
 def _others() -> str:
@@ -70,7 +145,7 @@ def _others() -> str:
 def _seconds() -> str:
     def longest(table: str, budget: str, key: str) -> str:
         values = _values("core", table, budget, "pretrained", key)
-        return f"{max(values):.0f}" if values else "not run"
+        return f"{max(values):.{int(key == 'fit_seconds')}f}" if values else "not run"
 
     header = ("", "`tabtransformer pretrain`", "Slowest fit, 500 labels", "Fit, all labels")
     cells = (("500", "pretrain_seconds"), ("500", "fit_seconds"), ("all", "fit_seconds"))
@@ -84,8 +159,16 @@ def rewritten(page: str) -> str:
     tables = {
         "core": _with_mean("core", FEW),
         "all-labels": _with_mean("core", ["all"]),
-        "bf16": _with_mean("bf16", FEW, ["pretrained"]),
-        "rules": _with_mean("rules", FEW[1:]),
+        "leads": _leads(),
+        "set-aside": _with_mean("set_aside", FEW),
+        "wider": _with_mean("wider", FEW),
+        "rules": _with_mean("rules", FEW, ["pretrained", "catboost"]),
+        "steps": _curve("Steps", {f"steps_{n}": f"{n:,}" for n in (0, 150, 600, 3000)}),
+        "rows": _curve("Rows", {"rows_2000": "2,000", "rows_10000": "10,000", "steps_600": "All"}),
+        "width": _curve("Width", {"width_16": "16", "steps_600": "32", "width_64": "64"}),
+        "batches": _scores("batches", FEW[:2], list(BATCHES), [("AUC", ["bank_marketing"], "auc")]),
+        "ablations": _ablations(),
+        "paper-supervised": _scores("paper", FEW, SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
         "others": _others(),
         "seconds": _seconds(),
         "paper-all-labels": _with_mean("paper", ["all"], ("untrained", "mlp", "lightgbm")),

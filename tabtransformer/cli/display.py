@@ -1,5 +1,6 @@
 """The commands' results, on stdout."""
 
+import math
 import re
 import shlex
 import sys
@@ -63,6 +64,12 @@ def print_overview(overview: "Overview") -> None:
         f", counted in {overview.sampled_rows:,}" if overview.sampled_rows < overview.rows else ""
     )
     print(f"\n{overview.rows:,} rows{sampled}; {overview.labels:,} labels.")
+    passes = overview.steps * overview.batch_size / overview.rows
+    length = f"{overview.steps:,} steps of {overview.batch_size:,} rows ({passes:,.1f} passes)"
+    if overview.seconds is None:
+        print(f"Pretraining takes {length}. On a GPU node, `tabtransformer benchmark` times that.")
+    else:
+        print(f"Pretraining takes {length}: about {math.ceil(overview.seconds / 60)} min here.")
 
 
 def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:

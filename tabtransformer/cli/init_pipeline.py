@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from os.path import relpath
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.evaluation.leaks import giveaways
 from tabtransformer.finetuning.labels import Labels
+from tabtransformer.profiling.estimate import rows_per_second
+from tabtransformer.profiling.sizing import learning_rate_for, size_for
 from tabtransformer.storage import fs
 from tabtransformer.table.column_stats import ColumnStats, column_stats
 from tabtransformer.table.columns import ROLES
@@ -41,6 +44,9 @@ class Overview:
     rows: int
     labels: int
     models: list[str]
+    steps: int
+    batch_size: int
+    seconds: float | None  # of pretraining; None if another machine will do it
 
 
 def stock_pipelines() -> dict[str, Path]:
@@ -71,7 +77,8 @@ def write_pipeline(
         "recipe": "default",
         "seed": 0,
         "data": {"unlabeled": data["labeled"]} | data,
-        "pretrain": sizes["pretrain"],
+        "model": {},
+        "pretrain": {},
         "finetune": {},
         "compute": sizes["compute"],
     }
@@ -80,6 +87,8 @@ def write_pipeline(
     labels, table = Labels.read(pipeline, ()), scan_source(pipeline, "unlabeled")
     vocabulary, ids = _preview(pipeline, table, labels)
     _fill_in(document, pipeline, table, labels, vocabulary)
+
+    seconds = _size(document, sizes["pretrain"], pipeline, table.rows, vocabulary)
 
     stats = column_stats(table)
     if not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
@@ -93,9 +102,48 @@ def write_pipeline(
     change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
     fs.write(str(output), (_HEADING + text).encode())
-    models = [f"{pipeline.name}-{budget}" for budget in load_pipeline(output).finetune.budgets]
-    sampled_rows = sum(piece.rows for piece in table.sample())
-    return Overview(vocabulary, stats, sampled_rows, table.rows, len(labels.labeled.labels), models)
+    written = load_pipeline(output)
+    return Overview(
+        vocabulary,
+        stats,
+        sum(piece.rows for piece in table.sample()),
+        table.rows,
+        len(labels.labeled.labels),
+        [f"{pipeline.name}-{budget}" for budget in written.finetune.budgets],
+        written.pretrain.steps,
+        written.pretrain.batch_size,
+        seconds,
+    )
+
+
+def _size(
+    document: dict[str, Any],
+    preset: dict[str, Any],
+    pipeline: Pipeline,
+    rows: int,
+    vocabulary: Vocabulary,
+) -> float | None:
+    """Fill in the sizes that the user has not given. Returns pretraining's seconds here."""
+
+    @cache
+    def rate(width: int) -> float:
+        model = replace(pipeline.model, width=width)
+        return rows_per_second(pipeline.model_copy(update={"model": model}), vocabulary)
+
+    section, width, is_here = document["pretrain"], pipeline.model.width, not pipeline.compute.gpu
+    steps, batch_size = pipeline.pretrain.steps, pipeline.pretrain.batch_size
+    if pipeline.recipe == "default" and not pipeline.pretrain.continue_from:
+        most = batch_size if "batch_size" in section else preset["batch_size"]
+        size = size_for(rows, most, rate if is_here else None)
+        batch_size = batch_size if "batch_size" in section else size.batch_size
+        steps = steps if "steps" in section else size.steps
+        width = width if document["model"] else size.width
+        sized = {"steps": steps, "batch_size": batch_size}
+        document["pretrain"] = (
+            preset | sized | {"learning_rate": learning_rate_for(batch_size)} | section
+        )
+        document["model"] = {"width": width} | document["model"]
+    return steps * batch_size / rate(width) if is_here else None
 
 
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:

@@ -8,6 +8,7 @@ import numpy as np
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation import baselines
 from tabtransformer.evaluation.mlp_baselines import fit_mlp
+from tabtransformer.evaluation.tabnet import fit_tabnet
 from tabtransformer.finetuning.fit import fit_model
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -22,10 +23,14 @@ _TITLES = {
     "boosted_trees": "Boosted trees",
     "catboost": "CatBoost",
     "mlp": "MLP",
+    "sparse_mlp": "Sparse MLP",
+    "tabnet": "TabNet",
+    "vib": "VIB",
     "entropy_regularisation": "Entropy regularisation",
     "pseudo_labelling": "Pseudo-labelling",
     "denoising_autoencoder": "Denoising autoencoder",
 }
+_PACKAGES = {"catboost": "catboost", "tabnet": "pytorch-tabnet"}
 NEED_CLASSES = {"entropy_regularisation", "pseudo_labelling"}
 NEED_UNLABELED = NEED_CLASSES | {"denoising_autoencoder"}
 
@@ -40,8 +45,10 @@ def check_methods(methods: tuple[str, ...], task: Task, has_unlabeled: bool) -> 
             raise UserError(f"The baseline {method} needs classes, but the task is a regression.")
         if method in NEED_UNLABELED and not has_unlabeled:
             raise UserError(f"The baseline {method} needs data.unlabeled.")
-    if "catboost" in methods and find_spec("catboost") is None:
-        raise UserError("The baseline catboost needs that package: pip install catboost.")
+        if method in _PACKAGES and find_spec(_PACKAGES[method].replace("-", "_")) is None:
+            raise UserError(
+                f"The baseline {method} needs a package: pip install {_PACKAGES[method]}."
+            )
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Methods:
                 return baselines.boosted_trees(vocabulary, train, self.seed)
             case "catboost":
                 return baselines.catboost(vocabulary, train, self.seed)
+            case "tabnet":
+                return fit_tabnet(vocabulary, train, self.validation, self.seed)
         classes = len(self.target.classes)
         return fit_mlp(
             method, vocabulary, classes, train, self.validation, self.unlabeled, self.seed

@@ -1,5 +1,6 @@
-"""The paper's MLP baseline, and its three ways to use unlabeled rows."""
+"""The paper's MLP baselines: plain, sparse and with a bottleneck, and its three ways to use unlabeled rows."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from tabtransformer.evaluation.baselines import Predictor
 from tabtransformer.finetuning.draws import for_early_stopping
@@ -24,6 +26,8 @@ MOST_CATEGORIES = 100
 TRAINING = HeadSettings(learning_rate=1e-3)
 ENTROPY_WEIGHT = 0.5
 PSEUDO_LABEL_WEIGHT, RAMP_START, RAMP_END = 3.0, 30, 70
+PRUNINGS, PRUNED_SHARE = 2, 0.68  # which leaves a tenth of the hidden weights
+BOTTLENECK, BOTTLENECK_WEIGHT = 32, 0.01
 SWAP_RATE, AUTOENCODER_STEPS = 0.15, 1000
 
 
@@ -52,6 +56,29 @@ class OneHotMlp(nn.Module):
         return self.layers(self.features(ids))
 
 
+class Bottleneck(nn.Module):
+    """The variational information bottleneck (Alemi and others, arXiv 1612.00410).
+
+    (rows, inputs) -> (rows, outputs), through a code that is noisy in training.
+    """
+
+    divergence: Tensor  # of the last batch's codes from a standard normal
+
+    def __init__(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+        self.encode = Linear(inputs, 2 * BOTTLENECK, generator)
+        self.decode = Linear(BOTTLENECK, outputs, generator)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        mean, log_variance = self.encode(hidden).chunk(2, dim=1)
+        if not self.training:
+            return self.decode(mean)
+        self.divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
+        noise = torch.randn(mean.shape, generator=self.generator)
+        return self.decode(mean + noise * (log_variance / 2).exp())
+
+
 def fit_mlp(
     method: str,
     vocabulary: Vocabulary,
@@ -61,7 +88,7 @@ def fit_mlp(
     unlabeled: np.ndarray | None,
     seed: int,
 ) -> Predictor:
-    """Fit `mlp`, `entropy_regularisation`, `pseudo_labelling` or `denoising_autoencoder`."""
+    """Fit the baseline of that name."""
     link = Link.of(classes, train.labels)
     train, held = map(link.standardise, for_early_stopping(train, validation, seed))
     generator = torch.Generator().manual_seed(seed)
@@ -82,6 +109,9 @@ def fit_mlp(
             PSEUDO_LABEL_WEIGHT * ramp * nn.functional.cross_entropy(logits, logits.argmax(dim=1))
         )
 
+    def divergence(epoch: int) -> Tensor:
+        return BOTTLENECK_WEIGHT * bottleneck.divergence
+
     settings, penalty = TRAINING, None
     if method == "entropy_regularisation":
         penalty = entropy
@@ -90,8 +120,26 @@ def fit_mlp(
     network = OneHotMlp(vocabulary, link.outputs, generator)
     if method == "denoising_autoencoder":
         _denoise(network, some_rows, generator)
+    elif method == "sparse_mlp":
+        _prune(network, train, held, seed)
+    elif method == "vib":
+        network.layers[-1] = bottleneck = Bottleneck(2 * WIDTH, link.outputs, generator)
+        penalty = divergence
     train_network(network, train, held, settings, seed, penalty)
     return partial(link.predict, network.eval())
+
+
+def _prune(network: OneHotMlp, train: Examples, held: Examples, seed: int) -> None:
+    """Train, remove the smallest hidden weights, and take the rest back to where they started."""
+    hidden = [(layer, "weight") for layer in network.layers[:-1] if isinstance(layer, nn.Linear)]
+    for layer, name in hidden:
+        prune.identity(layer, name)
+    start = {k: v for k, v in copy.deepcopy(network.state_dict()).items() if "mask" not in k}
+    for _ in range(PRUNINGS):
+        train_network(network, train, held, TRAINING, seed)
+        for layer, name in hidden:
+            prune.l1_unstructured(layer, name, PRUNED_SHARE, layer.weight_orig.detach())
+        network.load_state_dict(start, strict=False)
 
 
 def _denoise(

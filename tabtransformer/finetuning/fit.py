@@ -42,7 +42,7 @@ def fit_model(
     train = link.standardise(train)
     head: nn.Module
     if kind == "gp":
-        head = gp.fit_head(backbone.vocabulary, encoders, train, link.classes, seed)
+        head = gp.fit_head(backbone, train, link.classes, seed)
     elif kind == "linear":
         head = fit_linear(encoders, train, settings.C)
     else:

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
+from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 from tabtransformer.table.frames import schema_of
 from tabtransformer.table.row_order import HELD_OUT_ROWS, HELD_OUT_SHARE
 from tabtransformer.table.vocabulary import Vocabulary
@@ -34,21 +35,34 @@ def vocabulary_of(
     return vocabulary_from(summary.rows, builder.outcomes(summary))
 
 
-@reproducible_sums()
 def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, seed: int) -> Backbone:
     """Return the default recipe's backbone, pretrained on `ids` if there are any."""
-    settings = PretrainSettings(steps=max(steps, 1))
-    columns = vocabulary.specs(ModelSettings())
-    model = PretrainingModel(columns, ModelSettings(), settings, seed)
-    if ids is None or not steps:
-        return Backbone(vocabulary, model.encoders, "default", source="untrained")
+    network = ModelSettings()
+    if ids is not None and steps:
+        return pretrained(vocabulary, ids, "default", network, PretrainSettings(steps=steps), seed)
+    encoders = Encoders(vocabulary.specs(network), network, PretrainSettings().objectives, seed)
+    return Backbone(vocabulary, encoders, "default", source="untrained")
+
+
+@reproducible_sums()
+def pretrained(
+    vocabulary: Vocabulary,
+    ids: np.ndarray,
+    recipe: Recipe,
+    network: ModelSettings,
+    settings: PretrainSettings,
+    seed: int,
+) -> Backbone:
+    """Run the workers' own loop in this process."""
+    columns = vocabulary.specs(network)
+    model = PretrainingModel(columns, network, settings, seed)
     random = np.random.RandomState(seed)
     count = min(HELD_OUT_ROWS, int(np.ceil(HELD_OUT_SHARE * len(ids))))
     held_out, rows = np.split(random.permutation(len(ids)), [count])
 
     def batches() -> Iterator[np.ndarray]:
         due = rows[:0]
-        for _ in range(steps):
+        for _ in range(settings.steps):
             while len(due) < settings.batch_size:
                 due = np.concatenate([due, random.permutation(rows)])
             batch, due = np.split(due, [settings.batch_size])
@@ -57,7 +71,7 @@ def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, see
     learner = Learner(model, settings, seed, torch.device("cpu"))
     pretrain(learner, batches(), ids[held_out], lambda step, metrics: None, lambda metrics: None)
     # The learner has made all weights views of one vector, which safetensors would not store.
-    trained = PretrainingModel(columns, ModelSettings(), settings, seed)
+    trained = PretrainingModel(columns, network, settings, seed)
     trained.load_state_dict(model.state_dict())
     heads = trained.objectives.state_dict()
-    return Backbone(vocabulary, trained.encoders, "default", objectives=heads)
+    return Backbone(vocabulary, trained.encoders, recipe, objectives=heads)

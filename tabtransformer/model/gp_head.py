@@ -16,9 +16,12 @@ def holds(conditions: Tensor, ids: Tensor) -> Tensor:
 
 
 def similarity(rows: Tensor, anchors: Tensor, rates: Tensor) -> Tensor:
-    """Return (rows, anchors): exp(-sum of the rates of the conditions on which two rows differ)."""
-    own = -(rows @ rates).unsqueeze(1) - anchors @ rates
-    return torch.addmm(own, rows * (2 * rates), anchors.T).exp()
+    """Return exp(-sum of the rates of the conditions on which two rows differ).
+
+    (..., conditions) rates give (..., rows, anchors).
+    """
+    own = (rates @ rows.T).unsqueeze(-1) + (rates @ anchors.T).unsqueeze(-2)
+    return ((rows * (2 * rates).unsqueeze(-2)) @ anchors.T - own).exp()
 
 
 class GaussianProcessHead(nn.Module):

@@ -20,6 +20,7 @@ from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.learner import Learner
 
 PATIENT_SECONDS = 30
+GLANCE_CELLS = 8192
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ def bare_step(
     model = PretrainingModel(vocabulary.specs(pipeline.model), pipeline.model, share, pipeline.seed)
     learner = Learner(model, share, pipeline.seed, device, compute.precision, compute.gpu_options)
     return learner, torch.tensor(ids[np.arange(share.batch_size) % len(ids)], device=device)
+
+
+def rows_per_second(pipeline: Pipeline, vocabulary: Vocabulary) -> float:
+    """Time a few small steps of all workers, on rows of missing cells. It takes about a second."""
+    features = len(vocabulary.features)
+    rows = min(max(GLANCE_CELLS // features // 16, 1) * 16, pipeline.pretrain.batch_size)
+    small = replace(pipeline.pretrain, batch_size=rows * pipeline.compute.workers)
+    ids, threads = np.zeros((1, features), dtype=np.int32), torch.get_num_threads()
+    learner, batch = bare_step(pipeline.model_copy(update={"pretrain": small}), vocabulary, ids)
+    seconds = Timer(learner.device, 1, 3).median(lambda: learner.step(batch))
+    torch.set_num_threads(threads)
+    return small.batch_size / seconds
 
 
 def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:

@@ -1,11 +1,12 @@
 """Between a network's outputs and a label's own scale."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
 from tabtransformer.model.inference import in_batches
 from tabtransformer.training.examples import Examples
@@ -32,7 +33,7 @@ class Link:
             return examples
         return Examples(examples.ids, (examples.labels - self.mean) / self.spread)
 
-    def predict(self, network: nn.Module, ids: np.ndarray) -> np.ndarray:
+    def predict(self, network: Callable[[Tensor], Tensor], ids: np.ndarray) -> np.ndarray:
         """Return (rows, classes) probabilities, or (rows,) values."""
         outputs = torch.from_numpy(in_batches(network, ids)).double()
         if self.classes:

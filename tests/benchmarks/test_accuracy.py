@@ -3,7 +3,11 @@ import json
 import pytest
 
 from benchmarks.accuracy import __main__ as benchmark
-from benchmarks.accuracy import recipe, studies, tables
+from benchmarks.accuracy import recipe, tables
+from benchmarks.accuracy.results import Results
+from benchmarks.accuracy.rules import rule_table
+from benchmarks.accuracy.studies import RULE_TABLES, SET_ASIDE, STUDIES, Method, Study
+from benchmarks.prior.__main__ import TABLES
 
 
 def test_the_published_tables_are_those_of_the_result_files():
@@ -11,48 +15,64 @@ def test_the_published_tables_are_those_of_the_result_files():
     assert tables.rewritten(page) == page
 
 
-def test_an_interrupted_run_measures_only_the_rest_and_what_is_stale(tmp_path, monkeypatch):
+def test_an_interrupted_trial_measures_only_the_rest_and_what_is_stale(
+    tmp_path, monkeypatch, capsys
+):
     measured = []
 
     def measure(draw):
         measured.append(draw.number)
         if measured == [0, 1]:
             raise KeyboardInterrupt
-        return {"pretrained": {"auc": draw.number / 10}}
+        assert draw.scored == "validation"
+        return {"auc": len(measured) / 100}
+
+    def trial(*arguments):
+        folders = [f"--data={tmp_path}", f"--work={tmp_path}"]
+        monkeypatch.setattr("sys.argv", ["accuracy", "--jobs=1", *folders, *arguments])
+        benchmark.main()
 
     (tmp_path / "split.py").touch()
-    monkeypatch.setattr(studies, "RESULTS", tmp_path)
-    monkeypatch.setattr(
-        benchmark, "STUDIES", {"s": studies.Study("s", ("t",), ("50",), 3, measure)}
-    )
-    monkeypatch.setattr(benchmark, "rewrite_page", lambda: None)
-    monkeypatch.setattr("sys.argv", ["accuracy", f"--data={tmp_path}"])
+    study = Study("s", ("t",), ("50",), 3, {"pretrained": Method("default", measure)})
+    monkeypatch.setattr(benchmark, "STUDIES", {"s": study})
     with pytest.raises(KeyboardInterrupt):
-        benchmark.main()
-    benchmark.main()
+        trial("--trial=first")
+    trial("--trial=first")
     assert measured == [0, 1, 1, 2]
-    last = tmp_path / "s/t/50-2.json"
-    stored = json.loads(last.read_text())
-    assert stored == {"recipe": recipe.stamp("default"), "pretrained": {"auc": 0.2}}
-    last.write_text(json.dumps(stored | {"recipe": "an earlier one"}))
-    benchmark.main()
+    last = tmp_path / "trials/first/s/t/50-2.json"
+    assert json.loads(last.read_text()) == {
+        "pretrained": {"recipe": recipe.stamp("default"), "auc": 0.04}
+    }
+    last.write_text(json.dumps({"pretrained": {"recipe": "an earlier one", "auc": 0.04}}))
+    trial("--trial=first")
     assert measured[4:] == [2]
+    trial("--trial=second", "--against=first")  # 6, 7 and 8 against 1, 3 and 5
+    assert "50 labels: +4.0 on 1 tables" in capsys.readouterr().out
 
 
-def test_no_published_result_is_stale():
-    for study in studies.STUDIES.values():
-        paths = list((studies.RESULTS / study.name).rglob("*.json"))
-        assert paths
-        assert all(map(study.read, paths)), f"the recipe changed: measure {study.name} again"
+@pytest.mark.parametrize("study", STUDIES)
+def test_no_published_result_is_stale_or_missing(study):
+    results = Results(STUDIES[study])
+    assert not [table for table in results.study.tables if any(results.missing(table))]
+
+
+def test_the_prior_was_trained_on_no_table_that_is_set_aside():
+    assert not TABLES.keys() & {*SET_ASIDE, *RULE_TABLES}
+
+
+def test_the_rule_tables_have_ten_to_twenty_percent_positives():
+    for seed in range(len(RULE_TABLES)):
+        assert 0.1 <= rule_table(seed)["label"].mean() <= 0.2
 
 
 @pytest.mark.parametrize(
     ("target", "value", "stale"),
     [
-        ("tabtransformer.finetuning.gp.prior.EMBEDDINGS", 9.0, ["default"]),
-        ("tabtransformer.table.columns.numeric.Numeric.condition_spread", 9.0, ["default"]),
+        ("tabtransformer.finetuning.gp.basis.EMBEDDINGS", 9.0, ["default"]),
+        ("tabtransformer.finetuning.gp.prior.WEIGHTS", tables.PAGE, ["default"]),
         ("tabtransformer.config.schema.PAPER", {"pretrain": {"steps": 1}}, ["paper"]),
         ("tabtransformer.model.pretraining.BLANK_RATE", 0.1, ["default", "paper"]),
+        ("tabtransformer.evaluation.baselines.MANY_LABELS", 1, ["baseline"]),
     ],
 )
 def test_a_change_of_the_method_changes_the_stamps_that_it_bears_on(

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -37,7 +38,7 @@ def test_each_column_is_shown_with_its_type_role_counts_and_reason(cli):
     ):
         assert line in re.sub(" +", " ", output)
     pipeline = load_pipeline("pipeline.yaml")
-    assert (pipeline.compute.gpu, pipeline.pretrain.batch_size) == (True, 2048)
+    assert (pipeline.compute.gpu, pipeline.pretrain.shuffle_rows) == (True, 1048576)
 
 
 def test_it_warns_of_a_scattered_id_and_of_each_kind_of_giveaway(cli):
@@ -57,6 +58,16 @@ def test_it_warns_of_a_category_typed_in_two_ways(cli, typed):
     errors = init(cli, pl.concat([ROWS[:300], ROWS[300].with_columns(plan=pl.lit(typed))]))[2]
     alike = ", ".join(map(repr, sorted(["pro", typed])))
     assert f"'plan' holds {alike}, which look alike" in errors
+
+
+def test_it_sizes_the_pretraining_and_keeps_what_was_given(cli):
+    assert "600 steps of 192 rows" in init(cli, ROWS[:300])[1]
+    Path("pipeline.yaml").unlink()
+    assert (
+        "Pretraining takes 77 steps of 48 rows"
+        in init(cli, ROWS[:300], "pretrain.steps=77", "pretrain.batch_size=48")[1]
+    )
+    assert load_pipeline("pipeline.yaml").pretrain.learning_rate == 0.0025
 
 
 def test_it_warns_of_a_row_of_totals(cli):

@@ -13,64 +13,77 @@ from benchmarks.accuracy.rules import rule_table
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.finetuning import gp
 from tabtransformer.finetuning.gp import exact
-from tabtransformer.finetuning.gp.basis import Basis
-from tabtransformer.finetuning.gp.prior import Kernel, Prior
-from tabtransformer.finetuning.gp.sampling import Evidence, Sample
+from tabtransformer.finetuning.gp.adaptation import fitted_posterior
+from tabtransformer.finetuning.gp.embeddings import basis_for, embedded
+from tabtransformer.finetuning.gp.posterior import Posterior, Sites
 from tabtransformer.model.gp_head import GaussianProcessHead
 from tests.support import customers, pretrained_backbone
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_stored_head_is_the_kernel_times_the_dual_weights(backbone, seed):
-    ids = backbone.vocabulary.encode_frame(customers(90, seed))
-    basis = Basis(backbone.vocabulary, backbone.encoders, ids[:60], values=True)
-    prior, generator = Prior(basis, 60), torch.Generator().manual_seed(seed)
-    samples = [
-        Sample(
-            prior(torch.randn(prior.size, generator=generator)),
-            torch.randn(60, 1, generator=generator),
-        )
-        for _ in range(2)
-    ]
-    tensors = exact.head_tensors(basis, basis.design(ids[:60]), samples)
-    head = GaussianProcessHead(basis.columns, conditions=basis.conditions, **tensors)
-    kernel = Kernel(basis, basis.design(ids))
-    expected = sum(kernel(s.variances)[:, :60] @ s.dual for s in samples) / 2
+def fitted(backbone, rows, targets, signs):
+    labeled = embedded(backbone.encoders, backbone.vocabulary.encode_frame(rows))
+    basis = basis_for(backbone, labeled)
+    design = basis.design(labeled)
+    return basis, design, fitted_posterior(basis, design, torch.tensor(targets).float(), signs)
+
+
+@pytest.mark.parametrize(("outputs", "signs"), [(1, False), (1, True), (3, True)])
+def test_the_stored_head_is_the_posterior_mean(backbone, test_rows, outputs, signs):
+    rows = customers(60, seed=outputs)
+    targets = np.log(rows["spend"].to_numpy()) + np.random.RandomState(0).randn(outputs, 60) - 2
+    basis, design, posterior = fitted(backbone, rows, np.sign(targets) if signs else targets, signs)
+    tensors = exact.head_tensors(basis, design, posterior, signs)
+    columns = backbone.vocabulary.specs(backbone.encoders.settings)
+    head = GaussianProcessHead(columns, conditions=basis.conditions, **tensors)
+    ids = backbone.vocabulary.encode_frame(test_rows)
+    mean = posterior.at(basis.design(embedded(backbone.encoders, ids)), design)[0].T
+    mean = mean * posterior.probit_scale() if signs else mean
+    expected = torch.special.log_ndtr(mean) if outputs > 1 else mean
     stored = head(backbone.encoders(torch.tensor(ids)), torch.tensor(ids))
     torch.testing.assert_close(stored, expected, atol=2e-3, rtol=1e-3)
 
 
-def test_a_regressions_evidence_gradient_is_the_gaussians_own():
-    generator = torch.Generator().manual_seed(0)
-    root, targets = torch.randn(8, 12, generator=generator), torch.randn(8, 1, generator=generator)
-    covariance = (root @ root.T).requires_grad_()
-    gaussian = torch.distributions.MultivariateNormal(torch.zeros(8), covariance)
-    gaussian.log_prob(targets[:, 0]).backward()
-    gradient = Evidence(targets, signs=False).update(covariance.detach())[1]
-    torch.testing.assert_close(gradient, covariance.grad, atol=1e-4, rtol=1e-3)
+def test_expectation_propagation_finds_the_posterior_mean_and_variance(backbone):
+    signs, random = np.array([[1.0, -1, 1, -1, -1]]), np.random.RandomState(0)
+    _, design, posterior = fitted(backbone, customers(5), signs, True)
+    prior, targets = posterior.prior, torch.tensor(signs).float()
+    covariance = prior.covariance(design, design)
+    draws = random.multivariate_normal(prior.mean(design)[0], covariance[0], 400_000)
+    weights = norm.cdf(signs * draws).prod(axis=1)
+    expected = np.average(draws, axis=0, weights=weights)
+    sites = Sites.of_signs(targets)
+    for _ in range(20):
+        sites = (posterior := Posterior.of(prior, design, covariance, sites)).better_sites(targets)
+    mean, variance = posterior.at(design, design)
+    np.testing.assert_allclose(mean[0], expected, atol=0.03)
+    spread = np.average((draws - expected) ** 2, axis=0, weights=weights)
+    np.testing.assert_allclose(variance[0], spread, rtol=0.1)
 
 
-def test_expectation_propagation_finds_the_posterior_mean():
-    random = np.random.RandomState(0)
-    root, signs = random.randn(5, 3), np.array([1.0, -1, 1, 1, -1])
-    draws = random.randn(400_000, 3) @ root.T
-    expected = np.average(draws, axis=0, weights=norm.cdf(signs * draws).prod(axis=1))
-    covariance, evidence = torch.tensor(root @ root.T), Evidence(torch.tensor(signs)[:, None], True)
-    for _ in range(30):
-        evidence.update(covariance)
-    mean = covariance @ torch.linalg.solve(covariance + evidence.noise[0].diag(), evidence.means[0])
-    np.testing.assert_allclose(mean, expected, atol=0.02)
+def test_a_fit_ignores_the_order_of_rows_and_the_names_of_classes(backbone, test_rows):
+    rows = customers(80, seed=4)
+    leaves = (rows["churned"] == rows["churned"][0]).to_numpy()
+    first = TabTransformerClassifier(backbone).fit(rows, leaves).predict_proba(test_rows)
+    other = TabTransformerClassifier(backbone).fit(rows[::-1], ~leaves[::-1])
+    np.testing.assert_allclose(other.predict_proba(test_rows)[:, ::-1], first, atol=1e-3)
+
+
+def test_a_rare_class_that_follows_one_threshold_is_found_with_fifty_labels(rules):
+    table, backbone = rules
+    labels = (table["number_4"] > 0.85).to_numpy()
+    fitted = TabTransformerClassifier(backbone).fit(table[:50], labels[:50])
+    assert roc_auc_score(labels[1000:], fitted.predict_proba(table[1000:])[:, 1]) > 0.97
 
 
 @pytest.fixture(params=["exact", "low rank"])
 def either_path(request, monkeypatch):
     if request.param == "low rank":
-        monkeypatch.setattr(gp, "MOST_WORK", 200**3)
+        monkeypatch.setattr(gp, "MOST_ROWS", 200)
 
 
 @pytest.fixture(scope="module")
 def rules():
-    table = rule_table(seed=50, rows=4000)
+    table = rule_table(seed=50, rows=4000, rare=False)
     return table, pretrained_backbone(table.drop("label"))
 
 
@@ -127,7 +140,7 @@ def test_several_classes(backbone, test_rows, either_path):
 
 
 def test_many_labels_find_single_ids_that_differ(rules, monkeypatch):
-    monkeypatch.setattr(gp, "MOST_WORK", 100**3)
+    monkeypatch.setattr(gp, "MOST_ROWS", 100)
     random = np.random.RandomState(0)
     rows = pl.DataFrame({"code": random.randint(200, size=5000) / 2, "other": random.rand(5000)})
     labels = (random.rand(200) < 0.5)[(2 * rows["code"]).cast(int).to_numpy()]

@@ -11,8 +11,6 @@ import torch
 from tabtransformer import TabTransformerClassifier, load_model
 from tests.support import customers
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 ROWS = customers(80)
 X, y = ROWS.drop("churned"), ROWS["churned"]
 

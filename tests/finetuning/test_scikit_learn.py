@@ -13,8 +13,6 @@ from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, lo
 from tabtransformer.errors import UserError
 from tests.support import customers
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 ROWS = customers(200, seed=1).to_pandas()
 X, Y = ROWS.drop(columns="churned"), ROWS["churned"]
 

@@ -21,8 +21,6 @@ from tabtransformer import load_model
 from tabtransformer.registry.packaging import SCORING_REQUIREMENTS
 from tests.support import ROOT, customers
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 SMALLER = [
     "pretrain.steps=30",
     "report={draws: 1, baselines: [linear], analyses: false}",

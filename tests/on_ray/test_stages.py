@@ -34,8 +34,6 @@ from tests.support import (
     write_shards,
 )
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):

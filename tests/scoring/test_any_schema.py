@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -25,8 +24,6 @@ from tabtransformer.table.files.scan import scan
 from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.vocabulary import Vocabulary
 from tests.support import SMALL
-
-pytestmark = pytest.mark.usefixtures("_short_chain")
 
 ROWS = 16
 YEARS = datetime(1900, 1, 1), datetime(2100, 1, 1)

@@ -10,8 +10,6 @@ from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import log_ndtr
 from tests.support import ROOT, customers, pretrained_backbone, python
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 TRAIN = customers(120, seed=1)
 ROWS = pl.concat([customers(300, seed=2), customers(2).with_columns(plan=pl.Series(["new", None]))])
 

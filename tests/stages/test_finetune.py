@@ -20,8 +20,6 @@ from tabtransformer.stages.finetune.budget import BudgetPlan
 from tabtransformer.stages.pipeline import finetune
 from tests.support import ROOT, customers, pretrained_backbone, python, register, write_project
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, backbone):

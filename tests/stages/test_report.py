@@ -13,8 +13,6 @@ from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tests.support import customers, register
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 QUICK = "report={draws: 1, baselines: [linear], analyses: false}"
 
 

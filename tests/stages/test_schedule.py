@@ -9,8 +9,6 @@ from tabtransformer.stages.pipeline import finetune
 from tabtransformer.stages.preflight.schedule_plan import plan_schedule
 from tests.support import customers, register
 
-pytestmark = pytest.mark.usefixtures("_short_chain")
-
 QUICK = "report={draws: 1, baselines: [], analyses: false}"
 
 

@@ -4,43 +4,42 @@ import torch
 
 from tabtransformer.finetuning.draws import draw_order
 from tabtransformer.finetuning.gp import exact, low_rank
-from tabtransformer.finetuning.gp.basis import Basis
-from tabtransformer.finetuning.gp.prior import Kernel, Prior
-from tabtransformer.finetuning.gp.sampling import sample
-from tabtransformer.model.encoder import Encoders
+from tabtransformer.finetuning.gp.adaptation import fitted_posterior, orientation
+from tabtransformer.finetuning.gp.embeddings import basis_for, embedded
 from tabtransformer.model.gp_head import GaussianProcessHead
-from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.training.examples import Examples
 
-# The sampler's time grows with outputs x rows**3, and its memory with tokens x rows**2.
-MOST_WORK, MOST_CELLS = 1e9, 6e7
-BASIS_ROWS = 4096
+# An exact fit's time and memory grow with outputs x rows**2.
+MOST_ROWS, MOST_CELLS = 1000, 2e7
 
 
-def fit_head(
-    vocabulary: Vocabulary, encoders: Encoders, train: Examples, classes: int, seed: int
-) -> GaussianProcessHead:
+@torch.no_grad()
+def fit_head(backbone: Backbone, train: Examples, classes: int, seed: int) -> GaussianProcessHead:
     """The labels are class numbers or, with `classes` 0, standardised values."""
-    ids, labels = train.take(draw_order(train.labels, seed))
+    outputs = classes if classes > 2 else 1
+    rows = min(MOST_ROWS, round((MOST_CELLS / outputs) ** 0.5))
+    ids, labels = train.take(draw_order(train.labels, seed)) if len(train.ids) > rows else train
     values = torch.tensor(labels)
     if classes:
-        targets = 2.0 * torch.nn.functional.one_hot(values, classes)[:, int(classes == 2) :] - 1
+        targets = 2.0 * torch.nn.functional.one_hot(values, classes).T[-outputs:] - 1
     else:
-        targets = values.float().unsqueeze(1)
-    signs, tokens = classes > 0, len(encoders.token_at)
-    rows = round(min((MOST_WORK / targets.shape[1]) ** (1 / 3), (MOST_CELLS / tokens) ** 0.5))
+        targets = values.float().unsqueeze(0)
+    signs, flips = classes > 0, orientation(targets[:, :rows])
+    targets = targets * flips
 
-    basis = Basis(vocabulary, encoders, ids[:BASIS_ROWS], values=not classes)
-    design = basis.design(ids[:rows])
-    generator = torch.Generator().manual_seed(seed)
-    samples = sample(
-        Prior(basis, len(ids)), Kernel(basis, design), targets[:rows], signs, generator
-    )
+    labeled = embedded(backbone.encoders, ids[:rows])
+    basis = basis_for(backbone, labeled)
+    design = basis.design(labeled)
+    posterior = fitted_posterior(basis, design, targets[:, :rows], signs)
     if len(ids) <= rows:
-        tensors = exact.head_tensors(basis, design, samples)
+        tensors = exact.head_tensors(basis, design, posterior, signs)
     else:
-        tensors = low_rank.head_tensors(basis, design, samples, ids, targets, signs)
-    if classes == 2:  # the first class's probit is minus the second's
-        for name in ("weight", "bias", "per_id", "coefficients"):
+        features = low_rank.Features(backbone.encoders, basis, design, posterior.prior)
+        tensors = low_rank.head_tensors(features, ids, targets, signs)
+    for name in ("weight", "bias", "per_id", "coefficients"):
+        tensors[name] = tensors[name] * flips[:, 0]
+        if classes == 2:  # the first class's probit is minus the second's
             tensors[name] = torch.cat([-tensors[name], tensors[name]], dim=-1)
-    return GaussianProcessHead(basis.columns, conditions=basis.conditions, **tensors)
+    columns = backbone.vocabulary.specs(backbone.encoders.settings)
+    return GaussianProcessHead(columns, conditions=basis.conditions, **tensors)

@@ -1,107 +1,219 @@
-"""What the head may use of a row: embeddings, numbers, and conditions on single cells."""
+"""What the head may use of a row: embeddings, trends, and conditions on single cells."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tabtransformer.ids import ColumnSpec
+from tabtransformer.finetuning.gp.terms import Kind, Terms
+from tabtransformer.ids import FIRST_VALUE
 from tabtransformer.model.columns import IdLookup
-from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import holds
-from tabtransformer.model.inference import in_batches
-from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.columns.base import Feature
 
-LEAST_CHANCE = 1e-4
+# What each part adds to the function's variance, before the labels are seen.
+EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
+BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
 WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
+LEAST_CHANCE = 1e-4
+MANY_VALUES = 8  # with more, how rare a category is may matter in itself
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as the backbone sees them."""
+
+    ids: np.ndarray  # (rows, columns)
+    tokens: Tensor  # (rows, tokens, size): a token's embeddings from all encoders, end to end
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.ids[rows], self.tokens[rows])
 
 
 @dataclass(frozen=True)
 class Design:
     """Rows in the basis."""
 
-    tokens: Tensor  # (rows, tokens, size)
-    numbers: Tensor  # (rows, numbers)
+    features: Tensor  # (rows, features), term by term
     met: Tensor  # (rows, conditions)
 
 
 class Basis:
-    """Features centred and scaled on some labeled rows, and the way back from their weights."""
+    """Features that are centred, and scaled so that their weights start as standard normal."""
 
     def __init__(
-        self, vocabulary: Vocabulary, encoders: Encoders, ids: np.ndarray, values: bool
+        self,
+        features: Sequence[Feature],
+        labeled: Rows,
+        token_at: Sequence[int],
+        members: int,
+        surprise: Tensor,
     ) -> None:
-        """Each number gives its normal score and, with `values`, its standardised value too."""
-        self.encoders = encoders
-        self.columns = vocabulary.specs(encoders.settings)
+        """Args:
+        token_at: Each token's column.
+        members: The number of encoders.
+        surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
+        """
+        self.members = members
+        self.sizes = [len(feature.id_counts) for feature in features]
+        self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
+        self._add_embeddings(labeled.tokens, token_at, members, surprise)
+        self._add_trends(features)
+        self._add_ranges(features, labeled.ids)
+        self.terms = Terms.of(self._terms)
 
-        tokens = self._embed(ids)
+    def _add_embeddings(
+        self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor
+    ) -> None:
         self.token_mean = tokens.mean(dim=0)
-        self.whitening = _whitening(tokens - self.token_mean, len(encoders.members))
+        centred = tokens - self.token_mean
+        directions, variances = _principal_directions(centred, members)
+        spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
+        of_one = EXTRAS / len(token_at)
+        surprise = surprise * of_one**0.5 / (spreads.unsqueeze(1) + 0.02)
+        share = EMBEDDINGS / len(token_at)
+        self.projection = torch.cat([directions * share**0.5, surprise.unsqueeze(2)], dim=2)
+        bands = list(pairwise(sorted({min(edge, variances.shape[1]) for edge in BANDS})))
+        for column, own, spread in zip(token_at, variances.tolist(), spreads.tolist(), strict=True):
+            for first, last in bands:
+                band = sum(own[first:last])
+                details = math.log(last) / 2, _log(band) / 3, _log(sum(own)), _log(own[0])
+                self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
+            self._terms.append((Kind.SURPRISE, column, 1, of_one, [_log(spread) / 3]))
 
-        numbers = [
-            (position, per_id)
-            for position, feature in enumerate(vocabulary.features)
-            for per_id in feature.trends(values)
+    def _add_trends(self, features: Sequence[Feature]) -> None:
+        found, share = [], 1 / len(features)
+        for column, feature in enumerate(features):
+            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            levels = math.log(len(counts)) / 4
+            for order, per_id in enumerate(trends):
+                skew = abs(float(np.average(per_id**3, weights=counts + 1e-9)))
+                variance = TRENDS * share / (1 + 3 * order)
+                found.append((column, per_id * variance**0.5))
+                details = order, levels, math.log1p(skew), counts.max() / counts.sum()
+                self._terms.append((Kind.TREND, column, 1, variance, details))
+            if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
+                found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
+                self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
+        self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
+        self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
+
+    def _add_ranges(self, features: Sequence[Feature], ids: np.ndarray) -> None:
+        """A range of ids is a condition, or one of the labeled categories that are too rare."""
+        ranges, chances, weights, is_condition = [], [], [], []
+        for column, feature in enumerate(features):
+            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            shares, seen = counts / counts.sum(), np.bincount(ids[:, column], minlength=len(counts))
+            own = list(feature.conditions(ids[:, column]))
+            taken = {low for low, _ in own}
+            rare = [] if trends else [i for i in np.flatnonzero(seen).tolist() if i not in taken]
+            every = [*own, *((i, i) for i in rare)]
+            chance = np.array([shares[low : high + 1].sum() for low, high in every])
+            chance = chance.clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
+            variation = chance * (1 - chance)
+            # Every column starts with the same share, however many conditions it has.
+            weight = 1 / len(features) / max(variation.sum(), 0.1 if trends else 0.5)
+            variances = (STEPS * weight * variation).tolist()
+            for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
+                met = math.log1p(seen[low : high + 1].sum()) / 2
+                details = [math.log(p / (1 - p)) / 2, met, math.log(len(counts)) / 4]
+                kind = Kind.BLANK if low < FIRST_VALUE else Kind.CATEGORY
+                if trends and low >= FIRST_VALUE:
+                    kind = Kind.THRESHOLD
+                    details += _shape_at(low, high, shares, *trends)
+                self._terms.append((kind, column, 1, variance, details))
+            if rare:
+                details = [math.log(len(rare)) / 4, math.log(seen[rare].mean())]
+                variance = sum(variances[len(own) :])
+                self._terms.append((Kind.RARE_CATEGORIES, column, len(rare), variance, details))
+            ranges += [(column, *bounds) for bounds in every]
+            chances += chance.tolist()
+            weights += [weight] * len(every)
+            is_condition += [True] * len(own) + [False] * len(rare)
+        self.ranges = torch.tensor(ranges, dtype=torch.long).view(-1, 3)
+        self.chances = torch.tensor(chances).float()
+        self.step_scales = (STEPS * torch.tensor(weights).float()).sqrt()
+        self.is_condition = torch.tensor(is_condition, dtype=torch.bool)
+        self.conditions = self.ranges[self.is_condition]
+        # How fast similarity falls when two rows differ on a condition.
+        self.rates = torch.tensor(weights).float()[self.is_condition]
+
+    def design(self, rows: Rows) -> Design:
+        cells = torch.tensor(rows.ids)
+        met = holds(self.ranges, cells)
+        parts = [
+            torch.einsum("rts,tsk->rtk", rows.tokens - self.token_mean, self.projection).flatten(1),
+            self.trend_of(cells.index_select(1, self.trend_at)),
+            (met - self.chances) * self.step_scales,
         ]
-        self.number_at = torch.tensor([position for position, _ in numbers], dtype=torch.long)
-        self.number_of = IdLookup([per_id for _, per_id in numbers])
+        return Design(torch.cat(parts, dim=1), met[:, self.is_condition])
 
-        conditions = [
-            (position, *bounds)
-            for position, feature in enumerate(vocabulary.features)
-            for bounds in feature.conditions(ids[:, position])
-        ]
-        self.conditions = torch.tensor(conditions, dtype=torch.long).view(-1, 3)
-        spreads = torch.tensor([feature.condition_spread for feature in vocabulary.features])
-        self.spreads = spreads[self.conditions[:, 0]]
-        self.chances = torch.tensor(
-            [_chance(self.columns[position], low, high) for position, low, high in conditions]
-        )
+    @property
+    def part_sizes(self) -> list[int]:
+        """How many features are embeddings, trends and steps."""
+        tokens, _, directions = self.projection.shape
+        return [tokens * directions, len(self.trend_at), len(self.ranges)]
 
-    def _embed(self, ids: np.ndarray) -> Tensor:
-        """Return (rows, tokens, size): a token's embeddings from all encoders, end to end."""
-        flat = torch.from_numpy(in_batches(self.encoders, ids))
-        by_member = flat.view(len(ids), len(self.encoders.members), len(self.encoders.token_at), -1)
-        return by_member.transpose(1, 2).flatten(2)
-
-    def design(self, ids: np.ndarray) -> Design:
-        tokens = torch.einsum("rts,tsk->rtk", self._embed(ids) - self.token_mean, self.whitening)
-        cells = torch.tensor(ids)
-        numbers = self.number_of(cells.index_select(1, self.number_at))
-        return Design(tokens, numbers, holds(self.conditions, cells))
-
-    def fold(self, tokens: Tensor, numbers: Tensor, steps: Tensor) -> dict[str, Tensor]:
-        """Turn weights of a design's parts, each with a last axis of outputs, into a head's."""
-        raw = self.whitening @ tokens  # (tokens, size, outputs)
+    def fold(self, weights: Tensor) -> dict[str, Tensor]:
+        """Turn (features, outputs) weights into a head's, which take embeddings and ids."""
+        of_tokens, slopes, steps = weights.split(self.part_sizes)
+        steps = steps * self.step_scales.unsqueeze(1)
+        raw = self.projection @ of_tokens.unflatten(0, (len(self.projection), -1))
         bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
-        weight = raw.unflatten(1, (len(self.encoders.members), -1)).transpose(0, 1).flatten(0, 2)
-        per_id = [torch.zeros(len(column.counts), len(bias)) for column in self.columns]
-        lookups = zip(self.number_at, self.number_of.starts, numbers, strict=True)
-        for position, start, slope in lookups:
-            values = self.number_of.values[start : start + len(per_id[position])]
-            per_id[position] += values.outer(slope)
-        for (position, low, high), step in zip(self.conditions.tolist(), steps, strict=True):
-            per_id[position][low : high + 1] += step
+        weight = raw.unflatten(1, (self.members, -1)).transpose(0, 1).flatten(0, 2)
+        per_id = [torch.zeros(size, len(bias)) for size in self.sizes]
+        for column, start, slope in zip(self.trend_at, self.trend_of.starts, slopes, strict=True):
+            per_id[column] += self.trend_of.values[start : start + self.sizes[column]].outer(slope)
+        for (column, low, high), step in zip(self.ranges.tolist(), steps, strict=True):
+            per_id[column][low : high + 1] += step
         return {"weight": weight, "bias": bias, "per_id": torch.cat(per_id)}
 
 
-def _whitening(centred: Tensor, members: int) -> Tensor:
-    """Return (tokens, size, size) maps after which a token's variance is 1, on average.
+def _log(value: float) -> float:
+    return math.log(value + 1e-4)
 
-    They whiten a little, so a token's few strong directions do not drown the others.
+
+def _principal_directions(centred: Tensor, members: int) -> tuple[Tensor, Tensor]:
+    """Return (tokens, size, directions) maps, strongest first, and the variance along each.
+
+    They whiten a little, so that a token's few strong directions do not drown the others. A token's
+    variances sum to 1, on average.
     """
     rows, tokens, size = centred.shape
     per_member = centred.view(rows, tokens, members, -1).square().mean(dim=(0, 1, 3))
     even = per_member.clamp(min=1e-8).rsqrt().repeat_interleave(size // members)
-    scaled = (centred * even).double()
-    variances, directions = torch.linalg.eigh(torch.einsum("rts,rtk->tsk", scaled, scaled) / rows)
-    factors = (variances.clamp(min=0) + SHRINKAGE) ** -WHITENING
-    total = (variances * factors).sum(dim=1).mean().clamp(min=1e-6)
-    return even.unsqueeze(1) * (directions * (factors / total).sqrt().unsqueeze(1)).float()
+    scaled = (centred * even).transpose(0, 1)
+    variances, directions = torch.linalg.eigh((scaled.mT @ scaled / rows).double())
+    variances = variances.flip(1)[:, : BANDS[-1]].clamp(min=0)
+    # A direction in which no labeled row varies is arbitrary.
+    factors = (variances + SHRINKAGE) ** -WHITENING * (variances > 1e-4)
+    factors /= (variances * factors).sum(dim=1).mean().clamp(min=1e-6)
+    maps = directions.flip(2)[:, :, : BANDS[-1]] * factors.sqrt().unsqueeze(1)
+    return even.unsqueeze(1) * maps.float(), (variances * factors).float()
 
 
-def _chance(column: ColumnSpec, low: int, high: int) -> float:
-    share = float(column.counts[low : high + 1].sum() / column.counts.sum())
-    return min(max(share, LEAST_CHANCE), 1 - LEAST_CHANCE)
+def _rarity(counts: np.ndarray) -> np.ndarray:
+    """Return, per id, minus the log of its count, standardised. Unseen ones count as single."""
+    rarity = -np.log1p(counts.astype(np.float64))
+    rarity[FIRST_VALUE - 1] = rarity[FIRST_VALUE:].max() + 1
+    rarity[0] = rarity[0] if counts[0] else np.average(rarity, weights=counts)
+    rarity -= np.average(rarity, weights=counts)
+    return (rarity / (np.sqrt(np.average(rarity**2, weights=counts)) + 0.1)).clip(-4, 4)
+
+
+def _shape_at(
+    low: int, high: int, shares: np.ndarray, scores: np.ndarray, values: np.ndarray
+) -> list[float]:
+    """Say what the unlabeled rows show at a threshold: a spike beside it, a gap, a long tail."""
+    inside, outside = (high, high + 1) if low == FIRST_VALUE else (low, low - 1)
+    reach = len(shares) // 100
+    first = max(min(inside, outside) - reach, FIRST_VALUE)
+    last = min(max(inside, outside) + reach, len(shares) - 1)
+    gap = (values[last] - values[first] + 1e-3) / (scores[last] - scores[first] + 1e-3)
+    own = shares[low : high + 1]
+    tail = abs(own @ values[low : high + 1]) / (own.sum() + 1e-9)
+    return [3 * shares[outside], math.log(gap) / 2, tail / 2]

@@ -1,33 +1,22 @@
-"""The head for few labels: every row is an anchor, and the samples' predictions are averaged."""
+"""The head for few labels: every labeled row is an anchor."""
 
 import torch
 from torch import Tensor
 
 from tabtransformer.finetuning.gp.basis import Basis, Design
-from tabtransformer.finetuning.gp.prior import BIAS_VARIANCE
-from tabtransformer.finetuning.gp.sampling import Sample
+from tabtransformer.finetuning.gp.posterior import Posterior
 
 
-def head_tensors(basis: Basis, design: Design, samples: list[Sample]) -> dict[str, Tensor]:
-    duals = torch.stack([sample.dual for sample in samples]) / len(samples)
-
-    def stacked(name: str) -> Tensor:
-        return torch.stack([getattr(sample.variances, name) for sample in samples])
-
-    def weights(name: str, features: Tensor) -> Tensor:
-        """(rows, parts, size) features -> (parts, size, outputs)."""
-        return torch.einsum(
-            "rpk,pro->pko", features, torch.einsum("sp,sro->pro", stacked(name), duals)
-        )
-
-    tensors = basis.fold(
-        weights("tokens", design.tokens),
-        weights("numbers", design.numbers.unsqueeze(2)).squeeze(1),
-        weights("steps", (design.met - basis.chances).unsqueeze(2)).squeeze(1),
-    )
+def head_tensors(
+    basis: Basis, design: Design, posterior: Posterior, signs: bool
+) -> dict[str, Tensor]:
+    """The outputs' rates must be the same."""
+    prior, dual = posterior.prior, posterior.dual
+    scale = posterior.probit_scale() if signs else torch.ones(len(dual))
+    tensors = basis.fold((prior.means + prior.variances * (dual @ design.features)).T * scale)
     return tensors | {
-        "bias": tensors["bias"] + BIAS_VARIANCE * duals.sum(dim=(0, 1)),
+        "bias": tensors["bias"] + prior.bias * dual.sum(dim=1) * scale,
         "anchors": design.met.bool(),
-        "rates": stacked("rates"),
-        "coefficients": stacked("interactions").view(-1, 1, 1) * duals,
+        "rates": prior.rates[0],
+        "coefficients": prior.interactions.T.unsqueeze(1) * dual.T * scale,
     }

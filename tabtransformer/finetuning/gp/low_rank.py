@@ -1,90 +1,92 @@
 """The head for many labels: the same prior at a fixed rank, so time grows in step with the rows.
 
-The sampled variances came from a part of the rows. All rows then rescale them group by group, by
+The prior was adapted to a part of the rows. All rows then rescale its variances group by group, by
 MacKay's evidence update, and can give single ids an effect of their own.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tabtransformer.finetuning.gp.basis import Basis, Design
-from tabtransformer.finetuning.gp.prior import BIAS_VARIANCE, LEAST_NOISE, Variances
-from tabtransformer.finetuning.gp.sampling import Sample, probit_slopes
+from tabtransformer.finetuning.gp.embeddings import embedded
+from tabtransformer.finetuning.gp.posterior import probit_slopes
+from tabtransformer.finetuning.gp.prior import LEAST_NOISE, Prior
+from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.gp_head import similarity
 
-EMBEDDING_RANK, ANCHORS = 256, 1024
-ROUNDS, PLAIN_ROUNDS = 9, 3  # Newton steps; the first few leave the variances alone
-CHUNK_ROWS = 4096
+EMBEDDING_RANK, MOST_SINGLE_FEATURES = 256, 1536
+NEWTON_STEPS, PLAIN_STEPS = 9, 3  # the first few leave the variances alone
+CHUNK_ROWS = 1024
 ID_VARIANCES = torch.logspace(-5, 0, 16)
 
 
-class _Features:
-    """Rows as features whose weights are standard normal under the prior."""
+class Features:
+    """Rows as features whose weights are standard normal under the outputs' mean prior."""
 
-    def __init__(self, basis: Basis, part: Design, variances: Variances, anchors: Tensor) -> None:
-        self.basis, self.variances, self.anchors = basis, variances, anchors
-        scale = variances.tokens.sqrt().unsqueeze(1).expand(part.tokens.shape[1:]).flatten()
-        directions = torch.linalg.svd(part.tokens.flatten(1) * scale, full_matrices=False).Vh
-        self.projection = (directions[:EMBEDDING_RANK] * scale).T
-        values, vectors = torch.linalg.eigh(similarity(anchors, anchors, variances.rates).double())
-        kept = values > 1e-3
-        self.nystrom = (vectors[:, kept] * (variances.interactions / values[kept]).sqrt()).float()
-        self.sizes = [
-            1,
-            self.projection.shape[1],
-            self.nystrom.shape[1],
-            len(variances.numbers),
-            len(variances.steps),
-        ]
+    def __init__(self, encoders: Encoders, basis: Basis, part: Design, prior: Prior) -> None:
+        """`part` has the rows that the prior was adapted to. They become the anchors."""
+        self.encoders, self.basis, self.anchors = encoders, basis, part.met
+        self.bias, self.noise = prior.bias.mean().sqrt(), float(prior.noise.mean())
+        self.rates, self.interactions = prior.rates[0], prior.interactions.mean(dim=0)
+        self.scales = (prior.variances + prior.means.square()).mean(dim=0).sqrt()
+
+        self.embedded = width = basis.part_sizes[0]
+        scaled = part.features * self.scales
+        directions = torch.linalg.svd(scaled[:, :width], full_matrices=False).Vh
+        self.projection = (directions[:EMBEDDING_RANK] * self.scales[:width]).T
+        strongest = scaled[:, width:].square().sum(dim=0).argsort(descending=True, stable=True)
+        self.single = width + strongest[:MOST_SINGLE_FEATURES].sort().values
+        values, vectors = torch.linalg.eigh(self._similarity(self.anchors).double())
+        kept = values > 1e-3 * self.interactions.sum()
+        self.nystrom = (vectors[:, kept] * values[kept].rsqrt()).float()
+
+        self.sizes = [1, self.projection.shape[1], self.nystrom.shape[1], len(self.single)]
         whole_parts = torch.arange(3).repeat_interleave(torch.tensor(self.sizes[:3]))
-        self.groups = torch.cat([whole_parts, 3 + basis.number_at, 3 + basis.conditions[:, 0]])
+        columns = basis.terms.columns.repeat_interleave(basis.terms.sizes)[self.single]
+        self.groups = torch.cat([whole_parts, 3 + columns])
 
-    def __call__(self, design: Design) -> Tensor:
+    def _similarity(self, met: Tensor) -> Tensor:
+        return torch.einsum(
+            "s,sra->ra", self.interactions, similarity(met, self.anchors, self.rates)
+        )
+
+    def __call__(self, ids: np.ndarray) -> Tensor:
+        design = self.basis.design(embedded(self.encoders, ids))
         parts = [
-            torch.full((len(design.met), 1), BIAS_VARIANCE**0.5),
-            design.tokens.flatten(1) @ self.projection,
-            similarity(design.met, self.anchors, self.variances.rates) @ self.nystrom,
-            design.numbers * self.variances.numbers.sqrt(),
-            (design.met - self.basis.chances) * self.variances.steps.sqrt(),
+            self.bias.expand(len(ids), 1),
+            design.features[:, : self.embedded] @ self.projection,
+            self._similarity(design.met) @ self.nystrom,
+            design.features[:, self.single] * self.scales[self.single],
         ]
         return torch.cat(parts, dim=1)
 
     def fold(self, weights: Tensor) -> dict[str, Tensor]:
-        bias, embedding, interactions, numbers, steps = weights.split(self.sizes)
-        tensors = self.basis.fold(
-            (self.projection @ embedding).unflatten(0, (len(self.variances.tokens), -1)),
-            numbers * self.variances.numbers.sqrt().unsqueeze(1),
-            steps * self.variances.steps.sqrt().unsqueeze(1),
-        )
+        bias, embedding, interactions, single = weights.split(self.sizes)
+        linear = torch.zeros(len(self.scales), weights.shape[1])
+        linear[: self.embedded] = self.projection @ embedding
+        linear[self.single] = single * self.scales[self.single].unsqueeze(1)
+        tensors = self.basis.fold(linear)
         return tensors | {
-            "bias": tensors["bias"] + BIAS_VARIANCE**0.5 * bias[0],
+            "bias": tensors["bias"] + self.bias * bias[0],
             "anchors": self.anchors.bool(),
-            "rates": self.variances.rates.unsqueeze(0),
-            "coefficients": (self.nystrom @ interactions).unsqueeze(0),
+            "rates": self.rates,
+            "coefficients": self.interactions.view(-1, 1, 1) * (self.nystrom @ interactions),
         }
 
 
 def head_tensors(
-    basis: Basis, part: Design, samples: list[Sample], ids: np.ndarray, targets: Tensor, signs: bool
+    features: Features, ids: np.ndarray, targets: Tensor, signs: bool
 ) -> dict[str, Tensor]:
-    """`part` is the design that the samples came from; `ids` are all rows, in random order."""
-    mean = Variances(
-        *(
-            torch.stack([getattr(sample.variances, field.name) for sample in samples]).mean(dim=0)
-            for field in fields(Variances)
-        )
-    )
-    features = _Features(basis, part, mean, basis.design(ids[:ANCHORS]).met)
+    """`targets` is (outputs, rows)."""
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
-        matrix[start : start + CHUNK_ROWS] = features(basis.design(ids[start : start + CHUNK_ROWS]))
-    sizes = [len(column.counts) for column in basis.columns]
-    solver = _Solver(matrix, features.groups, torch.tensor(ids).long(), sizes)
-    noise = None if signs else float(mean.noise)
-    weights, per_id = zip(*(solver.fit(target, noise) for target in targets.T), strict=True)
+        matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
+    solver = _Solver(matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes)
+    noise = None if signs else features.noise
+    weights, per_id = zip(*(solver.fit(target, noise) for target in targets), strict=True)
     tensors = features.fold(torch.stack(weights, dim=1))
     return tensors | {"per_id": tensors["per_id"] + torch.stack(per_id, dim=1)}
 
@@ -108,17 +110,17 @@ class _Solver:
         scales = torch.ones(int(self.groups.max()) + 1, dtype=torch.float64)
         effects = [torch.zeros(size) for size in self.sizes]
         latent = torch.zeros(len(target))
-        for turn in range(ROUNDS):
+        for turn in range(NEWTON_STEPS):
             slope, curvature = slopes(latent)
             precision = 1 / scales[self.groups]
             covariance = torch.linalg.inv(self._gram(curvature) + precision.diag())
             step = covariance @ ((slope @ self.matrix).double() - precision * weights)
             weights += step
             latent += self.matrix @ step.float()
-            if not PLAIN_ROUNDS <= turn + 1 < ROUNDS:
+            if not PLAIN_STEPS <= turn + 1 < NEWTON_STEPS:
                 continue
             determined = 1 - precision * covariance.diagonal()
-            # One made-up weight of the sampled size keeps a group from vanishing.
+            # One made-up weight of the prior's size keeps a group from vanishing.
             squares = self.groups.bincount(weights.square()) + 1
             scales = squares / (self.groups.bincount(determined) + 1)
             if noise is not None:

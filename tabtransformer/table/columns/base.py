@@ -20,9 +20,6 @@ class Feature(ABC):
     """One input of the model: it gives each cell of a column an id. Its fields are stored."""
 
     role: ClassVar[str]  # the key of `data` that lists such columns
-    # How unevenly the default head expects its conditions to matter: the standard deviation of
-    # the log of their shares.
-    condition_spread: ClassVar[float]
 
     name: str
     reason: str  # for its role, in words for the user

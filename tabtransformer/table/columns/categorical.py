@@ -19,7 +19,7 @@ from tabtransformer.table.schema import Column, Table
 from tabtransformer.table.values import NOT_A_NUMBER, as_series, as_text
 
 LEAST_REPEATED_SHARE = 0.1  # text with fewer of its rows in kept categories is an id or free text
-MOST_CONDITIONS = 48  # rarer categories act on the default head through their embeddings
+MOST_CONDITIONS = 48  # rarer categories share one variance in the default head
 FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
 _TOTAL = r"^(grand |sub)?totals?:?$"
 _MOMENT = re.compile(
@@ -31,7 +31,6 @@ _MOMENT = re.compile(
 @dataclass(frozen=True)
 class Categorical(Feature):
     role: ClassVar = "categorical"
-    condition_spread: ClassVar = 0.5
 
     distinct: int
     missing: int

@@ -37,7 +37,6 @@ THRESHOLDS = 24  # that the default head may step at
 @dataclass(frozen=True)
 class Numeric(Feature):
     role: ClassVar = "numeric"
-    condition_spread: ClassVar = 3.5
 
     missing: int
     cuts: list[float]  # a number's level is how many cuts lie at or below it

@@ -1,0 +1,1 @@
+"""Training the default head's prior network. docs/method.md describes it."""

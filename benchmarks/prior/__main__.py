@@ -1,0 +1,115 @@
+"""Train the prior network on random tasks, and write its weights into the package."""
+
+import argparse
+import copy
+import sys
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from benchmarks.accuracy.splits import Split
+from benchmarks.prior.loss import losses
+from benchmarks.prior.tasks import Source, draw_tasks
+from tabtransformer.finetuning.gp.prior import WEIGHTS, PriorNetwork
+from tabtransformer.storage import fs
+
+# Each table's share of the tasks, and its backbone's steps. No table that is set aside is here.
+TABLES = {
+    "adult": (1.0, 3000),
+    "bank_marketing": (1.0, 3000),
+    "online_shoppers": (1.0, 3000),
+    "blastchar": (1.0, 3000),
+    "shrutime": (1.0, 3000),
+    "htru2": (0.7, 3000),
+    "amazon_employee": (0.7, 600),
+    "attrition": (0.8, 600),
+    "hotel_bookings": (1.0, 600),
+    "jasmine": (0.6, 200),
+    "census_income_kdd": (0.7, 600),
+    "spambase": (0.7, 400),
+    "diabetes130": (0.7, 500),
+    "diamonds": (0.5, 600),
+    "airbnb_nyc": (0.7, 600),
+    "rules_100": (1.5, 600),
+}
+# The fewest and most labeled rows, the tasks that share them, and the share of the steps.
+SIZES = [(10, 35, 8, 0.12), (35, 90, 8, 0.5), (90, 280, 4, 0.3), (280, 800, 2, 0.08)]
+REGRESSIONS = 0.17
+RATE, MATRIX_RATE, AVERAGING = 1.5e-3, 4e-3, 0.997
+
+
+def source_of(split: Split, steps: int) -> Source:
+    if steps == 3000:  # the accuracy benchmark's own
+        return Source.of(split, split.pretrain("default")[0])
+    return Source.of(split, split.pretrain_here("short", pretrain={"steps": steps}))
+
+
+def _normalised(values: list[float]) -> np.ndarray:
+    return np.array(values) / sum(values)
+
+
+def _gradient(network: PriorNetwork, sources: list[Source], random: np.random.Generator) -> float:
+    """Leave the gradient of some random tasks in the network, and return their loss."""
+    while True:
+        source = sources[
+            random.choice(len(sources), p=_normalised([s for s, _ in TABLES.values()]))
+        ]
+        fewest, most, count, _ = SIZES[random.choice(len(SIZES), p=[size[3] for size in SIZES])]
+        rows = round(np.exp(random.uniform(np.log(fewest), np.log(most))))
+        if tasks := draw_tasks(source, rows, count, random.random() > REGRESSIONS, random):
+            network.zero_grad()
+            loss = losses(network, tasks) @ tasks.weights
+            loss.backward()
+            if torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5).isfinite():
+                return loss.item()
+
+
+def train(network: PriorNetwork, sources: list[Source], steps: int, seed: int, out: Path) -> None:
+    named = dict(network.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if name.endswith(".weight")]
+    optimizers = [
+        torch.optim.Muon(matrices, MATRIX_RATE, weight_decay=0.01),
+        torch.optim.Adam(named.values(), RATE, betas=(0.9, 0.99)),
+    ]
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(each, lambda step: min((step + 1) / 30, 1 - step / steps))
+        for each in optimizers
+    ]
+    random, average, recent = np.random.default_rng(seed), copy.deepcopy(network), []
+    for step in range(1, steps + 1):
+        recent.append(_gradient(network, sources, random))
+        for each in (*optimizers, *schedules):
+            each.step()
+        with torch.no_grad():
+            for mean, own in zip(average.parameters(), network.parameters(), strict=True):
+                mean.lerp_(own, max(1 - AVERAGING, min(5 / step, 1)))
+        if step % 250 == 0 or step == steps:
+            print(f"step {step}: loss {np.mean(recent[-250:]):.4f}", file=sys.stderr)
+            fs.write(str(out), safetensors.torch.save(average.state_dict()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make prior ARGS=...", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of split.py")
+    parser.add_argument("--work", type=Path, default=Path("runs/accuracy"), help="for backbones")
+    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--start", type=Path, help="weights to go on from")
+    parser.add_argument("--output", type=Path, default=WEIGHTS)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    sources = [
+        source_of(Split(table, options.data, options.work), steps)
+        for table, (_, steps) in TABLES.items()
+    ]
+    network = PriorNetwork()
+    if options.start:
+        network.load_state_dict(safetensors.torch.load_file(options.start))
+    train(network, sources, options.steps, options.seed, options.output)
+
+
+if __name__ == "__main__":
+    main()

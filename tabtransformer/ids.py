@@ -16,6 +16,7 @@ class ColumnSpec:
     counts: np.ndarray  # how many unlabeled rows hold the id
     tokens: np.ndarray  # which of the column's learned vectors it gets
     scores: np.ndarray | None = None  # how far it lies along a learned direction, if there is one
+    is_token: bool = True  # if not, only the head takes it
 
 
 class IdCounts:

@@ -38,9 +38,12 @@ class VocabularySettings:
     )
     max_distinct: int = described(
         250_000,
-        "A text column with more is an id or free text; at most 10,000,000",
+        "A column with more is an id or free text; at most 10,000,000",
         ge=1,
         le=10_000_000,
+    )
+    text_model: str | None = described(
+        None, "A [sentence model](text.md#a-sentence-model): its name on the hub, or its folder"
     )
 
 

@@ -60,6 +60,18 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (*LONGEST, groups[item]).index(groups[item]))
 
 
+@pytest.fixture(scope="session")
+def minilm():
+    """The folder of a real sentence model."""
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "*.txt", "model.safetensors"]
+    try:
+        return snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files)
+    except OSError:
+        pytest.skip("the model hub cannot be reached")
+
+
 @pytest.fixture(autouse=True)
 def _logs_reach_caplog():
     logger = logging.getLogger("tabtransformer")

@@ -66,6 +66,34 @@ def customers(rows, seed=0):
     ).with_columns(pl.col("tenure").cast(pl.Int64))
 
 
+def remarks(rows, seed=0):
+    """Return customers with a remark, whose tone alone decides `angry`."""
+    random = np.random.RandomState(seed + 100)
+    angry = random.rand(rows) < 0.3
+    tones = (
+        ["works well", "very happy", "quick reply", "great value", "would recommend", "thank you"],
+        ["still broken", "very upset", "no answer", "awful service", "want refund", "never again"],
+    )
+    things = [
+        "router",
+        "invoice",
+        "app",
+        "phone",
+        "cable",
+        "account",
+        "contract",
+        "website",
+        "technician",
+        "delivery",
+    ]
+    texts = [
+        f"The {random.choice(things)} and my {random.choice(things)}: "
+        + ", ".join(random.choice(tones[int(tone)], 2, replace=False))
+        for tone in angry
+    ]
+    return customers(rows, seed).with_columns(remark=pl.Series(texts), angry=pl.Series(angry))
+
+
 def write_shards(folder, frames, **options):
     folder.mkdir(parents=True, exist_ok=True)
     for index, frame in enumerate(frames):

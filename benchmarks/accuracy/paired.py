@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from benchmarks.accuracy.results import Results
-from benchmarks.accuracy.studies import FEW, OTHERS, Study
+from benchmarks.accuracy.studies import FEW, Study
 
 
 def with_error(differences: Sequence[float]) -> str:
@@ -21,7 +21,7 @@ def compare(studies: Sequence[Study], trial: Path, earlier: Path) -> str:
         differences = []
         for study in (each for each in studies if "pretrained" in each.methods):
             sides = [Results(study, folder, any_recipe=True) for folder in (trial, earlier)]
-            for table in (each for each in study.tables if each != OTHERS[-1]):  # a regression
+            for table in study.tables:
                 new, old = (side.values(table, budget, "pretrained", "auc") for side in sides)
                 if new and old:
                     differences.append(100 * (mean(new) - mean(old)))

@@ -23,6 +23,7 @@ Family = Literal["default", "paper", "baseline"]  # the two recipes, and what ne
 MODULES: dict[Family, tuple[str, ...]] = {
     "default": (
         *PRETRAINING,
+        *("table.columns.text", "table.text.directions", "table.text.sample", "table.text.terms"),
         "finetuning.gp",
         *(f"finetuning.gp.{name}" for name in ("basis", "low_rank", "posterior", "prior")),
     ),

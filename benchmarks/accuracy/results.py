@@ -45,7 +45,11 @@ class Results:
     def values(self, table: str, budget: str, method: str, metric: str) -> list[float]:
         """Return a value per draw; none unless all the draws are measured."""
         draws = [self.read(table, budget, number, method) for number in self.study.numbers(budget)]
-        return [scores[metric] for scores in draws if scores] if all(draws) else []
+        return (
+            [scores[metric] for scores in draws if scores and metric in scores]
+            if all(draws)
+            else []
+        )
 
     def missing(self, table: str) -> Iterator[tuple[str, str, int]]:
         """Yield a method, a budget and a draw's number. A method's come together."""

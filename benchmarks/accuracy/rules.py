@@ -1,4 +1,6 @@
-"""Generated tables whose label is a few noisy rules among mostly irrelevant columns."""
+"""Generated data: labels that are a few noisy rules, and a column of random words."""
+
+import zlib
 
 import numpy as np
 import polars as pl
@@ -21,6 +23,15 @@ def rule_table(seed: int, rows: int = 12_000, rare: bool = True) -> pl.DataFrame
         label |= holds
     label ^= random.rand(rows) < (0.025 if rare else 0.07)
     return pl.DataFrame(columns | {"label": label.astype(int)})
+
+
+def random_words(rows: int, seed: str) -> pl.Series:
+    """Return texts of 5 to 20 made-up words, of which a few are common and most are rare."""
+    letters = np.random.RandomState(0).choice(list("abcdefghiklmnoprstu"), (2000, 6))
+    words, shares = np.array(list(map("".join, letters))), 1 / np.arange(5, 2005)
+    random = np.random.RandomState(zlib.crc32(seed.encode()))
+    drawn = random.choice(words, (rows, 20), p=shares / shares.sum()).tolist()
+    return pl.Series([" ".join(own[: random.randint(5, 21)]) for own in drawn])
 
 
 def rules(seed: int, rare: bool = True) -> list[list[tuple[str, int, float]]]:

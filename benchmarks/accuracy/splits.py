@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
 from benchmarks.accuracy.recipe import backbone_stamp
-from benchmarks.accuracy.rules import rule_table
+from benchmarks.accuracy.rules import random_words, rule_table
 from tabtransformer import load_backbone
 from tabtransformer.config.pipeline_file import load_pipeline, settle
 from tabtransformer.finetuning.in_memory_backbone import pretrained, vocabulary_of
@@ -30,13 +30,24 @@ class Split:
     table: str
     source: Path  # the folder that holds split.py, tables.json and the tables
     work: Path
+    text_as: Literal["ignore", "categorical", "inferred"] = "ignore"  # the last infers every role
+    random_words: bool = False  # it gets a column of them
 
     @cached_property
     def spec(self) -> dict[str, Any]:
         if self.table.startswith(RULES):
             return {"task": "binary", "label": "label"}
         spec = json.loads((self.source / "tables.json").read_text())[self.table]
-        return {key: spec[key] for key in ("task", "label", "categorical", "numeric")}
+        roles = () if self.text_as == "inferred" else ("categorical", "numeric")
+        return {key: spec[key] for key in ("task", "label", *roles)}
+
+    @cached_property
+    def text_columns(self) -> list[str]:
+        return (
+            json.loads((self.source / "tables.json").read_text())
+            .get(self.table, {})
+            .get("text", [])
+        )
 
     @cached_property
     def folder(self) -> Path:
@@ -52,7 +63,8 @@ class Split:
         return folder
 
     def rows(self, name: str) -> pl.DataFrame:
-        return pl.read_parquet(self.folder / "data" / f"{name}.parquet")
+        rows = pl.read_parquet(self.folder / "data" / f"{name}.parquet")
+        return rows.with_columns(words=random_words(len(rows), name)) if self.random_words else rows
 
     def pretrain(
         self, name: str, precision: str = "fp32", **settings: Any
@@ -82,10 +94,18 @@ class Split:
         if not (kept / "done").exists():
             roles = {role: self.spec[role] for role in ROLES if role in self.spec}
             frame = self.rows("train").drop(self.spec["label"])[:rows]
-            names = [name for names in roles.values() for name in names] or frame.columns
-            vocabulary = vocabulary_of(frame_columns(frame, names), self.table, **roles)
-            ids = vocabulary.encode_frame(frame)
+            if self.text_as == "categorical":
+                roles["categorical"] = [*roles["categorical"], *self.text_columns]
+            elif self.text_as == "ignore":
+                frame = frame.drop(self.text_columns)
+            columns, text_model = (
+                frame_columns(frame, frame.columns),
+                pipeline.vocabulary.text_model,
+            )
+            vocabulary = vocabulary_of(columns, self.table, text_model, **roles)
+            ids = (tokens := vocabulary.for_pretraining()).encode_frame(frame)
             shape = pipeline.recipe, pipeline.model, pipeline.pretrain
-            pretrained(vocabulary, ids, *shape, pipeline.seed).save(kept / "backbone")
+            backbone = pretrained(tokens, ids, *shape, pipeline.seed)
+            backbone.with_vocabulary(vocabulary).save(kept / "backbone")
             (kept / "done").touch()
         return Backbone.load(kept / "backbone")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from benchmarks.accuracy import text_rivals
 from benchmarks.accuracy.draws import Draw
 from benchmarks.accuracy.recipe import Family
 from benchmarks.accuracy.splits import RULES, Split
@@ -15,6 +16,7 @@ CORE = ("adult", "bank_marketing", "online_shoppers", "blastchar", "shrutime")
 WIDER = ("htru2", "jasmine", "amazon_employee", "hotel_bookings", "attrition")
 SET_ASIDE = ("qsar_bio", "seismicbumps", "sylvine", "credit_default", "crash_deaths")
 OTHERS = ("census_income_kdd", "spambase", "dota2games", "diabetes130", "diamonds")
+WITH_TEXT = ("airbnb_nyc", "clothing_reviews", "open_payments", "employee_salaries")
 LARGE = ("census_income_kdd", "hotel_bookings", "amazon_employee", "diabetes130")
 RULE_TABLES = tuple(f"{RULES}{seed}" for seed in range(6))
 FEW = ("50", "200", "500")
@@ -145,6 +147,37 @@ ABLATION = {
     "rtd": _variant("rtd", recipe="paper"),
     **{name: _variant(name, recipe="paper", **own) for name, own in ABLATIONS.items()},
 }
+
+
+def _on(method: Method, **changes: Any) -> Method:
+    """The method, on a split with those changes."""
+    return replace(
+        method, measure=lambda d: method.measure(replace(d, split=replace(d.split, **changes)))
+    )
+
+
+def _inferred(name: str, rows: int | None = None, **settings: Any) -> Method:
+    return _on(_variant(name, rows, **settings), text_as="inferred")
+
+
+_MINILM = {"text_model": "sentence-transformers/all-MiniLM-L6-v2"}
+TEXT = {
+    "pretrained": _inferred("text"),
+    "as_categories": _on(_variant("categories", pretrain=_SHORT), text_as="categorical"),
+    "skrub": Method("baseline", text_rivals.skrub),
+    "catboost": Method("baseline", text_rivals.catboost),
+    "tfidf": Method("baseline", text_rivals.tfidf),
+}
+TEXT_ROWS = {
+    "rows_100": _inferred("text-100", 100, pretrain=_SHORT),
+    "rows_400": _inferred("text-400", 400, pretrain=_SHORT),
+    "rows_all": _inferred("text-short", pretrain=_SHORT),
+    "sentences": _inferred("sentences", pretrain=_SHORT, vocabulary=_MINILM),
+}
+RANDOM_WORDS = {
+    "without": _variant("short", pretrain=_SHORT),
+    "with": _on(_variant("random-words", pretrain=_SHORT), random_words=True),
+}
 STUDIES = {
     study.name: study
     for study in (
@@ -155,6 +188,9 @@ STUDIES = {
         Study("others", OTHERS, FEW, 5, DEFAULT),
         Study("curves", LARGE, FEW[:2], 10, CURVES),
         Study("batches", ("bank_marketing",), FEW[:2], 10, BATCHES),
+        Study("text", WITH_TEXT, FEW[:2], 10, TEXT),
+        Study("text_rows", WITH_TEXT[:2], FEW[:2], 10, TEXT_ROWS),
+        Study("random_words", CORE, FEW[:2], 10, RANDOM_WORDS),
         Study("paper", CORE, (*FEW, "all"), 3, PAPER),
         Study("ablations", ABLATED, FEW[1:2], 3, ABLATION),
     )

@@ -29,6 +29,15 @@ TITLES = {
     "mlm": "MLM",
     "lightgbm": "LightGBM",
     "linear": "Linear",
+    "as_categories": "Text as categories",
+    "skrub": "skrub",
+    "tfidf": "TF-IDF, linear",
+    "rows_100": "100 rows",
+    "rows_400": "400 rows",
+    "rows_all": "All rows",
+    "sentences": "All rows, with MiniLM",
+    "without": "Without",
+    "with": "With random words",
     "default": "3,000 steps of 192, rate 0.005",
     "plain_rate": "300 steps of 2,048, rate 0.005",
     "scaled_rate": "300 steps of 2,048, rate 0.015",
@@ -142,6 +151,12 @@ def _others() -> str:
     return _scores("others", FEW, DEFAULT, rows)
 
 
+def _text(study: str) -> str:
+    metrics = {t: "rmse" if t == "employee_salaries" else "auc" for t in STUDIES[study].tables}
+    rows = [(f"{table}, {metric.upper()}", [table], metric) for table, metric in metrics.items()]
+    return _scores(study, FEW[:2], list(STUDIES[study].methods), rows)
+
+
 def _seconds() -> str:
     def longest(table: str, budget: str, key: str) -> str:
         values = _values("core", table, budget, "pretrained", key)
@@ -167,6 +182,9 @@ def rewritten(page: str) -> str:
         "rows": _curve("Rows", {"rows_2000": "2,000", "rows_10000": "10,000", "steps_600": "All"}),
         "width": _curve("Width", {"width_16": "16", "steps_600": "32", "width_64": "64"}),
         "batches": _scores("batches", FEW[:2], list(BATCHES), [("AUC", ["bank_marketing"], "auc")]),
+        "text": _text("text"),
+        "text-rows": _text("text_rows"),
+        "random-words": _with_mean("random_words", FEW[:2], ["without", "with"]),
         "ablations": _ablations(),
         "paper-supervised": _scores("paper", FEW, SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
         "others": _others(),

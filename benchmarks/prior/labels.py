@@ -14,7 +14,9 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 class LabelMaker:
     """Each method returns one value per row."""
 
-    def __init__(self, features: list[Feature], ids: np.ndarray, random: np.random.Generator):
+    def __init__(
+        self, features: list[Feature], ids: np.ndarray, random: np.random.Generator
+    ) -> None:
         self.features, self.ids, self.random = features, ids, random
 
     def column(self, at: int, as_ranks: bool = False) -> np.ndarray:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.scale import command, race, scoring, tables, work
+from benchmarks.scale import command, race, scoring, tables, text, work
 from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.cluster.worker_resources import local_cores
 from tabtransformer.profiling import machine, markdown
@@ -36,8 +36,8 @@ def pipeline_of(table: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "pipeline.yaml")
         file.write_text(f"name: scale\ntracking_uri: sqlite:///{folder}/mlflow.db\n")
-        with file.open("a") as text:
-            text.write(f"data: {{unlabeled: '{table.absolute()}'}}\n")
+        with file.open("a") as lines:
+            lines.write(f"data: {{unlabeled: '{table.absolute()}'}}\n")
         yield file
 
 
@@ -62,6 +62,15 @@ def vocabulary(named: dict[str, Path]) -> str:
         "Peak GB",
     )
     return markdown.table(header, rows)
+
+
+def with_text(folder: Path) -> str:
+    rows = []
+    for size in (200_000, 2_000_000):
+        with pipeline_of(text.write(folder, size)) as file:
+            whole = command.run("vocab", file, weigh_every=0.25)
+        rows.append([f"{size:,} rows", f"{whole.seconds:.0f}", f"{whole.peak_bytes / 1e9:.2f}"])
+    return markdown.table(("With a text column", "The `vocab` command, s", "Peak GB"), rows)
 
 
 def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
@@ -91,20 +100,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make scale ARGS=...", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for pretraining")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
-    parser.add_argument("--only", choices=["work", "vocabulary", "pretraining", "scoring"])
+    parser.add_argument("--only", choices=["work", "vocabulary", "text", "pretraining", "scoring"])
     options = parser.parse_args()
-    named = {
-        f"{millions} million rows, {shards:,} shards": tables.write(
-            options.folder, millions * 1_000_000, shards
-        )
-        for millions, shards in ((5, 5), (50, 50), (50, 5000))
-    }
+
+    def named() -> dict[str, Path]:
+        return {
+            f"{millions} million rows, {shards:,} shards": tables.write(
+                options.folder, millions * 1_000_000, shards
+            )
+            for millions, shards in ((5, 5), (50, 50), (50, 5000))
+        }
+
     print(f"{machine.hardware(CPU)}. {machine.software()}.\n", flush=True)
     parts = {
-        "work": lambda: work.per_row(next(iter(named.values()))),
-        "vocabulary": lambda: vocabulary(named),
-        "pretraining": lambda: pretraining(named, options.overrides),
-        "scoring": lambda: scoring.growth(next(iter(named.values()))),
+        "work": lambda: work.per_row(next(iter(named().values()))),
+        "vocabulary": lambda: vocabulary(named()),
+        "text": lambda: with_text(options.folder),
+        "pretraining": lambda: pretraining(named(), options.overrides),
+        "scoring": lambda: scoring.growth(next(iter(named().values()))),
     }
     for name in [options.only] if options.only else parts:
         print(parts[name](), end="\n\n", flush=True)

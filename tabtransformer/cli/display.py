@@ -37,7 +37,8 @@ def print_roles(vocabulary: "Vocabulary") -> None:
     for feature in vocabulary.features:
         stored = feature.stored()
         counts = (f"{stored[key]:,}" if key in stored else "" for key in ("distinct", "missing"))
-        rows.append((feature.name, feature.role, *counts, feature.reason))
+        if feature.heading:
+            rows.append((feature.heading, feature.role, *counts, feature.reason))
     rows += [(name, "left out", "", "", why) for name, why in sorted(vocabulary.left_out.items())]
     print_table(("Column", "Role", "Distinct", "Missing", "Reason"), rows, numbers=range(2, 4))
 
@@ -50,7 +51,10 @@ def _natural(name: str) -> str:
 def print_overview(overview: "Overview") -> None:
     vocabulary = overview.vocabulary
     rows: list[tuple[str, ...]] = []
-    roles = {f.name: (f.role, f.reason) for f in vocabulary.features if f.name in overview.stats}
+    roles: dict[str, tuple[str, str]] = {}
+    own = vocabulary.roles
+    for feature in (each for each in vocabulary.features if each.role == own[each.column]):
+        roles.setdefault(feature.column, (feature.role, feature.reason))
     roles |= {name: ("left out", why) for name, why in vocabulary.left_out.items()}
     for name in sorted(roles, key=lambda name: (name in vocabulary.left_out, _natural(name))):
         role, reason = roles[name]

@@ -95,7 +95,7 @@ def write_pipeline(
         own = column_stats(labels.labeled.table)
         stats |= {name: own[held] for name, held in match(extra, own).items()}
     if ids:
-        log.warning("Left out as ids or free text: %s.", listing(ids))
+        log.warning("Left out as ids: %s.", listing(ids))
     _warn(pipeline, vocabulary, stats, labels)
     _warn_of_markers(table, vocabulary)
     # A path that was typed as absolute stays so.
@@ -147,7 +147,7 @@ def _size(
 
 
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
-    """Return the vocabulary of a sample, and the columns that it takes for ids or free text.
+    """Return the vocabulary of a sample, and the columns that it takes for ids.
 
     Its `left_out` covers the labeled rows' columns too.
     """
@@ -201,8 +201,7 @@ def _fill_in(
     if target.positive is not None:
         section["positive"] = target.classes[target.positive]
     for role in ROLES:
-        columns = (feature.column for feature in vocabulary.features if feature.role == role)
-        section[role] = list(dict.fromkeys(columns))
+        section[role] = [column for column, own in vocabulary.roles.items() if own == role]
     named = match([target.name], table.columns) | match(pipeline.data.key, table.columns)
     section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
     count, least = len(labels.labeled.labels), labels.least_budget
@@ -226,8 +225,8 @@ def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
 def _warn(
     pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels
 ) -> None:
-    for name in vocabulary.columns:
-        if stats[name].like_an_id and name not in pipeline.data.numeric:
+    for name, role in vocabulary.roles.items():
+        if stats[name].like_an_id and role != "text" and name not in pipeline.data.numeric:
             log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
     for name in giveaways(vocabulary, labels.labeled.encode(vocabulary)):
         log.warning(

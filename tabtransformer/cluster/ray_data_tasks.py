@@ -40,18 +40,22 @@ class _Numbered(ray.data.Datasource):
         return [ray.data.ReadTask(partial(_run, self._work, i), about) for i in range(self._count)]
 
 
-def stream(count: int, work: Callable[[int], Result]) -> Iterator[Result]:
+def stream(count: int, work: Callable[[int], Result], on_gpus: bool = False) -> Iterator[Result]:
     """Run `work` on 0 to `count` in parallel, and yield its results in that order.
+
+    With `on_gpus`, each task takes a GPU, if Ray has any.
 
     Tasks read their own row groups. Ray's parquet reader would settle a schema of its own from the
     first few files, and cannot start in the middle of an epoch.
     """
     cores, shared = real_cores(), ray.put(work)
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if on_gpus else 0
     dataset = ray.data.read_datasource(
         _Numbered(count, shared),
         override_num_blocks=count,
-        compute=ray.data.TaskPoolStrategy(size=cores),
+        compute=ray.data.TaskPoolStrategy(size=gpus or cores),
         num_cpus=TASK_CPUS,
+        num_gpus=min(gpus, 1),
         runtime_env={"env_vars": TASK_ENVIRONMENT},
     )
     context = dataset.context

@@ -95,7 +95,14 @@ def _apply(override: str, given: dict[str, Any]) -> None:
 
 
 def _anchor_paths(given: dict[str, Any], base: Path) -> None:
-    change_paths(given, lambda path: os.path.abspath(base / os.path.expanduser(path)))
+    def anchored(path: str) -> str:
+        return os.path.abspath(base / os.path.expanduser(path))
+
+    change_paths(given, anchored)
+    section = given.get("vocabulary")
+    name = section.get("text_model") if isinstance(section, dict) else None
+    if section and isinstance(name, str) and os.path.isdir(anchored(name)):  # else, a hub's name
+        section["text_model"] = anchored(name)
 
 
 def change_paths(given: dict[str, Any], change: Callable[[str], str]) -> None:

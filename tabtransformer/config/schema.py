@@ -84,13 +84,14 @@ class Data(_Section):
     task: Literal["binary", "multiclass", "regression"] | None = _key(None, "Else inferred")
     categorical: Texts = _key((), "Columns of categories. Unlisted columns' roles are inferred")
     numeric: Texts = _key((), "Columns of numbers or times")
+    text: Texts = _key((), "Columns of [words](text.md)")
     ignore: Texts = _key((), "Columns to leave out")
     csv: Csv = Csv()
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
         """The columns that are listed as features, by their role."""
-        return {"categorical": self.categorical, "numeric": self.numeric}
+        return {"categorical": self.categorical, "numeric": self.numeric, "text": self.text}
 
     @model_validator(mode="after")
     def _each_column_has_one_role(self) -> Self:
@@ -101,7 +102,9 @@ class Data(_Section):
             raise ValueError(f"the key {listing(keys)} cannot also be the label or a feature")
         listed = [*features, *set(self.ignore)]
         if twice := sorted({name for name in listed if listed.count(name) > 1}):
-            raise ValueError(f"list {listing(twice)} in just one of categorical, numeric, ignore")
+            raise ValueError(
+                f"list {listing(twice)} in just one of categorical, numeric, text, ignore"
+            )
         return self
 
 

@@ -29,5 +29,5 @@ def giveaways(vocabulary: Vocabulary, labeled: Examples) -> list[str]:
             return float(r2_score(labels, guesses))
         return float(np.mean([(guesses[labels == c] == c).mean() for c in np.unique(labels)]))
 
-    scored = zip(vocabulary.names, map(score, ids.T), strict=True)
-    return [name for name, its_score in scored if its_score >= SUSPECT_SCORE]
+    shown = zip((feature.heading for feature in vocabulary.features), ids.T, strict=True)
+    return [name for name, column in shown if name and score(column) >= SUSPECT_SCORE]

@@ -1,4 +1,4 @@
-"""The paper's MLP baselines: plain, sparse and with a bottleneck, and its three ways to use unlabeled rows."""
+"""The paper's MLP baselines: plain, sparse, with a bottleneck, and using unlabeled rows."""
 
 import copy
 from collections.abc import Callable

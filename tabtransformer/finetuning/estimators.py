@@ -15,14 +15,16 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
 from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.finetuning.new_columns import builder_of, lacking_in, with_head_columns
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import Head, HeadSettings, PretrainSettings
-from tabtransformer.table.frames import frame_columns, keys_of
+from tabtransformer.settings import Head, HeadSettings, PretrainSettings, VocabularySettings
+from tabtransformer.table.columns import ROLES
+from tabtransformer.table.frames import frame_columns, keys_of, schema_of
 from tabtransformer.table.names import lacking
 from tabtransformer.table.target import ClassValue, Target
 from tabtransformer.table.values import ValueType, as_numbers, as_series, as_text, value_type_of
@@ -31,6 +33,8 @@ from tabtransformer.training.examples import Examples
 
 class _Estimator(BaseEstimator, ABC):
     C = HeadSettings.C
+    text: Sequence[str] = ()  # for pickles of release 0.1, which lack these
+    text_model: str | None = None
     _parameter_constraints: ClassVar = {
         "backbone": [str, Path, Backbone, None],
         "head": [StrOptions(set(get_args(Head)))],
@@ -41,6 +45,8 @@ class _Estimator(BaseEstimator, ABC):
         "pretrain_steps": [Interval(Integral, 0, None, closed="left")],
         "categorical": ["array-like"],
         "numeric": ["array-like"],
+        "text": ["array-like"],
+        "text_model": [str, None],
         "ignore": ["array-like"],
         "random_state": ["random_state"],
     }
@@ -59,6 +65,8 @@ class _Estimator(BaseEstimator, ABC):
         ignore: Sequence[str] = (),
         random_state: int | np.random.RandomState | None = 0,
         tracking_uri: str | None = None,
+        text: Sequence[str] = (),
+        text_model: str | None = None,
     ) -> None:
         self.backbone = backbone
         self.head = head
@@ -71,6 +79,8 @@ class _Estimator(BaseEstimator, ABC):
         self.ignore = ignore
         self.random_state = random_state
         self.tracking_uri = tracking_uri
+        self.text = text
+        self.text_model = text_model
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -158,24 +168,35 @@ class _Estimator(BaseEstimator, ABC):
     def _backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
         if self.backbone is None:
             return self._new_backbone(X, unlabeled, label, seed)
-        if unlabeled is not None or any(map(len, (self.categorical, self.numeric, self.ignore))):
+        if unlabeled is not None or len(self.ignore):
             raise UserError(
                 "A backbone is pretrained already, and has its columns. Leave out either it, or "
-                "unlabeled, categorical, numeric and ignore."
+                "unlabeled and ignore."
             )
         backbone = self.backbone
         if not isinstance(backbone, Backbone):
             backbone = load_backbone(backbone, self.tracking_uri)
         if keys_of(X) is None and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
+        listed = lacking_in(backbone, self._roles())
+        if names := [name for own in listed.values() for name in own]:
+            columns = frame_columns(self._named(X), names, "X")
+            settings = VocabularySettings(text_model=self.text_model)
+            builder = builder_of(schema_of(columns, "X"), settings, listed)
+            backbone = with_head_columns(backbone, builder, builder.count(columns))
+        roles = backbone.vocabulary.roles
+        for role, names in self._roles().items():
+            if unlike := [name for name in names if roles.get(name, role) != role]:
+                raise UserError(f"The backbone has {listing(unlike)} in another role than {role}.")
         if label:
             refuse_leak(backbone, label)
         return backbone
 
+    def _roles(self) -> dict[str, list[str]]:
+        return {role: self._listed(getattr(self, role)) for role in ROLES}
+
     def _new_backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
-        categorical, numeric, ignore = (
-            self._listed(names) for names in (self.categorical, self.numeric, self.ignore)
-        )
+        listed, ignore = self._roles(), self._listed(self.ignore)
         if absent := [name for name in ignore if name not in self._names]:
             raise UserError(lacking("X", absent, self._names, "listed in ignore"))
         names = [name for name in self._names if name != label and name not in ignore]
@@ -183,8 +204,11 @@ class _Estimator(BaseEstimator, ABC):
         columns = frame_columns(self._named(rows), names, source)
         if keys_of(X) is None:  # as everywhere in scikit-learn, an array's numbers are quantities
             types = {name: value_type_of(columns[name].type) for name in names}
-            numeric += [n for n in names if types[n] is ValueType.NUMBER and n not in categorical]
-        vocabulary = vocabulary_of(columns, source, categorical=categorical, numeric=numeric)
+            others = {*listed["categorical"], *listed["text"]}
+            listed["numeric"] += [
+                n for n in names if types[n] is ValueType.NUMBER and n not in others
+            ]
+        vocabulary = vocabulary_of(columns, source, self.text_model, **listed)
         ids = None if unlabeled is None else vocabulary.encode(columns)
         return new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
@@ -259,8 +283,11 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         positive: Of two classes, the one whose probability a saved model reports. By default
             the rarer.
         pretrain_steps: How long `fit` pretrains on unlabeled rows.
-        categorical: With no backbone, the columns of categories. Others' roles are inferred.
-        numeric: With no backbone, the columns of numbers or times.
+        categorical: The columns of categories. With no backbone, others' roles are inferred. With
+            one, a listed column that it lacks goes to the head, and an unlisted one is left out.
+        numeric: The columns of numbers or times.
+        text: The columns of words.
+        text_model: A sentence model, on the hub or in a folder, for text that no backbone has.
         ignore: With no backbone, the columns to leave out.
         random_state: The seed.
         tracking_uri: The MLflow store that holds `backbone`, if that is a registry URI.
@@ -294,6 +321,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         ignore: Sequence[str] = (),
         random_state: int | np.random.RandomState | None = 0,
         tracking_uri: str | None = None,
+        text: Sequence[str] = (),
+        text_model: str | None = None,
     ) -> None:
         super().__init__(
             backbone,
@@ -307,6 +336,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
             ignore=ignore,
             random_state=random_state,
             tracking_uri=tracking_uri,
+            text=text,
+            text_model=text_model,
         )
         self.C = C
         self.positive = positive

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from tabtransformer.finetuning.new_columns import settings_for
 from tabtransformer.model.encoder import Encoders
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.model.pretraining import PretrainingModel
@@ -16,23 +17,27 @@ from tabtransformer.table.frames import schema_of
 from tabtransformer.table.row_order import HELD_OUT_ROWS, HELD_OUT_SHARE
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import Builder, remarks, vocabulary_from
+from tabtransformer.table.vocabulary.sentences import with_sentences
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.loop import pretrain
 
-FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
-
 
 def vocabulary_of(
-    columns: Mapping[str, pa.Array], source: str, **listed: Sequence[str]
+    columns: Mapping[str, pa.Array],
+    source: str,
+    text_model: str | None = None,
+    **listed: Sequence[str],
 ) -> Vocabulary:
     """`listed` has the columns that the user gave a role, by that role."""
     table = schema_of(columns, source)
-    settings = VocabularySettings(min_count=2) if table.rows < FEW_ROWS else VocabularySettings()
+    settings = settings_for(table.rows, VocabularySettings())
     builder = Builder.for_table(table, settings, None, (), **listed)
     summary = builder.count(columns)
     for remark in remarks(summary):
         warnings.warn(remark, stacklevel=6)
-    return vocabulary_from(summary.rows, builder.outcomes(summary))
+    return with_sentences(
+        vocabulary_from(summary.rows, builder.outcomes(summary)), summary, text_model
+    )
 
 
 def new_backbone(vocabulary: Vocabulary, ids: np.ndarray | None, steps: int, seed: int) -> Backbone:

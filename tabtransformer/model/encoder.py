@@ -14,6 +14,8 @@ from tabtransformer.model.embedding import ColumnEmbedding
 from tabtransformer.model.seeded import Linear
 from tabtransformer.settings import ModelSettings
 
+MOST_ONE_HOT = 100
+
 
 class Attention(nn.Module):
     """Self-attention among a row's tokens: (rows, tokens, width) -> the same.
@@ -89,7 +91,11 @@ class TabTransformer(nn.Module):
 
 def token_positions(columns: Sequence[ColumnSpec], settings: ModelSettings) -> list[int]:
     """Return the positions of the columns that become tokens."""
-    positions = [i for i, c in enumerate(columns) if settings.numeric_tokens or c.scores is None]
+    positions = [
+        position
+        for position, column in enumerate(columns)
+        if column.is_token and (settings.numeric_tokens or column.scores is None)
+    ]
     if not positions:
         raise UserError(
             "The paper's recipe embeds only categories, and this table has none. "
@@ -106,6 +112,7 @@ class Encoders(nn.Module):
 
     token_at: Tensor
     number_at: Tensor
+    one_hot: Tensor  # (features, 2): a column of categories that is no token, and one of its ids
 
     def __init__(
         self,
@@ -120,6 +127,13 @@ class Encoders(nn.Module):
         number_at = list(scores)
         for name, positions in (("token_at", token_at), ("number_at", number_at)):
             self.register_buffer(name, torch.tensor(positions, dtype=torch.long), persistent=False)
+        one_hot = [
+            (position, value)
+            for position, column in enumerate(columns)
+            if column.scores is None and not column.is_token
+            for value in range(min(len(column.counts), MOST_ONE_HOT))
+        ]
+        self.register_buffer("one_hot", torch.tensor(one_hot).long().view(-1, 2), persistent=False)
         self.settings = settings
         self.token_columns = [columns[i] for i in token_at]
         self.score_of = IdLookup(list(scores.values()))
@@ -128,7 +142,7 @@ class Encoders(nn.Module):
             {name: TabTransformer(self.token_columns, settings, generator) for name in names}
         )
         self.width = len(names) * len(token_at) * settings.width
-        self.feature_width = self.width + len(number_at)
+        self.feature_width = self.width + len(number_at) + len(one_hot)
 
     def each(self) -> list[TabTransformer]:
         return cast(list[TabTransformer], list(self.members.values()))
@@ -142,6 +156,9 @@ class Encoders(nn.Module):
         return torch.cat([member(token_ids).flatten(1) for member in self.each()], dim=1)
 
     def features(self, ids: Tensor, number_weight: float = 1.0) -> Tensor:
-        """(rows, columns) -> (rows, feature_width): the embeddings, then the normal scores."""
+        """(rows, columns) -> (rows, feature_width): the embeddings, the normal scores, the rest."""
         scores = self.score_of(ids.index_select(1, self.number_at))
+        if len(self.one_hot):
+            is_held = ids.index_select(1, self.one_hot[:, 0]) == self.one_hot[:, 1]
+            scores = torch.cat([scores, is_held.float()], dim=1)
         return torch.cat([self(ids), number_weight * scores], dim=1)

@@ -27,6 +27,7 @@ SCORING_REQUIREMENTS = (
     "scikit-learn",
     "torch",
 )
+OF_SENTENCES = ("sentence-transformers", "transformers")
 _TYPES = {pa.string(): "string", pa.int64(): "long", pa.float64(): "double", pa.bool_(): "boolean"}
 
 
@@ -35,6 +36,7 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
     scorer.save(scratch / bundle.NAME)
     # An input example would put one of the user's rows into the registry.
     warnings.filterwarnings("ignore", ".*An input example was not provided")
+    packages = [*SCORING_REQUIREMENTS, *(OF_SENTENCES if scorer.vocabulary.attachments else ())]
     mlflow.pyfunc.save_model(
         scratch / "model",
         loader_module="tabtransformer.registry.pyfunc",
@@ -42,7 +44,7 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
         code_paths=[str(Path(__file__).parents[1])],
         signature=_signature(scorer),
         # Without a local suffix, as in 2.13.0+cpu, which no index need have.
-        pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SCORING_REQUIREMENTS],
+        pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
         mlflow_model=MlflowModel(run_id=run_id, model_id=model_id),
     )
     return scratch / "model"
@@ -50,7 +52,8 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
 
 def _signature(scorer: Backbone | Model) -> ModelSignature:
     # A typed input column would make MLflow reject categories, nullable integers and the like.
-    inputs = Schema([ColSpec(AnyType(), name) for name in scorer.vocabulary.columns])
+    columns, optional = scorer.vocabulary.columns, scorer.vocabulary.optional
+    inputs = Schema([ColSpec(AnyType(), name, required=name not in optional) for name in columns])
     if isinstance(scorer, Backbone):
         return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, scorer.width))]))
     outputs = scorer.output_table(np.zeros((0, len(scorer.vocabulary.names)), np.int32)).schema

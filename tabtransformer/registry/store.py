@@ -145,6 +145,23 @@ class Store:
             )
         return [cls(f"{SQLITE}{file.absolute()}") for file in files]
 
+    def holding(self, model_uri: str, workdir: str) -> str:
+        """Return its own URI, unless it is a work directory's and a neighbour's has the model."""
+        if database_path(self.uri) != Path(workdir, DATABASE) or os.path.isdir(model_uri):
+            return self.uri
+        name = _parse(model_uri)[0]
+        if self.latest(name):
+            return self.uri
+        own = name.rpartition("-")[0]
+        folders = [
+            Path(workdir).with_name(own),
+            Path("runs", own),
+            *sorted(Path(workdir).parent.glob("*/")),
+        ]
+        files = (file.absolute() for folder in folders if (file := folder / DATABASE).exists())
+        stores = (type(self)(f"{SQLITE}{file}") for file in files)
+        return next((store.uri for store in stores if store.latest(name)), self.uri)
+
     @property
     def how_to_open(self) -> str:
         if self.uri.startswith("http"):
@@ -208,7 +225,10 @@ class Store:
                 names = [model.name for model in self.client.search_registered_models()]
                 hint = suggestion(name, set(names) - {name})
                 if not hint and name.endswith("-backbone"):
-                    hint = " `tabtransformer pretrain` registers one."
+                    hint = (
+                        " If another pipeline pretrained it, set tracking_uri to that one's store. "
+                        "Otherwise `tabtransformer pretrain` registers one."
+                    )
                 raise UserError(f"There is no model {name!r} in {self.shown}.{hint}")
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))

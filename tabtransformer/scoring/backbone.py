@@ -55,7 +55,7 @@ class Backbone(TransformerMixin, BaseEstimator):
         self.encoders.eval()
 
     def __repr__(self) -> str:
-        return f"Backbone({self.source}, {len(self.vocabulary.features)} features)"
+        return f"Backbone({self.source}, {self.vocabulary.size} features)"
 
     @property
     def width(self) -> int:
@@ -115,6 +115,12 @@ class Backbone(TransformerMixin, BaseEstimator):
         """Return the same network with the weights that pretraining starts from."""
         encoders = build_encoders(describe_encoders(self.encoders), self.vocabulary, seed)
         return type(self)(self.vocabulary, encoders, self.recipe, source="untrained")
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
+        """Return the same encoders for a vocabulary that has the same tokens."""
+        encoders = build_encoders(describe_encoders(self.encoders), vocabulary)
+        encoders.load_state_dict(self.encoders.state_dict())
+        return replace(self, vocabulary=vocabulary, encoders=encoders)
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that `load_backbone` and the commands open.

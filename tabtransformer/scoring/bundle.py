@@ -31,7 +31,7 @@ class Bundle:
         weights = safetensors.torch.save(self.weights)
         checksums = {VOCABULARY: self.vocabulary.digest, WEIGHTS: _checksum(weights)}
         manifest = self.manifest | {"checksums": checksums}
-        return {
+        return self.vocabulary.attachments | {
             VOCABULARY: self.vocabulary.to_json().encode(),
             WEIGHTS: weights,
             MANIFEST: json.dumps(manifest, indent=2, ensure_ascii=False).encode(),
@@ -44,7 +44,8 @@ class Bundle:
         # Release 0.1 wrote no checksums, but its lineage names the vocabulary.
         expected = manifest.pop("checksums", {VOCABULARY: manifest["lineage"].get("vocabulary")})
         try:
-            vocabulary = Vocabulary.from_json(read(VOCABULARY), f"The {VOCABULARY} of {source}")
+            about = f"The {VOCABULARY} of {source}"
+            vocabulary = Vocabulary.from_json(read(VOCABULARY), about, read)
             content = read(WEIGHTS)
             found = {VOCABULARY: vocabulary.digest, WEIGHTS: _checksum(content)}
             for name, checksum in found.items():

@@ -7,17 +7,19 @@
 specification, for a port to another language.
 """
 
+import base64
 import json
 import math
 import os
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -85,23 +87,56 @@ def _number(value: Any, feature: Mapping[str, Any]) -> float:
     return moment.isoweekday() if part == "weekday" else getattr(moment, str(part))
 
 
-def _id(row: Mapping[str, Any], feature: Mapping[str, Any], encoding: Mapping[str, Any]) -> int:
+def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
+    """Return a text's directions, from its distinct words and pairs of words."""
+    if "places" not in embedder:
+        flat = np.frombuffer(base64.b64decode(embedder["vectors"]), "<f2").astype(np.float64)
+        embedder["matrix"] = flat.reshape(len(embedder["terms"]), -1)
+        embedder["places"] = {term: place for place, term in enumerate(embedder["terms"])}
+    places, vectors = embedder["places"], embedder["matrix"]
+    words = re.findall(embedder["word"], unicodedata.normalize("NFKC", text).casefold())
+    total, squares = np.zeros(vectors.shape[1]), 0.0
+    for term in dict.fromkeys([*words, *map(" ".join, pairwise(words))]):
+        if term in places:
+            weight, vector = embedder["weights"][places[term]], vectors[places[term]]
+        elif " " in term:
+            continue
+        else:  # a new word counts as its runs of three and four characters
+            ends = f"<{term}>"
+            grams = ["#" + ends[at : at + n] for n in (3, 4) for at in range(len(ends) - n + 1)]
+            known = vectors[[places[gram] for gram in grams if gram in places]]
+            weight, vector = embedder["unseen"], known.sum(axis=0) / math.sqrt(len(grams))
+        total, squares = total + weight * vector, squares + weight**2
+    return total / max(math.sqrt(squares), 1e-9)
+
+
+def _ids(row: Mapping[str, Any], encoding: Mapping[str, Any]) -> Iterator[int]:
     """A feature with no column is one that the model does not use."""
-    if feature["column"] is None or (value := _plain(row[feature["column"]])) is None:
-        return encoding["missing"]
-    if "ids" in feature:
-        text = _category(value, encoding["longest_category"])
-        return feature["ids"].get(text, encoding["unseen"])
-    if feature["cuts"] is None or math.isnan(number := _number(value, feature)):
-        return encoding["missing"]
-    return encoding["first_level"] + bisect_right(feature["cuts"], number)
+    directions = {}
+    for feature in encoding["features"]:
+        column = feature["column"]
+        is_absent = column is None or (column in encoding["optional"] and column not in row)
+        if is_absent or (value := _plain(row[column])) is None:
+            yield encoding["missing"]
+        elif "ids" in feature:
+            text = _category(value, encoding["longest_category"])
+            yield feature["ids"].get(text, encoding["unseen"])
+        elif "direction" in feature:
+            if "embedder" in feature:
+                text = _category(value, encoding["longest_category"])
+                directions[column] = _embed(text, feature["embedder"])
+            number = directions[column][feature["direction"]]
+            yield encoding["first_level"] + bisect_right(feature["cuts"], number)
+        elif feature["cuts"] is None or math.isnan(number := _number(value, feature)):
+            yield encoding["missing"]
+        else:
+            yield encoding["first_level"] + bisect_right(feature["cuts"], number)
 
 
 def encode(rows: Iterable[Mapping[str, Any]], encoding: Mapping[str, Any]) -> np.ndarray:
     """Return the graph's input: (rows, features) ids."""
-    features = encoding["features"]
-    ids = [[_id(row, each, encoding) for each in features] for row in rows]
-    return np.array(ids, dtype=np.int64).reshape(-1, len(features))
+    ids = [list(_ids(row, encoding)) for row in rows]
+    return np.array(ids, dtype=np.int64).reshape(-1, len(encoding["features"]))
 
 
 @cache

@@ -16,11 +16,12 @@ from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
-from tabtransformer.stages.finetune.context import FinetuneContext, read_labels
+from tabtransformer.stages.finetune.context import FinetuneContext, read_labels, store_holding
 from tabtransformer.stages.finetune.stage import registered_models
 from tabtransformer.stages.pretrain.stage import Pretraining
 from tabtransformer.stages.pretrain.warm_start import open_parent
 from tabtransformer.stages.report.result_files import PAGE
+from tabtransformer.stages.vocabulary.growth import Growth
 from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current
 from tabtransformer.storage import locking
 from tabtransformer.table.columns.categorical import CategoricalCounter
@@ -63,7 +64,7 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
         if stage:
             vocabulary = stage.build(ray)
         elif parent:
-            show_as_current(pipeline, vocabulary := parent.vocabulary)
+            show_as_current(pipeline, vocabulary := _continued(pipeline, table, parent, ray))
         for part in labels.tables if labels else ():
             part.encode(vocabulary)
         pretraining = Pretraining(pipeline, table, vocabulary, parent)
@@ -119,7 +120,9 @@ def check(pipeline: Pipeline, stage: str) -> None:
 
 def _vocabulary_stage(pipeline: Pipeline) -> VocabularyStage:
     if pipeline.pretrain.continue_from:
-        raise UserError("With pretrain.continue_from, the vocabulary is that backbone's.")
+        raise UserError(
+            "With pretrain.continue_from, the vocabulary grows from that backbone's, in `pretrain`."
+        )
     return VocabularyStage(pipeline, scan_source(pipeline, "unlabeled"))
 
 
@@ -131,11 +134,20 @@ def _open_shards(
         raise UserError("pretrain.batch_size is shared among compute.workers, so it is too small.")
     table = scan_source(pipeline, "unlabeled")
     if uri := pipeline.pretrain.continue_from:
-        tracking_uri = Experiment.of(pipeline).store.uri if uri.startswith("models:") else None
+        tracking_uri = store_holding(pipeline, uri) if uri.startswith("models:") else None
         return table, None, open_parent(pipeline, table, uri, tracking_uri)
     stage = VocabularyStage(pipeline, table)
     _check_features(pipeline, stage, labels)
     return table, stage, None
+
+
+def _continued(pipeline: Pipeline, table: Table, parent: Backbone, ray: RaySession) -> Vocabulary:
+    """A run that began with its parent's vocabulary keeps it, as all of release 0.1's did."""
+    growth = Growth(pipeline, table, parent.vocabulary)
+    has_begun = Pretraining(pipeline, table, parent.vocabulary, parent).has_begun
+    if has_begun and not any(growth.listed.values()):
+        return parent.vocabulary
+    return growth.build(ray.start)
 
 
 def _open_finetuning(pipeline: Pipeline) -> FinetuneContext:
@@ -171,7 +183,9 @@ def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels |
     builder, table = stage.builder, stage.table
     for part in labels.tables if labels else ():
         if not part.table.columns.keys() >= set(builder.columns):
-            part.table.require(builder.preview(table).columns, "a feature, unless in data.ignore")
+            preview = builder.preview(table)
+            needed = [name for name in preview.columns if name not in preview.optional]
+            part.table.require(needed, "a feature, unless in data.ignore")
     has_categories = any(isinstance(each, CategoricalCounter) for each in builder.counters.values())
     if not pipeline.model.numeric_tokens and not has_categories:
         token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

@@ -26,7 +26,7 @@ def init(cli, rows, *arguments):
 
 def test_each_column_is_shown_with_its_type_role_counts_and_reason(cli):
     status, output, errors = init(cli, ROWS[:300], "--unlabeled=shards", "--preset=single-v100")
-    assert (status, errors) == (0, "Warning: Left out as ids or free text: 'key'.\n")
+    assert (status, errors) == (0, "Warning: Left out as ids: 'key'.\n")
     tenure = ROWS["tenure"]
     for line in (
         "plan text categorical 4 0 values that repeat",

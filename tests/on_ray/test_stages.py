@@ -17,8 +17,10 @@ from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.stages import pipeline as stages
+from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.text.sentences import SentenceModel
 from tabtransformer.table.vocabulary import builder
 from tests.lakes import LIVE, write_delta, write_iceberg
 from tests.support import (
@@ -27,6 +29,7 @@ from tests.support import (
     new_learner,
     python,
     register,
+    remarks,
     train,
     vocabulary_of,
     vocabulary_of_shards,
@@ -112,14 +115,25 @@ def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplo
         stages.pretrain(load_pipeline(project, [*overrides, "model.layers=2"]))
     for _ in range(2):  # the second time, `latest` is the run's own result
         assert stages.pretrain(load_pipeline(project, overrides)).backbone.endswith("/2")
-    assert "'plan' are not in the vocabulary" in caplog.text
-    assert "Left out 'more'" in caplog.text
+    assert "New in plan: 'new'" in caplog.text
     child = load_backbone("models:/churn-backbone/2", store.uri)
-    assert child.vocabulary == parent.vocabulary
+    assert child.vocabulary.names == parent.vocabulary.names
+    assert child.vocabulary.left_out["more"] == "constant"
     assert child.lineage["continued_from"] == "models:/churn-backbone/1"
     assert 0 < np.abs(child.embed(rows) - parent.embed(rows)).max() < 0.01
-    for name, value in parent.objectives.items():
-        torch.testing.assert_close(child.objectives[name], value, atol=1e-3, rtol=0)
+    heads = (each.objectives["rtd.weight"] for each in (child, parent))
+    torch.testing.assert_close(*heads, atol=1e-3, rtol=0)
+
+    remarks(1500, seed=8).drop("angry").write_parquet(tmp_path / "text.parquet")
+    wider = [*overrides, f"data.unlabeled={tmp_path / 'text.parquet'}"]
+    grown = load_backbone(stages.pretrain(load_pipeline(project, wider)).backbone, store.uri)
+    assert grown.vocabulary.roles == parent.vocabulary.roles | {"remark": "text"}
+    assert grown.embed(remarks(5)).shape == (5, parent.width // 5 * 8)
+
+
+def test_a_sentence_model_runs_in_tasks(minilm):
+    model, texts = SentenceModel.fetch(minilm), remarks(6)["remark"].to_list()
+    np.testing.assert_allclose(embed_on_ray(model, texts, 6), model.embed(texts), atol=1e-5)
 
 
 def test_a_node_that_lacks_a_file_or_the_store_is_named(project):

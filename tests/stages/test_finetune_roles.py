@@ -6,10 +6,11 @@ import pytest
 
 from tabtransformer import load_model
 from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.registry.store import Store
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
 from tabtransformer.stages.pipeline import finetune
-from tests.support import customers
+from tests.support import customers, register, remarks
 
 ROWS = customers(300)
 PIPELINE = """
@@ -41,6 +42,25 @@ def test_an_ignored_column_of_the_backbone_is_not_used(fit, caplog):
     assert (exported == model.vocabulary.encode_frame(ROWS)).all()
     assert "'tenur', which is no column here. Did you mean 'tenure'?" in caplog.text
     assert "data.categorical lists 'spend'" in caplog.text
+
+
+def test_listed_columns_that_the_backbone_lacks_are_counted_where_they_are(fit, caplog):
+    rows = remarks(300).with_columns(mood=pl.col("angry").cast(str))
+    remarks(900, seed=5).write_parquet("shards.parquet")
+    listed = "data.text=remark", "data.categorical=[mood, gone]", "data.unlabeled=shards.parquet"
+    model = fit(*listed, "data.label=angry", rows=rows)
+    counts = {each.name: each.id_counts.sum() for each in model.vocabulary.features}
+    assert (counts["remark (text 01)"], counts["mood"]) == (900, 300)
+    assert model.predict(rows).tolist() == rows["angry"].to_list()
+    assert "Left out 'gone'" in caplog.text
+
+
+def test_a_second_label_finds_the_backbone_in_another_work_directory(fit, backbone):
+    register(Store.for_pipeline(None, "runs/first"), "first", backbone)
+    model = fit("finetune.backbone=models:/first-backbone/latest")
+    assert model.lineage["backbone"] == "models:/first-backbone/1"
+    with pytest.raises(ValueError, match="set tracking_uri to that one's store"):
+        fit("finetune.backbone=models:/elsewhere-backbone/latest")
 
 
 def test_another_backbone_in_the_same_folder_gives_another_model(fit, backbone):

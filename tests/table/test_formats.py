@@ -60,7 +60,7 @@ def test_a_sheet_is_chosen_by_name_or_by_number(caplog):
     assert "the sheet 'Notes' of" in caplog.text
     for sheet in ("rows", 3):
         assert cells("a.xlsx", "x", sheet=sheet, decimal=",", separator=";") == ["1.5", "2.5"]
-    with pytest.raises(UserError, match="has no sheet 'Row'. Did you mean 'Rows'"):
+    with pytest.raises(UserError, match=r"has no sheet 'Row'. Did you mean 'Rows'"):
         cells("a.xlsx", "x", sheet="Row")
 
 

@@ -127,7 +127,7 @@ def _task_statistics(
     spread = centred.square().mean(dim=1) + 0.01
     predicted = 2 * torch.special.ndtr(mean / (1 + variance).sqrt()) - 1 if signs else mean
     diagonal = posterior.inverse.diagonal(dim1=1, dim2=2)
-    constant = [math.log(rows / 100), math.log(len(basis.sizes) / 16), float(not signs)]
+    constant = [math.log(rows / 100), math.log(basis.width / 16), float(not signs)]
     constant += [2 * turn / ROUNDS - 1, float(turn == ROUNDS - 1)]
     statistics = [
         (centred.pow(3).mean(dim=1) / spread**1.5).asinh(),

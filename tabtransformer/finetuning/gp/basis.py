@@ -1,6 +1,7 @@
 """What the head may use of a row: embeddings, trends, and conditions on single cells."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,9 +15,13 @@ from tabtransformer.ids import FIRST_VALUE
 from tabtransformer.model.columns import IdLookup
 from tabtransformer.model.gp_head import holds
 from tabtransformer.table.columns.base import Feature
+from tabtransformer.table.columns.text import Text
 
 # What each part adds to the function's variance, before the labels are seen.
 EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
+# Where a table has text, it often says more than all other columns. The rounds take back the share
+# of a useless one. Its strongest directions get more than their part.
+TEXT, TEXT_POWER = 30.0, 3.0
 BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
 WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
 LEAST_CHANCE = 1e-4
@@ -60,11 +65,16 @@ class Basis:
         """
         self.members = members
         self.sizes = [len(feature.id_counts) for feature in features]
+        # The features of a text column count as one column, here and in the terms.
+        texts = {feature.column for feature in features if isinstance(feature, Text)}
+        names = [each.column if each.column in texts else each.name for each in features]
+        self._units = list(map(names.index, names))
+        self.width = len(set(names))
         self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
         self._add_embeddings(labeled.tokens, token_at, members, surprise)
         self._add_trends(features)
         self._add_ranges(features, labeled.ids)
-        self.terms = Terms.of(self._terms)
+        self.terms = Terms.of([(kind, self._units[at], *rest) for kind, at, *rest in self._terms])
 
     def _add_embeddings(
         self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor
@@ -73,21 +83,30 @@ class Basis:
         centred = tokens - self.token_mean
         directions, variances = _principal_directions(centred, members)
         spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
-        of_one = EXTRAS / len(token_at)
-        surprise = surprise * of_one**0.5 / (spreads.unsqueeze(1) + 0.02)
-        share = EMBEDDINGS / len(token_at)
-        self.projection = torch.cat([directions * share**0.5, surprise.unsqueeze(2)], dim=2)
-        bands = list(pairwise(sorted({min(edge, variances.shape[1]) for edge in BANDS})))
-        for column, own, spread in zip(token_at, variances.tolist(), spreads.tolist(), strict=True):
-            for first, last in bands:
-                band = sum(own[first:last])
-                details = math.log(last) / 2, _log(band) / 3, _log(sum(own)), _log(own[0])
-                self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
-            self._terms.append((Kind.SURPRISE, column, 1, of_one, [_log(spread) / 3]))
+        per_unit = Counter(self._units[column] for column in token_at)
+        shares = torch.tensor([1 / len(per_unit) / per_unit[self._units[at]] for at in token_at])
+        surprise = surprise * ((EXTRAS * shares).sqrt() / (spreads + 0.02)).unsqueeze(1)
+        directions = directions * (EMBEDDINGS * shares).sqrt().view(-1, 1, 1)
+        self.projection = torch.cat([directions, surprise.unsqueeze(2)], dim=2)
+        each = zip(token_at, variances.tolist(), spreads.tolist(), shares.tolist(), strict=True)
+        for column, own, spread, share in each:
+            self._add_bands(column, own, EMBEDDINGS * share)
+            self._terms.append((Kind.SURPRISE, column, 1, EXTRAS * share, [_log(spread) / 3]))
+
+    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
+        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
+        for first, last in pairwise(edges):
+            band = sum(variances[first:last])
+            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
+            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
 
     def _add_trends(self, features: Sequence[Feature]) -> None:
-        found, share = [], 1 / len(features)
+        found, share = [], 1 / self.width
+        texts = defaultdict(list)
         for column, feature in enumerate(features):
+            if isinstance(feature, Text):
+                texts[feature.column, type(feature)].append((column, feature))
+                continue
             counts, trends = feature.id_counts, feature.trends(with_values=True)
             levels = math.log(len(counts)) / 4
             for order, per_id in enumerate(trends):
@@ -99,6 +118,12 @@ class Basis:
             if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
                 found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
                 self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
+        for directions in texts.values():
+            sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
+            parts = sizes / sizes.sum()
+            for (column, feature), variance in zip(directions, parts, strict=True):
+                found.append((column, feature.standard_values() * (TEXT * share * variance) ** 0.5))
+            self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
         self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
         self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
 
@@ -116,7 +141,7 @@ class Basis:
             chance = chance.clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
             variation = chance * (1 - chance)
             # Every column starts with the same share, however many conditions it has.
-            weight = 1 / len(features) / max(variation.sum(), 0.1 if trends else 0.5)
+            weight = 1 / self.width / max(variation.sum(), 0.1 if trends else 0.5)
             variances = (STEPS * weight * variation).tolist()
             for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
                 met = math.log1p(seen[low : high + 1].sum()) / 2

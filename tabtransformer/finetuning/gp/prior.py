@@ -99,7 +99,7 @@ class PriorNetwork(nn.Module):
         terms = basis.terms
         kinds = nn.functional.one_hot(terms.kinds, len(Kind)).float()
         details = nn.functional.pad(terms.details, (1, 0), value=1.0)
-        share = (terms.variances * len(basis.sizes)).log().unsqueeze(1) / 4 + 1
+        share = (terms.variances * basis.width).log().unsqueeze(1) / 4 + 1
         inputs = torch.cat([(kinds.unsqueeze(2) * details.unsqueeze(1)).flatten(1), share], dim=1)
         blank = torch.zeros(outputs, len(kinds), STATE)
         return State(self.describe(inputs), blank, torch.zeros(outputs, STATE))

@@ -3,9 +3,12 @@
 import logging
 from dataclasses import replace
 
-from tabtransformer.config.schema import Data
+from tabtransformer.config.schema import Data, Pipeline
+from tabtransformer.config.sources import scan_source
 from tabtransformer.errors import UserError, listing, suggestion
+from tabtransformer.finetuning.new_columns import builder_of, lacking_in, with_head_columns
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.table.columns.text import Text
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
 
@@ -23,13 +26,12 @@ def with_roles(backbone: Backbone, data: Data, labeled: Table) -> Backbone:
     for name in sorted(set(data.ignore) - match(data.ignore, known).keys()):
         hint = suggestion(name, known)
         log.warning("data.ignore lists %r, which is no column here.%s", name, hint)
-    roles = {feature.column: feature.role for feature in vocabulary.features}
+    roles = vocabulary.roles
     for role, names in data.roles.items():
         held = match(names, columns)
-        if unlike := [name for name in names if roles.get(held.get(name, "")) != role]:
+        if unlike := [name for name, own in held.items() if role not in (roles[own], Text.role)]:
             log.warning(
-                "data.%s lists %s, which %s lacks or has in another role. The backbone's roles "
-                "hold until you pretrain again.",
+                "data.%s lists %s, which %s has in another role. Pretrain again to change it.",
                 role,
                 listing(unlike),
                 backbone.source,
@@ -37,3 +39,27 @@ def with_roles(backbone: Backbone, data: Data, labeled: Table) -> Backbone:
     marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
     vocabulary = replace(vocabulary.without(ignored), null_values=tuple(sorted(marks)))
     return replace(backbone, vocabulary=vocabulary)
+
+
+def with_new_columns(backbone: Backbone, pipeline: Pipeline, labeled: Table) -> Backbone:
+    """Return it with the listed columns that it lacks, for the head.
+
+    They are counted in a sample of the unlabeled rows or, failing that, of the labeled ones.
+    """
+    listed = lacking_in(backbone, pipeline.data.roles)
+    names = [name for own in listed.values() for name in own]
+    if absent := [name for name in names if name not in match(names, labeled.columns)]:
+        log.warning(
+            "Left out %s, which %s and %s lack.", listing(absent), backbone.source, labeled.source
+        )
+    if not (names := [name for name in names if name not in absent]):
+        return backbone
+    log.info("The head also takes %s, which the backbone lacks.", listing(names))
+    shards = scan_source(pipeline, "unlabeled") if pipeline.data.unlabeled else labeled
+    in_shards = match(names, shards.columns)
+    for table, own in ((shards, in_shards.keys()), (labeled, set(names) - in_shards.keys())):
+        if own:
+            chosen = {role: [name for name in each if name in own] for role, each in listed.items()}
+            builder = builder_of(table, pipeline.vocabulary, chosen)
+            backbone = with_head_columns(backbone, builder, builder.summarise(table.sample()))
+    return backbone

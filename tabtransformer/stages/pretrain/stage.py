@@ -14,7 +14,8 @@ from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
 from tabtransformer.stages import identity
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.warm_start import first_weights, warn_of_new_values
+from tabtransformer.stages.pretrain.warm_start import first_weights
+from tabtransformer.storage import fs
 from tabtransformer.storage.locking import HeldLock
 from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.schema import Table
@@ -35,9 +36,8 @@ class Pretraining:
         self.pipeline, self.table = pipeline, table
         self.vocabulary, self.parent = vocabulary, parent
         self.order = RowOrder(table.row_groups, pipeline.seed, pipeline.pretrain.shuffle_rows)
-        self.model = PretrainingModel(
-            vocabulary.specs(pipeline.model), pipeline.model, pipeline.pretrain, pipeline.seed
-        )
+        columns = vocabulary.for_pretraining().specs(pipeline.model)
+        self.model = PretrainingModel(columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
         self.inputs = self._inputs(origin)
         self.lineage = origin | {
@@ -56,6 +56,14 @@ class Pretraining:
     def _inputs(self, lineage: Mapping[str, str]) -> str:
         return identity.pretraining_inputs(
             self.pipeline, self.table, self.vocabulary.digest, lineage.get(PARENT_TAG)
+        )
+
+    @property
+    def has_begun(self) -> bool:
+        """Say whether it has a checkpoint, or is the run whose result it would continue from."""
+        earlier = [self._inputs(self.parent.lineage)] if self.parent else []
+        return any(
+            fs.names_in(self.pipeline.path("checkpoints", i)) for i in [self.inputs, *earlier]
         )
 
     def registered(self, experiment: Experiment) -> Version | None:
@@ -78,9 +86,7 @@ class Pretraining:
         if start == settings.steps:
             log.info("Pretraining: all steps are done, and only registering is left.")
             return
-        if self.parent:
-            warn_of_new_values(self.parent, self.order.read_held_out(self.vocabulary))
-        weights = first_weights(self.parent, self.model) if self.parent else {}
+        weights = first_weights(pipeline, self.parent, self.vocabulary) if self.parent else {}
         ray.start()
         from tabtransformer.stages.pretrain.on_ray.trainer import TrainingDriver
 
@@ -108,7 +114,7 @@ class Pretraining:
                 pipeline,
                 ray.resources(),
                 self.order,
-                self.vocabulary,
+                self.vocabulary.for_pretraining(),
                 weights,
                 self.checkpoints,
                 on_step,
@@ -118,14 +124,16 @@ class Pretraining:
     def register(self, experiment: Experiment, lock: HeldLock) -> Version:
         checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
         self.model.load_state_dict(checkpoint.under("model/"))
-        held_out = self.order.read_held_out(self.vocabulary)
+        held_out = self.order.read_held_out(self.vocabulary.for_pretraining())
         record: PretrainingRecord = {
             "curves": {
                 key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
                 for key in checkpoint.metrics
                 if key.endswith("_loss")
             },
-            "predictability": predictability(self.model, self.vocabulary, held_out),
+            "predictability": predictability(
+                self.model, self.vocabulary.for_pretraining(), held_out
+            ),
         }
         backbone = Backbone(
             self.vocabulary,
@@ -134,7 +142,7 @@ class Pretraining:
             self.lineage,
             pretraining=record,
             objectives=self.model.objectives.state_dict(),
-        )
+        ).with_vocabulary(self.vocabulary)
         with experiment.run("pretrain", self.inputs, self.params) as run:
             version = run.register(self.pipeline.backbone_name, backbone, checkpoint.history, lock)
         log.info("Registered %s.", version.uri)

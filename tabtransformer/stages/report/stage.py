@@ -51,7 +51,7 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[Bu
             label=methods.target.name,
             task=methods.target.task,
             classes=methods.target.classes,
-            features=len(methods.backbone.vocabulary.features),
+            features=methods.backbone.vocabulary.size,
             backbone=methods.backbone.source,
             budgets=[results[model] for model in ordered],
             pretraining=methods.backbone.pretraining,

@@ -40,5 +40,6 @@ def score_on_ray(scoring: Scoring, table: Table, held: ExitStack) -> Iterator[Sc
     from tabtransformer.cluster.ray_data_tasks import stream
 
     held.enter_context(unwrapped())
-    results = stream(len(tasks), lambda index: list(scoring.score(tasks[index])))
+    on_gpus = bool(scoring.scorer.vocabulary.attachments)  # a sentence model
+    results = stream(len(tasks), lambda index: list(scoring.score(tasks[index])), on_gpus)
     return (scored for result in results for scored in result)

@@ -1,9 +1,14 @@
 """Counting a large table as tasks of Ray Data, whose summaries are merged as they arrive."""
 
+import math
+
+import numpy as np
+
 from tabtransformer.cluster.failures import unwrapped
 from tabtransformer.cluster.ray_data_tasks import stream
 from tabtransformer.process import console
 from tabtransformer.table.schema import Table
+from tabtransformer.table.text.sentences import SentenceModel
 from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.table.vocabulary.summary import Summary
 
@@ -21,3 +26,11 @@ def count_on_ray(builder: Builder, table: Table, start: Summary, tasks: int) -> 
             summary = summary.merge(part)
             show(summary.rows)
     return summary
+
+
+def embed_on_ray(model: SentenceModel, texts: list[str], per_task: int) -> np.ndarray:
+    def embed(index: int) -> np.ndarray:
+        return model.embed(texts[index * per_task : (index + 1) * per_task])
+
+    with unwrapped():
+        return np.concatenate(list(stream(math.ceil(len(texts) / per_task), embed, on_gpus=True)))

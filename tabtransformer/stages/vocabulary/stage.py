@@ -3,6 +3,9 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config.schema import Pipeline
@@ -13,14 +16,17 @@ from tabtransformer.storage import fs
 from tabtransformer.table.columns import ROLES
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
+from tabtransformer.table.text.sentences import SentenceModel
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import Builder
+from tabtransformer.table.vocabulary.sentences import with_sentences
 from tabtransformer.table.vocabulary.summary import Summary
 
 log = logging.getLogger(__name__)
 
 FILE = "vocabulary.json"
 CELLS_PER_TASK = 25_000_000  # about a second's work
+TEXTS_PER_TASK = 1000  # of a sentence model
 LEAST_ROWS = 20_000  # opening a row group, on S3 above all, costs about as much as so many
 
 
@@ -35,6 +41,38 @@ def count(builder: Builder, table: Table, start_ray: Callable[[], None]) -> Summ
 
     tasks = min(len(table.row_groups), math.ceil(cells / CELLS_PER_TASK))
     return count_on_ray(builder, table, start, tasks)
+
+
+def with_text_model(
+    vocabulary: Vocabulary, summary: Summary, name: str | None, start_ray: Callable[[], None]
+) -> Vocabulary:
+    """Add that sentence model's directions to the text columns that were counted."""
+
+    def embed(model: SentenceModel, texts: list[str]) -> np.ndarray:
+        log.info("  Embedding %s texts with %s.", f"{len(texts):,}", name)
+        if len(texts) <= TEXTS_PER_TASK:
+            return model.embed(texts)
+        start_ray()
+        from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
+
+        return embed_on_ray(model, texts, TEXTS_PER_TASK)
+
+    if name and "text" not in vocabulary.roles.values():
+        log.warning("vocabulary.text_model goes unused: no column is text. List one in data.text.")
+    return with_sentences(vocabulary, summary, name, embed)
+
+
+def kept(pipeline: Pipeline, inputs: str, build: Callable[[], Vocabulary]) -> Vocabulary:
+    """Return the work directory's vocabulary of these inputs, which is built if there is none."""
+    beside = partial(pipeline.path, "vocabularies")
+    if fs.exists(path := beside(f"{inputs}.json")):
+        log.info("Vocabulary: up to date.")
+        return Vocabulary.from_json(fs.read(path), path, lambda name: fs.read(beside(name)))
+    vocabulary = build()
+    for name, content in vocabulary.attachments.items():
+        fs.write(beside(name), content)
+    fs.write(path, vocabulary.to_json().encode())
+    return vocabulary
 
 
 def show_as_current(pipeline: Pipeline, vocabulary: Vocabulary) -> None:
@@ -55,20 +93,18 @@ class VocabularyStage:
 
     def build(self, ray: RaySession) -> Vocabulary:
         table, builder = self.table, self.builder
-        kept = self.pipeline.path("vocabularies", f"{self.inputs}.json")
-        if fs.exists(kept):
-            log.info("Vocabulary: up to date.")
-            vocabulary = Vocabulary.from_json(fs.read(kept), kept)
-        else:
+
+        def build() -> Vocabulary:
             rows, shards = f"{table.rows:,}", len(table.shards)
             log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
-            vocabulary = builder.build(count(builder, table, ray.start))
-            fs.write(kept, vocabulary.to_json().encode())
-        show_as_current(self.pipeline, vocabulary)
+            summary = count(builder, table, ray.start)
+            name = builder.settings.text_model
+            return with_text_model(builder.build(summary), summary, name, ray.start)
 
-        inferred = [f for f in vocabulary.features if f.name not in builder.listed]
+        show_as_current(self.pipeline, vocabulary := kept(self.pipeline, self.inputs, build))
+        inferred = {c: role for c, role in vocabulary.roles.items() if c not in builder.listed}
         for role in ROLES:
-            if names := [feature.name for feature in inferred if feature.role == role]:
+            if names := [column for column, own in inferred.items() if own == role]:
                 log.info("  Inferred as %s: %s", role, ", ".join(names))
         for name, reason in vocabulary.left_out.items():
             log.info("  Left out: %s (%s)", name, reason)
@@ -79,7 +115,7 @@ class VocabularyStage:
         if experiment.has_finished(self.inputs):
             return
         table = self.table
-        roles = [feature.role for feature in vocabulary.features]
+        roles = [feature.role for feature in vocabulary.features if feature.heading]
         counts = {role: roles.count(role) for role in ROLES}
         settings = identity.vocabulary_settings(self.pipeline)
         lineage = {"data": table.source, "data_fingerprint": table.fingerprint}

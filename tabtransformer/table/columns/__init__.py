@@ -10,6 +10,7 @@ from tabtransformer.table.columns.base import ColumnCounter, Feature
 from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.columns.datetime import DatetimeCounter
 from tabtransformer.table.columns.numeric import NumericCounter
+from tabtransformer.table.columns.text import Sentence, TextCounter
 from tabtransformer.table.columns.untyped import UntypedCounter
 
 # A column is of the first kind that recognises it.
@@ -17,6 +18,7 @@ KINDS: tuple[type[ColumnCounter], ...] = (
     UntypedCounter,
     DatetimeCounter,
     NumericCounter,
+    TextCounter,
     CategoricalCounter,
 )
 ROLES = tuple(sorted({kind.feature.role for kind in KINDS}))  # each is a key of `data`
@@ -24,8 +26,8 @@ ROLES = tuple(sorted({kind.feature.role for kind in KINDS}))  # each is a key of
 
 def feature_from(stored: Mapping[str, Any]) -> Feature:
     """Return the feature whose `stored()` gave these fields."""
-    for kind in KINDS:
-        if feature := kind.feature.from_stored(stored):
+    for kind in (Sentence, *(counter.feature for counter in KINDS)):
+        if feature := kind.from_stored(stored):
             return feature
     raise UserError(
         f"The column {stored['name']!r} has the unknown role {stored['role']!r}. "

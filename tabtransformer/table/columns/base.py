@@ -1,8 +1,8 @@
 """What a column kind defines: a counter for the unlabeled rows, and the feature that it builds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
 
@@ -10,9 +10,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.ids import ColumnSpec
+from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings, VocabularySettings
 from tabtransformer.table.schema import Column, Table
+
+DRIFT_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,31 @@ class Feature(ABC):
 
     name: str
     reason: str  # for its role, in words for the user
+    head_only: bool = field(default=False, kw_only=True)  # the encoders have no token for it
+
+    @property
+    def heading(self) -> str | None:
+        """What users see it as; None if another feature stands for it."""
+        return self.name
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Then a table without its column is scored as if the cells were missing."""
+        return False
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        """Files, by name, that are stored beside vocabulary.json."""
+        return {}
+
+    def with_attachments(self, read: Callable[[str], bytes]) -> Self:
+        return self
+
+    def drift_bins(self) -> np.ndarray:
+        """Return, per id, one of the groups in which two tables' shares are compared."""
+        held = self.id_counts[FIRST_VALUE:]
+        of_values = (held.cumsum() - held) * DRIFT_BINS // max(held.sum(), 1)
+        return np.concatenate([[MISSING, UNSEEN], FIRST_VALUE + of_values])
 
     @property
     def column(self) -> str:
@@ -37,6 +64,8 @@ class Feature(ABC):
     def stored(self) -> dict[str, Any]:
         """Return its entry of vocabulary.json."""
         own = {field.name: getattr(self, field.name) for field in fields(self)}
+        if not self.head_only:  # so that earlier vocabularies keep their digests
+            del own["head_only"]
         return {"name": self.name, "role": self.role} | own
 
     @classmethod

@@ -1,5 +1,6 @@
 """Categories: each frequent value has an id and a learned vector of its own."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +36,7 @@ class Categorical(Feature):
     distinct: int
     missing: int
     rare: int  # rows whose value is below the minimum count or beyond the size cap
-    values: list[str]  # by falling count, then by value
+    values: list[str]  # by falling count, then by value; those of a later pretraining follow
     counts: list[int]
 
     @classmethod
@@ -56,6 +57,20 @@ class Categorical(Feature):
         rare = int(counts["count"].sum()) - int(kept["count"].sum())
         values, kept_counts = kept["value"].to_list(), kept["count"].to_list()
         return cls(name, reason, len(counts), missing, rare, values, kept_counts)
+
+    def extended(self, counts: pl.DataFrame, scale: float, settings: VocabularySettings) -> Self:
+        """Return it with the frequent new values of other rows. Known values keep their ids.
+
+        `scale` turns a count of those rows into one of its own.
+        """
+        new = counts.filter(~pl.col("value").is_in([text for text in self.ids if text is not None]))
+        found = self.from_counts(self.name, "", new, 0, settings)
+        values = found.values[: max(settings.max_categories - len(self.values), 0)]
+        scaled = [math.ceil(scale * count) for count in found.counts[: len(values)]]
+        distinct = self.distinct + len(values)
+        return replace(
+            self, distinct=distinct, values=self.values + values, counts=self.counts + scaled
+        )
 
     @property
     def id_counts(self) -> np.ndarray:
@@ -204,7 +219,10 @@ class CategoricalCounter(ColumnCounter):
             text = text.str.replace(r"^0([0-9])$", "${1}")
         found = pl.DataFrame({"value": text, "count": raw["count"].cast(pl.Int64)}).drop_nulls()
         missing = len(values) - int(found["count"].sum())
-        return self.merge(replace(self, counts=found, missing=missing))
+        return self._adding(found, missing)
+
+    def _adding(self, counts: pl.DataFrame, missing: int) -> Self:
+        return self.merge(replace(self, counts=counts, missing=missing))
 
     def merge(self, other: Self) -> Self:
         missing = self.missing + other.missing
@@ -215,7 +233,7 @@ class CategoricalCounter(ColumnCounter):
         return replace(self, counts=None, missing=missing)
 
     def emptied(self) -> Self:
-        return replace(self, counts=_no_counts() if self.is_open else None, missing=0)
+        return replace(self, counts=None if self.counts is None else _no_counts(), missing=0)
 
     def build(self) -> Mapping[str, Feature | LeftOut]:
         return {self.name: self._outcome()}

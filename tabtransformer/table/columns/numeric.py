@@ -95,7 +95,7 @@ class Numeric(Feature):
         scores[FIRST_VALUE:] = list(map(NormalDist().inv_cdf, ranks.tolist()))
         return scores
 
-    def _standard_values(self) -> np.ndarray:
+    def standard_values(self) -> np.ndarray:
         """Return, per id, the middle of its level, in standard deviations from the mean."""
         values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
         if self.cuts:
@@ -110,7 +110,7 @@ class Numeric(Feature):
 
     def trends(self, with_values: bool = False) -> list[np.ndarray]:
         if with_values:
-            return [self.normal_scores, self._standard_values()]
+            return [self.normal_scores, self.standard_values()]
         return [self.normal_scores]
 
     def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from tabtransformer.errors import UserError
 from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.columns.base import ColumnCounter, Feature, LeftOut
-from tabtransformer.table.columns.categorical import Categorical, CategoricalCounter, value_counts
+from tabtransformer.table.columns.categorical import Categorical, value_counts
 from tabtransformer.table.columns.datetime import DatetimeCounter
 from tabtransformer.table.columns.numeric import Numeric, NumericCounter
+from tabtransformer.table.columns.text import TextCounter
 from tabtransformer.table.readers.csv import cells
 from tabtransformer.table.schema import Column, Table
 from tabtransformer.table.values import ValueType
@@ -29,7 +30,7 @@ class UntypedCounter(ColumnCounter):
     feature: ClassVar = Categorical
     counted_as: ClassVar = "either"
 
-    categories: CategoricalCounter
+    categories: TextCounter
     numbers: NumericCounter
     times: DatetimeCounter
     is_category: bool  # declared so, which makes its numbers codes
@@ -46,7 +47,7 @@ class UntypedCounter(ColumnCounter):
             name,
             listed,
             settings,
-            CategoricalCounter.empty(table, name, listed, settings),
+            TextCounter.empty(table, name, listed, settings),
             NumericCounter.empty(table, name, listed, settings),
             DatetimeCounter.empty(table, name, listed, settings),
             table.columns[name].is_category,

@@ -164,7 +164,8 @@ def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Voc
     left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
     if not features:
         raise _no_features(left_out)
-    _refuse_too_many(len(features), "The table")  # text may have turned out to be dates
+    tokens = sum(not feature.head_only for feature in features)
+    _refuse_too_many(tokens, "The table")  # text may have turned out to be dates
     return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
 
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
+from tabtransformer.ids import MISSING, UNSEEN
 from tabtransformer.table.values import Columns, as_series, as_text
 from tabtransformer.table.vocabulary.vocabulary import Vocabulary
 
-BINS = 10
 NOTABLE_DISTANCE = 0.2  # the share of rows that would have to move, beyond what chance gives
 
 
@@ -46,7 +45,7 @@ def differences(vocabulary: Vocabulary, ids: np.ndarray, unseen: Unseen) -> Iter
     read = set(vocabulary.columns)
     for feature, column in zip(vocabulary.features, ids.T, strict=True):
         counts = feature.id_counts
-        if feature.name not in read or not _is_shifted(counts, column):
+        if feature.name not in read or not _is_shifted(counts, feature.drift_bins(), column):
             continue
         expected = counts / counts.sum()
         observed = np.bincount(column, minlength=len(counts)) / len(column)
@@ -54,13 +53,10 @@ def differences(vocabulary: Vocabulary, ids: np.ndarray, unseen: Unseen) -> Iter
             how = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
         else:
             how = feature.describe_shift(expected, observed, unseen.examples.get(feature.name))
-        yield f"{feature.name!r} {how}"
+        yield f"{feature.heading!r} {how}"
 
 
-def _is_shifted(counts: np.ndarray, column: np.ndarray) -> bool:
-    held = counts[FIRST_VALUE:]
-    of_values = (held.cumsum() - held) * BINS // max(held.sum(), 1)
-    bins = np.concatenate([[MISSING, UNSEEN], FIRST_VALUE + of_values])
+def _is_shifted(counts: np.ndarray, bins: np.ndarray, column: np.ndarray) -> bool:
     theirs = np.bincount(bins, counts / counts.sum())
     ours = np.bincount(bins[column], minlength=len(theirs)) / len(column)
     by_chance = np.sqrt(theirs * (1 - theirs) / len(column)).sum() / 2

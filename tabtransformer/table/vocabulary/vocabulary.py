@@ -1,23 +1,31 @@
 """A table's features, the one encoder of its rows, and their file."""
 
 import json
+import logging
 import warnings
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
+from tabtransformer.errors import listing
 from tabtransformer.ids import MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 from tabtransformer.table.columns import feature_from
 from tabtransformer.table.columns.base import Feature
-from tabtransformer.table.frames import frame_columns
+from tabtransformer.table.frames import frame_columns, keys_of
+from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark
+
+log = logging.getLogger(__name__)
+
+_ABSENT = "{} lacks the text of {}, which counts as missing in every row."
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,38 @@ class Vocabulary:
         return list(dict.fromkeys(feature.column for feature in self._used))
 
     @property
+    def size(self) -> int:
+        """How many features users see. A text's directions count as one."""
+        return sum(feature.heading is not None for feature in self.features)
+
+    @property
+    def optional(self) -> list[str]:
+        """The columns that a table may lack."""
+        return list(dict.fromkeys(each.column for each in self._used if each.may_be_absent))
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """Each column's role. Text that also has categories is text."""
+        by_role = sorted(self.features, key=lambda feature: feature.role)
+        roles = {feature.column: feature.role for feature in by_role}
+        return {feature.column: roles[feature.column] for feature in self.features}
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        """The files that belong beside its JSON."""
+        return {name: file for each in self.features for name, file in each.attachments.items()}
+
+    def for_pretraining(self) -> Self:
+        """Return it without the features that only a head takes."""
+        return replace(self, features=[each for each in self.features if not each.head_only])
+
+    def adding(self, features: Iterable[Feature]) -> Self:
+        every = sorted([*self.features, *features], key=lambda feature: feature.name)
+        columns = {feature.column for feature in every}
+        left_out = {name: why for name, why in self.left_out.items() if name not in columns}
+        return replace(self, features=every, left_out=left_out)
+
+    @property
     def _used(self) -> list[Feature]:
         return [feature for feature in self.features if feature.column not in self.unused]
 
@@ -46,10 +86,19 @@ class Vocabulary:
 
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
-        spelled = table.require(self.columns, "needed as features")
+        absent = self._absent(match(self.optional, table.columns))
+        spelled = table.require([c for c in self.columns if c not in absent], "needed as features")
         for feature in self._used:
-            feature.check(table, spelled[feature.column])
+            if feature.column in spelled:
+                feature.check(table, spelled[feature.column])
+        if absent:
+            log.warning("%s", _ABSENT.format(table.source, listing(absent)))
         table.warn_of_gaps(self.columns)
+
+    def _absent(self, held: Container[str]) -> list[str]:
+        """Return the optional columns that are not among these. One column must be there."""
+        absent = [name for name in self.optional if name not in held]
+        return absent if len(absent) < len(self.columns) else []
 
     @cached_property
     def digest(self) -> str:
@@ -60,27 +109,37 @@ class Vocabulary:
         return formats.digest(entries, *self.unused)
 
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:
-        return [feature.spec(settings) for feature in self.features]
+        return [replace(f.spec(settings), is_token=not f.head_only) for f in self.features]
+
+    @cached_property
+    def _parsed_together(self) -> dict[tuple[str, type[Feature]], list[int]]:
+        places = defaultdict(list)
+        for place, feature in enumerate(self.features):
+            if feature.column not in self.unused:
+                places[feature.column, type(feature)].append(place)
+        return dict(places)
 
     def encode(self, columns: Columns) -> np.ndarray:
         """Return (rows, features) int32 ids."""
         rows = len(columns[self._used[0].column])
         ids = np.full((len(self.features), rows), MISSING, dtype=np.int32)
-        parsed_as, parsed = None, None
-        for own, feature in zip(ids, self.features if rows else (), strict=False):
-            if (column := feature.column) in self.unused:
-                continue
-            if (column, type(feature)) != parsed_as:  # a column's features are neighbours
-                parsed_as, parsed = (column, type(feature)), feature.parse(columns[column], column)
-            own[:] = feature.encode(parsed)
-            if WRITTEN + column in columns and (unseen := own == UNSEEN).any():
-                as_written = feature.encode(feature.parse(columns[WRITTEN + column], column))
-                own[unseen] = as_written[unseen]
+        for (column, _), places in self._parsed_together.items() if rows else ():
+            parse = self.features[places[0]].parse
+            parsed = parse(columns[column], column)
+            for place in places:
+                own, feature = ids[place], self.features[place]
+                own[:] = feature.encode(parsed)
+                if WRITTEN + column in columns and (unseen := own == UNSEEN).any():
+                    own[unseen] = feature.encode(parse(columns[WRITTEN + column], column))[unseen]
         return np.ascontiguousarray(ids.T)
 
     def encode_frame(self, frame: Any) -> np.ndarray:
         """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
-        columns = frame_columns(frame, self.columns)
+        absent = self._absent(set(map(str, keys_of(frame) or self.columns)))
+        columns = frame_columns(frame, [name for name in self.columns if name not in absent])
+        if absent:
+            warnings.warn(_ABSENT.format("The input", listing(absent)), stacklevel=4)
+            columns |= dict.fromkeys(absent, pa.nulls(len(next(iter(columns.values())))))
         ids = self.encode(columns)
         for name, mark in self.marks_in(columns).items():
             message = f"{name!r} holds {mark}, which meant missing in training. Make it null."
@@ -114,18 +173,21 @@ class Vocabulary:
         return f'{{\n{block(head, "  ")},\n  "features": [\n{features}\n  ]\n}}\n'
 
     @classmethod
-    def from_json(cls, text: str | bytes, source: str) -> Self:
-        document = formats.parse(text, "vocabulary", source)
-        features = list(map(feature_from, document["features"]))
+    def from_json(
+        cls, text: str | bytes, source: str, read: Callable[[str], bytes] = {}.__getitem__
+    ) -> Self:
+        """`read` gives each of its `attachments` by name."""
+        document, read = formats.parse(text, "vocabulary", source), cache(read)
+        features = [feature_from(each).with_attachments(read) for each in document["features"]]
         unused, null_values = (tuple(document.get(key, ())) for key in ("unused", "null_values"))
         return cls(document["rows"], features, document["left_out"], unused, null_values)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"json": self.to_json()}
+        return {"json": self.to_json()} | self.attachments
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "json" in state:
-            loaded = self.from_json(state["json"], "The pickle")
+            loaded = self.from_json(state["json"], "The pickle", state.__getitem__)
         else:
             features = list(map(_feature_of_0_1, state["features"]))
             loaded = type(self)(state["rows"], features, state["left_out"])

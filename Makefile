@@ -9,6 +9,7 @@ WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
 	$(BIN)/tabtransformer run demo/census.yaml
+	$(BIN)/python demo/choose.py
 
 test: .venv/.dev .venv/.stack
 	$(BIN)/pytest $(ARGS)

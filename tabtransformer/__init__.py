@@ -8,10 +8,17 @@ if TYPE_CHECKING:
         TabTransformerClassifier,
         TabTransformerRegressor,
     )
+    from tabtransformer.finetuning.selection.rows import select_rows
     from tabtransformer.registry.loading import load_backbone, load_model
 
 __version__ = "0.1.0"
-__all__ = ["TabTransformerClassifier", "TabTransformerRegressor", "load_backbone", "load_model"]
+__all__ = [
+    "TabTransformerClassifier",
+    "TabTransformerRegressor",
+    "load_backbone",
+    "load_model",
+    "select_rows",
+]
 
 # Imported on first use, so that `--help` is quick and `model` and `training` need only torch.
 _HOMES = {
@@ -19,6 +26,7 @@ _HOMES = {
     "TabTransformerRegressor": "finetuning.estimators",
     "load_backbone": "registry.loading",
     "load_model": "registry.loading",
+    "select_rows": "finetuning.selection.rows",
 }
 
 

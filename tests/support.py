@@ -211,6 +211,30 @@ def python(code, *arguments, blocked=(), **options):
     return done.stdout
 
 
+def fill_in(path, truth, label):
+    """Be the expert: write a round's labels, which `truth` has by `spend`. Returns any `id`s."""
+    from openpyxl import load_workbook
+
+    def find(spend):
+        return truth.row((truth["spend"] - spend).abs().arg_min(), named=True)
+
+    if str(path).endswith(".xlsx"):
+        book = load_workbook(path)
+        header, *lines = book["rows"].rows
+        names = [cell.value for cell in header]
+        found = [find(line[names.index("spend")].value) for line in lines]
+        for line, row in zip(lines, found, strict=True):
+            line[names.index(label)].value = row[label]
+        book.save(path)
+    else:
+        is_text = str(path).endswith(".csv")
+        rows = pl.read_csv(path, infer_schema=False) if is_text else pl.read_parquet(path)
+        found = list(map(find, rows["spend"].cast(float)))
+        rows = rows.with_columns(pl.Series(label, [row[label] for row in found]))
+        (rows.write_csv if is_text else rows.write_parquet)(path)
+    return [row.get("id") for row in found]
+
+
 def write_workbook(path, **sheets):
     from openpyxl import Workbook
 

@@ -15,7 +15,7 @@ from benchmarks.accuracy.draws import Draw
 from benchmarks.accuracy.paired import compare
 from benchmarks.accuracy.results import Results
 from benchmarks.accuracy.splits import Split
-from benchmarks.accuracy.studies import STUDIES
+from benchmarks.accuracy.studies import SET_ASIDE, STUDIES
 from benchmarks.accuracy.tables import rewrite_page
 
 
@@ -54,14 +54,16 @@ def main() -> None:
     parser.add_argument("--trial", help="score on validation rows, and keep that under this name")
     parser.add_argument("--against", help="an earlier trial, to print the paired difference from")
     options = parser.parse_args()
-    if options.trial:
-        options.studies = [name for name in options.studies if name != "set_aside"]
+    if options.trial:  # nothing is tuned on the tables that are set aside
+        every = (table for study in STUDIES.values() for table in study.tables)
+        options.tables = [table for table in options.tables or every if table not in SET_ASIDE]
 
     tables = [
         table
         for study in options.studies
         for table in STUDIES[study].tables
-        if table in (options.tables or [table]) and _missing(options, study, table)
+        if table in ([table] if options.tables is None else options.tables)
+        and _missing(options, study, table)
     ]
     if tables and not (options.data and (options.data / "split.py").is_file()):
         sys.exit("Some draws are stale or not measured. Give DATA, the folder of split.py.")

@@ -19,7 +19,7 @@ PRETRAINING = (
     *("table.columns.categorical", "table.columns.histogram", "table.columns.numeric"),
     *("model.embedding", "model.mlm", "model.pretraining"),
 )
-Family = Literal["default", "paper", "baseline"]  # the two recipes, and what needs no network
+Family = Literal["default", "paper", "baseline", "selection"]
 MODULES: dict[Family, tuple[str, ...]] = {
     "default": (
         *PRETRAINING,
@@ -30,6 +30,10 @@ MODULES: dict[Family, tuple[str, ...]] = {
     "paper": (*PRETRAINING, "finetuning.draws", "training.supervised", "evaluation.mlp_baselines"),
     "baseline": (*PRETRAINING[:3], "evaluation.baselines"),
 }
+MODULES["selection"] = (
+    *MODULES["default"],
+    *("finetuning.selection.selector", "finetuning.selection.shortlist"),
+)
 
 
 def _constants(modules: Iterable[str]) -> set[tuple[str, Any]]:
@@ -48,7 +52,8 @@ def stamp(family: Family) -> str:
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
     sections = () if family == "baseline" else ("model", "pretrain", "finetune")
     settings = shaping_settings(pipeline, "vocabulary", *sections)
-    weights = hashlib.sha256(prior.WEIGHTS.read_bytes()).hexdigest() if family == "default" else ""
+    has_prior = family in ("default", "selection")
+    weights = hashlib.sha256(prior.WEIGHTS.read_bytes()).hexdigest() if has_prior else ""
     return formats.digest(REVISION, settings, sorted(_constants(MODULES[family])), weights)
 
 

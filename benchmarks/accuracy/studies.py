@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.accuracy import text_rivals
 from benchmarks.accuracy.draws import Draw
 from benchmarks.accuracy.recipe import Family
+from benchmarks.accuracy.selection import chosen_draw, rare_positives
 from benchmarks.accuracy.splits import RULES, Split
 from tabtransformer.evaluation.metrics import Scores
 from tabtransformer.scoring.backbone import Backbone
@@ -178,6 +179,18 @@ RANDOM_WORDS = {
     "without": _variant("short", pretrain=_SHORT),
     "with": _on(_variant("random-words", pretrain=_SHORT), random_words=True),
 }
+
+
+def _chosen(by_margin: bool) -> Method:
+    def measure(draw: Draw) -> Scores:
+        backbone = default_backbone(draw.split)[0]
+        return chosen_draw(draw, backbone, by_margin).estimator(backbone)
+
+    return Method("selection", measure)
+
+
+SELECTION = {"chosen": _chosen(by_margin=False), "margin": _chosen(by_margin=True)}
+RARE = {"chosen": Method("selection", lambda d: rare_positives(d, default_backbone(d.split)[0]))}
 STUDIES = {
     study.name: study
     for study in (
@@ -191,6 +204,9 @@ STUDIES = {
         Study("text", WITH_TEXT, FEW[:2], 10, TEXT),
         Study("text_rows", WITH_TEXT[:2], FEW[:2], 10, TEXT_ROWS),
         Study("random_words", CORE, FEW[:2], 10, RANDOM_WORDS),
+        Study("selection", (*CORE, *WIDER, *SET_ASIDE), FEW[:2], 5, SELECTION),
+        Study("selection_others", OTHERS[3:], FEW[:2], 5, {"chosen": SELECTION["chosen"]}),
+        Study("selection_rare", ("adult", "bank_marketing", "htru2"), ["200"], 5, RARE),
         Study("paper", CORE, (*FEW, "all"), 3, PAPER),
         Study("ablations", ABLATED, FEW[1:2], 3, ABLATION),
     )

@@ -1,9 +1,12 @@
 """The tables of docs/accuracy.md, from the result files."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean
+
+import numpy as np
 
 from benchmarks.accuracy.paired import with_error
 from benchmarks.accuracy.results import Results
@@ -157,6 +160,68 @@ def _text(study: str) -> str:
     return _scores(study, FEW[:2], list(STUDIES[study].methods), rows)
 
 
+def _random(table: str, budget: str, metric: str) -> list[float]:
+    """The default model's scores on random labels, from whichever study has the table."""
+    study = next(s for s in ("core", "wider", "set_aside", "others") if table in STUDIES[s].tables)
+    return _values(study, table, budget, "pretrained", metric)
+
+
+def _selection() -> str:
+    tables = STUDIES["selection"].tables
+
+    def means(way: str, budget: str, metric: str) -> list[float]:
+        each = [
+            _random(t, budget, metric)
+            if way == "random"
+            else _values("selection", t, budget, way, metric)
+            for t in tables
+        ]
+        return [mean(own) if own else math.nan for own in each]
+
+    def cell(way: str, metric: str, rows: slice) -> str:
+        factor, form = FORMATS[metric]
+        return " / ".join(format(factor * mean(means(way, b, metric)[rows]), form) for b in FEW[:2])
+
+    def worth(way: str, budget: str) -> str:
+        """Interpolate the random labels' curve, on a log scale."""
+        curve, own = [mean(means("random", b, "auc")) for b in FEW], mean(means(way, budget, "auc"))
+        if own > curve[-1]:
+            return f"over {FEW[-1]}"
+        return f"{np.exp(np.interp(own, curve, np.log([int(b) for b in FEW]))):.0f}"
+
+    ways = "random", "margin", "chosen"
+    rows = [[t, *(cell(w, "auc", slice(i, i + 1)) for w in ways)] for i, t in enumerate(tables)]
+    rows += [
+        ["**Mean AUC**", *(cell(way, "auc", slice(None)) for way in ways)],
+        ["Mean log loss", *(cell(way, "log_loss", slice(None)) for way in ways)],
+        ["Worth, in random labels", *(" / ".join(worth(w, b) for b in FEW[:2]) for w in ways)],
+    ]
+    return _markdown(["", "Random", "Margin", "`select`"], rows)
+
+
+def _selection_others() -> str:
+    shown = (
+        ("diabetes130", "auc", "AUC"),
+        ("diabetes130", "log_loss", "log loss"),
+        ("diamonds", "rmse", "RMSE"),
+    )
+    ways = ("others", "pretrained"), ("selection_others", "chosen")
+    rows = [
+        [f"{table}, {name}", *(_cells(study, [table], FEW[:2], way, metric) for study, way in ways)]
+        for table, metric, name in shown
+    ]
+    return _markdown(["", "Random", "`select`"], rows)
+
+
+def _selection_rare() -> str:
+    def cell(table: str, key: str) -> str:
+        values = _values("selection_rare", table, "200", "chosen", key)
+        return f"{mean(values):.1f}" if values else "not run"
+
+    rows = [[t, cell(t, "by_chance"), cell(t, "found")] for t in STUDIES["selection_rare"].tables]
+    return _markdown(["", "Expected of random labels", "`select`"], rows)
+
+
 def _seconds() -> str:
     def longest(table: str, budget: str, key: str) -> str:
         values = _values("core", table, budget, "pretrained", key)
@@ -185,6 +250,9 @@ def rewritten(page: str) -> str:
         "text": _text("text"),
         "text-rows": _text("text_rows"),
         "random-words": _with_mean("random_words", FEW[:2], ["without", "with"]),
+        "selection": _selection(),
+        "selection-others": _selection_others(),
+        "selection-rare": _selection_rare(),
         "ablations": _ablations(),
         "paper-supervised": _scores("paper", FEW, SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
         "others": _others(),

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import polars as pl
 import torch
 
 from benchmarks.scale import command, race, scoring, tables, text, work
 from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.cluster.worker_resources import local_cores
+from tabtransformer.finetuning.in_memory_backbone import new_backbone
 from tabtransformer.profiling import machine, markdown
 from tabtransformer.profiling.timing import Timer
 from tabtransformer.settings import VocabularySettings
@@ -73,6 +75,23 @@ def with_text(folder: Path) -> str:
     return markdown.table(("With a text column", "The `vocab` command, s", "Peak GB"), rows)
 
 
+def selection(folder: Path) -> str:
+    """Time the second round, which scores every row."""
+    rows = []
+    for size in (100_000, 1_000_000):
+        with pipeline_of(table := tables.write(folder, size, 10)) as file:
+            labels, backbone = file.with_name("labels"), file.with_name("backbone")
+            new_backbone(build_vocabulary(table), None, 0, 0).save(backbone)  # untrained
+            given = "data.label=large", f"data.labeled={labels}", f"finetune.backbone={backbone}"
+            command.run("select", file, *given, "--count=100", f"--output={labels}/1.parquet")
+            first = pl.read_parquet(labels / "1.parquet")
+            first.with_columns(large=pl.col("amount_0") > 3).write_parquet(labels / "1.parquet")
+            output = f"--output={labels}/2.xlsx"
+            whole = command.run("select", file, *given, "--count=25", output, weigh_every=1)
+        rows.append([f"{size:,} rows", f"{whole.seconds:.0f}", f"{whole.peak_bytes / 1e9:.2f}"])
+    return markdown.table(("A round", "The `select` command, s", "Peak GB"), rows)
+
+
 def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
     rows = []
     for name, table in named.items():
@@ -100,7 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make scale ARGS=...", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for pretraining")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
-    parser.add_argument("--only", choices=["work", "vocabulary", "text", "pretraining", "scoring"])
+    parser.add_argument(
+        "--only", choices=["work", "vocabulary", "text", "select", "pretraining", "scoring"]
+    )
     options = parser.parse_args()
 
     def named() -> dict[str, Path]:
@@ -116,6 +137,7 @@ def main() -> None:
         "work": lambda: work.per_row(next(iter(named().values()))),
         "vocabulary": lambda: vocabulary(named()),
         "text": lambda: with_text(options.folder),
+        "select": lambda: selection(options.folder),
         "pretraining": lambda: pretraining(named(), options.overrides),
         "scoring": lambda: scoring.growth(next(iter(named().values()))),
     }

@@ -23,7 +23,8 @@ app = typer.Typer(
 )
 
 for command in (
-    *(stages.init, stages.run, stages.vocab, stages.pretrain, stages.finetune, stages.report),
+    *(stages.init, stages.run, stages.vocab, stages.pretrain),
+    *(stages.select, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
     *(models.models, models.pull, models.promote, scoring.predict, scoring.embed, models.export),
     benchmark.benchmark,
@@ -31,6 +32,7 @@ for command in (
     app.command()(command)
 app.command(hidden=True)(job_entrypoints.preflight)
 app.command(hidden=True)(job_entrypoints.job)
+app.command(hidden=True)(job_entrypoints.select_job)
 app.command(hidden=True)(job_entrypoints.score_job)
 
 

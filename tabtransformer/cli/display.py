@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.evaluation.results import BudgetResult
     from tabtransformer.registry.catalogue import Entry, Family
     from tabtransformer.stages.pipeline import Outcome
+    from tabtransformer.stages.select.stage import Round
     from tabtransformer.table.vocabulary import Vocabulary
 
 
@@ -130,19 +131,33 @@ def _print_scores(results: Sequence["BudgetResult"]) -> None:
     for result in results:
         if verdict := contest(result, task):
             print(verdict.text)
-    if beyond := results[0].labels_beyond_budget:
+    if random := results[0].random_labels:
+        print(f"{random:,} random labels lie beyond the budget. No model was fitted on them.")
+    if beyond := results[0].labels_beyond_budget - random:
         print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
-    print(f"\nModels:      {'  '.join(result.model for result in results)}")
 
 
 def print_outcome(outcome: "Outcome") -> None:
     if outcome.results:
-        _print_scores(outcome.results)
+        from tabtransformer.evaluation.trials import UNSCORED
+
+        if outcome.results[0].scores:
+            _print_scores(outcome.results)
+        else:
+            print(f"\n{UNSCORED}")
+        print(f"\nModels:      {'  '.join(result.model for result in outcome.results)}")
     print(f"Backbone:    {outcome.backbone}")
     if outcome.report:
         print(f"Report:      {outcome.report}")
     print(f"Registry:    export MLFLOW_TRACKING_URI={shlex.quote(outcome.store.shown)}")
     print(f"Open MLflow: {outcome.store.how_to_open}")
+
+
+def print_round(chosen: "Round") -> None:
+    print(*chosen.standing, sep="\n")
+    random = f", {chosen.random:,} of them random" if chosen.random else ""
+    print(f"\nRound {chosen.number}: wrote {chosen.rows:,} rows{random} to {chosen.output}")
+    print(f"Fill in {chosen.label!r}. Then run `select` again, or `finetune`.")
 
 
 def print_schedule(scheduled: Sequence["Scheduled"]) -> None:

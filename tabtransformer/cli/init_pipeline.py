@@ -31,6 +31,7 @@ from tabtransformer.table.vocabulary.builder import remarks, vocabulary_from
 
 log = logging.getLogger(__name__)
 
+ROUNDS = "labels"  # the folder for `select`, beside the pipeline file
 _HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
 
 
@@ -60,7 +61,7 @@ def stock_pipelines() -> dict[str, Path]:
 def write_pipeline(
     data: dict[str, Any], overrides: Sequence[str], output: Path, name: str | None, preset: str
 ) -> Overview:
-    """`data` is the start of that section: at least `labeled` and `label`."""
+    """`data` is the start of that section: `label`, and `labeled` or `unlabeled` or both."""
     if output.exists():
         raise UserError(f"{output} exists already. Name another with --output, or delete it.")
     if preset not in (stock := stock_pipelines()):
@@ -68,7 +69,9 @@ def write_pipeline(
         raise UserError(f"There is no preset {preset!r}.{hint}")
     if data.get("key") and "unlabeled" not in data:
         raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
-    stem = Path(data["labeled"]).name.partition(".")[0]
+    is_labeled = "labeled" in data
+    stem = Path(data["labeled" if is_labeled else "unlabeled"]).name.partition(".")[0]
+    data = {"labeled": str(output.parent / ROUNDS)} | data
     name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
     sizes = yaml.safe_load(stock[preset].read_bytes())
     document: dict[str, Any] = {
@@ -82,16 +85,17 @@ def write_pipeline(
         "finetune": {},
         "compute": sizes["compute"],
     }
-    typed = repr([data, overrides])
+    typed = repr([data if is_labeled else data["unlabeled"], overrides])
     pipeline = settle(document, overrides, output.parent, "")
-    labels, table = Labels.read(pipeline, ()), scan_source(pipeline, "unlabeled")
-    vocabulary, ids = _preview(pipeline, table, labels)
+    labels = Labels.read(pipeline, ()) if is_labeled else None
+    table = scan_source(pipeline, "unlabeled")
+    vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
     _fill_in(document, pipeline, table, labels, vocabulary)
 
     seconds = _size(document, sizes["pretrain"], pipeline, table.rows, vocabulary)
 
     stats = column_stats(table)
-    if not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
+    if labels and not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
         own = column_stats(labels.labeled.table)
         stats |= {name: own[held] for name, held in match(extra, own).items()}
     if ids:
@@ -108,7 +112,7 @@ def write_pipeline(
         stats,
         sum(piece.rows for piece in table.sample()),
         table.rows,
-        len(labels.labeled.labels),
+        len(labels.labeled.labels) if labels else 0,
         [f"{pipeline.name}-{budget}" for budget in written.finetune.budgets],
         written.pretrain.steps,
         written.pretrain.batch_size,
@@ -146,11 +150,23 @@ def _size(
     return steps * batch_size / rate(width) if is_here else None
 
 
-def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
-    """Return the vocabulary of a sample, and the columns that it takes for ids.
+def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
+    """Return the vocabulary of a sample, and the columns that it takes for ids."""
+    builder = builder_for(pipeline, table)
+    builder.warn(table)
+    summary = builder.summarise(table.sample())
+    for remark in remarks(summary):
+        log.warning("%s", remark)
+    outcomes = builder.outcomes(summary)
+    vocabulary = vocabulary_from(summary.rows, outcomes)
+    keys = table.require(pipeline.data.key, "data.key").values()
+    vocabulary.left_out.update(dict.fromkeys(keys, "the key"))
+    causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
 
-    Its `left_out` covers the labeled rows' columns too.
-    """
+
+def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
+    """Return what `_sample` does, for the columns that the labeled rows have too."""
     labeled, data, target = labels.labeled.table, pipeline.data, labels.target
     shared = match(table.columns, labeled.columns)
     if not shared:
@@ -167,14 +183,7 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
     listed = {name for names in data.roles.values() for name in names}
     labeled.require(sorted(listed), "listed as a feature")
     ignoring = data.model_copy(update={"ignore": (*data.ignore, *absent)})
-    builder = builder_for(pipeline.model_copy(update={"data": ignoring}), table)
-    builder.warn(table)
-    summary = builder.summarise(table.sample())
-    for remark in remarks(summary):
-        log.warning("%s", remark)
-    outcomes = builder.outcomes(summary)
-    vocabulary = vocabulary_from(summary.rows, outcomes)
-    causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    vocabulary, ids = _sample(pipeline.model_copy(update={"data": ignoring}), table)
     left_out = vocabulary.left_out
     left_out |= dict.fromkeys(absent, "not in the labeled rows")
     only_labeled = labeled.columns.keys() - {
@@ -182,28 +191,32 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
         *match([label], labeled.columns).values(),
     }
     left_out |= dict.fromkeys(only_labeled, "not in the unlabeled rows")
-    left_out |= dict.fromkeys(match(data.key, table.columns).values(), "the key")
     left_out[label] = f"the label, {target.task}"
     for part in labels.tables:
         part.encode(vocabulary)  # or refuses
-    return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
+    return vocabulary, ids
 
 
 def _fill_in(
     document: dict[str, Any],
     pipeline: Pipeline,
     table: Table,
-    labels: Labels,
+    labels: Labels | None,
     vocabulary: Vocabulary,
 ) -> None:
-    section, target = document["data"], labels.target
-    section["task"] = target.task
-    if target.positive is not None:
-        section["positive"] = target.classes[target.positive]
+    section, data = document["data"], pipeline.data
+    if labels:
+        target = labels.target
+        section["task"] = target.task
+        if target.positive is not None:
+            section["positive"] = target.classes[target.positive]
     for role in ROLES:
         section[role] = [column for column, own in vocabulary.roles.items() if own == role]
-    named = match([target.name], table.columns) | match(pipeline.data.key, table.columns)
+    named = match([data.label or "", *data.key], table.columns)
     section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
+    if not labels or labels.are_chosen:
+        document["finetune"].setdefault("budgets", ["all"])
+        return
     count, least = len(labels.labeled.labels), labels.least_budget
     budgets: list[Budget] = [b for b in Finetune.budgets if least <= int(b) <= count]
     if not budgets or int(budgets[-1]) < count < int(Finetune.budgets[-1]):
@@ -223,11 +236,13 @@ def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
 
 
 def _warn(
-    pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels
+    pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels | None
 ) -> None:
     for name, role in vocabulary.roles.items():
         if stats[name].like_an_id and role != "text" and name not in pipeline.data.numeric:
             log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
+    if not labels:
+        return
     for name in giveaways(vocabulary, labels.labeled.encode(vocabulary)):
         log.warning(
             "%r alone gives the label away. If it is not known when you predict, move it to "

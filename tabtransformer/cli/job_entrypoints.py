@@ -37,6 +37,17 @@ def job(stage: str, file: PipelineFile) -> None:
 
 
 @joblog.recording_errors()
+def select_job(file: PipelineFile, count: int, random: int, output: str) -> None:
+    from tabtransformer.cli import display
+    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.stages.select.stage import select
+
+    chosen = select(load_pipeline(file), count, random, output)
+    joblog.start_results()
+    display.print_round(chosen)
+
+
+@joblog.recording_errors()
 def score_job(folder: str, request: str) -> None:
     from tabtransformer.registry.loading import load_either
     from tabtransformer.stages.scoring.stage import Request, score_files

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli.arguments import Overrides, PipelineFile
+from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random
 from tabtransformer.errors import UserError
 from tabtransformer.process import console
 
@@ -32,10 +32,13 @@ def submit(
     overrides: Overrides = None,
     address: Address = None,
     stage: Annotated[
-        Literal["run", "vocab", "pretrain", "finetune", "report"],
+        Literal["run", "vocab", "pretrain", "select", "finetune", "report"],
         typer.Option(help="One stage, or `run` for all."),
     ] = "run",
     wait: Wait = True,
+    count: Count = 0,
+    random: Random = 0,
+    output: Annotated[str | None, typer.Option(help="The file that `select` writes.")] = None,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
     from tabtransformer.config.pipeline_file import load_pipeline
@@ -44,8 +47,13 @@ def submit(
     from tabtransformer.cluster import submit
     from tabtransformer.cluster.jobs import Jobs
 
+    if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
+        raise UserError("--stage select goes with --output, and with --count or --random.")
     jobs = Jobs(address)
-    job = submit.submit(jobs, pipeline, stage)
+    if stage == "select":
+        job = submit.submit_select(jobs, pipeline, count, random, output or "")
+    else:
+        job = submit.submit(jobs, pipeline, stage)
     if wait:
         _say(f"Submitted {job}.")
         follow(jobs, job)

@@ -1,22 +1,24 @@
 """The commands that write a pipeline file and run its stages here."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Overrides, PipelineFile
+from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random
 from tabtransformer.cli.csv_flags import with_csv_flags
+from tabtransformer.errors import UserError
 
 
 @with_csv_flags
 def init(
-    data: Annotated[
-        str,
-        typer.Argument(help="The labeled rows: a file, a folder or a glob."),
-    ],
     label: Annotated[str, typer.Option(help="The column to predict.")],
+    data: Annotated[
+        str | None,
+        typer.Argument(help="The labeled rows, if there are any: a file, a folder or a glob."),
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
@@ -37,14 +39,27 @@ def init(
     """Write a pipeline file for a table, and show each column's role."""
     from tabtransformer.cli import display, init_pipeline
 
+    overrides = overrides or []
+    if data and unlabeled and re.match(r"[a-z_.]+=", data) and not Path(data).exists():
+        data, overrides = None, [data, *overrides]
+    if data is None and not unlabeled:
+        raise UserError("Give the labeled rows or, if there are none yet, --unlabeled.")
+    if data is None and csv:  # the rounds that `select` writes need no settings
+        csv = {"unlabeled": csv}
     given = {"unlabeled": unlabeled, "labeled": data, "label": label, "key": key, "csv": csv}
-    section = {
-        name: value for name, value in given.items() if value or name in ("labeled", "label")
-    }
-    overview = init_pipeline.write_pipeline(section, overrides or (), output, name, preset)
+    section = {name: value for name, value in given.items() if value or name == "label"}
+    if data is not None:
+        section["labeled"] = data
+    overview = init_pipeline.write_pipeline(section, overrides, output, name, preset)
     display.print_overview(overview)
     print(f"\nWrote {output}, which registers {', '.join(overview.models)}.")
-    print(f"Next: tabtransformer run {shlex.quote(str(output))}")
+    file = shlex.quote(str(output))
+    if data is None:
+        first = shlex.quote(str(output.parent / init_pipeline.ROUNDS / "round-1.xlsx"))
+        print(f"Next: tabtransformer pretrain {file}")
+        print(f"Then: tabtransformer select {file} --count 25 --output {first}")
+    else:
+        print(f"Next: tabtransformer run {file}")
 
 
 def run(file: PipelineFile, overrides: Overrides = None) -> None:
@@ -80,6 +95,23 @@ def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
     from tabtransformer.stages import pipeline
 
     display.print_outcome(pipeline.pretrain(config))
+
+
+def select(
+    file: PipelineFile,
+    output: Annotated[str, typer.Option(help="A new *.xlsx, *.csv or *.parquet in data.labeled.")],
+    overrides: Overrides = None,
+    count: Count = 0,
+    random: Random = 0,
+) -> None:
+    """Choose the rows whose labels would teach the most, and write them for an expert."""
+    from tabtransformer.config.pipeline_file import load_pipeline
+
+    config = load_pipeline(file, overrides or ())
+    from tabtransformer.cli import display
+    from tabtransformer.stages.select import stage
+
+    display.print_round(stage.select(config, count, random, output))
 
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:

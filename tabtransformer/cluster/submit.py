@@ -66,3 +66,13 @@ def submit(jobs: Jobs, pipeline: Pipeline, stage: Stage = "run") -> str:
     pipeline, _ = preflight(jobs, pipeline, stage)
     cpus = pipeline.compute.cpus_per_finetune if stage in ("finetune", "report") else 0
     return jobs.start(pipeline, stage, ["job", stage, PIPELINE_FILE], cpus)
+
+
+def submit_select(jobs: Jobs, pipeline: Pipeline, count: int, random: int, output: str) -> str:
+    """Start a job for one round of `select`, and return its id."""
+    fs.locate(output)  # or refuses one with credentials
+    output = output if fs.is_remote(output) else os.path.abspath(output)
+    pipeline, _ = preflight(jobs, pipeline, "select")
+    return jobs.start(
+        pipeline, "select", ["select-job", PIPELINE_FILE, str(count), str(random), output]
+    )

@@ -11,7 +11,7 @@ Curves = dict[str, list[float]]  # by method, a score for each point of an axis
 
 @dataclass(frozen=True)
 class BudgetResult:
-    """Every method's scores on one budget. Each map is by method."""
+    """Every method's scores on one budget. Each map is by method, and empty if nothing scores."""
 
     budget: int | str
     labels: int
@@ -26,6 +26,7 @@ class BudgetResult:
     own_scores: dict[str, Scores]  # on the registered model's draw
     trials: dict[str, list[Scores]]  # per draw or fold
     inputs: dict[str, str]  # a digest of all that the scores depend on
+    random_labels: int = 0  # of those beyond the budget, the ones from `select --random`
 
 
 @dataclass(frozen=True)

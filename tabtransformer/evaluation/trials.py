@@ -11,6 +11,11 @@ from tabtransformer.training.examples import Examples
 
 FOLDS = 5
 LEAST_SPARE_ROWS, MOST_SPARE_ROWS = 100, 20_000
+UNSCORED = (
+    "The models cannot be scored: their labels were chosen, so they are no sample of the table. "
+    "Label some plain random rows, with `tabtransformer select --random 100`, or set data.test. "
+    "Those must hold two classes or more."
+)
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,28 @@ class Trials:
     cross_validated: bool = False
 
     @classmethod
+    def of_chosen(cls, train: Examples, test: Examples | None, kind: str) -> Self:
+        """Chosen rows lie near the boundary, so a score on them would say little of the table."""
+        if test is None:
+            return cls([], "nothing")
+        return cls([Trial(train, test)], f"{len(test.labels):,} {kind} rows")
+
+    @classmethod
     def plan(
-        cls, labeled: Examples, test: Examples | None, count: int, draws: int, seed: int
+        cls,
+        labeled: Examples,
+        test: Examples | None,
+        count: int,
+        draws: int,
+        seed: int,
+        kind: str = "test",
     ) -> Self:
         """Unless cross-validated, the first trial trains on the registered model's own draw."""
         labels = labeled.labels
         seeds = [(seed + index) % 2**32 for index in range(draws if count < len(labels) else 1)]
         drawn = [draw(labeled, count, each) for each in seeds]
         if test is not None:
-            return cls([Trial(train, test) for train in drawn], f"{len(test.labels):,} test rows")
+            return cls([Trial(train, test) for train in drawn], f"{len(test.labels):,} {kind} rows")
 
         has_classes = not labeled.is_regression
         spare = [

@@ -114,7 +114,7 @@ class _Estimator(BaseEstimator, ABC):
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
-        labels, name = _as_labels(y), getattr(y, "name", None)
+        labels, name = as_labels(y), getattr(y, "name", None)
         name = None if name is None else str(name)
         if (keys := keys_of(X)) is None:
             X = self._array(X, least_rows=2)
@@ -138,7 +138,7 @@ class _Estimator(BaseEstimator, ABC):
         train, held = examples(X, labels, "The training data"), None
         if validation:
             held_rows, held_labels = validation
-            held = examples(held_rows, _as_labels(held_labels), "The validation data")
+            held = examples(held_rows, as_labels(held_labels), "The validation data")
         settings = HeadSettings(
             self.head, self.C, self.learning_rate, self.patience, self.max_epochs
         )
@@ -257,7 +257,7 @@ class _Estimator(BaseEstimator, ABC):
         target = self.model_.target
         read = as_text if target.classes else as_numbers
         labels, predicted = (
-            pl.Series(read(_as_labels(values), target.name), nan_to_null=True)
+            pl.Series(read(as_labels(values), target.name), nan_to_null=True)
             for values in (y, self.predict(X))
         )
         kept = labels.is_not_null()
@@ -381,7 +381,7 @@ class TabTransformerRegressor(RegressorMixin, _Estimator):
         return Target.of_values(labels, name)
 
 
-def _as_labels(y: Any) -> pl.Series:
+def as_labels(y: Any) -> pl.Series:
     if y is None:
         raise UserError("This estimator requires y to be passed, but the target y is None.")
     if isinstance(y, pl.LazyFrame):

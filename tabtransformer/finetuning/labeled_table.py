@@ -11,8 +11,10 @@ from tabtransformer.config.schema import Data
 from tabtransformer.errors import UserError, listing
 from tabtransformer.table.files import join
 from tabtransformer.table.files.reading import read_table
+from tabtransformer.table.files.row_names import find_named
 from tabtransformer.table.names import match
 from tabtransformer.table.readers.csv.dialect import setting
+from tabtransformer.table.rounds import Picks
 from tabtransformer.table.schema import Table
 from tabtransformer.table.target import Target
 from tabtransformer.table.values import ValueType, as_series, as_text, as_written
@@ -23,13 +25,15 @@ from tabtransformer.training.examples import Examples
 log = logging.getLogger(__name__)
 
 
-def read_label(table: Table, label: str, data: Data) -> pl.Series:
+def read_label(table: Table, label: str, data: Data, may_be_empty: bool = False) -> pl.Series:
     """Return every row's label, in the type that it has or that its text spells."""
     column = table.columns[name := table.require([label], "the label")[label]]
     is_text = column.inferred.value_type is ValueType.TEXT
     read = read_table(table, [name])
     batches = [as_series(as_written(batch, name) if is_text else batch[name]) for batch in read]
     frames = [batch.to_frame("label") for batch in batches if batch.null_count() < len(batch)]
+    if not frames and may_be_empty:
+        return pl.repeat(None, table.rows, dtype=pl.String, eager=True)
     if not frames:
         raise UserError(f"{table.source} has no row with a value in {label!r}.")
     common = pl.concat([frame.clear() for frame in frames], how="vertical_relaxed")["label"].dtype
@@ -52,7 +56,9 @@ def read_label(table: Table, label: str, data: Data) -> pl.Series:
     return labels
 
 
-def _joined(table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...]) -> np.ndarray:
+def _joined(
+    table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...], found_others: bool
+) -> np.ndarray:
     """Return each label's row in the shards; -1 for one that has none or repeats another."""
     given = pl.DataFrame(
         {"key": join.read_keys(table, key, shards), "label": as_text(labels, "the label")}
@@ -66,7 +72,7 @@ def _joined(table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...]
     rows = join.find_rows(shards, key, keys, table)
     if len(absent := keys.filter(counts & pl.Series(rows < 0))):
         examples = listing(map(join.shown, absent[:3]))
-        if rows.max() < 0:
+        if rows.max() < 0 and not found_others:
             raise UserError(
                 f"No key of {table.source}, such as {examples}, is in {shards.source}. Keys are "
                 "compared as text, so check for leading zeros that a spreadsheet has dropped."
@@ -76,6 +82,49 @@ def _joined(table: Table, labels: pl.Series, shards: Table, key: tuple[str, ...]
     return rows
 
 
+def locate(
+    table: Table, labels: pl.Series, picks: Picks, key: tuple[str, ...], shards: Table | None
+) -> tuple[Table, np.ndarray]:
+    """Return the table that has the labeled rows' features, and each one's row in it or -1.
+
+    A row of a round is found in the shards by its name. Others go by key, or have their own cells.
+    """
+    is_wanted = as_text(labels, "the label").is_not_null().to_numpy()
+    rows = np.full(table.rows, -1)
+    if shards and picks.rounds.any():
+        rows[is_wanted] = find_named(shards, picks.names)[is_wanted]
+    is_lost = is_wanted & (rows < 0)
+    if shards and key:
+        if is_lost.any():
+            by_key = _joined(
+                table,
+                labels.clone().scatter(np.flatnonzero(~is_lost), None),
+                shards,
+                key,
+                rows.max() >= 0,
+            )
+            rows = np.where(is_lost, by_key, rows)
+        return shards, _once_each(table, labels, rows)
+    if not shards or rows.max() < 0:
+        return table, np.where(is_wanted, np.arange(table.rows), -1)
+    if not is_lost.any():
+        return shards, _once_each(table, labels, rows)
+    rows = np.where(is_lost, shards.rows + np.arange(table.rows), rows)
+    both = shards.shards + table.shards, shards.row_groups + table.row_groups
+    return Table(table.source, *both, table.columns, shards.rows + table.rows), _once_each(
+        table, labels, rows
+    )
+
+
+def _once_each(table: Table, labels: pl.Series, rows: np.ndarray) -> np.ndarray:
+    """Drop a label that repeats another, as a copy of a round's file does."""
+    given = pl.DataFrame({"row": rows, "label": as_text(labels, "the label")})
+    is_first = given.select(pl.struct(pl.all()).is_first_distinct())[:, 0].to_numpy() & (rows >= 0)
+    if len(np.unique(rows[is_first])) < is_first.sum():
+        raise UserError(f"{table.source} gives one row different labels. Is a round there twice?")
+    return np.where(is_first, rows, -1)
+
+
 @dataclass(frozen=True)
 class LabeledTable:
     origin: Table  # of the labels
@@ -83,18 +132,37 @@ class LabeledTable:
     table: Table  # of the features: the labels' own, or the shards
     rows: np.ndarray  # each label's row number in it
     labels: np.ndarray
+    picks: Picks
     _encoded: dict[str, tuple[np.ndarray, Unseen]] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, table: Table, labels: pl.Series, target: Target, key: tuple[str, ...], shards: Table
+        cls,
+        table: Table,
+        labels: pl.Series,
+        target: Target,
+        key: tuple[str, ...],
+        shards: Table | None,
     ) -> Self:
-        """With a key, the features are those of the shards."""
+        """With a key, and for the rows of rounds, the features are those of the shards."""
         has_label, encoded = target.encode(labels, table.source)
         if unlabeled := len(has_label) - len(encoded):
             log.warning("Left out %s rows of %s with no label.", f"{unlabeled:,}", table.source)
-        rows = _joined(table, labels, shards, key)[has_label] if key else np.flatnonzero(has_label)
-        return cls(table, target.name, shards, rows[rows >= 0], encoded[rows >= 0])
+        picks = Picks.read(table)
+        features, rows = locate(table, labels, picks, key, shards)
+        kept = np.flatnonzero(has_label & (rows >= 0))
+        return cls(
+            table,
+            target.name,
+            features,
+            rows[kept],
+            encoded[rows[has_label] >= 0],
+            picks.take(kept),
+        )
+
+    def take(self, at: np.ndarray) -> Self:
+        own = self.rows[at], self.labels[at], self.picks.take(at)
+        return type(self)(self.origin, self.label, self.table, *own)
 
     @property
     def source(self) -> str:
@@ -121,7 +189,10 @@ class LabeledTable:
         return np.concatenate(parts)[order.argsort()], unseen
 
     def warn_if_unlike(self, vocabulary: Vocabulary) -> None:
-        if found := list(differences(vocabulary, *self._read_once(vocabulary))):
+        """Rows that `select` chose are meant to be."""
+        ids, unseen = self._read_once(vocabulary)
+        ids = ids[~self.picks.is_chosen]
+        if len(ids) and (found := list(differences(vocabulary, ids, unseen))):
             if len(found) > 8:
                 found[8:] = [f"and {len(found) - 8} more columns"]
             lines = "\n  ".join(found)

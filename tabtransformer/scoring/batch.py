@@ -24,7 +24,7 @@ BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 Scored = tuple[pa.Table, Unseen]
 
 
-def _common_type(name: str, column: Column) -> pa.DataType:
+def common_type(name: str, column: Column) -> pa.DataType:
     """Return the type that holds a column of every shard: the widest, or else text."""
     if ValueType.NESTED in column.value_types and len(column.arrow_types) > 1:
         raise UserError(f"The column {name!r} has several types, so it cannot be kept.")
@@ -53,7 +53,7 @@ class Scoring:
         scorer.vocabulary.check(table)
         output.check_name(uri)
         names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
-        kept = pa.schema((name, _common_type(name, table.columns[name])) for name in names)
+        kept = pa.schema((name, common_type(name, table.columns[name])) for name in names)
         nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
         if nested and uri.lower().endswith((".csv", ".tsv")):
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
@@ -77,7 +77,7 @@ class Scoring:
         for whole in (batch for piece in pieces for batch in read_piece(piece, names, size)):
             ids, unseen = vocabulary.encode(whole), Unseen()
             unseen.note(vocabulary, whole, ids)
-            kept = [_converted(as_written(whole, field.name), field) for field in self.kept]
+            kept = [converted(as_written(whole, field.name), field) for field in self.kept]
             columns = [*kept, *self.scorer.output_table(ids).columns]
             yield pa.table(columns, schema=self.schema), unseen
 
@@ -93,7 +93,7 @@ class Scoring:
         return unseen
 
 
-def _converted(values: pa.Array, field: pa.Field) -> pa.Array:
+def converted(values: pa.Array, field: pa.Field) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values), field.type)
     try:

@@ -100,6 +100,11 @@ def exists(uri: str) -> bool:
     return bool(filesystem.get_file_info(path).type != FileType.NotFound)
 
 
+def is_file(uri: str) -> bool:
+    filesystem, path = locate(uri)
+    return bool(filesystem.get_file_info(path).is_file)
+
+
 def names_in(folder: str) -> list[str]:
     """Return the sorted names in a folder; none if it does not exist."""
     filesystem, path = locate(folder)

@@ -1,6 +1,7 @@
 """A table as every stage sees it: its shards, their row groups, and one schema."""
 
 import logging
+import math
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -171,6 +172,21 @@ class Table:
         count = min(len(pieces), max(SAMPLE_PIECES, SAMPLE_ROWS // (self.rows // len(pieces))))
         spread = [pieces[index * len(pieces) // count] for index in range(count)]
         return [replace(piece, stop=min(piece.stop, SAMPLE_ROWS // count)) for piece in spread]
+
+    def tasks(self, rows: int) -> list[list[Piece]]:
+        """Cut large row groups, and join small ones, into tasks of about so many rows."""
+        tasks: list[list[Piece]] = []
+        room = 0
+        for group in self.row_groups:
+            size = math.ceil(group.rows / math.ceil(group.rows / rows))
+            for start in range(0, group.rows, size):
+                piece = replace(group, start=start, stop=min(start + size, group.rows))
+                if piece.rows > room:
+                    tasks.append([])
+                    room = rows
+                tasks[-1].append(piece)
+                room -= piece.rows
+        return tasks
 
     def first_rows(self, rows: int) -> list[Piece]:
         pieces = []

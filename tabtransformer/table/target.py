@@ -38,7 +38,7 @@ class Target:
         task: Task | None = None,
     ) -> Self:
         """Settle the task, unless it is given, and the classes."""
-        if task == "regression" or (task is None and _is_quantity(labels, name)):
+        if task == "regression" or (task is None and is_quantity(labels, name)):
             if positive is not None:
                 raise UserError(f"The label {name!r} is a quantity, so it has no positive class.")
             return cls.of_values(labels, name)
@@ -131,7 +131,7 @@ class Target:
         return text.is_not_null().to_numpy(), numbers.cast(pl.Int64).to_numpy()
 
 
-def _is_quantity(labels: pl.Series, name: str) -> bool:
+def is_quantity(labels: pl.Series, name: str) -> bool:
     """Go by the values, so that numbers stored as text give the same task."""
     numbers = as_text(labels.unique(), name).drop_nulls().unique().cast(pl.Float64, strict=False)
     if numbers.has_nulls():

@@ -127,6 +127,14 @@ def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_stop_and_an_outage(
     assert steps >= set(range(10, 401, 10))
 
 
+def test_a_submitted_round_is_written_to_s3(project, submitted, ask):
+    file = f"s3://{BUCKET}/rounds/1.csv"
+    given = "--stage=select", "--count=7", f"--output={file}", f"data.labeled=s3://{BUCKET}/rounds"
+    status, output, errors = ask("submit", project, *given)
+    assert (status, "Round 1: wrote 7 rows" in output) == (0, True), errors
+    assert pl.read_csv(fs.read(file))["churned"].null_count() == 7
+
+
 def test_a_job_is_found_by_its_id(project, submitted, ask):
     status, output, errors = ask("submit", project, "--stage=vocab", "--no-wait")
     assert status == 0, errors

@@ -19,12 +19,13 @@ import requests
 
 from tabtransformer import load_model
 from tabtransformer.registry.packaging import SCORING_REQUIREMENTS
-from tests.support import ROOT, customers
+from tests.support import ROOT, customers, fill_in
 
 SMALLER = [
     "pretrain.steps=30",
     "report={draws: 1, baselines: [linear], analyses: false}",
 ]
+STAGES = "run", "pretrain", "finetune"
 ELSEWHERE = ("make ", "source ", "pip install", "HEAD:8265")  # see test_stack.py and test_wheel.py
 
 
@@ -48,9 +49,12 @@ class Reader:
                     self.run(line)
 
     def run(self, line):
+        if line.startswith("# An expert"):
+            fill_in(re.search(r"labels/\S+xlsx", line)[0], customers(2000), "churned")
+            return
         program, *arguments = shlex.split(line, comments=True)
         if program == "tabtransformer":
-            status, output, errors = self.cli(*arguments, *SMALLER * (arguments[0] == "run"))
+            status, output, errors = self.cli(*arguments, *SMALLER * (arguments[0] in STAGES))
             assert bool(status) == ("# fails" in line), errors
             self.said += output + errors
         elif program == "python":
@@ -82,11 +86,11 @@ def reader(cli, tmp_path, monkeypatch):
 
 def test_the_readme(reader):
     Path("shards").mkdir()
-    customers(2000).drop("churned").write_csv("shards/rows.csv")
-    customers(600, seed=1).write_csv("labeled.csv")
+    customers(2000).drop("churned").with_row_index("customer_id").write_csv("shards/rows.csv")
     (new := customers(30, seed=2)).write_csv("new.csv")
     reader.follow("README.md")
-    expected = load_model("models:/churn-500/latest").predict_proba(new)[:, 1]
+    expected = load_model("models:/churn-all/latest").predict_proba(new)[:, 1]
+    assert "Scored on 100 random rows" in reader.said
     np.testing.assert_allclose(pl.read_csv("scores.csv")["probability"], expected, atol=1e-6)
     assert '{"predictions": [{"prediction": "' in reader.said
 

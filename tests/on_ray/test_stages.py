@@ -13,15 +13,18 @@ from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.node_checks import check_every_node
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import NonFiniteLossError, UserError
+from tabtransformer.finetuning.selection.selector import Selector
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.stages import pipeline as stages
+from tabtransformer.stages.select import pool
 from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.text.sentences import SentenceModel
 from tabtransformer.table.vocabulary import builder
+from tabtransformer.training.examples import Examples
 from tests.lakes import LIVE, write_delta, write_iceberg
 from tests.support import (
     SMALL,
@@ -129,6 +132,25 @@ def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplo
     grown = load_backbone(stages.pretrain(load_pipeline(project, wider)).backbone, store.uri)
     assert grown.vocabulary.roles == parent.vocabulary.roles | {"remark": "text"}
     assert grown.embed(remarks(5)).shape == (5, parent.width // 5 * 8)
+
+
+def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, monkeypatch):
+    rows, table = customers(60), scan([str(project.with_name("shards"))])
+    labeled = Examples(
+        backbone.vocabulary.encode_frame(rows), (rows["churned"] == "yes").to_numpy() * 1
+    )
+    selector, started = Selector.of(backbone, labeled, 0), []
+    monkeypatch.setattr(pool, "CELLS_PER_TASK", 8000)
+
+    def shortlist():
+        found = pool.shortlist_table(
+            selector, table, np.zeros(0, np.uint64), 50, (0, 1), lambda: started.append(1)
+        )
+        return found.positions.tolist(), found.pool_rows
+
+    here = shortlist()
+    monkeypatch.setattr(pool, "MOST_CELLS_HERE", 0)
+    assert (shortlist(), started, here[1]) == (here, [1], 3000)
 
 
 def test_a_sentence_model_runs_in_tasks(minilm):

@@ -16,7 +16,7 @@ _PAGES = jinja2.Environment(
 def render(report: Report) -> str:
     task, budgets, analyses = report.task, report.budgets, report.analyses
     metrics, pretraining = metrics_of(task), report.pretraining
-    pictures = {"budgets": charts.budgets(budgets, metrics, task)}
+    pictures = {"budgets": charts.budgets(budgets, metrics, task)} if budgets[0].scores else {}
     if pretraining:
         pictures["curves"] = charts.curves(pretraining)
     if analyses:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from tabtransformer.evaluation.methods import title
 from tabtransformer.evaluation.metrics import Metric, metrics_of
 from tabtransformer.evaluation.results import BudgetResult
+from tabtransformer.evaluation.trials import UNSCORED
 from tabtransformer.table.target import Task
 
 
@@ -98,6 +99,8 @@ def _more_labels(results: list[BudgetResult], metric: Metric) -> list[Verdict]:
 
 def verdicts(results: list[BudgetResult], task: Task) -> dict[str, list[Verdict]]:
     """Answer each question that the results can. They are in order of rising budget."""
+    if not results[0].scores:
+        return {"How good is it?": [Verdict(UNSCORED, None)]}
     metric = metrics_of(task)[0]
     answers = {
         "Does it beat the baselines?": [v for r in results if (v := contest(r, task))],

@@ -1,5 +1,6 @@
 """The default head: a Gaussian process on the frozen encoders. docs/method.md explains it."""
 
+import numpy as np
 import torch
 
 from tabtransformer.finetuning.draws import draw_order
@@ -14,17 +15,28 @@ from tabtransformer.training.examples import Examples
 MOST_ROWS, MOST_CELLS = 1000, 2e7
 
 
+def _outputs(classes: int) -> int:
+    return classes if classes > 2 else 1
+
+
+def exact_rows(classes: int) -> int:
+    return min(MOST_ROWS, round((MOST_CELLS / _outputs(classes)) ** 0.5))
+
+
+def targets_of(labels: np.ndarray, classes: int) -> torch.Tensor:
+    """Return (outputs, rows): a sign for each class against the rest, or the values."""
+    values = torch.tensor(labels)
+    if not classes:
+        return values.float().unsqueeze(0)
+    return 2.0 * torch.nn.functional.one_hot(values, classes).T[-_outputs(classes) :] - 1
+
+
 @torch.no_grad()
 def fit_head(backbone: Backbone, train: Examples, classes: int, seed: int) -> GaussianProcessHead:
     """The labels are class numbers or, with `classes` 0, standardised values."""
-    outputs = classes if classes > 2 else 1
-    rows = min(MOST_ROWS, round((MOST_CELLS / outputs) ** 0.5))
+    rows = exact_rows(classes)
     ids, labels = train.take(draw_order(train.labels, seed)) if len(train.ids) > rows else train
-    values = torch.tensor(labels)
-    if classes:
-        targets = 2.0 * torch.nn.functional.one_hot(values, classes).T[-outputs:] - 1
-    else:
-        targets = values.float().unsqueeze(0)
+    targets = targets_of(labels, classes)
     signs, flips = classes > 0, orientation(targets[:, :rows])
     targets = targets * flips
 

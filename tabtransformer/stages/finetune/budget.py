@@ -7,7 +7,6 @@ from functools import cached_property
 
 from tabtransformer.config.schema import Budget
 from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.draws import draw
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
@@ -30,8 +29,9 @@ class BudgetPlan:
         methods = context.methods
         backbone, validation = methods.backbone, methods.validation
         self.count = len(context.labeled.labels) if budget == "all" else budget
-        self.beyond_budget = len(validation.labels) if validation else 0
-        self.drawn = draw(context.labeled, self.count, methods.seed)
+        self.random_labels = len(context.random.labels) if context.random else 0
+        self.beyond_budget = (len(validation.labels) if validation else 0) + self.random_labels
+        self.drawn = context.draw(self.count)
         settings = shaping_settings(context.pipeline, "finetune")
         settings["finetune.head"] = methods.settings.kind(backbone.recipe)
         self.lineage = {
@@ -61,11 +61,7 @@ class BudgetPlan:
 
     @cached_property
     def trials(self) -> Trials:
-        """The rows that the report fits and scores each method on."""
-        context, pipeline = self.context, self.context.pipeline
-        return Trials.plan(
-            context.labeled, context.test, self.count, pipeline.report.draws, pipeline.seed
-        )
+        return self.context.trials(self.count)
 
     def run(self) -> AbstractContextManager[Run]:
         return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)

@@ -45,9 +45,10 @@ def _summary_if_done(plan: BudgetPlan, methods: Methods) -> BudgetSummary | None
 
 def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
     metric = metrics_of(result.task)[0]
+    own = result.own_scores.get("pretrained")
     champion = store.champion(store.resolve(result.model).name)
     return BudgetSummary(
         model=result.model,
-        score=f"{metric.title} {metric.show(result.own_scores['pretrained'][metric.key])}",
+        score=f"{metric.title} {metric.show(own[metric.key])}" if own else "not scored",
         champion=champion.uri if champion else "",
     )

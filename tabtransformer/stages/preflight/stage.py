@@ -14,13 +14,14 @@ from tabtransformer.registry.store import Store, database_path
 from tabtransformer.storage import fs
 from tabtransformer.table.files.listing import list_files
 
+_NO_LABELS = "vocab", "pretrain", "select"
 _SHARE = "Use s3://, or a folder that every node has mounted."
 
 
 def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
     join_quietly()
     purpose, store = request.purpose, request.store
-    pretrains, finetunes = purpose in ("run", "pretrain"), purpose not in ("vocab", "pretrain")
+    pretrains, finetunes = purpose in ("run", "pretrain"), purpose not in _NO_LABELS
     on_any_node = finetunes and not pretrains
     if pretrains:
         capacity.cluster_resources(pipeline.compute)
@@ -61,7 +62,7 @@ def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
 
     if purpose == "schedule":
         answer.schedule = plan_schedule(pipeline)
-    else:
+    elif purpose != "select":  # which checks first thing, and is short
         check(pipeline, purpose)
     return answer
 

@@ -38,6 +38,7 @@ def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     return {
         method: formats.digest(plan.inputs, rows, unlabeled if method in NEED_UNLABELED else "")
         for method in ("pretrained", *plan.context.pipeline.report.baselines)
+        if rows
     }
 
 
@@ -71,6 +72,7 @@ def compare(model: BudgetModel, methods: Methods) -> BudgetResult:
         own_scores=means if trials.cross_validated else firsts,
         trials=scored,
         inputs=inputs,
+        random_labels=plan.random_labels,
     )
     if result != earlier:
         _log_metrics(plan, result)

@@ -46,6 +46,7 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[Bu
             if budget not in reported:
                 log.warning("Left out the budget %s: it has no current model.", budget)
         ordered = sorted(results, key=lambda model: model.plan.count)
+        is_analysed = context.pipeline.report.analyses and ordered[0].plan.trials.each
         report = Report(
             name=context.pipeline.name,
             label=methods.target.name,
@@ -55,7 +56,7 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[Bu
             backbone=methods.backbone.source,
             budgets=[results[model] for model in ordered],
             pretraining=methods.backbone.pretraining,
-            analyses=_analyses(ordered) if context.pipeline.report.analyses else None,
+            analyses=_analyses(ordered) if is_analysed else None,
         )
         _publish(context, report)
     return report.budgets

@@ -26,18 +26,23 @@ SPARE_SUFFIXES = (*workbook.SUFFIXES, ".numbers", ".json", ".zip")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def list_files(sources: Sequence[str]) -> list[File]:
-    """Return each file once: sources in the given order, and a source's files by name."""
+def list_files(
+    sources: Sequence[str], with_workbooks: bool = False, quietly: bool = False
+) -> list[File]:
+    """Return each file once: sources in the given order, and a source's files by name.
+
+    `with_workbooks` keeps those that lie beside other shards.
+    """
     found: dict[str, File] = {}
     for source in sources:
-        files = sorted(_expand(source), key=lambda file: file.uri)
+        files = sorted(_expand(source, with_workbooks, quietly), key=lambda file: file.uri)
         if not files:
             raise UserError(f"There are no parquet, CSV or other files of rows in {source}.")
         found |= {file.uri: file for file in files}
     return list(found.values())
 
 
-def _expand(source: str) -> list[File]:
+def _expand(source: str, with_workbooks: bool, quietly: bool) -> list[File]:
     filesystem, path = fs.locate(source)
     scheme = fs.S3 if fs.is_remote(source) else ""
     info = filesystem.get_file_info(path)
@@ -70,7 +75,11 @@ def _expand(source: str) -> list[File]:
             live += lake.live_files()
         elif own:
             live += _live_among(own, lake)
-    return live + _without_notes(files, source, has_shards=bool(live))
+    notes = _notes(files, source, bool(live), with_workbooks)
+    if notes and not quietly:
+        skipped = listing(posixpath.basename(file.uri) for file in notes)
+        log.warning("Left out %s in %s. Such a file is read when named.", skipped, source)
+    return live + [file for file in files if file not in notes]
 
 
 def _file(uri: str, info: FileInfo, root: str) -> File:
@@ -87,7 +96,7 @@ def _live_among(uris: set[str], lake: Lake) -> list[File]:
     return [file for file in live if file.uri in uris]
 
 
-def _without_notes(files: list[File], source: str, has_shards: bool) -> list[File]:
+def _notes(files: list[File], source: str, has_shards: bool, with_workbooks: bool) -> list[File]:
     def has(file: File, suffixes: tuple[str, ...]) -> bool:
         is_asked_for = source.endswith(posixpath.splitext(file.uri)[1])  # as in *.txt
         return file.uri.lower().endswith(suffixes) and not is_asked_for
@@ -95,9 +104,8 @@ def _without_notes(files: list[File], source: str, has_shards: bool) -> list[Fil
     unwanted: tuple[str, ...] = NOTE_SUFFIXES
     if has_shards or not all(has(file, NOTE_SUFFIXES + SPARE_SUFFIXES) for file in files):
         unwanted += SPARE_SUFFIXES
-    if skipped := [posixpath.basename(file.uri) for file in files if has(file, unwanted)]:
-        log.warning("Left out %s in %s. Such a file is read when named.", listing(skipped), source)
-    return [file for file in files if not has(file, unwanted)]
+    wanted = workbook.SUFFIXES if with_workbooks else ()
+    return [file for file in files if has(file, unwanted) and not has(file, wanted)]
 
 
 def _is_bookkeeping(name: str) -> bool:

@@ -26,9 +26,14 @@ COPIES = "_copies"  # a folder of shards is listed without it
 MOST_WARNINGS = 10
 
 
-def scan(sources: Sequence[str], dialect: Dialect | None = None, workdir: str = ".") -> Table:
+def scan(
+    sources: Sequence[str],
+    dialect: Dialect | None = None,
+    workdir: str = ".",
+    with_workbooks: bool = False,
+) -> Table:
     """List the shards and read all their footers. Other formats are copied below `workdir`."""
-    files, dialect = list_files(sources), dialect or Dialect()
+    files, dialect = list_files(sources, with_workbooks), dialect or Dialect()
     folder = f"{workdir.rstrip('/')}/{COPIES}"
     with ThreadPoolExecutor(16) as pool:
         readers = list(pool.map(partial(reader_for, dialect=dialect), files))

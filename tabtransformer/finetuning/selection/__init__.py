@@ -1,0 +1,1 @@
+"""Choosing which rows to label. docs/labelling.md explains the method."""

@@ -1,0 +1,132 @@
+"""`select_rows`, and what the command `select` shares with it."""
+
+import warnings
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import polars as pl
+from sklearn.utils import check_random_state
+
+from tabtransformer.errors import UserError
+from tabtransformer.finetuning.estimators import as_labels
+from tabtransformer.finetuning.fit import refuse_leak
+from tabtransformer.finetuning.gp.embeddings import embedded
+from tabtransformer.finetuning.selection.selector import MOST_COUNT, Selector
+from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes, size_for
+from tabtransformer.model.isolation import default_settings
+from tabtransformer.registry.loading import load_backbone
+from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.table.target import MOST_CLASSES, Task, is_quantity
+from tabtransformer.table.values import as_numbers, as_text
+from tabtransformer.training.examples import Examples
+
+FEW_NUMBERS = 5
+
+
+def check_count(count: int, random: int = 0) -> None:
+    if not isinstance(count, Integral) or min(count, random) < 0 or not count + random:
+        raise UserError(f"The number of rows to choose must be 1 or more, not {count}.")
+    if count + random > MOST_COUNT:
+        raise UserError(f"A round has at most {MOST_COUNT:,} rows. Small rounds choose better.")
+
+
+def numbered(
+    labels: pl.Series, name: str, task: Task | None = None
+) -> tuple[np.ndarray, list[str]]:
+    """Return labels, none of which is null, as values or as numbers of the returned classes.
+
+    A few whole numbers of which most differ are a quantity, though so few could be classes.
+    """
+    text = as_text(labels, name)
+    is_numeric = not text.cast(pl.Float64, strict=False).has_nulls()
+    is_spread = is_numeric and text.n_unique() > max(FEW_NUMBERS, 0.6 * len(text))
+    if task == "regression" or (task is None and (is_spread or is_quantity(labels, name))):
+        return as_numbers(labels, name), []
+    classes, numbers = np.unique(np.array(text.to_list(), dtype=object), return_inverse=True)
+    if len(classes) > MOST_CLASSES:
+        raise UserError(f"The label {name!r} has more than {MOST_CLASSES} classes.")
+    return numbers, classes.tolist()
+
+
+def shortlist_of(
+    selector: Selector,
+    ids: np.ndarray,
+    positions: np.ndarray,
+    handed_out: np.ndarray,
+    size: int,
+    random: np.random.RandomState,
+) -> Shortlist:
+    """Leave out rows whose hash is among those `handed_out`."""
+    is_new = ~np.isin(row_hashes(ids), handed_out)
+    return Shortlist.of(
+        size, positions[is_new], ids[is_new], selector.interest(ids[is_new]), random
+    )
+
+
+def choose(
+    selector: Selector, shortlist: Shortlist, count: int, random: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the chosen rows' positions, best first, and those of `random` plain random ones."""
+    if not shortlist.pool_rows:
+        raise UserError("No row is left to choose: each is like one that is labeled or handed out.")
+    plain = shortlist.plain
+    plain = plain[
+        np.sort(np.unique(row_hashes(shortlist.ids[plain]), return_index=True)[1])[:random]
+    ]
+    rows = embedded(selector.backbone.encoders, shortlist.ids)
+    picked = selector.pick(shortlist, rows, count, plain) if count else []
+    return shortlist.positions[picked], shortlist.positions[plain]
+
+
+@default_settings()
+def select_rows(
+    backbone: Any,
+    pool: Any,
+    count: int,
+    labeled: tuple[Any, Any] | None = None,
+    random_state: int | np.random.RandomState | None = 0,
+) -> np.ndarray:
+    """Choose the rows of a pool whose labels would teach a model the most.
+
+    Args:
+        backbone: A loaded backbone, a registry URI or a pulled folder.
+        pool: A pandas, polars or Arrow frame. It may hold the labeled rows too.
+        count: How many rows to choose. Rounds of 10 to 50 work best.
+        labeled: `(X, y)`, all that is labeled so far. A null label marks a row that was skipped.
+            Neither these rows nor their duplicates are chosen.
+        random_state: The seed.
+
+    Returns:
+        Positions in `pool`, best first. There are fewer than `count` only if no more rows differ.
+
+    Example:
+        first = select_rows(backbone, pool, 20)
+        second = select_rows(backbone, pool, 20, labeled=(pool[first], labels_of_first))
+    """
+    check_count(count)
+    if not isinstance(backbone, Backbone):
+        backbone = load_backbone(backbone)
+    vocabulary, random = backbone.vocabulary, check_random_state(random_state)
+    ids = vocabulary.encode_frame(pool)
+    seen, known = ids[:0], Examples(ids[:0], np.zeros(0, dtype=np.int64))
+    if labeled is not None and len(labels := as_labels(labeled[1])):
+        refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
+        seen, has_label = vocabulary.encode_frame(labeled[0]), as_text(labels, name).is_not_null()
+        if len(seen) != len(labels):
+            raise UserError(f"labeled has {len(seen)} rows but {len(labels)} labels.")
+        known = Examples(
+            seen[has_label.to_numpy()], numbered(labels.filter(has_label), name or "y")[0]
+        )
+    # Each round gets a shortlist of its own.
+    random = np.random.RandomState([random.randint(2**31), len(seen)])
+    selector = Selector.of(backbone, known, random.randint(2**31))
+    shortlist = shortlist_of(
+        selector, ids, np.arange(len(ids)), row_hashes(seen), size_for(count), random
+    )
+    chosen = choose(selector, shortlist, count)[0]
+    if len(chosen) < count:
+        warnings.warn(
+            f"Only {len(chosen)} rows are left that differ from the others.", stacklevel=3
+        )
+    return chosen

@@ -1,0 +1,85 @@
+"""A few thousand rows of a pool of any size, which stand for it and hold its uncertain rows."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+SHORTLISTED = 800  # of each sort, at least
+
+
+def row_hashes(ids: np.ndarray) -> np.ndarray:
+    """Return one number per row, the same for rows that a model cannot tell apart."""
+    factors = np.random.RandomState(0).randint(2**63, size=ids.shape[1], dtype=np.uint64) * 2 + 1
+    mixed = (ids.astype(np.uint64) + 1) * factors
+    return ((mixed ^ (mixed >> 29)) * factors[::-1]).sum(axis=1, dtype=np.uint64)
+
+
+def size_for(count: int) -> int:
+    return max(SHORTLISTED, 2 * count)
+
+
+def _first_distinct(keys: np.ndarray, hashes: np.ndarray, size: int) -> np.ndarray:
+    """Return the rows with the lowest keys, and of rows that are alike only one."""
+    order = keys.argsort(kind="stable")
+    return order[np.sort(np.unique(hashes[order], return_index=True)[1])[:size]]
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """Three samples: a plain one, one of distinct rows, and one that favours interesting rows.
+
+    Each keeps the rows with the lowest random keys, so shortlists merge in any grouping.
+    """
+
+    size: int
+    pool_rows: int
+    pool_interest: float
+    positions: np.ndarray
+    ids: np.ndarray
+    interest: np.ndarray
+    keys: np.ndarray  # (rows, 2), exponential
+
+    @classmethod
+    def of(
+        cls,
+        size: int,
+        positions: np.ndarray,
+        ids: np.ndarray,
+        interest: np.ndarray,
+        random: np.random.RandomState,
+    ) -> Self:
+        keys = random.standard_exponential((len(ids), 2))
+        return cls(size, len(ids), float(interest.sum()), positions, ids, interest, keys)._thinned()
+
+    def merge(self, other: Self) -> Self:
+        names = "positions", "ids", "interest", "keys"
+        arrays = (np.concatenate([getattr(each, name) for each in (self, other)]) for name in names)
+        totals = self.pool_rows + other.pool_rows, self.pool_interest + other.pool_interest
+        return type(self)(self.size, *totals, *arrays)._thinned()
+
+    def take(self, rows: np.ndarray) -> Self:
+        names = "positions", "ids", "interest", "keys"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+    @property
+    def plain(self) -> np.ndarray:
+        """The places of a plain random sample of the pool, in random order."""
+        return self.keys[:, 0].argsort(kind="stable")[: self.size]
+
+    @property
+    def _favoured(self) -> np.ndarray:
+        return (self.keys[:, 1] / self.interest).argsort(kind="stable")[: self.size]
+
+    def _thinned(self) -> Self:
+        # Where most rows are alike, the other samples may hold too few different ones.
+        distinct = _first_distinct(self.keys[:, 0], row_hashes(self.ids), self.size)
+        return self.take(np.unique(np.concatenate([self.plain, self._favoured, distinct])))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """How many of the pool's rows each stands for: one over its chance to be sampled."""
+        plain = min(self.size / self.pool_rows, 1)
+        favoured = 1 - np.exp(-self.size * self.interest / self.pool_interest)
+        is_sampled = np.isin(np.arange(len(self.ids)), [self.plain, self._favoured])
+        return is_sampled / (1 - (1 - plain) * (1 - favoured))

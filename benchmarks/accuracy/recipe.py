@@ -1,6 +1,5 @@
 """The stamp on each result, which names the recipe that it was measured with."""
 
-import hashlib
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, Literal
@@ -52,8 +51,7 @@ def stamp(family: Family) -> str:
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
     sections = () if family == "baseline" else ("model", "pretrain", "finetune")
     settings = shaping_settings(pipeline, "vocabulary", *sections)
-    has_prior = family in ("default", "selection")
-    weights = hashlib.sha256(prior.WEIGHTS.read_bytes()).hexdigest() if has_prior else ""
+    weights = prior.weights_digest() if family in ("default", "selection") else ""
     return formats.digest(REVISION, settings, sorted(_constants(MODULES[family])), weights)
 
 

@@ -87,7 +87,7 @@ class ChosenDraw(Draw):
     rows: tuple[int, ...] = ()
 
     @property
-    def train(self) -> pl.DataFrame:  # type: ignore[override]
+    def train(self) -> pl.DataFrame:
         return self.split.rows("train")[list(self.rows)]
 
 

@@ -71,7 +71,7 @@ class Split:
     ) -> tuple[Backbone, float]:
         """Return a backbone, and how many seconds the command that made it took."""
         store = f"sqlite:///{self.folder.absolute()}/mlflow.db"
-        config = {"name": name, "workdir": name, "tracking_uri": store}
+        config: dict[str, Any] = {"name": name, "workdir": name, "tracking_uri": store}
         config |= {"data": self.spec | {"unlabeled": "data/unlabeled"}}
         config |= {"compute": {"precision": precision, "cpus_per_worker": 1}, **settings}
         pipeline = self.folder / f"{name}.yaml"

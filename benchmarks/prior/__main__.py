@@ -80,8 +80,9 @@ def train(network: PriorNetwork, sources: list[Source], steps: int, seed: int, o
     random, average, recent = np.random.default_rng(seed), copy.deepcopy(network), []
     for step in range(1, steps + 1):
         recent.append(_gradient(network, sources, random))
-        for each in (*optimizers, *schedules):
-            each.step()
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
         with torch.no_grad():
             for mean, own in zip(average.parameters(), network.parameters(), strict=True):
                 mean.lerp_(own, max(1 - AVERAGING, min(5 / step, 1)))

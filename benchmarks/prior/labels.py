@@ -80,7 +80,7 @@ class LabelMaker:
 
     def tree(self, among: np.ndarray) -> np.ndarray:
         """Return the values of a shallow tree, whose deeper splits matter less."""
-        random, columns = self.random, self._some(among, self.random.integers(3, 9))
+        random, columns = self.random, self._some(among, int(self.random.integers(3, 9)))
         total, leaves = np.zeros(len(self.ids)), np.zeros(len(self.ids), dtype=int)
         for depth in range(random.integers(2, 5)):
             sides = [
@@ -93,7 +93,7 @@ class LabelMaker:
 
     def network(self, among: np.ndarray) -> np.ndarray:
         """Return the output of a small random network."""
-        columns = self._some(among, self.random.integers(2, 10))
+        columns = self._some(among, int(self.random.integers(2, 10)))
         hidden = np.array([self.column(at, as_ranks=True) for at in columns])
         for width in (6, 4):
             weights = self.random.standard_t(3, (width, len(hidden))) / np.sqrt(len(hidden))

@@ -41,7 +41,8 @@ def init(
 
     overrides = overrides or []
     if data and unlabeled and re.match(r"[a-z_.]+=", data) and not Path(data).exists():
-        data, overrides = None, [data, *overrides]
+        overrides.insert(0, data)
+        data = None
     if data is None and not unlabeled:
         raise UserError("Give the labeled rows or, if there are none yet, --unlabeled.")
     if data is None and csv:  # the rounds that `select` writes need no settings

@@ -131,14 +131,15 @@ def fit_mlp(
 
 def _prune(network: OneHotMlp, train: Examples, held: Examples, seed: int) -> None:
     """Train, remove the smallest hidden weights, and take the rest back to where they started."""
-    hidden = [(layer, "weight") for layer in network.layers[:-1] if isinstance(layer, nn.Linear)]
-    for layer, name in hidden:
-        prune.identity(layer, name)
+    *hidden, _ = (layer for layer in network.layers if isinstance(layer, nn.Linear))
+    for layer in hidden:
+        prune.identity(layer, "weight")
     start = {k: v for k, v in copy.deepcopy(network.state_dict()).items() if "mask" not in k}
     for _ in range(PRUNINGS):
         train_network(network, train, held, TRAINING, seed)
-        for layer, name in hidden:
-            prune.l1_unstructured(layer, name, PRUNED_SHARE, layer.weight_orig.detach())
+        for layer in hidden:
+            sizes = layer.get_parameter("weight_orig").detach()
+            prune.l1_unstructured(layer, "weight", PRUNED_SHARE, sizes)
         network.load_state_dict(start, strict=False)
 
 

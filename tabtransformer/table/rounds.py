@@ -52,10 +52,8 @@ class Picks:
                 "Restore it: it says whether the row may be trained on."
             )
         is_random = (text[CHOSEN_BY] == AT_RANDOM).fill_null(False)
-        return cls(
-            *(x.to_numpy() for x in (rounds.fill_null(0), orders.fill_null(0), is_random)),
-            text[ROW],
-        )
+        rounds, orders = rounds.fill_null(0), orders.fill_null(0)
+        return cls(rounds.to_numpy(), orders.to_numpy(), is_random.to_numpy(), text[ROW])
 
     @property
     def is_chosen(self) -> np.ndarray:

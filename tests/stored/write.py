@@ -16,7 +16,7 @@ from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, PretrainSettings
 from tabtransformer.training.checkpoint import Checkpoint
-from tests.support import SMALL, SMALL_PAPER, customers, new_learner, train, vocabulary_of
+from tests.support import SMALL, SMALL_PAPER, new_learner, remarks, train, vocabulary_of
 
 SETTINGS = {"objective": "both", "steps": 30, "batch_size": 32, "checkpoint_every": 20}
 
@@ -24,8 +24,8 @@ SETTINGS = {"objective": "both", "steps": 30, "batch_size": 32, "checkpoint_ever
 def main(folder):
     folder.mkdir()
     days = [date(2025, 1, 1) + timedelta(days=17 * row % 40) for row in range(300)]
-    rows = customers(300).with_columns(pl.col("spend").round(), joined=pl.Series(days))
-    vocabulary = vocabulary_of(rows.drop("churned"))
+    rows = remarks(300).with_columns(pl.col("spend").round(), joined=pl.Series(days))
+    vocabulary = vocabulary_of(rows.drop("churned", "remark", "angry"))
     (folder / "vocabulary.json").write_text(vocabulary.to_json())
     new = rows[:8].with_columns(rows[:8]["plan"].scatter([0, 1], ["new", None]))
     new.write_parquet(folder / "rows.parquet")
@@ -55,6 +55,7 @@ def main(folder):
     labeled = rows[-40:]
     models = {
         "binary-gp": (TabTransformerClassifier(backbone), labeled["churned"]),
+        "text-gp": (TabTransformerClassifier(backbone, text=["remark"]), labeled["angry"]),
         "multiclass-mlp": (TabTransformerClassifier(paper), np.digitize(labeled["spend"], [2, 9])),
         "regression-linear": (
             TabTransformerRegressor(backbone, head="linear"),
@@ -65,7 +66,9 @@ def main(folder):
     for name, (estimator, labels) in models.items():
         model = estimator.fit(labeled, labels).model_
         model.save(folder / name)
-        recorded["models"][name] = model.output_table(vocabulary.encode_frame(new)).to_pydict()
+        recorded["models"][name] = model.output_table(
+            model.vocabulary.encode_frame(new)
+        ).to_pydict()
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 

@@ -74,7 +74,7 @@ class Basis:
         self._add_embeddings(labeled.tokens, token_at, members, surprise)
         self._add_trends(features)
         self._add_ranges(features, labeled.ids)
-        self.terms = Terms.of([(kind, self._units[at], *rest) for kind, at, *rest in self._terms])
+        self.terms = Terms.of(self._terms, self._units)
 
     def _add_embeddings(
         self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor

@@ -3,6 +3,7 @@
 `make prior` trains its weights on many tasks. It sees statistics of the terms, and no row.
 """
 
+import hashlib
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -139,6 +140,10 @@ class PriorNetwork(nn.Module):
             noise=LEAST_NOISE + NOISE * task[:, 1].exp(),
             confidence=(task[:, 2] / 3).exp(),
         )
+
+
+def weights_digest() -> str:
+    return hashlib.sha256(WEIGHTS.read_bytes()).hexdigest()[:16]
 
 
 @cache

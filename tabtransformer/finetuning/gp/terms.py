@@ -40,12 +40,15 @@ class Terms:
     details: Tensor  # (terms, DETAILS), which mean something else for each kind
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[Kind, int, int, float, Sequence[float]]]) -> Self:
+    def of(
+        cls, rows: Sequence[tuple[Kind, int, int, float, Sequence[float]]], units: Sequence[int]
+    ) -> Self:
+        """Each row has a term's fields. Columns that share a number in `units` become one."""
         kinds, columns, sizes, variances, details = zip(*rows, strict=True)
         padded = np.array([[*each, *[0.0] * (DETAILS - len(each))] for each in details])
         return cls(
             torch.tensor(kinds),
-            torch.tensor(columns).unique(return_inverse=True)[1],
+            torch.tensor([units[column] for column in columns]).unique(return_inverse=True)[1],
             torch.tensor(sizes),
             torch.tensor(variances, dtype=torch.float32).clamp(min=1e-9),
             torch.tensor(padded, dtype=torch.float32),

@@ -109,7 +109,8 @@ class Selector:
         )
         weights = weights / weights.sum(dim=1, keepdim=True)
         hashes = row_hashes(shortlist.ids)
-        is_open, picked = ~np.isin(hashes, hashes[taken]), []
+        is_open = ~np.isin(hashes, hashes[taken])
+        picked: list[int] = []
         while len(picked) < count and is_open.any():
             # A shift of all scores changes no ranking, so what counts is each row's spread.
             spread = (weights.unsqueeze(1) @ covariance.square())[:, 0]
@@ -140,7 +141,7 @@ class Selector:
         variance = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
         z = (mean[rarest] / (1 + variance).sqrt()).clamp(-5, 5)
         information = _density(z).square() / (torch.special.ndtr(z) * torch.special.ndtr(-z))
-        # An error swaps more pairs where scores are crowded, and costs more where chances are steep.
+        # An error swaps more pairs where scores are crowded, and costs more near a boundary.
         crowding = _density((z.unsqueeze(1) - z.unsqueeze(2)) / BANDWIDTH) @ shares
         weights = shares * _density(z) * crowding**DENSITY_POWER
         return covariance, weights, (1 + variance) / information - variance

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tabtransformer.config.schema import Budget
 from tabtransformer.evaluation.trials import Trials
+from tabtransformer.finetuning.gp.prior import weights_digest
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
@@ -34,6 +35,8 @@ class BudgetPlan:
         self.drawn = context.draw(self.count)
         settings = shaping_settings(context.pipeline, "finetune")
         settings["finetune.head"] = methods.settings.kind(backbone.recipe)
+        if settings["finetune.head"] == "gp":  # a better prior gives a new version
+            settings["prior"] = weights_digest()
         self.lineage = {
             "backbone": backbone.source,
             "backbone_inputs": backbone.lineage.get(INPUTS_TAG, ""),

@@ -26,7 +26,8 @@ ROLES = tuple(sorted({kind.feature.role for kind in KINDS}))  # each is a key of
 
 def feature_from(stored: Mapping[str, Any]) -> Feature:
     """Return the feature whose `stored()` gave these fields."""
-    for kind in (Sentence, *(counter.feature for counter in KINDS)):
+    kinds: list[type[Feature]] = [Sentence, *(counter.feature for counter in KINDS)]
+    for kind in kinds:
         if feature := kind.from_stored(stored):
             return feature
     raise UserError(

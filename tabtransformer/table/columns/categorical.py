@@ -173,7 +173,7 @@ class CategoricalCounter(ColumnCounter):
     Whether that happens depends only on the whole column, and it bounds the memory of an id.
     """
 
-    feature: ClassVar = Categorical
+    feature: ClassVar[type[Feature]] = Categorical
     counted_as: ClassVar = "categories"
 
     counts: pl.DataFrame | None = field(default_factory=_no_counts)

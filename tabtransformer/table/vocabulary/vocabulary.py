@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 _ABSENT = "{} lacks the text of {}, which counts as missing in every row."
 
 
+def _no_file(name: str) -> bytes:
+    raise FileNotFoundError(name)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     rows: int
@@ -174,7 +178,7 @@ class Vocabulary:
 
     @classmethod
     def from_json(
-        cls, text: str | bytes, source: str, read: Callable[[str], bytes] = {}.__getitem__
+        cls, text: str | bytes, source: str, read: Callable[[str], bytes] = _no_file
     ) -> Self:
         """`read` gives each of its `attachments` by name."""
         document, read = formats.parse(text, "vocabulary", source), cache(read)

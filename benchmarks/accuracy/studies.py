@@ -19,10 +19,11 @@ SET_ASIDE = ("qsar_bio", "seismicbumps", "sylvine", "credit_default", "crash_dea
 OTHERS = ("census_income_kdd", "spambase", "dota2games", "diabetes130", "diamonds")
 WITH_TEXT = ("airbnb_nyc", "clothing_reviews", "open_payments", "employee_salaries")
 LARGE = ("census_income_kdd", "hotel_bookings", "amazon_employee", "diabetes130")
-RULE_TABLES = tuple(f"{RULES}{seed}" for seed in range(6))
+RULE_TABLES = tuple(f"{RULES}{seed}" for seed in range(4))
 FEW = ("50", "200", "500")
 # The widest tables get a shorter pretraining than the default, which would take an hour.
-SHORTENED, SHORT_STEPS = ("jasmine", "dota2games", "spambase"), 600
+SHORT_STEPS = 600
+SHORTENED = {"jasmine": SHORT_STEPS, "spambase": SHORT_STEPS, "dota2games": 150}
 SEMI_SUPERVISED = ("entropy_regularisation", "pseudo_labelling", "denoising_autoencoder")
 SUPERVISED = ("mlp", "sparse_mlp", "tabnet", "vib")
 ABLATED = ("adult", "bank_marketing")
@@ -59,7 +60,7 @@ class Study:
 def default_backbone(split: Split) -> tuple[Backbone, Scores]:
     """Return it with the seconds that `tabtransformer pretrain` took, where that made it."""
     if split.table in SHORTENED:
-        return split.pretrain_here("short", pretrain={"steps": SHORT_STEPS}), {}
+        return split.pretrain_here("short", pretrain={"steps": SHORTENED[split.table]}), {}
     if split.table in RULE_TABLES:  # they differ only in their labels
         return replace(split, table=RULE_TABLES[0]).pretrain_here("here"), {}
     if split.table in OTHERS:
@@ -110,7 +111,7 @@ def _paper_objective(name: str) -> Method:
 
 
 def _paper_baseline(name: str) -> Method:
-    budgets = () if name == "mlp" else FEW
+    budgets = () if name == "mlp" else FEW[1:2] if name in SUPERVISED else FEW
     return Method("paper", lambda d: d.baseline(name, _paper_network(d.split), True), budgets)
 
 

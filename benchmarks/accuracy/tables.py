@@ -254,7 +254,7 @@ def rewritten(page: str) -> str:
         "selection-others": _selection_others(),
         "selection-rare": _selection_rare(),
         "ablations": _ablations(),
-        "paper-supervised": _scores("paper", FEW, SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
+        "paper-supervised": _with_mean("paper", FEW[1:2], ("untrained", *SUPERVISED)),
         "others": _others(),
         "seconds": _seconds(),
         "paper-all-labels": _with_mean("paper", ["all"], ("untrained", "mlp", "lightgbm")),

@@ -23,7 +23,6 @@ from tabtransformer.training.examples import Examples
 MOST_COUNT = 2000
 MOST_CELLS = 6e7  # of the covariances; with many classes, only the rarest are weighed
 BLIND_NOISE = 1.0  # of a label, while the labels allow no fit
-DENSITY_POWER, BANDWIDTH = 0.5, 0.3
 CHUNK_ROWS = 2048
 
 
@@ -141,9 +140,8 @@ class Selector:
         variance = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
         z = (mean[rarest] / (1 + variance).sqrt()).clamp(-5, 5)
         information = _density(z).square() / (torch.special.ndtr(z) * torch.special.ndtr(-z))
-        # An error swaps more pairs where scores are crowded, and costs more near a boundary.
-        crowding = _density((z.unsqueeze(1) - z.unsqueeze(2)) / BANDWIDTH) @ shares
-        weights = shares * _density(z) * crowding**DENSITY_POWER
+        # An error in a score costs more where the chance is steep in it.
+        weights = shares * _density(z)
         return covariance, weights, (1 + variance) / information - variance
 
     def _before_a_fit(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:

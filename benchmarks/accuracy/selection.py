@@ -16,7 +16,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.training.examples import Examples
 
 ROUNDS = (20, 30, 40, 50, 75, 100, 150, 200)
-POOL_ROWS = 6000
+POOL_ROWS = 4000
 RARITY, RARE_POSITIVES = 500, 20
 
 

@@ -26,7 +26,7 @@ SHORT_STEPS = 600
 SHORTENED = {"jasmine": SHORT_STEPS, "spambase": SHORT_STEPS, "dota2games": 150}
 SEMI_SUPERVISED = ("entropy_regularisation", "pseudo_labelling", "denoising_autoencoder")
 SUPERVISED = ("mlp", "sparse_mlp", "tabnet", "vib")
-ABLATED = ("adult", "bank_marketing")
+ABLATED = ("bank_marketing",)
 ABLATIONS: dict[str, dict[str, Any]] = {
     "corruption_15": {"pretrain": {"corruption_rate": 0.15}},
     "corruption_50": {"pretrain": {"corruption_rate": 0.5}},
@@ -129,7 +129,10 @@ CURVES = {
     "steps_3000": DEFAULT["pretrained"],
     "rows_2000": _variant("rows-2000", rows=2000, pretrain=_SHORT),
     "rows_10000": _variant("rows-10000", rows=10_000, pretrain=_SHORT),
+}
+WIDTHS = {
     "width_16": _variant("width-16", pretrain=_SHORT, model={"width": 16, "heads": 4}),
+    "width_32": CURVES["steps_600"],
     "width_64": _variant("width-64", pretrain=_SHORT, model={"width": 64}),
 }
 BATCHES = {
@@ -177,8 +180,8 @@ TEXT_ROWS = {
     "sentences": _inferred("sentences", pretrain=_SHORT, vocabulary=_MINILM),
 }
 RANDOM_WORDS = {
-    "without": _variant("short", pretrain=_SHORT),
-    "with": _on(_variant("random-words", pretrain=_SHORT), random_words=True),
+    "without": _variant("steps-150", pretrain={"steps": 150}),
+    "with": _on(_variant("random-words", pretrain={"steps": 150}), random_words=True),
 }
 
 
@@ -201,6 +204,7 @@ STUDIES = {
         Study("rules", RULE_TABLES, FEW, 10, {m: DEFAULT[m] for m in ("pretrained", "catboost")}),
         Study("others", OTHERS, FEW, 5, DEFAULT),
         Study("curves", LARGE, FEW[:2], 10, CURVES),
+        Study("widths", LARGE[:3], FEW[:2], 10, WIDTHS),
         Study("batches", ("bank_marketing",), FEW[:2], 10, BATCHES),
         Study("text", WITH_TEXT, FEW[:2], 10, TEXT),
         Study("text_rows", WITH_TEXT[:2], FEW[:2], 10, TEXT_ROWS),

@@ -16,7 +16,6 @@ from benchmarks.accuracy.studies import (
     BATCHES,
     CORE,
     FEW,
-    LARGE,
     SEMI_SUPERVISED,
     SET_ASIDE,
     STUDIES,
@@ -125,23 +124,26 @@ def _leads() -> str:
     return _markdown(["Tables", "Lead over", *(f"{b} labels" for b in FEW), "Worst table"], rows)
 
 
-def _curve(header: str, points: dict[str, str]) -> str:
+def _curve(study: str, header: str, points: dict[str, str]) -> str:
     """`points` has each method's title."""
-    sets = [*([table] for table in LARGE), LARGE]
+    large = STUDIES[study].tables
+    sets = [*([table] for table in large), large]
     rows = [
-        [name, *(_cells("curves", tables, FEW[:2], method) for tables in sets)]
+        [name, *(_cells(study, tables, FEW[:2], method) for tables in sets)]
         for method, name in points.items()
     ]
-    return _markdown([header, *LARGE, "Mean"], rows)
+    return _markdown([header, *large, "Mean"], rows)
 
 
 def _ablations() -> str:
-    sets = [*([table] for table in ABLATED), ABLATED]
     rows = [
-        [TITLES[method], *(_cells("ablations", tables, ["200"], method) for tables in sets)]
+        [
+            TITLES[method],
+            *(_cells("ablations", ABLATED, ["200"], method, key) for key in ("auc", "log_loss")),
+        ]
         for method in ABLATION
     ]
-    return _markdown(["", *ABLATED, "Mean"], rows)
+    return _markdown([", ".join(ABLATED), "AUC", "Log loss"], rows)
 
 
 def _others() -> str:
@@ -243,9 +245,11 @@ def rewritten(page: str) -> str:
         "set-aside": _with_mean("set_aside", FEW),
         "wider": _with_mean("wider", FEW),
         "rules": _with_mean("rules", FEW, ["pretrained", "catboost"]),
-        "steps": _curve("Steps", {f"steps_{n}": f"{n:,}" for n in (0, 150, 600, 3000)}),
-        "rows": _curve("Rows", {"rows_2000": "2,000", "rows_10000": "10,000", "steps_600": "All"}),
-        "width": _curve("Width", {"width_16": "16", "steps_600": "32", "width_64": "64"}),
+        "steps": _curve("curves", "Steps", {f"steps_{n}": f"{n:,}" for n in (0, 150, 600, 3000)}),
+        "rows": _curve(
+            "curves", "Rows", {"rows_2000": "2,000", "rows_10000": "10,000", "steps_600": "All"}
+        ),
+        "width": _curve("widths", "Width", {f"width_{n}": str(n) for n in (16, 32, 64)}),
         "batches": _scores("batches", FEW[:2], list(BATCHES), [("AUC", ["bank_marketing"], "auc")]),
         "text": _text("text"),
         "text-rows": _text("text_rows"),

@@ -233,12 +233,17 @@ def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, mon
     for _, _, errors in said:
         assert errors.endswith("unseen category:\n  region: 984, such as '22'\n")
     assert_frame_equal(*map(pl.read_csv, files), abs_tol=1e-5)
-    rows.with_columns(spend=pl.lit("lots")).write_csv(source)
+    rows.with_columns(spend=pl.lit("lots")).write_parquet(source := tmp_path / "lots.parquet")
     status, _, errors = cli(
         "predict", "models:/churn-50/1", source, tmp_path / "c.csv", store, "--ray"
     )
     assert (status, errors.startswith("Error: The numeric column 'spend'")) == (1, True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "b.csv", "rows.csv"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "a.csv",
+        "b.csv",
+        "lots.parquet",
+        "rows.csv",
+    ]
 
 
 def test_workers_that_would_starve_ray_data_are_refused(project, cli):

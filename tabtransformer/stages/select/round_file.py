@@ -65,6 +65,21 @@ def _cells(shards: Table, names: list[str], rows: np.ndarray) -> pa.Table:
     return pa.concat_tables(parts).take(order.argsort())
 
 
+def _with_numbers(table: pa.Table, shards: Table, names: list[str]) -> pa.Table:
+    """Text files hold their numbers as text, which a spreadsheet would not sort."""
+    for name in names:
+        if shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
+            cells = pl.Series(table[name])
+            numbers = cells.cast(pl.Float64, strict=False)
+            is_exact = (
+                numbers.null_count() == cells.null_count()
+                and (numbers.abs() < rounds.EXACT_DIGITS).all()
+            )
+            if cells.dtype == pl.String and is_exact:
+                table = table.set_column(table.column_names.index(name), name, numbers.to_arrow())
+    return table
+
+
 def write_round(
     pipeline: Pipeline,
     label: str,
@@ -98,7 +113,9 @@ def write_round(
     if fs.exists(uri):
         raise UserError(f"{uri} has appeared in the meantime. Name another file.")
     if uri.lower().endswith(".xlsx"):
-        fs.write(uri, rounds.as_workbook(table, label, history.classes))
+        fs.write(
+            uri, rounds.as_workbook(_with_numbers(table, shards, shown), label, history.classes)
+        )
         return
     with output.writing(uri, table.schema, pipeline.data.csv.of("labeled")) as write:
         write(table)

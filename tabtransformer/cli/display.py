@@ -155,7 +155,7 @@ def print_outcome(outcome: "Outcome") -> None:
 
 def print_round(chosen: "Round") -> None:
     print(*chosen.standing, sep="\n")
-    random = f", {chosen.random:,} of them random" if chosen.random else ""
+    random = f", {chosen.random:,} of them random," if chosen.random else ""
     print(f"\nRound {chosen.number}: wrote {chosen.rows:,} rows{random} to {chosen.output}")
     print(f"Fill in {chosen.label!r}. Then run `select` again, or `finetune`.")
 

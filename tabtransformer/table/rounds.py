@@ -1,6 +1,8 @@
 """The files that `select` writes. Each row records how it was chosen, and where it came from."""
 
 import io
+import logging
+import posixpath
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,6 +21,8 @@ from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import as_series, as_text
 
+log = logging.getLogger(__name__)
+
 ROUND, ORDER, CHOSEN_BY, ROW = COLUMNS = "_round", "_order", "_chosen_by", "_row"
 BY_MODEL, AT_RANDOM = "model", "random"
 EXACT_DIGITS = 10**15  # a spreadsheet rounds longer numbers
@@ -36,20 +40,24 @@ class Picks:
 
     @classmethod
     def read(cls, table: Table) -> Self:
-        if ROUND not in table.columns or CHOSEN_BY not in table.columns:
+        if CHOSEN_BY not in table.columns and not {ROUND, ROW} <= table.columns.keys():
             zeros = np.zeros(table.rows, dtype=np.int64)
             return cls(
                 zeros, zeros, zeros > 0, pl.repeat(None, table.rows, dtype=pl.String, eager=True)
             )
+        _warn_of_bare_files(table)
         batches = list(read_table(table, COLUMNS))
         text = {n: pl.concat([as_text(as_series(b[n]), n) for b in batches]) for n in COLUMNS}
         rounds, orders = (text[name].cast(pl.Int64, strict=False) for name in (ROUND, ORDER))
         is_whole = (rounds > 0) & text[CHOSEN_BY].is_in([BY_MODEL, AT_RANDOM])
         is_blank = text[ROUND].is_null() & text[CHOSEN_BY].is_null()
-        if not (is_whole.fill_null(False) | is_blank).all():
+        is_blank &= text[ROW].is_null()
+        if len(damaged := (~(is_whole.fill_null(False) | is_blank)).arg_true()):
+            ends = np.cumsum([piece.rows for piece in table.row_groups])
+            file = table.row_groups[ends.searchsorted(damaged[0], side="right")].shard.file
             raise UserError(
-                f"In {table.source}, a row's {ROUND} or {CHOSEN_BY} is not as `select` wrote it. "
-                "Restore it: it says whether the row may be trained on."
+                f"In {file.uri}, {ROUND} or {CHOSEN_BY} is missing or changed. They say whether a "
+                f"row may be trained on. Restore the round's number, and {BY_MODEL!r} or {AT_RANDOM!r}."
             )
         is_random = (text[CHOSEN_BY] == AT_RANDOM).fill_null(False)
         rounds, orders = rounds.fill_null(0), orders.fill_null(0)
@@ -62,6 +70,19 @@ class Picks:
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(
             self.rounds[rows], self.orders[rows], self.is_random[rows], self.names.gather(rows)
+        )
+
+
+def _warn_of_bare_files(table: Table) -> None:
+    """An expert may have deleted a round's record, and its random rows would then be trained on."""
+    gap = table.columns[CHOSEN_BY].first_gap if CHOSEN_BY in table.columns else None
+    folders = [posixpath.dirname(file.uri) for file in table.files]
+    if gap and ROW in table.columns and folders.count(posixpath.dirname(gap)) > 1:
+        log.warning(
+            "%s lies among rounds but lacks %s, so it counts as labels that you had already. If "
+            "it is a round, restore its last four columns.",
+            gap,
+            CHOSEN_BY,
         )
 
 

@@ -87,7 +87,7 @@ def reader(cli, tmp_path, monkeypatch):
 def test_the_readme(reader):
     Path("shards").mkdir()
     customers(2000).drop("churned").with_row_index("customer_id").write_csv("shards/rows.csv")
-    (new := customers(30, seed=2)).write_csv("new.csv")
+    (new := customers(30, seed=2)).with_row_index("customer_id").write_csv("new.csv")
     reader.follow("README.md")
     expected = load_model("models:/churn-all/latest").predict_proba(new)[:, 1]
     assert "Scored on 100 random rows" in reader.said

@@ -48,7 +48,7 @@ def test_listed_columns_that_the_backbone_lacks_are_counted_where_they_are(fit, 
     rows = remarks(300).with_columns(mood=pl.col("angry").cast(str))
     remarks(900, seed=5).write_parquet("shards.parquet")
     listed = "data.text=remark", "data.categorical=[mood, gone]", "data.unlabeled=shards.parquet"
-    model = fit(*listed, "data.label=angry", rows=rows)
+    model = fit(*listed, "data.label=angry", "finetune.head=gp", rows=rows)
     counts = {each.name: each.id_counts.sum() for each in model.vocabulary.features}
     assert (counts["remark (text 01)"], counts["mood"]) == (900, 300)
     assert model.predict(rows).tolist() == rows["angry"].to_list()

@@ -157,6 +157,24 @@ def test_it_goes_on_from_earlier_labels_and_outlives_new_shards(start, select, b
     assert (context().labeled.ids[30:] == expected).all(), "found by key, or by their own cells"
 
 
+def test_an_experts_slips_are_named(start, select, cli):
+    start()
+    select("1.csv", "--count=20")
+    select("2.csv", "--count=5", "--random=5")
+    second = pl.read_csv("labels/2.csv", infer_schema=False)
+
+    def said(rows):
+        rows.write_csv("labels/2.csv")
+        Path("labels/3.csv").unlink(missing_ok=True)
+        return "".join(cli("select", "pipeline.yaml", "--count=1", "--output=labels/3.csv")[1:])
+
+    assert "differ only in letter case" in said(second.with_columns(churned=pl.lit("No")))
+    assert "2.csv, _round or _chosen_by is missing" in said(second.drop("_chosen_by"))
+    assert "2.csv lies among rounds but lacks" in said(second[:, :-4])
+    second.with_columns(churned=None).write_csv("labels/2-blank.csv")
+    assert "were handed out and have no label" not in said(second)
+
+
 def test_a_regression(start, cli):
     start()
     for number in (1, 2):

@@ -17,7 +17,7 @@ from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes,
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.table.target import MOST_CLASSES, Task, is_quantity
+from tabtransformer.table.target import Target, Task, is_quantity
 from tabtransformer.table.values import as_numbers, as_text
 from tabtransformer.training.examples import Examples
 
@@ -44,8 +44,8 @@ def numbered(
     if task == "regression" or (task is None and (is_spread or is_quantity(labels, name))):
         return as_numbers(labels, name), []
     classes, numbers = np.unique(np.array(text.to_list(), dtype=object), return_inverse=True)
-    if len(classes) > MOST_CLASSES:
-        raise UserError(f"The label {name!r} has more than {MOST_CLASSES} classes.")
+    if len(classes) > 1:
+        Target.of_classes(labels, name)  # refuses what `finetune` would, such as Yes beside yes
     return numbers, classes.tolist()
 
 

@@ -64,6 +64,9 @@ class History:
         labels, picks = read_label(table, label, data, may_be_empty=True), Picks.read(table)
         at, ids = encoded(table, labels, picks)
         is_skipped = as_text(labels, label).is_null().to_numpy() & (picks.rounds > 0)
+        is_skipped &= (
+            ~picks.names.is_in(picks.names.gather(at).implode()).fill_null(False).to_numpy()
+        )
         marks = pl.Series(np.where(is_skipped, "skipped", ""))
         hashes = row_hashes(np.concatenate([ids, encoded(table, marks, picks)[1], *others]))
         numbers, classes = numbered(labels.gather(at), label, data.task)
@@ -107,7 +110,7 @@ class History:
         for number in np.unique(self.rounds[self.rounds > 0])[::-1][:COMPARED_ROUNDS]:
             earlier = Selector.of(latest.backbone, self.known.take(self.rounds < number), seed)
             if not earlier.fit or (before := earlier.scores(rows)).shape != after.shape:
-                yield f"Round {number} gave the model a new start: a first fit, or a new class."
+                yield f"Round {number} brought a class or values that the model did not know."
                 return
             if min(each.std(axis=1).min() for each in (before, after)) == 0:
                 return

@@ -107,7 +107,9 @@ class VocabularyStage:
             if names := [column for column, own in inferred.items() if own == role]:
                 log.info("  Inferred as %s: %s", role, ", ".join(names))
         for name, reason in vocabulary.left_out.items():
-            log.info("  Left out: %s (%s)", name, reason)
+            log.info(
+                "  Left out: %s (%s)", name, "the key" if name in self.pipeline.data.key else reason
+            )
         return vocabulary
 
     def record(self, vocabulary: Vocabulary, experiment: Experiment) -> None:

@@ -158,7 +158,10 @@ class Vocabulary:
 
     def count_unseen(self, ids: np.ndarray) -> Counter[str]:
         """Count, per feature that has any, the cells with a rare or unseen category."""
-        return +Counter(dict(zip(self.names, (ids == UNSEEN).sum(axis=0).tolist(), strict=True)))
+        counts, roles = (ids == UNSEEN).sum(axis=0).tolist(), self.roles
+        each = zip(self.features, counts, strict=True)
+        # A new text is understood by its words.
+        return +Counter({f.name: count for f, count in each if roles[f.column] == f.role})
 
     def to_json(self) -> str:
         """Return JSON with each list on one line, so that a column fits on a screen."""

@@ -84,6 +84,9 @@ class Draw:
     def estimator(self, backbone: Backbone, validated: bool = False) -> Scores:
         """Score the public estimator with default settings."""
         target, train = target_of(self.split), self.train
+        if target.classes and train[target.name].n_unique() == 1:  # chosen labels may be
+            rows = len(encoded(self.split, backbone, self.scored).ids)
+            return self._scores(backbone, np.ones((rows, 1)))
         held = self.split.rows("validation") if validated else None
         kind = TabTransformerClassifier if target.classes else TabTransformerRegressor
         began = time.perf_counter()

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tabtransformer.table.columns.base import ColumnCounter
 
-GATHERED_CELLS = 1 << 23
+GATHERED_CELLS, GATHERED_TEXT_BYTES = 1 << 23, 1 << 23  # the latter in any one column
 
 Batch = Mapping[str, pa.Array]
 
@@ -46,14 +46,16 @@ class Summary:
 
 def _gathered(batches: Iterable[Batch]) -> Iterator[tuple[int, dict[str, list[pa.Array]]]]:
     """Join small batches: each count has a fixed cost, which many small shards would multiply."""
-    rows, chunks = 0, defaultdict(list)
+    rows, text_bytes, chunks = 0, 0, defaultdict(list)
     for batch in batches:
         for name, values in batch.items():
             chunks[name].append(values)
         rows += len(values)
-        if rows * len(batch) >= GATHERED_CELLS:
+        texts = (v.nbytes for v in batch.values() if v.type in (pa.string(), pa.large_string()))
+        text_bytes += max(texts, default=0)
+        if rows * len(batch) >= GATHERED_CELLS or text_bytes >= GATHERED_TEXT_BYTES:
             yield rows, chunks
-            rows = 0
+            rows = text_bytes = 0
             chunks.clear()
     if rows:
         yield rows, chunks

@@ -57,7 +57,7 @@ class Picks:
             file = table.row_groups[ends.searchsorted(damaged[0], side="right")].shard.file
             raise UserError(
                 f"In {file.uri}, {ROUND} or {CHOSEN_BY} is missing or changed. They say whether a "
-                f"row may be trained on. Restore the round's number, and {BY_MODEL!r} or {AT_RANDOM!r}."
+                f"row may be trained on. Restore the round, and {BY_MODEL!r} or {AT_RANDOM!r}."
             )
         is_random = (text[CHOSEN_BY] == AT_RANDOM).fill_null(False)
         rounds, orders = rounds.fill_null(0), orders.fill_null(0)

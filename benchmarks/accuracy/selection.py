@@ -11,7 +11,12 @@ from benchmarks.accuracy.splits import Split
 from tabtransformer.finetuning.gp.basis import Rows
 from tabtransformer.finetuning.gp.embeddings import embedded
 from tabtransformer.finetuning.selection.selector import Selector
-from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes, size_for
+from tabtransformer.finetuning.selection.shortlist import (
+    Shortlist,
+    first_distinct,
+    row_hashes,
+    size_for,
+)
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.training.examples import Examples
 
@@ -41,8 +46,7 @@ def next_round(
     left = np.flatnonzero(~np.isin(hashes, hashes[chosen]))
     interest = (selector.interest_in(pool) if selector.scores_rows else np.ones(len(hashes)))[left]
     if by_margin and selector.scores_rows:
-        nearest = left[(-interest).argsort()]
-        return nearest[np.sort(np.unique(hashes[nearest], return_index=True)[1])[:count]].tolist()
+        return first_distinct(left[(-interest).argsort()], hashes, count).tolist()
     shortlist = Shortlist.of(size_for(count), left, pool.ids[left], interest, random)
     picked = selector.pick(shortlist, pool[shortlist.positions], count, left[:0])
     return shortlist.positions[picked].tolist()

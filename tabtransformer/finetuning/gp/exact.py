@@ -13,7 +13,7 @@ def head_tensors(
     """The outputs' rates must be the same."""
     prior, dual = posterior.prior, posterior.dual
     scale = posterior.probit_scale() if signs else torch.ones(len(dual))
-    tensors = basis.fold((prior.means + prior.variances * (dual @ design.features)).T * scale)
+    tensors = basis.fold(posterior.weights(design).T * scale)
     return tensors | {
         "bias": tensors["bias"] + prior.bias * dual.sum(dim=1) * scale,
         "anchors": design.met.bool(),

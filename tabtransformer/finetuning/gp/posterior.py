@@ -74,6 +74,10 @@ class Posterior:
         shift = torch.lerp(old.values / old.noise, values / noise, DAMPING)
         return Sites(shift / precision, 1 / precision)
 
+    def weights(self, labeled: Design) -> Tensor:
+        """Return the (outputs, features) means of the features' weights."""
+        return self.prior.means + self.prior.variances * (self.dual @ labeled.features)
+
     def probit_scale(self) -> Tensor:
         """Return (outputs,) factors. A new row is as uncertain as a left-out one."""
         return self.prior.confidence / (1 + self.left_out()[1].mean(dim=1)).sqrt()

@@ -13,7 +13,12 @@ from tabtransformer.finetuning.estimators import as_labels
 from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.finetuning.gp.embeddings import embedded
 from tabtransformer.finetuning.selection.selector import MOST_COUNT, Selector
-from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes, size_for
+from tabtransformer.finetuning.selection.shortlist import (
+    Shortlist,
+    first_distinct,
+    row_hashes,
+    size_for,
+)
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
@@ -70,10 +75,7 @@ def choose(
     """Return the chosen rows' positions, best first, and those of `random` plain random ones."""
     if not shortlist.pool_rows:
         raise UserError("No row is left to choose: each is like one that is labeled or handed out.")
-    plain = shortlist.plain
-    plain = plain[
-        np.sort(np.unique(row_hashes(shortlist.ids[plain]), return_index=True)[1])[:random]
-    ]
+    plain = first_distinct(shortlist.plain, row_hashes(shortlist.ids), random)
     rows = embedded(selector.backbone.encoders, shortlist.ids)
     picked = selector.pick(shortlist, rows, count, plain) if count else []
     return shortlist.positions[picked], shortlist.positions[plain]

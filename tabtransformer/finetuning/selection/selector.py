@@ -39,10 +39,10 @@ class Fit:
     posterior: Posterior
     flips: Tensor  # (outputs, 1), which undo the outputs' orientation
 
-    def latent(self, rows: Rows) -> Tensor:
+    def latent(self, design: Design) -> Tensor:
         """Return the (outputs, rows) mean, oriented."""
-        design, prior, dual = self.basis.design(rows), self.posterior.prior, self.posterior.dual
-        weights = prior.means + prior.variances * (dual @ self.design.features)
+        prior, dual = self.posterior.prior, self.posterior.dual
+        weights = self.posterior.weights(self.design)
         similar = (prior.similarities(design, self.design).sum(dim=1) @ dual.unsqueeze(2))[..., 0]
         return weights @ design.features.T + similar + (prior.bias * dual.sum(dim=1)).unsqueeze(1)
 
@@ -82,7 +82,7 @@ class Selector:
     def scores(self, rows: Rows) -> np.ndarray:
         """Return (outputs, rows) probits, or standardised values."""
         assert self.fit
-        latent = self.fit.latent(rows) * self.fit.flips
+        latent = self.fit.latent(self.fit.basis.design(rows)) * self.fit.flips
         scale = self.fit.posterior.probit_scale().unsqueeze(1) if self.scores_rows else 1
         return (latent * scale).numpy()
 
@@ -127,7 +127,8 @@ class Selector:
         if self.fit is None:
             return self._before_a_fit(rows, shares)
         fit, posterior = self.fit, self.fit.posterior
-        design, mean = fit.basis.design(rows), fit.latent(rows)
+        design = fit.basis.design(rows)
+        mean = fit.latent(design)
         rarest = (mean @ shares).argsort()[: max(1, int(MOST_CELLS / len(shares) ** 2))].tolist()
         covariance = torch.cat(
             [

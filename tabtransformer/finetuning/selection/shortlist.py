@@ -20,10 +20,9 @@ def size_for(count: int) -> int:
     return max(SHORTLISTED, 2 * count)
 
 
-def _first_distinct(keys: np.ndarray, hashes: np.ndarray, size: int) -> np.ndarray:
-    """Return the rows with the lowest keys, and of rows that are alike only one."""
-    order = keys.argsort(kind="stable")
-    return order[np.sort(np.unique(hashes[order], return_index=True)[1])[:size]]
+def first_distinct(order: np.ndarray, hashes: np.ndarray, count: int) -> np.ndarray:
+    """Return the first rows in this order, and of rows that are alike only one."""
+    return order[np.sort(np.unique(hashes[order], return_index=True)[1])[:count]]
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,8 @@ class Shortlist:
 
     def _thinned(self) -> Self:
         # Where most rows are alike, the other samples may hold too few different ones.
-        distinct = _first_distinct(self.keys[:, 0], row_hashes(self.ids), self.size)
+        order = self.keys[:, 0].argsort(kind="stable")
+        distinct = first_distinct(order, row_hashes(self.ids), self.size)
         return self.take(np.unique(np.concatenate([self.plain, self._favoured, distinct])))
 
     @property

@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick install lint format docs gpu-check accuracy prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -36,6 +36,10 @@ docs: .venv/.installed
 # Measures what has no result file yet, from the tables in DATA. See docs/accuracy.md.
 accuracy: .venv/.benchmark
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# Whether intervals, verdicts, thresholds, explanations and warnings hold. See docs/trust.md.
+trust: .venv/.installed
+	$(WORKER) $(BIN)/python -m benchmarks.trust --data "$(DATA)" $(ARGS)
 
 # Trains the default head's prior network, and replaces its weights. See docs/method.md.
 prior: .venv/.installed

@@ -4,7 +4,9 @@ These are plain dataclasses so that training needs no pydantic. `config` enforce
 Pickles of release 0.1 name this module, so it must not move.
 """
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -12,6 +14,28 @@ Recipe = Literal["default", "paper"]
 Head = Literal["auto", "gp", "linear", "mlp"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 GpuOption = Literal["cuda_graphs", "fused_attention", "overlap"]
+Threshold = float | dict[str, float]  # a probability, or an aim
+
+
+def as_threshold(given: Any) -> Threshold | None:
+    """Return it in numbers, or raise a ValueError."""
+    if given is None:
+        return None
+    with suppress(ValueError, TypeError):
+        if not isinstance(given, Mapping):
+            if 0 <= float(given) <= 1:
+                return float(given)
+        elif given.keys() == {"false_positive", "false_negative"}:
+            if all(0 < float(cost) < math.inf for cost in given.values()):
+                return {error: float(cost) for error, cost in given.items()}
+        else:
+            ((aim, value),) = given.items()
+            if aim in ("recall", "precision", "share") and 0 < float(value) <= 1:
+                return {aim: float(value)}
+    raise ValueError(
+        "give a probability such as 0.3, or one aim: {recall: 0.8}, {precision: 0.7}, "
+        f"{{share: 0.05}} or {{false_positive: 1, false_negative: 10}}, not {given!r}"
+    )
 
 
 def described(default: Any, description: str, **metadata: Any) -> Any:

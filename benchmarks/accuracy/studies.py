@@ -70,6 +70,12 @@ def default_backbone(split: Split) -> tuple[Backbone, Scores]:
 
 
 @lru_cache(maxsize=1)
+def short_backbone(split: Split) -> Backbone:
+    split = replace(split, table=RULE_TABLES[0]) if split.table in RULE_TABLES else split
+    return split.pretrain_here("short", pretrain={"steps": SHORT_STEPS})
+
+
+@lru_cache(maxsize=1)
 def _untrained(split: Split) -> Backbone:
     return default_backbone(split)[0].untrained(0)
 

@@ -22,6 +22,7 @@ from benchmarks.accuracy.studies import (
     SUPERVISED,
     WIDER,
 )
+from benchmarks.pages import markdown, with_tables
 from tabtransformer.evaluation.methods import title
 
 PAGE = Path(__file__).parents[2] / "docs/accuracy.md"
@@ -74,11 +75,6 @@ def _cells(
     return "not run" if "not run" in cells else " / ".join(cells)
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
-
-
 def _scores(
     study: str,
     budgets: Sequence[str],
@@ -91,7 +87,7 @@ def _scores(
         [name, *(_cells(study, tables, budgets, method, metric) for method in methods)]
         for name, tables, metric in rows
     ]
-    return _markdown(header, body)
+    return markdown(header, body)
 
 
 def _with_mean(study: str, budgets: Sequence[str], methods: Sequence[str] = DEFAULT) -> str:
@@ -121,7 +117,7 @@ def _leads() -> str:
             if all(len(own) == len(tables) for own in each):
                 worst = " / ".join(f"{min(own):+.1f}" for own in each)
                 rows.append([name, TITLES.get(rival, "CatBoost"), *map(with_error, each), worst])
-    return _markdown(["Tables", "Lead over", *(f"{b} labels" for b in FEW), "Worst table"], rows)
+    return markdown(["Tables", "Lead over", *(f"{b} labels" for b in FEW), "Worst table"], rows)
 
 
 def _curve(study: str, header: str, points: dict[str, str]) -> str:
@@ -132,7 +128,7 @@ def _curve(study: str, header: str, points: dict[str, str]) -> str:
         [name, *(_cells(study, tables, FEW[:2], method) for tables in sets)]
         for method, name in points.items()
     ]
-    return _markdown([header, *large, "Mean"], rows)
+    return markdown([header, *large, "Mean"], rows)
 
 
 def _ablations() -> str:
@@ -143,7 +139,7 @@ def _ablations() -> str:
         ]
         for method in ABLATION
     ]
-    return _markdown([", ".join(ABLATED), "AUC", "Log loss"], rows)
+    return markdown([", ".join(ABLATED), "AUC", "Log loss"], rows)
 
 
 def _others() -> str:
@@ -198,7 +194,7 @@ def _selection() -> str:
         ["Mean log loss", *(cell(way, "log_loss", slice(None)) for way in ways)],
         ["Worth, in random labels", *(" / ".join(worth(w, b) for b in FEW[:2]) for w in ways)],
     ]
-    return _markdown(["", "Random", "Margin", "`select`"], rows)
+    return markdown(["", "Random", "Margin", "`select`"], rows)
 
 
 def _selection_others() -> str:
@@ -212,7 +208,7 @@ def _selection_others() -> str:
         [f"{table}, {name}", *(_cells(study, [table], FEW[:2], way, metric) for study, way in ways)]
         for table, metric, name in shown
     ]
-    return _markdown(["", "Random", "`select`"], rows)
+    return markdown(["", "Random", "`select`"], rows)
 
 
 def _selection_rare() -> str:
@@ -221,7 +217,7 @@ def _selection_rare() -> str:
         return f"{mean(values):.1f}" if values else "not run"
 
     rows = [[t, cell(t, "by_chance"), cell(t, "found")] for t in STUDIES["selection_rare"].tables]
-    return _markdown(["", "Expected of random labels", "`select`"], rows)
+    return markdown(["", "Expected of random labels", "`select`"], rows)
 
 
 def _seconds() -> str:
@@ -231,7 +227,7 @@ def _seconds() -> str:
 
     header = ("", "`tabtransformer pretrain`", "Slowest fit, 500 labels", "Fit, all labels")
     cells = (("500", "pretrain_seconds"), ("500", "fit_seconds"), ("all", "fit_seconds"))
-    return _markdown(
+    return markdown(
         header, ([table, *(longest(table, *cell) for cell in cells)] for table in CORE)
     )
 
@@ -265,9 +261,7 @@ def rewritten(page: str) -> str:
         "paper": _with_mean("paper", FEW, ("rtd", "mlm", "untrained", "mlp")),
         "paper-rivals": _scores("paper", FEW, SEMI_SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
     }
-    return re.sub(
-        r"<!-- ([\w-]+) -->\n(?:\|.*\n)*", lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n", page
-    )
+    return with_tables(page, tables)
 
 
 def rewrite_page() -> None:

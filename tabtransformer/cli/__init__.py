@@ -26,7 +26,8 @@ for command in (
     *(stages.init, stages.run, stages.vocab, stages.pretrain),
     *(stages.select, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
-    *(models.models, models.pull, models.promote, scoring.predict, scoring.embed, models.export),
+    *(models.models, models.pull, models.promote),
+    *(scoring.predict, scoring.evaluate, scoring.embed, models.export),
     benchmark.benchmark,
 ):
     app.command()(command)

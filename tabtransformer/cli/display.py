@@ -18,7 +18,9 @@ if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.evaluation.results import BudgetResult
     from tabtransformer.registry.catalogue import Entry, Family
     from tabtransformer.stages.pipeline import Outcome
+    from tabtransformer.stages.scoring.evaluate import Slice
     from tabtransformer.stages.select.stage import Round
+    from tabtransformer.table.target import Target
     from tabtransformer.table.vocabulary import Vocabulary
 
 
@@ -77,20 +79,27 @@ def print_overview(overview: "Overview") -> None:
         print(f"Pretraining takes {length}: about {math.ceil(overview.seconds / 60)} min here.")
 
 
-def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
+def _logged_score(metrics: Mapping[str, float]) -> str:
+    from tabtransformer.evaluation.estimates import Estimate
     from tabtransformer.evaluation.metrics import metrics_of
 
+    for metric in (metrics_of(task)[0] for task in ("binary", "regression")):
+        keys = metric.key, f"{metric.key}_low", f"{metric.key}_high"
+        if metrics.keys() >= set(keys):
+            return f"{metric.title} {Estimate(*(metrics[key] for key in keys))}"
+        if metric.key in metrics:  # release 0.1 logged no interval
+            return f"{metric.title} {metrics[metric.key]:.3g}"
+    return ""
+
+
+def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
     def row(uri: str, entry: "Entry | None") -> tuple[str, ...]:
         if entry is None:
             return uri, "", "", "", ""
-        ranking = (metrics_of(task)[0] for task in ("binary", "regression"))
-        scores = (
-            f"{m.title} {m.show(entry.metrics[m.key])}" for m in ranking if m.key in entry.metrics
-        )
         budget, labels = entry.tags.get("budget", ""), entry.tags.get("labels")
         budget += f" ({int(labels):,})" if labels and labels != budget else ""
         created = f"{datetime.fromtimestamp(entry.created_ms / 1000, UTC):%F %H:%M}"
-        return uri, budget, next(scores, ""), ", ".join(entry.aliases), created
+        return uri, budget, _logged_score(entry.metrics), ", ".join(entry.aliases), created
 
     if not any(stores.values()):
         print(f"There are no such backbones or models in {', '.join(stores)}.")
@@ -107,30 +116,31 @@ def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
 def _print_scores(results: Sequence["BudgetResult"]) -> None:
     from tabtransformer.evaluation.methods import title
     from tabtransformer.evaluation.metrics import metrics_of
-    from tabtransformer.evaluation.report.verdict import contest
+    from tabtransformer.evaluation.report.verdict import contests
 
     task, methods = results[0].task, list(results[0].scores)
     budgets: dict[str, list[str]] = {}
     for result in results:
         draws = 1 if result.cross_validated else len(result.trials["pretrained"])
-        how = f"{result.scored_on}, mean of {draws} draws" if draws > 1 else result.scored_on
+        how = f"{result.sample}, mean of {draws} draws" if draws > 1 else result.sample
         budgets.setdefault(how, []).append(str(result.budget))
     hows = list(budgets)
     if len(hows) > 1:
         hows = [f"{how} ({', '.join(its)})" for how, its in budgets.items()]
-    print(f"\nScored on {'; '.join(hows)}")
+    print(f"\nScored on {'; '.join(hows)}. In brackets: 90% intervals.")
+    if len({result.scored_rows for result in results}) > 1:
+        print("The budgets were scored on different rows, so compare only within a column.")
     for metric in metrics_of(task):
         header = (metric.title, *(f"{result.labels:,} labels" for result in results))
         rows = [
-            (title(method, task), *(metric.show(r.scores[method][metric.key]) for r in results))
+            (title(method, task), *(str(r.intervals[method][metric.key]) for r in results))
             for method in methods
         ]
         print()
         print_table(header, rows, range(1, len(header)))
     print()
-    for result in results:
-        if verdict := contest(result, task):
-            print(verdict.text)
+    for verdict in contests(results):
+        print(verdict.text)
     if random := results[0].random_labels:
         print(f"{random:,} random labels lie beyond the budget. No model was fitted on them.")
     if beyond := results[0].labels_beyond_budget - random:
@@ -139,18 +149,42 @@ def _print_scores(results: Sequence["BudgetResult"]) -> None:
 
 def print_outcome(outcome: "Outcome") -> None:
     if outcome.results:
-        from tabtransformer.evaluation.trials import UNSCORED
-
-        if outcome.results[0].scores:
-            _print_scores(outcome.results)
+        if scored := [result for result in outcome.results if result.scores]:
+            _print_scores(scored)
         else:
-            print(f"\n{UNSCORED}")
+            print(f"\n{outcome.results[0].unscored}")
         print(f"\nModels:      {'  '.join(result.model for result in outcome.results)}")
     print(f"Backbone:    {outcome.backbone}")
     if outcome.report:
         print(f"Report:      {outcome.report}")
     print(f"Registry:    export MLFLOW_TRACKING_URI={shlex.quote(outcome.store.shown)}")
     print(f"Open MLflow: {outcome.store.how_to_open}")
+
+
+def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None) -> None:
+    from tabtransformer.evaluation.metrics import metrics_of
+    from tabtransformer.evaluation.report.summary import flagging
+
+    metrics, whole = metrics_of(target.task), slices[0]
+    counts = {"binary": ["Positives"], "multiclass": ["Rarest class"], "regression": []}[
+        target.task
+    ]
+    header = [by or "", "Rows", *counts, *(metric.title for metric in metrics)]
+    rows = []
+    for each in slices:
+        row = ["All rows" if each.value is None else each.value[:40], f"{each.rows:,}"]
+        row += [f"{each.positives:,}"] if counts else []
+        row += [str(each.scores.get(metric.key, "too few")) for metric in metrics]
+        if each.flags and by:
+            row += [s.percent if s else "" for s in (each.flags.recall, each.flags.precision)]
+        rows.append(row)
+    header += ["Recall", "Precision"] if whole.flags and by else []
+    print_table(header, rows, range(1, len(header)))
+    print("\nIn brackets: 90% intervals.")
+    if whole.flags and target.positive is not None:
+        positive = target.classes[target.positive]
+        print(f"The model expected {whole.expected:,.0f} rows of {positive!r}.")
+        print(flagging(whole.flags, positive))
 
 
 def print_round(chosen: "Round") -> None:

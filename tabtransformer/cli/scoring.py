@@ -29,6 +29,11 @@ Address = Annotated[
     typer.Option(metavar="URL", help="Run as a job of the Ray cluster at this dashboard."),
 ]
 
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="Predict the positive class from this probability on."),
+]
+
 
 @with_csv_flags
 def predict(
@@ -39,15 +44,57 @@ def predict(
     ray: OnRay = False,
     address: Address = None,
     tracking_uri: TrackingUri = None,
+    threshold: Threshold = None,
+    interval: Annotated[
+        bool, typer.Option("--interval", help="Add each row's 90% bounds.")
+    ] = False,
+    explain: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Add each row's N main reasons.")
+    ] = 0,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.registry.loading import load_model
     from tabtransformer.stages.scoring.stage import Request
 
-    request = Request.of(rows, output, keep or [], csv)
-    _score(load_model(model, tracking_uri), request, ray, address)
+    request = Request.of(rows, output, keep or [], csv, interval, explain)
+    _score(_load(model, tracking_uri, threshold), request, ray, address)
+
+
+@with_csv_flags
+def evaluate(
+    model: Source,
+    rows: Input,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Also score each of its values.")
+    ] = None,
+    group: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Rows alike in it count as one for the intervals."),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="If it has another name than in training.")
+    ] = None,
+    threshold: Threshold = None,
+    tracking_uri: TrackingUri = None,
+    *,
+    csv: dict[str, Any],
+) -> None:
+    """Score a model on labeled rows that it has not seen, with 90% intervals."""
+    from tabtransformer.cli import display
+    from tabtransformer.stages.scoring import evaluate
+    from tabtransformer.stages.scoring.stage import dialect_of
+
+    dialect, loaded = dialect_of(csv), _load(model, tracking_uri, threshold)
+    slices = evaluate.evaluate(loaded, rows, dialect, label, by, group or [])
+    display.print_evaluation(slices, loaded.target, by)
+
+
+def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":
+    from tabtransformer.registry.loading import load_model
+
+    loaded = load_model(model, tracking_uri)
+    return loaded if threshold is None else loaded.with_threshold(threshold)
 
 
 @with_csv_flags
@@ -107,6 +154,7 @@ def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> Non
         "output": shared(request.output),
         "keep": request.keep,
         "csv": request.dialect.model_dump(),
+        **vars(request.extras),
     }
     jobs, arguments = Jobs(address), ["score-job", "scorer", json.dumps(asked)]
     follow(jobs, jobs.ship("rows", "score", arguments, lambda to: scorer.save(to / "scorer")))

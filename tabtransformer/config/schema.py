@@ -18,7 +18,9 @@ from tabtransformer.settings import (
     Precision,
     PretrainSettings,
     Recipe,
+    Threshold,
     VocabularySettings,
+    as_threshold,
     described,
 )
 from tabtransformer.table.readers.csv.dialect import Dialect, Texts, as_items
@@ -79,6 +81,12 @@ class Data(_Section):
     )
     label: str | None = _key(None, "The column to predict")
     key: Texts = _key((), "The columns that [join](data.md#labels-by-key) labels to the shards")
+    group: Texts = _key(
+        (), "Rows alike in these stay on [one side of a split](scores.md#groups-and-time)"
+    )
+    time: str | None = _key(
+        None, "Scores come from rows that are [later](scores.md#groups-and-time) in this column"
+    )
     relabel: dict[str, str] = _key({}, 'Labels to read as others, as in `{"Yes": "yes"}`')
     positive: str | None = _key(None, "The class that `probability` is of; else the rarer one")
     task: Literal["binary", "multiclass", "regression"] | None = _key(None, "Else inferred")
@@ -100,6 +108,8 @@ class Data(_Section):
             raise ValueError(f"the label {self.label!r} is listed as a feature; remove it there")
         if keys := set(self.key) & {self.label, *features}:
             raise ValueError(f"the key {listing(keys)} cannot also be the label or a feature")
+        if self.label is not None and self.label in (*self.group, self.time):
+            raise ValueError(f"the label {self.label!r} cannot also be the group or the time")
         listed = [*features, *set(self.ignore)]
         if twice := sorted({name for name in listed if listed.count(name) > 1}):
             raise ValueError(
@@ -125,10 +135,13 @@ class Finetune(HeadSettings):
         "A registry URI or a pulled folder; else `models:/NAME-backbone/latest`",
         shapes_result=False,
     )
+    threshold: Annotated[Threshold | None, BeforeValidator(as_threshold)] = described(
+        None, "From which probability the model says yes, or [an aim](decisions.md#the-threshold)"
+    )
 
 
 class Report(_Section):
-    draws: int = _key(3, "Draws of the labels per budget", ge=1)
+    draws: int = _key(5, "Draws of the labels per budget", ge=1)
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(as_items)] = _key(
         ("untrained", "linear", "boosted_trees", "mlp"),
         "What to [compare with](report.md#baselines); `[]` for nothing",

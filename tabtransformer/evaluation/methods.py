@@ -1,14 +1,17 @@
 """The methods that are compared on the same labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import numpy as np
 
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation import baselines
+from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.mlp_baselines import fit_mlp
 from tabtransformer.evaluation.tabnet import fit_tabnet
+from tabtransformer.evaluation.trials import Trial, Trials
+from tabtransformer.finetuning.base_rates import BaseRates, shifted
 from tabtransformer.finetuning.fit import fit_model
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -61,16 +64,56 @@ class Methods:
     seed: int
     validation: Examples | None = None  # labels beyond the budget, for networks to stop early on
     unlabeled: np.ndarray | None = None
+    base_rates: BaseRates | None = None  # of the file that the rows are drawn from
 
     def model(self, train: Examples, pretrained: bool = True) -> Model:
         backbone = self.backbone if pretrained else self.backbone.untrained(self.seed)
-        return fit_model(backbone, self.target, train, self.validation, self.settings, self.seed)
+        model = fit_model(backbone, self.target, train, self.validation, self.settings, self.seed)
+        if self.base_rates and self.base_rates.distort(train.labels):
+            offsets = self.base_rates.offsets(model.predict_encoded)
+            return replace(model, link=replace(model.link, offsets=offsets))
+        return model
 
     def fit(self, method: str, train: Examples) -> baselines.Predictor:
+        if self.target.classes and len(np.unique(train.labels)) < len(self.target.classes):
+            return self._fit_some_classes(method, train)
+        if method in ("pretrained", "untrained"):
+            return self.model(train, method == "pretrained").predict_encoded
+        predict = self._fit_baseline(method, train)
+        if self.base_rates and self.base_rates.distort(train.labels):
+            offsets = self.base_rates.offsets(predict)
+            return lambda ids: shifted(predict(ids), offsets)
+        return predict
+
+    def scored(
+        self, method: str, trials: Trials, first: baselines.Predictor | None = None
+    ) -> Scored:
+        """Fit and predict in each trial. `first` is the first one's, if that is fitted already."""
+
+        def predicted(trial: Trial) -> np.ndarray:
+            if first and trial is trials.each[0]:
+                return first(trial.test.ids)
+            return self.fit(method, trial.train)(trial.test.ids)
+
+        return trials.scored(map(predicted, trials.each))
+
+    def _fit_some_classes(self, method: str, train: Examples) -> baselines.Predictor:
+        """A fold by group or time may lack a class. That gets half a label's probability."""
+        held, numbers = np.unique(train.labels, return_inverse=True)
+        target = Target(self.target.name, [self.target.classes[c] for c in held], None)
+        fewer = replace(self, target=target, validation=None, base_rates=None)
+        predict = fewer.fit(method, Examples(train.ids, numbers))
+
+        def predict_all(ids: np.ndarray) -> np.ndarray:
+            whole = np.full((len(ids), len(self.target.classes)), 0.5 / len(numbers))
+            whole[:, held] = predict(ids)
+            return whole / whole.sum(axis=1, keepdims=True)
+
+        return predict_all
+
+    def _fit_baseline(self, method: str, train: Examples) -> baselines.Predictor:
         vocabulary = self.backbone.vocabulary
         match method:
-            case "pretrained" | "untrained":
-                return self.model(train, method == "pretrained").predict_encoded
             case "linear":
                 return baselines.linear(vocabulary, train)
             case "boosted_trees":

@@ -16,11 +16,6 @@ class Metric:
     title: str
     sign: int  # 1 if higher is better, else -1
 
-    def show(self, value: float) -> str:
-        if self.key in ("auc", "log_loss"):
-            return f"{value:.4f}"
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
-
 
 _CLASSIFICATION = Metric("auc", "AUC", 1), Metric("log_loss", "Log loss", -1)
 _REGRESSION = Metric("rmse", "RMSE", -1), Metric("mae", "Mean absolute error", -1)

@@ -1,11 +1,15 @@
 """What a report holds. The fields are the keys of results.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tabtransformer.evaluation.decisions import Calibration, Decisions
+from tabtransformer.evaluation.drivers import Driver
+from tabtransformer.evaluation.estimates import Difference, Estimate
 from tabtransformer.evaluation.metrics import Scores
 from tabtransformer.scoring.backbone import PretrainingRecord
 from tabtransformer.table.target import ClassValue, Task
 
+Estimates = dict[str, Estimate]  # by metric
 Curves = dict[str, list[float]]  # by method, a score for each point of an axis
 
 
@@ -27,6 +31,46 @@ class BudgetResult:
     trials: dict[str, list[Scores]]  # per draw or fold
     inputs: dict[str, str]  # a digest of all that the scores depend on
     random_labels: int = 0  # of those beyond the budget, the ones from `select --random`
+    # Release 0.1 wrote none of the rest.
+    intervals: dict[str, Estimates] = field(default_factory=dict)  # of `scores`
+    own_intervals: dict[str, Estimates] = field(default_factory=dict)
+    leads: dict[str, Difference] = field(default_factory=dict)  # of the model, in the first metric
+    rows: int = 0  # that the registered model is scored on
+    positives: int | None = None  # among those; of over two classes, the rarest one's rows
+    independent_rows: int = 0  # or groups; of classes, only those outside the commonest
+    scored_rows: str = ""  # a digest, equal where two budgets can be compared
+    unscored: str = ""  # why there is no score
+
+    @property
+    def sample(self) -> str:
+        """What the scores rest on, in words."""
+        text = self.scored_on + (f", {self.rows:,} rows" if self.cross_validated else "")
+        if self.positives is None:
+            return text
+        which = "positive" if self.task == "binary" else "of the rarest class"
+        return f"{text}, {self.positives:,} {which}"
+
+
+@dataclass(frozen=True)
+class Doubling:
+    """The same rows, scored by models of half the labels and of all."""
+
+    fewer: int
+    more: int
+    gain: Difference
+
+
+@dataclass(frozen=True)
+class Findings:
+    """On the model of the largest budget."""
+
+    budget: int | str
+    threshold: float | None
+    drivers: list[Driver]
+    decisions: Decisions | None
+    calibration: Calibration | None
+    doubling: Doubling | None
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,3 +101,5 @@ class Report:
     budgets: list[BudgetResult]  # fewest labels first
     pretraining: PretrainingRecord
     analyses: Analyses | None
+    findings: Findings | None = None
+    positive: ClassValue | None = None

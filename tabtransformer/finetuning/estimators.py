@@ -19,10 +19,20 @@ from tabtransformer.errors import UserError, listing
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
 from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
 from tabtransformer.finetuning.new_columns import builder_of, lacking_in, with_head_columns
+from tabtransformer.finetuning.splits import Layout
+from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import Head, HeadSettings, PretrainSettings, VocabularySettings
+from tabtransformer.scoring.model import Model
+from tabtransformer.settings import (
+    Head,
+    HeadSettings,
+    PretrainSettings,
+    Threshold,
+    VocabularySettings,
+    as_threshold,
+)
 from tabtransformer.table.columns import ROLES
 from tabtransformer.table.frames import frame_columns, keys_of, schema_of
 from tabtransformer.table.names import lacking
@@ -35,6 +45,7 @@ class _Estimator(BaseEstimator, ABC):
     C = HeadSettings.C
     text: Sequence[str] = ()  # for pickles of release 0.1, which lack these
     text_model: str | None = None
+    threshold: Threshold | None = None
     _parameter_constraints: ClassVar = {
         "backbone": [str, Path, Backbone, None],
         "head": [StrOptions(set(get_args(Head)))],
@@ -48,6 +59,7 @@ class _Estimator(BaseEstimator, ABC):
         "text": ["array-like"],
         "text_model": [str, None],
         "ignore": ["array-like"],
+        "threshold": [Real, dict, None],
         "random_state": ["random_state"],
     }
 
@@ -125,6 +137,8 @@ class _Estimator(BaseEstimator, ABC):
             self.feature_names_in_ = np.array(self._names, dtype=object)
         self.n_features_in_ = len(self._names)
         target = self._target(labels, name or "y")
+        if (aim := as_threshold(self.threshold)) is not None:
+            target.require_two_classes("A threshold")
         backbone = self._backbone(X, unlabeled, name, int(seed))
         self._warn_of_left_out(backbone, name)
 
@@ -142,8 +156,21 @@ class _Estimator(BaseEstimator, ABC):
         settings = HeadSettings(
             self.head, self.C, self.learning_rate, self.patience, self.max_epochs
         )
-        self.model_ = fit_model(backbone, target, train, held, settings, int(seed))
-        self.backbone_ = backbone
+        if remark := target.remark_on(train.labels, "the training data"):
+            warnings.warn(remark, stacklevel=3)
+
+        def fitted(rows: Examples) -> Model:
+            return fit_model(backbone, target, rows, held, settings, int(seed))
+
+        model = fitted(train)
+        if aim is not None:
+            folds = Layout().folds(train.labels, int(seed))
+            model, warning = with_threshold(
+                model, aim, train.ids, train, folds, lambda rows: fitted(rows).predict_encoded
+            )
+            if warning:
+                warnings.warn(warning, stacklevel=3)
+        self.model_, self.backbone_ = model, backbone
         return self
 
     def _array(self, X: Any, least_rows: int = 0) -> np.ndarray:
@@ -231,7 +258,7 @@ class _Estimator(BaseEstimator, ABC):
         return hasattr(self, "model_")
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return each row's most probable class or, for a regression, its expected value.
+        """Return each row's class or, for a regression, its expected value.
 
         Args:
             X: Rows with the columns that `fit` saw.
@@ -291,6 +318,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         ignore: With no backbone, the columns to leave out.
         random_state: The seed.
         tracking_uri: The MLflow store that holds `backbone`, if that is a registry URI.
+        threshold: The probability from which `predict` gives the positive class, or an aim such
+            as `{"recall": 0.8}`.
 
     Attributes:
         model_: The fitted model. `model_.save(folder)` stores it for `load_model` and the commands.
@@ -323,6 +352,7 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         tracking_uri: str | None = None,
         text: Sequence[str] = (),
         text_model: str | None = None,
+        threshold: Threshold | None = None,
     ) -> None:
         super().__init__(
             backbone,
@@ -341,6 +371,7 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         )
         self.C = C
         self.positive = positive
+        self.threshold = threshold
 
     def _target(self, labels: pl.Series, name: str) -> Target:
         return Target.of_classes(labels, name, self.positive, as_given=True)
@@ -366,7 +397,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
 class TabTransformerRegressor(RegressorMixin, _Estimator):
     """Fine-tunes a backbone to predict a quantity's mean.
 
-    The arguments and attributes are those of `TabTransformerClassifier`, less `C` and `positive`.
+    The arguments and attributes are those of `TabTransformerClassifier`, less `C`, `positive` and
+    `threshold`.
 
     Example:
         >>> rows = {"seats": [1.5 * number for number in range(40)]}

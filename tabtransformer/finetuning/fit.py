@@ -2,13 +2,16 @@
 
 import copy
 
+import torch
 from torch import nn
 
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning import gp
-from tabtransformer.finetuning.draws import for_early_stopping
+from tabtransformer.finetuning.draws import draw_order, for_early_stopping
 from tabtransformer.finetuning.linear import fit_linear
+from tabtransformer.finetuning.skew import fit_values
 from tabtransformer.model.heads import Network, new_head
+from tabtransformer.model.inference import in_batches
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.link import Link
@@ -17,6 +20,8 @@ from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
 from tabtransformer.training.examples import Examples
 from tabtransformer.training.supervised import train_network
+
+MATCHED_ROWS = 10_000
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
@@ -38,18 +43,25 @@ def fit_model(
 ) -> Model:
     """Fit a head on a copy of the backbone. Only the `mlp` head tunes it, and uses `validation`."""
     kind, encoders = settings.kind(backbone.recipe), copy.deepcopy(backbone.encoders)
-    link = Link.of(len(target.classes), train.labels)
-    train = link.standardise(train)
+    link, uncertainty = Link.of(len(target.classes), train.labels).floored(train.labels), None
     head: nn.Module
-    if kind == "gp":
-        head = gp.fit_head(backbone, train, link.classes, seed)
+    if kind == "gp" and link.classes:
+        head, uncertainty = gp.Fit.of(backbone, train, link.classes, seed).head()
+    elif kind == "gp":
+        link, fit = fit_values(backbone, train, seed)
+        head, uncertainty = fit.head()
     elif kind == "linear":
-        head = fit_linear(encoders, train, settings.C)
+        head = fit_linear(encoders, link.standardise(train), settings.C)
     else:
         head = new_head(kind, encoders, link.outputs, seed)
     network = Network(encoders, kind, head)
     if kind == "mlp":
         held = link.standardise(validation) if validation else None
-        train_network(network, *for_early_stopping(train, held, seed), settings, seed)
+        parts = for_early_stopping(link.standardise(train), held, seed)
+        train_network(network, *parts, settings, seed)
+    if link.shift is not None and len(train.ids) > gp.MOST_ROWS:  # all rows leave less noise
+        some = train.take(draw_order(train.labels, seed)[:MATCHED_ROWS])
+        link = link.matching(torch.from_numpy(in_batches(network, some.ids)), some.labels)
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
-    return Model(backbone.vocabulary, network, target, link, lineage | {"seed": str(seed)})
+    lineage["seed"] = str(seed)
+    return Model(backbone.vocabulary, network, target, link, lineage, uncertainty)

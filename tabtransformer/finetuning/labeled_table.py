@@ -1,25 +1,35 @@
 """One file of labels, with the rows that they are about."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from tabtransformer.config.schema import Data
 from tabtransformer.errors import UserError, listing
+from tabtransformer.finetuning.splits import Layout
 from tabtransformer.table.files import join
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.files.row_names import find_named
-from tabtransformer.table.names import match
+from tabtransformer.table.names import lacking, match
 from tabtransformer.table.readers.csv.dialect import setting
 from tabtransformer.table.rounds import Picks
-from tabtransformer.table.schema import Table
+from tabtransformer.table.schema import Column, Table
 from tabtransformer.table.target import Target
-from tabtransformer.table.values import ValueType, as_series, as_text, as_written
+from tabtransformer.table.values import (
+    Columns,
+    ValueType,
+    as_numbers,
+    as_series,
+    as_text,
+    as_written,
+    written_text,
+)
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import Unseen, differences
+from tabtransformer.table.vocabulary.drift import Unseen, count_ids, differences, indented
 from tabtransformer.training.examples import Examples
 
 log = logging.getLogger(__name__)
@@ -133,6 +143,7 @@ class LabeledTable:
     rows: np.ndarray  # each label's row number in it
     labels: np.ndarray
     picks: Picks
+    places: np.ndarray  # each label's row number in the origin
     _encoded: dict[str, tuple[np.ndarray, Unseen]] = field(default_factory=dict)
 
     @classmethod
@@ -158,15 +169,57 @@ class LabeledTable:
             rows[kept],
             encoded[rows[has_label] >= 0],
             picks.take(kept),
+            kept,
         )
 
     def take(self, at: np.ndarray) -> Self:
-        own = self.rows[at], self.labels[at], self.picks.take(at)
+        own = self.rows[at], self.labels[at], self.picks.take(at), self.places[at]
         return type(self)(self.origin, self.label, self.table, *own)
 
     @property
     def source(self) -> str:
         return self.origin.source
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """All that `cells` can read."""
+        return self.origin.columns | self.table.columns
+
+    def cells(self, names: Sequence[str], read: Callable[[Columns, str], Any]) -> list[pl.Series]:
+        """Return these columns for the labeled rows. `read` converts one column of a batch."""
+        found: dict[str, pl.Series] = {}
+        for table, rows in ((self.table, self.rows), (self.origin, self.places)):
+            if own := [name for name in match(names, table.columns) if name not in found]:
+                order = rows.argsort()
+                batches = list(join.read_rows(table, own, rows[order]))
+                for name in own:
+                    parts = [pl.Series(read(batch, name)) for batch in batches]
+                    found[name] = pl.concat(parts).gather(order.argsort())
+        return [found[name] for name in names]
+
+    def layout(self, data: Data) -> Layout:
+        """Read `data.group` and `data.time`. A row with no group is one of its own."""
+        groups = times = None
+        for names, key in (
+            (data.group, "data.group"),
+            ([data.time] if data.time else [], "data.time"),
+        ):
+            found = match(names, self.columns)
+            if absent := [name for name in names if name not in found]:
+                raise UserError(lacking(self.source, absent, self.columns, key))
+        if data.group:
+            parts = self.cells(data.group, written_text)
+            keys = pl.DataFrame(dict(zip(data.group, parts, strict=True)))
+            joined = keys.select(pl.concat_str(pl.all(), separator="\x1f")).to_series()
+            alone = pl.Series([f"\x1f{self.source} {place}" for place in self.places])
+            groups = joined.fill_null(alone).to_numpy()
+        if data.time:
+            for table in (self.table, self.origin):
+                for name in match([data.time], table.columns).values():
+                    table.refuse_non_numbers(name)
+            (read,) = self.cells([data.time], lambda batch, n: as_numbers(as_series(batch[n]), n))
+            times = read.to_numpy()
+        return Layout(groups, times)
 
     def encode(self, vocabulary: Vocabulary) -> Examples:
         ids, _ = self._read_once(vocabulary)
@@ -191,9 +244,7 @@ class LabeledTable:
     def warn_if_unlike(self, vocabulary: Vocabulary) -> None:
         """Rows that `select` chose are meant to be."""
         ids, unseen = self._read_once(vocabulary)
-        ids = ids[~self.picks.is_chosen]
-        if len(ids) and (found := list(differences(vocabulary, ids, unseen))):
-            if len(found) > 8:
-                found[8:] = [f"and {len(found) - 8} more columns"]
-            lines = "\n  ".join(found)
-            log.warning("The rows of %s look unlike the unlabeled ones:\n  %s", self.source, lines)
+        counts = count_ids(vocabulary, ids[~self.picks.is_chosen])
+        if found := differences(vocabulary, counts, unseen):
+            lines = indented(found.values())
+            log.warning("The rows of %s look unlike the unlabeled ones:%s", self.source, lines)

@@ -1,24 +1,79 @@
 """A pipeline's labeled, test and validation rows, checked before any long work."""
 
+import logging
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from tabtransformer.config.schema import Budget, Pipeline, Source
-from tabtransformer.config.sources import scan_source
+from tabtransformer.config.schema import Budget, Data, Pipeline, Source
+from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.draws import LEAST_PER_CLASS, VALUE_STRATA, draw_order
 from tabtransformer.finetuning.labeled_table import LabeledTable, read_label
+from tabtransformer.table.files import join
+from tabtransformer.table.names import match
 from tabtransformer.table.rounds import CHOSEN_BY
 from tabtransformer.table.schema import Table
 from tabtransformer.table.target import Target
+
+log = logging.getLogger(__name__)
 
 
 def shards_for(pipeline: Pipeline, labeled: Table) -> Table | None:
     """Return the unlabeled rows, if the labels' features are to be found there."""
     are_rounds = CHOSEN_BY in labeled.columns and pipeline.data.unlabeled
     return scan_source(pipeline, "unlabeled") if pipeline.data.key or are_rounds else None
+
+
+def _stands_alone(pipeline: Pipeline, table: Table, shards: Table) -> bool:
+    """Say whether a file has all the features itself, and rows that the shards lack."""
+    key = pipeline.data.key
+    if len(table.columns) == len(match([*key, pipeline.data.label or ""], table.columns)):
+        return False
+    builder = builder_for(pipeline, shards)
+    features = builder.columns
+    if len(match(features, table.columns)) < len(features):
+        features = builder.preview(shards).columns  # some may be ids or constant
+    if len(match(features, table.columns)) < len(features):
+        return False
+    if len(match(key, table.columns)) < len(key):
+        return True
+    keys = join.read_keys(table, key, shards).unique()
+    return bool((join.find_rows(shards, key, keys, table) < 0).any())
+
+
+def _shared_keys(part: LabeledTable, labeled: LabeledTable, key: tuple[str, ...]) -> int:
+    if part.table is labeled.table:
+        return int(np.isin(part.rows, labeled.rows).sum())
+    if len(match(key, part.table.columns)) < len(key):
+        return 0
+    keys = join.read_keys(part.table, key, labeled.table).gather(part.rows).unique()
+    return int(np.isin(join.find_rows(labeled.table, key, keys, part.table), labeled.rows).sum())
+
+
+def _held_apart(part: LabeledTable, labeled: LabeledTable, data: Data) -> LabeledTable:
+    """Leave out the rows that share a group with a labeled row, or that are no later than all."""
+    if not (data.group or data.time):
+        return part
+    own, theirs, reasons = part.layout(data), labeled.layout(data), {}
+    if own.groups is not None and theirs.groups is not None:
+        known = set(theirs.groups)
+        is_known = np.array([group in known for group in own.groups])
+        reasons["share their data.group with a labeled row"] = is_known
+    if own.times is not None and theirs.times is not None:
+        latest = np.nan_to_num(theirs.times, nan=-np.inf).max()
+        reasons["are no later in data.time than the latest labeled row"] = ~(own.times > latest)
+    is_kept = np.ones(len(part.labels), dtype=bool)
+    for reason, is_out in reasons.items():
+        if not (is_kept := is_kept & ~is_out).any():
+            raise UserError(
+                f"All rows of {part.source} {reason}, so they would flatter the model. Give other "
+                "rows, or leave that file out: the labeled rows are then split for you."
+            )
+        if count := is_out.sum():
+            log.warning("Left out %s rows of %s that %s.", f"{count:,}", part.source, reason)
+    return part.take(np.flatnonzero(is_kept))
 
 
 def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
@@ -49,8 +104,11 @@ class Labels:
         table = scan_source(pipeline, "labeled")
         labels = read_label(table, data.label, data)
         target = Target.infer(labels, data.label, data.positive, data.task)
+        if pipeline.finetune.threshold is not None:
+            target.require_two_classes("finetune.threshold")
         shards = shards_for(pipeline, table)
         labeled = LabeledTable.of(table, labels, target, data.key, shards)
+        for_budgets = _for_budgets(labeled, pipeline.seed)
 
         def read_other(source: Source) -> LabeledTable | None:
             if not getattr(data, source):
@@ -59,16 +117,24 @@ class Labels:
             if {file.uri for file in other.files} & {file.uri for file in table.files}:
                 raise UserError(f"{other.source} is also in data.labeled, so it is not held out.")
             its_labels = read_label(other, target.name, data)
-            part = LabeledTable.of(other, its_labels, target, data.key, shards)
-            if data.key and (both := np.isin(part.rows, labeled.rows).sum()):
+            is_alone = shards and data.key and _stands_alone(pipeline, other, shards)
+            part = LabeledTable.of(
+                other, its_labels, target, data.key, None if is_alone else shards
+            )
+            if data.key and (both := _shared_keys(part, labeled, data.key)):
                 raise UserError(f"{both:,} keys of {other.source} are also in data.labeled.")
-            return part
+            return _held_apart(part, for_budgets, data)
 
-        picks = labeled.picks
-        random = labeled.take(np.flatnonzero(picks.is_random)) if picks.is_random.any() else None
-        others = read_other("test"), read_other("validation")
-        read = cls(target, _for_budgets(labeled, pipeline.seed), *others, random)
+        random = None
+        if labeled.picks.is_random.any():  # they come from all times, as the chosen rows do
+            random = labeled.take(np.flatnonzero(labeled.picks.is_random))
+            random = _held_apart(random, for_budgets, data.model_copy(update={"time": None}))
+        read = cls(target, for_budgets, read_other("test"), read_other("validation"), random)
         read.check(budgets)
+        for_budgets.layout(data)  # or refuses, before any long work
+        for part in read.tables:
+            if remark := target.remark_on(part.labels, part.source):
+                log.warning("%s", remark)
         return read
 
     @property

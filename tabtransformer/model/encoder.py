@@ -155,10 +155,14 @@ class Encoders(nn.Module):
         token_ids = self.token_ids(ids)
         return torch.cat([member(token_ids).flatten(1) for member in self.each()], dim=1)
 
-    def features(self, ids: Tensor, number_weight: float = 1.0) -> Tensor:
-        """(rows, columns) -> (rows, feature_width): the embeddings, the normal scores, the rest."""
+    def plain_features(self, ids: Tensor) -> Tensor:
+        """(rows, columns) -> the normal scores, then the one-hot categories that are no token."""
         scores = self.score_of(ids.index_select(1, self.number_at))
-        if len(self.one_hot):
-            is_held = ids.index_select(1, self.one_hot[:, 0]) == self.one_hot[:, 1]
-            scores = torch.cat([scores, is_held.float()], dim=1)
-        return torch.cat([self(ids), number_weight * scores], dim=1)
+        if not len(self.one_hot):
+            return scores
+        is_held = ids.index_select(1, self.one_hot[:, 0]) == self.one_hot[:, 1]
+        return torch.cat([scores, is_held.float()], dim=1)
+
+    def features(self, ids: Tensor, number_weight: float = 1.0) -> Tensor:
+        """(rows, columns) -> (rows, feature_width): the embeddings, then the plain features."""
+        return torch.cat([self(ids), number_weight * self.plain_features(ids)], dim=1)

@@ -49,8 +49,24 @@ class GaussianProcessHead(nn.Module):
         self.register_buffer("starts", torch.from_numpy(starts), persistent=False)
 
     def forward(self, embeddings: Tensor, ids: Tensor) -> Tensor:
-        latent = embeddings @ self.weight + self.bias + self.per_id[ids + self.starts].sum(dim=1)
-        met, anchors = holds(self.conditions, ids), self.anchors.float()
+        return self.outputs(self.latent(embeddings, ids))
+
+    def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
+        """Return (rows, outputs) probits, or standardised values."""
+        return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
+
+    def id_values(self, ids: Tensor) -> Tensor:
+        """(rows, columns) -> (rows, columns, outputs)."""
+        return self.per_id[ids + self.starts]
+
+    def latent_of(self, embeddings: Tensor, id_values: Tensor, met: Tensor) -> Tensor:
+        """A row may meet a condition in part."""
+        latent = embeddings @ self.weight + self.bias + id_values.sum(dim=1)
+        anchors = self.anchors.float()
         for rates, coefficients in zip(self.rates, self.coefficients, strict=True):
             latent = latent + similarity(met, anchors, rates) @ coefficients
+        return latent
+
+    @staticmethod
+    def outputs(latent: Tensor) -> Tensor:
         return latent if latent.shape[1] == 1 else torch.special.log_ndtr(latent)

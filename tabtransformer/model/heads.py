@@ -40,10 +40,12 @@ class Network(nn.Module):
         self.head_kind = head_kind
         self.head = head
 
+    @property
+    def number_weight(self) -> float:
+        """A token is `width` values of unit variance. An MLP on few labels would overlook less."""
+        return self.encoders.settings.width**0.5 if self.head_kind == "mlp" else 1.0
+
     def forward(self, ids: Tensor) -> Tensor:
         if isinstance(self.head, GaussianProcessHead):
             return self.head(self.encoders(ids), ids)
-        # A token is `width` values of unit variance. An MLP on few labels would overlook a number
-        # that weighs less than that.
-        number_weight = self.encoders.settings.width**0.5 if self.head_kind == "mlp" else 1.0
-        return self.head(self.encoders.features(ids, number_weight))
+        return self.head(self.encoders.features(ids, self.number_weight))

@@ -1,6 +1,6 @@
 """Scoring a table's files into one file, a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -11,17 +11,18 @@ import pyarrow as pa
 from tabtransformer.errors import UserError, listing
 from tabtransformer.scoring import output
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.extras import Extras
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.watch import Sighting
 from tabtransformer.storage import fs
 from tabtransformer.table.arrays import as_array, plain_type
 from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.schema import Column, Piece, Table
-from tabtransformer.table.values import ValueType, as_written
-from tabtransformer.table.vocabulary.drift import Unseen
+from tabtransformer.table.values import Columns, ValueType, as_written
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 
-Scored = tuple[pa.Table, Unseen]
+Scored = tuple[pa.Table, Sighting]
 
 
 def common_type(name: str, column: Column) -> pa.DataType:
@@ -45,9 +46,12 @@ class Scoring:
     scorer: Model | Backbone
     kept: pa.Schema  # the input's columns that come along
     scores: pa.Schema
+    extras: Extras
 
     @classmethod
-    def plan(cls, scorer: Model | Backbone, table: Table, keep: Sequence[str], uri: str) -> Self:
+    def plan(
+        cls, scorer: Model | Backbone, table: Table, keep: Sequence[str], uri: str, extras: Extras
+    ) -> Self:
         """Make every check that needs no rows."""
         _refuse_earlier_outputs(table, scorer.vocabulary.columns)
         scorer.vocabulary.check(table)
@@ -57,10 +61,11 @@ class Scoring:
         nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
         if nested and uri.lower().endswith((".csv", ".tsv")):
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
-        scores = scorer.output_table(np.zeros((0, len(scorer.vocabulary.names)), np.int32)).schema
+        no_rows = np.zeros((0, len(scorer.vocabulary.names)), np.int32)
+        scores = _outputs(scorer, extras, None, no_rows).schema
         if both := [name for name in names if name in scores.names]:
             raise UserError(f"The output has its own {listing(both)}, so that cannot be kept.")
-        return cls(scorer, kept, scores)
+        return cls(scorer, kept, scores, extras)
 
     @property
     def schema(self) -> pa.Schema:
@@ -74,23 +79,23 @@ class Scoring:
     def score(self, pieces: Iterable[Piece]) -> Iterator[Scored]:
         vocabulary, size = self.scorer.vocabulary, self.batch_rows
         names = list(dict.fromkeys([*vocabulary.columns, *self.kept.names]))
-        for whole in (batch for piece in pieces for batch in read_piece(piece, names, size)):
-            ids, unseen = vocabulary.encode(whole), Unseen()
-            unseen.note(vocabulary, whole, ids)
-            kept = [converted(as_written(whole, field.name), field) for field in self.kept]
-            columns = [*kept, *self.scorer.output_table(ids).columns]
-            yield pa.table(columns, schema=self.schema), unseen
+        for piece in pieces:
+            for batch in read_piece(piece, names, size):
+                ids = vocabulary.encode(batch)
+                kept = [converted(as_written(batch, field.name), field) for field in self.kept]
+                columns = [*kept, *_outputs(self.scorer, self.extras, batch, ids).columns]
+                seen = Sighting.of(vocabulary, piece.shard.file, batch, ids)
+                yield pa.table(columns, schema=self.schema), seen
 
-    def write(
-        self, scored: Iterable[Scored], table: Table, uri: str, on_rows: Callable[[int], None]
-    ) -> Unseen:
-        unseen, done = Unseen(), 0
-        with output.writing(uri, self.schema, table.dialect) as write:
-            for rows, its_unseen in scored:
-                write(rows)
-                unseen.add(its_unseen)
-                on_rows(done := done + len(rows))
-        return unseen
+
+def _outputs(
+    scorer: Model | Backbone, extras: Extras, batch: Columns | None, ids: np.ndarray
+) -> pa.Table:
+    table = scorer.output_table(ids)
+    if isinstance(scorer, Model):
+        for name, values in extras.columns(scorer, batch, ids).items():
+            table = table.append_column(name, values)
+    return table
 
 
 def converted(values: pa.Array, field: pa.Field) -> pa.Array:

@@ -38,17 +38,22 @@ def log_ndtr(x: Tensor) -> Tensor:
 
 
 class _WithLink(nn.Module):
-    """(rows, features) ids -> (rows, classes) probabilities, or (rows,) values."""
+    """(rows, features) ids -> (rows, classes) probabilities, or (rows,) values.
+
+    A model with a threshold also gives each row's class number.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network, self.link = model.network, model.link
+        self.threshold, self.positive = model.threshold, model.target.positive
 
-    def forward(self, ids: Tensor) -> Tensor:
-        outputs = self.network(ids)
-        if self.link.classes:
-            return outputs.softmax(dim=1)
-        return self.link.mean + self.link.spread * outputs[:, 0].double()
+    def forward(self, ids: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        expected = self.link.expected(self.network(ids))
+        if self.threshold is None or self.positive is None:
+            return expected
+        is_flagged = expected[:, self.positive] >= self.threshold
+        return expected, torch.where(is_flagged, self.positive, 1 - self.positive)
 
 
 def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -75,14 +80,16 @@ def export(scorer: Backbone | Model, directory: str) -> None:
         network, target = _WithLink(scorer), scorer.target
         output = "probabilities" if target.classes else "prediction"
         encoding |= {"label": target.name, "classes": target.classes, "positive": target.positive}
+        encoding["threshold"] = scorer.threshold
     encoding |= {"output": output, "lineage": scorer.lineage}
+    outputs = [output] if encoding.get("threshold") is None else [output, "class"]
     with fs.new_folder(directory) as folder:
-        _write_graph(network.eval(), len(features), output, folder / GRAPH)
+        _write_graph(network.eval(), len(features), outputs, folder / GRAPH)
         (folder / ENCODING).write_text(json.dumps(encoding, ensure_ascii=False), encoding="utf-8")
         shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)
 
 
-def _write_graph(network: nn.Module, features: int, output: str, path: Path) -> None:
+def _write_graph(network: nn.Module, features: int, outputs: list[str], path: Path) -> None:
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -92,7 +99,7 @@ def _write_graph(network: nn.Module, features: int, output: str, path: Path) -> 
         onnx = torch.onnx.export(
             program,
             input_names=["ids"],
-            output_names=[output],
+            output_names=outputs,
             dynamic_shapes=[{0: "rows"}],
             opset_version=OPSET,
             verbose=False,

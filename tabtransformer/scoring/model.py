@@ -1,25 +1,33 @@
 """A fine-tuned model: all that it takes to score raw rows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 from torch import nn
 
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.model.gp_head import GaussianProcessHead
+from tabtransformer.model.gp_uncertainty import Uncertainty
 from tabtransformer.model.heads import Network, new_head
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.scoring import pickles
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
 from tabtransformer.scoring.bundle import Bundle, naming_damage
+from tabtransformer.scoring.explanations import Explainer
+from tabtransformer.scoring.intervals import Intervals
 from tabtransformer.scoring.link import Link
 from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
-from tabtransformer.table.target import Target
+from tabtransformer.table.frames import frame_like, keys_of
+from tabtransformer.table.target import ClassValue, Target
 from tabtransformer.table.vocabulary import Vocabulary
+
+_UNCERTAINTY = "uncertainty."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +44,8 @@ class Model:
     target: Target
     link: Link
     lineage: dict[str, str]
+    uncertainty: Uncertainty | None = None  # of the `gp` head, unless release 0.1 fitted it
+    threshold: float | None = None  # from this probability on, the positive class is predicted
 
     def __post_init__(self) -> None:
         self.network.eval()
@@ -75,7 +85,9 @@ class Model:
 
     @default_settings()
     def predict(self, frame: Any) -> np.ndarray:
-        """Return each row's most probable class or, for a regression, its expected value.
+        """Return each row's class or, for a regression, its expected value.
+
+        The class is the most probable one, unless the model has a `threshold`.
 
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
@@ -87,7 +99,139 @@ class Model:
             leaving = new.filter(model.predict(new) == "yes")
         """
         predicted = self.predict_encoded(self.vocabulary.encode_frame(frame))
-        return self.classes_[predicted.argmax(axis=1)] if self.target.classes else predicted
+        return self.classes_[self.decide(predicted)] if self.target.classes else predicted
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return each row's class number."""
+        if self.threshold is None or (positive := self.target.positive) is None:
+            return probabilities.argmax(axis=1)
+        return np.where(probabilities[:, positive] >= self.threshold, positive, 1 - positive)
+
+    def remark_on_flags(self, rows: int, flagged: int, expected: float) -> str | None:
+        """Warn of a model with no threshold that all but never says yes, where it should."""
+        is_silent = flagged <= expected / 50 and (expected >= 2 or rows >= 100)
+        if self.threshold is not None or self.target.positive is None or not is_silent:
+            return None
+        return (
+            f"The model {'hardly ever' if flagged else 'never'} predicts "
+            f"{self.target.classes[self.target.positive]!r}: {flagged:,} of {rows:,} rows reach "
+            f"the threshold of a half, though it expects about {expected:,.1f} to be so. Rank rows "
+            "by `probability`, set finetune.threshold, or give `predict --threshold`."
+        )
+
+    def with_threshold(self, threshold: float) -> Self:
+        self.target.require_two_classes("A threshold")
+        if not 0 <= threshold <= 1:
+            raise UserError(f"A threshold is a probability, from 0 to 1, not {threshold:g}.")
+        return replace(self, threshold=threshold)
+
+    @default_settings()
+    def predict_interval(self, frame: Any, level: float = 0.9) -> np.ndarray:
+        """Bound each row's value, or its probability. Only the `gp` head can.
+
+        The probability is the positive class's or, with over two classes, the predicted one's.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            level: How likely the truth is to lie within the bounds.
+
+        Returns:
+            An array of (rows, 2): the lower and the upper bound.
+
+        Example:
+            low, high = model.predict_interval(new).T
+        """
+        return self.interval_encoded(self.vocabulary.encode_frame(frame), level)
+
+    def interval_encoded(self, ids: np.ndarray, level: float) -> np.ndarray:
+        if not 0 < level < 1:
+            raise UserError(f"An interval's level lies between 0 and 1, as 0.9 does, not {level}.")
+        intervals, bounds = self._intervals, np.zeros((len(ids), 2))
+        for number, rows in self._by_class(ids).items():
+            bounds[rows] = intervals.bounds(ids[rows], number, level)
+        return bounds
+
+    @cached_property
+    def _intervals(self) -> Intervals:
+        if (kind := self.network.head_kind) != "gp":
+            raise UserError(
+                f"This model has the {kind} head, which does not know how sure it is. For "
+                "intervals, fine-tune with the gp head: finetune.head=gp."
+            )
+        if self.uncertainty is None:
+            raise UserError(
+                "Release 0.1 fitted this model, and stored no uncertainty with it. For intervals, "
+                "fine-tune it again."
+            )
+        return Intervals(self.network, self.link, self.uncertainty)
+
+    def _by_class(self, ids: np.ndarray) -> dict[int, np.ndarray]:
+        """Group rows by the class that is spoken of: the positive one, or the predicted one."""
+        if self.target.task != "multiclass":
+            return {self.target.positive or 0: np.arange(len(ids))}
+        numbers = self.decide(self.predict_encoded(ids))
+        return {n: np.flatnonzero(numbers == n) for n in np.unique(numbers).tolist()}
+
+    @default_settings()
+    def explain(self, frame: Any, of_class: ClassValue | None = None) -> Any:
+        """Return how much each cell adds to its row's score.
+
+        With `base_value`, a row's contributions add up to the log odds of the positive class or,
+        for a regression, to the predicted value.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            of_class: The class whose log odds to explain. Over two classes need one.
+
+        Returns:
+            A frame with the same rows and columns: pandas for pandas, and else polars. A column
+            that the model does not use contributes 0.
+
+        Example:
+            log_odds = model.base_value + model.explain(new).sum_horizontal()
+        """
+        explainer = self.explainer(self._number_of(of_class))
+        parts = explainer.contributions(self.vocabulary.encode_frame(frame))
+        columns = {str(key): np.zeros(len(parts)) for key in keys_of(frame) or ()}
+        columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
+        return frame_like(frame, pl.DataFrame(columns))
+
+    @property
+    @default_settings()
+    def base_value(self) -> Any:
+        """The score that `explain` starts from. Over two classes, a dict has one for each."""
+        if self.target.task == "multiclass":
+            return {c: self.explainer(n).base_value for n, c in enumerate(self.target.classes)}
+        return self.explainer(self._number_of(None)).base_value
+
+    def _number_of(self, of_class: ClassValue | None) -> int:
+        target = self.target
+        if of_class is None and target.task != "multiclass":
+            return target.positive or 0
+        if not target.classes:
+            raise UserError("A regression has no class to explain. Leave out of_class.")
+        if of_class is None or (number := target.place_of(of_class)) is None:
+            raise UserError(
+                f"Name the class to explain: of_class is one of {listing(target.classes)}."
+            )
+        return number
+
+    @cached_property
+    def _explainers(self) -> dict[int, Explainer]:
+        return {}
+
+    def explainer(self, number: int) -> Explainer:
+        if number not in self._explainers:
+            self._explainers[number] = Explainer(self.vocabulary, self.network, self.link, number)
+        return self._explainers[number]
+
+    @default_settings()
+    def explain_encoded(self, ids: np.ndarray) -> np.ndarray:
+        """Return (rows, columns) contributions; over two classes, to each row's predicted one."""
+        parts = np.zeros((len(ids), len(self.vocabulary.columns)))
+        for number, rows in self._by_class(ids).items():
+            parts[rows] = self.explainer(number).contributions(ids[rows])
+        return parts
 
     def predict_encoded(self, ids: np.ndarray) -> np.ndarray:
         """Return (rows, classes) probabilities, or (rows,) values."""
@@ -99,7 +243,7 @@ class Model:
         predicted, classes = self.predict_encoded(ids), self.target.classes
         if not classes:
             return pa.table({"prediction": predicted})
-        columns = {"prediction": pa.array(classes).take(predicted.argmax(axis=1))}
+        columns = {"prediction": pa.array(classes).take(self.decide(predicted))}
         if self.target.positive is not None:
             columns["probability"] = predicted[:, self.target.positive]
         else:
@@ -129,14 +273,20 @@ class Model:
             "head": self.network.head_kind,
             "target": asdict(self.target),
             "link": asdict(self.link),
+            "threshold": self.threshold,
             "lineage": self.lineage,
         }
-        return Bundle(manifest, self.vocabulary, self.network.state_dict())
+        tensors = self.uncertainty.tensors() if self.uncertainty else {}
+        others = {_UNCERTAINTY + name: tensor for name, tensor in tensors.items()}
+        return Bundle(manifest, self.vocabulary, self.network.state_dict() | others)
 
     @classmethod
     @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
-        manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, bundle.weights
+        manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
+        names = [name for name in weights if name.startswith(_UNCERTAINTY)]
+        tensors = {name.removeprefix(_UNCERTAINTY): weights.pop(name) for name in names}
+        uncertainty = Uncertainty.from_tensors(tensors) if tensors else None
         link, kind = Link(**manifest["link"]), manifest["head"]
         encoders = build_encoders(manifest, vocabulary)
         head: nn.Module
@@ -147,7 +297,10 @@ class Model:
             head = new_head(kind, encoders, link.outputs)
         network = Network(encoders, kind, head)
         network.load_state_dict(weights)
-        return cls(vocabulary, network, Target(**manifest["target"]), link, manifest["lineage"])
+        target, lineage = Target(**manifest["target"]), manifest["lineage"]
+        return cls(
+            vocabulary, network, target, link, lineage, uncertainty, manifest.get("threshold")
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.state_of(self._to_bundle())

@@ -1,6 +1,6 @@
 """Scores rows with the exported model in this folder. Needs only numpy and onnxruntime.
 
-    from score import score
+    from score import predict, score
     score([{"plan": "pro", "tenure": 12, "signed_up": "2026-01-31"}])
 
 `export` copies this file, so it imports nothing of its package. It is also the encoding's
@@ -152,3 +152,14 @@ def score(rows: Iterable[Mapping[str, Any]], folder: Path = Path(__file__).paren
     """Return probabilities in the order of the encoding's `classes`, values, or embeddings."""
     session, encoding = _load(folder)
     return session.run(None, {"ids": encode(rows, encoding)})[0]
+
+
+def predict(rows: Iterable[Mapping[str, Any]], folder: Path = Path(__file__).parent) -> list[Any]:
+    """Return each row's class, by the model's threshold if it has one; or its value."""
+    scores, encoding = score(rows, folder), _load(folder)[1]
+    if not (classes := encoding.get("classes")):
+        return list(scores.tolist())
+    numbers, positive = scores.argmax(axis=1), encoding["positive"]
+    if encoding.get("threshold") is not None:
+        numbers = np.where(scores[:, positive] >= encoding["threshold"], positive, 1 - positive)
+    return [classes[number] for number in numbers]

@@ -174,8 +174,10 @@ def _finetune(context: FinetuneContext) -> Outcome:
 def _report(context: FinetuneContext, models: list[BudgetModel]) -> Outcome:
     from tabtransformer.stages.report.stage import write_report  # its charts take a second to load
 
-    results, page = write_report(context, models), context.pipeline.path(PAGE)
-    return Outcome(context.experiment.store, context.methods.backbone.source, results, page)
+    written, page = write_report(context, models), context.pipeline.path(PAGE)
+    for warning in written.findings.warnings if written.findings else ():
+        log.warning("%s", warning)
+    return Outcome(context.experiment.store, context.methods.backbone.source, written.budgets, page)
 
 
 def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels | None) -> None:

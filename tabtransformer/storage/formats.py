@@ -12,9 +12,9 @@ VERSIONS: dict[Format, int] = {
     "vocabulary": 2,
     "checkpoint": 1,
     "backbone": 1,
-    "model": 1,
+    "model": 2,
     "encoding": 2,
-    "result": 1,
+    "result": 2,
     "benchmark": 1,
 }
 

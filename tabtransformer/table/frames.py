@@ -46,6 +46,14 @@ def frame_columns(
     return columns
 
 
+def frame_like(given: Any, columns: pl.DataFrame) -> Any:
+    """Return new columns for a frame's rows. For pandas they get its index and names."""
+    if not hasattr(given, "iloc"):
+        return columns
+    names = {str(key): key for key in given.columns}
+    return columns.to_pandas().set_axis(given.index).rename(columns=names)
+
+
 def schema_of(columns: Mapping[str, pa.Array], source: str) -> Table:
     """Describe columns in memory as `scan` does shards."""
     described = {}

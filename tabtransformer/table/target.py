@@ -12,6 +12,7 @@ from tabtransformer.table.values import as_numbers, as_series, as_text
 MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
 LARGEST_VALUE = 1e100
+WILD_GAP = 10  # a label so many times as far from the median as the next one is suspect
 
 ClassValue = str | int | float | bool
 Task = Literal["binary", "multiclass", "regression"]
@@ -105,6 +106,35 @@ class Target:
                 f"{name!r} has the classes {listing(classes)}."
             )
         return cls(name, classes, index)
+
+    def require_two_classes(self, what: str) -> None:
+        if self.positive is None:
+            held = f"has {len(self.classes)} classes" if self.classes else "is a quantity"
+            raise UserError(f"{what} needs a label of two classes, but {self.name!r} {held}.")
+
+    def positives_among(self, labels: np.ndarray) -> int | None:
+        """Of over two classes, count the rarest one's rows."""
+        if not self.classes:
+            return None
+        counts = np.bincount(labels, minlength=len(self.classes))
+        return int(counts.min() if self.positive is None else counts[self.positive])
+
+    def remark_on(self, labels: np.ndarray, source: str) -> str | None:
+        """Name a regression's labels that lie far beyond all the others."""
+        if self.classes or len(labels) < 10:
+            return None
+        distances = np.abs(labels - np.median(labels))
+        order = distances.argsort(kind="stable")
+        far = distances[order][-max(len(labels) // 10, 2) - 1 :]
+        if not len(gaps := np.flatnonzero((far[1:] > WILD_GAP * far[:-1]) & (far[:-1] > 0))):
+            return None
+        others, wild = np.split(labels[order], [len(labels) - len(far) + gaps[0] + 1])
+        values = ", ".join(f"{value:.12g}" for value in np.unique(wild)[:5])
+        return (
+            f"In {source}, the label {self.name!r} is {values} in {len(wild):,} of {len(labels):,} "
+            f"rows, but from {others.min():.6g} to {others.max():.6g} in all others. That will "
+            "distort the model. If it is a typo or means missing, mend it or leave it empty."
+        )
 
     def place_of(self, value: ClassValue) -> int | None:
         """Return a class's number. 1 and "1" are one class, and so are 1 and true."""

@@ -118,6 +118,11 @@ def as_text(values: pl.Series, name: str) -> pl.Series:
     )
 
 
+def written_text(columns: Columns, name: str) -> pl.Series:
+    """Return a column as text, as ids and codes need it."""
+    return as_text(as_series(as_written(columns, name)), name)
+
+
 def find_mark(values: pl.Series, marks: Sequence[str]) -> str | None:
     """Return the first of these marks for missing that the values hold, as text or as a number."""
     if values.dtype != pl.String and not values.dtype.is_numeric():

@@ -4,8 +4,8 @@ import jinja2
 
 from tabtransformer.evaluation.methods import title
 from tabtransformer.evaluation.metrics import metrics_of
-from tabtransformer.evaluation.report import charts
-from tabtransformer.evaluation.report.verdict import verdicts, winner
+from tabtransformer.evaluation.report import charts, verdict
+from tabtransformer.evaluation.report.summary import answers
 from tabtransformer.evaluation.results import Report
 
 _PAGES = jinja2.Environment(
@@ -14,20 +14,28 @@ _PAGES = jinja2.Environment(
 
 
 def render(report: Report) -> str:
-    task, budgets, analyses = report.task, report.budgets, report.analyses
+    task, analyses, found = report.task, report.analyses, report.findings
+    assert found
     metrics, pretraining = metrics_of(task), report.pretraining
-    pictures = {"budgets": charts.budgets(budgets, metrics, task)} if budgets[0].scores else {}
-    if pretraining:
-        pictures["curves"] = charts.curves(pretraining)
-    if analyses:
-        pictures["inside"] = charts.inside(analyses, metrics[0], task)
-    if analyses and analyses.map.points:
-        pictures["map"] = charts.maps(analyses.map, report.classes, task)
+    scored = [result for result in report.budgets if result.scores]
+    are_comparable = len({result.scored_rows for result in scored}) == 1
+    pictures = {
+        "budgets": [charts.budgets(scored, m, are_comparable) for m in metrics if scored],
+        "decisions": charts.decisions(found.decisions) if found.decisions else [],
+        "shapes": [charts.shape(d.column, d.shape, task) for d in found.drivers if d.shape],
+        "curves": charts.curves(pretraining) if pretraining else [],
+        "inside": charts.inside(analyses, metrics[0], task) if analyses else [],
+        "maps": charts.maps(analyses.map, report.classes, task) if analyses else [],
+    }
+    if found.calibration:
+        pictures["decisions"].append(charts.calibration(found.calibration, task))
     return _PAGES.get_template("page.html").render(
         vars(report),
+        scored=scored,
+        are_comparable=are_comparable,
         metrics=metrics,
-        titles={method: title(method, task) for method in budgets[0].scores},
-        verdicts=verdicts(budgets, task),
-        winner=winner,
+        titles={method: title(method, task) for result in scored for method in result.scores},
+        answers=answers(report),
+        paid=verdict.pretraining(report.budgets),
         pictures=pictures,
     )

@@ -1,112 +1,83 @@
-"""The comparison in words: who wins, whether pretraining paid, and what more labels bought."""
+"""The comparisons in words. Each rests on a paired difference, and may be left open."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
+from tabtransformer.evaluation.estimates import Difference
 from tabtransformer.evaluation.methods import title
-from tabtransformer.evaluation.metrics import Metric, metrics_of
+from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import BudgetResult
-from tabtransformer.evaluation.trials import UNSCORED
-from tabtransformer.table.target import Task
+
+LEAST_ROWS = 10  # independent ones, outside the commonest class
+# Of naming a winner between equals: at one budget, and anywhere in a report.
+RISK, REPORT_RISK = 0.05, 0.1
+TOO_FEW = "too few labels to tell"
 
 
 @dataclass(frozen=True)
 class Verdict:
     text: str
-    good: bool | None  # for the pretrained model; None where it is neither
+    good: bool | None = None  # for the pretrained model; None where it is neither
 
 
-def winner(result: BudgetResult, metric: Metric) -> str:
-    """Return the method with the best mean score. A tie is no win for the pretrained model."""
-    scores = result.scores
-    return max(reversed(scores), key=lambda method: metric.sign * scores[method][metric.key])
+def side(result: BudgetResult, lead: Difference, budgets: int = 1, rivals: int = 1) -> int:
+    """Return 1 if the model is surely ahead, -1 if it is surely behind, and else 0.
+
+    It wins only against all rivals, but any one of them could beat it by luck.
+    """
+    if result.independent_rows < LEAST_ROWS:
+        return 0
+    risk = min(RISK, REPORT_RISK / budgets)
+    return 1 if lead.at(1 - risk).low > 0 else -1 if lead.at(1 - risk / rivals).high < 0 else 0
 
 
-def _gain(result: BudgetResult, method: str, metric: Metric) -> float:
-    scores = result.scores
-    return float(metric.sign * (scores["pretrained"][metric.key] - scores[method][metric.key]))
+def _lead(lead: Difference) -> str:
+    shown = lead.at()
+    return f"{'+' * (lead.value > 0)}{shown.shown}, with a 90% interval of {shown.span}"
 
 
-def _ahead(result: BudgetResult, method: str, metric: Metric) -> list[bool]:
-    """Say, per draw, whether the one of the pair that is ahead on average is ahead."""
-    pairs = zip(result.trials["pretrained"], result.trials[method], strict=True)
-    side = metric.sign if _gain(result, method, metric) > 0 else -metric.sign
-    return [side * (ours[metric.key] - theirs[metric.key]) > 0 for ours, theirs in pairs]
+def _open(result: BudgetResult, lead: Difference) -> str:
+    """Say why nobody wins: the difference is small, or the labels are few."""
+    own = result.intervals["pretrained"][metrics_of(result.task)[0].key].value
+    reach = max(abs(lead.at().low), abs(lead.at().high))
+    is_small = reach <= (0.02 * own if result.task == "regression" else 0.01)
+    is_level = is_small and result.independent_rows >= LEAST_ROWS
+    return "they are about level" if is_level else f"there are {TOO_FEW}"
 
 
-def _record(result: BudgetResult, method: str, metric: Metric) -> str:
-    ahead = _ahead(result, method, metric)
-    trials = "folds" if result.cross_validated else "draws"
-    return f", ahead on {sum(ahead)} of {len(ahead)} {trials}" if len(ahead) > 1 else ""
-
-
-def contest(result: BudgetResult, task: Task) -> Verdict | None:
-    """Compare with the best baseline, if any ran."""
-    metric, scores = metrics_of(task)[0], result.scores
-    if not (rivals := [method for method in scores if method not in ("pretrained", "untrained")]):
+def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
+    """Compare with the baselines, if any ran. The report has so many `budgets`."""
+    metric, leads = metrics_of(result.task)[0], result.leads
+    if not (rivals := [method for method in leads if method not in ("pretrained", "untrained")]):
         return None
-    best = min(rivals, key=lambda method: _gain(result, method, metric))
-    ours, theirs = (metric.show(scores[method][metric.key]) for method in ("pretrained", best))
-    start, rival = f"At {result.labels:,} labels", title(best, task)
-    record = _record(result, best, metric)
-    clear = all(_ahead(result, best, metric))
-    verb = "wins" if clear else "leads on average"
-    if _gain(result, best, metric) > 0:
-        text = f"{start} the pretrained model {verb}: {metric.title} {ours} against {theirs}"
-        return Verdict(f"{text} ({rival}){record}.", True if clear else None)
-    if ours == theirs:
-        return Verdict(f"{start} a baseline does as well: {rival}, {metric.title} {ours}.", None)
-    text = f"{start} a baseline {verb}: {rival}, with {metric.title} {theirs} against {ours}"
-    return Verdict(f"{text}{record}.", False)
-
-
-def _pretraining(result: BudgetResult, metric: Metric) -> Verdict:
-    gain, record = _gain(result, "untrained", metric), _record(result, "untrained", metric)
-    start, size = f"At {result.labels:,} labels", f"{metric.show(abs(gain))} in {metric.title}"
-    if gain == 0:
-        return Verdict(f"{start} it made no difference.", None)
-    if gain > 0:
-        clear = all(_ahead(result, "untrained", metric))
-        return Verdict(f"{start} it gained {size}{record}.", True if clear else None)
+    sides = {method: side(result, leads[method], budgets, len(rivals)) for method in rivals}
+    best = min(rivals, key=lambda method: (sides[method], leads[method].value))
+    ours, theirs = (result.intervals[m][metric.key].shown for m in ("pretrained", best))
+    outcome, good = {
+        1: ("the pretrained model wins", True),
+        -1: ("a baseline wins", False),
+        0: (_open(result, leads[best]), None),
+    }[sides[best]]
     return Verdict(
-        f"{start} it did not pay: the untrained network is better by {size}{record}.", False
+        f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
+        f"{title(best, result.task)}. Its lead is {_lead(leads[best])}.",
+        good,
     )
 
 
-def _more_labels(results: list[BudgetResult], metric: Metric) -> list[Verdict]:
-    texts, gain = [], 0.0
-    for fewer, more in pairwise(results):
-        if more.labels == fewer.labels:
-            continue
-        before, after = (r.scores["pretrained"][metric.key] for r in (fewer, more))
-        gain = metric.sign * (after - before) / math.log2(more.labels / fewer.labels)
-        texts.append(
-            f"From {fewer.labels:,} to {more.labels:,} labels, {metric.title} went from "
-            f"{metric.show(before)} to {metric.show(after)}."
-        )
-    if not texts:
-        texts.append("One budget cannot tell. Add others to finetune.budgets.")
-    elif gain > 0:
-        texts.append(
-            f"The last doubling gained about {metric.show(gain)}. Gains shrink as labels grow, so "
-            f"expect less than that from {2 * results[-1].labels:,} labels."
-        )
-    else:
-        texts.append("The last labels gained nothing that these draws can show.")
-    return [Verdict(text, None) for text in texts]
+def contests(results: Sequence[BudgetResult]) -> list[Verdict]:
+    return [verdict for result in results if (verdict := contest(result, len(results)))]
 
 
-def verdicts(results: list[BudgetResult], task: Task) -> dict[str, list[Verdict]]:
-    """Answer each question that the results can. They are in order of rising budget."""
-    if not results[0].scores:
-        return {"How good is it?": [Verdict(UNSCORED, None)]}
-    metric = metrics_of(task)[0]
-    answers = {
-        "Does it beat the baselines?": [v for r in results if (v := contest(r, task))],
-        "Did pretraining pay?": [
-            _pretraining(result, metric) for result in results if "untrained" in result.scores
-        ],
-        "What would more labels buy?": _more_labels(results, metric),
-    }
-    return {question: answer for question, answer in answers.items() if answer}
+def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
+    verdicts = []
+    for result in results:
+        if lead := result.leads.get("untrained"):
+            outcome, good = {
+                1: ("it paid", True),
+                -1: ("it did not pay", False),
+                0: (_open(result, lead), None),
+            }[side(result, lead, len(results))]
+            text = f"The lead over no pretraining is {_lead(lead)}."
+            verdicts.append(Verdict(f"At {result.labels:,} labels {outcome}. {text}", good))
+    return verdicts

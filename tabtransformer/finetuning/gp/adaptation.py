@@ -6,10 +6,11 @@ from dataclasses import fields, replace
 import torch
 from torch import Tensor
 
-from tabtransformer.finetuning.gp.basis import Basis, Design
+from tabtransformer.finetuning.gp.basis import Basis
 from tabtransformer.finetuning.gp.posterior import Posterior, Sites
 from tabtransformer.finetuning.gp.prior import ROUNDS, Prior, PriorNetwork, trained_network
 from tabtransformer.finetuning.gp.terms import CONDITIONS, SIGNED
+from tabtransformer.model.gp_features import Design
 
 CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
 

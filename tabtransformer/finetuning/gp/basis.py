@@ -13,7 +13,7 @@ from torch import Tensor
 from tabtransformer.finetuning.gp.terms import Kind, Terms
 from tabtransformer.ids import FIRST_VALUE
 from tabtransformer.model.columns import IdLookup
-from tabtransformer.model.gp_head import holds
+from tabtransformer.model.gp_features import Design, FeatureMap
 from tabtransformer.table.columns.base import Feature
 from tabtransformer.table.columns.text import Text
 
@@ -37,14 +37,6 @@ class Rows:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
         return Rows(self.ids[rows], self.tokens[rows])
-
-
-@dataclass(frozen=True)
-class Design:
-    """Rows in the basis."""
-
-    features: Tensor  # (rows, features), term by term
-    met: Tensor  # (rows, conditions)
 
 
 class Basis:
@@ -75,6 +67,11 @@ class Basis:
         self._add_trends(features)
         self._add_ranges(features, labeled.ids)
         self.terms = Terms.of(self._terms, self._units)
+        self.map = FeatureMap(
+            *(self.token_mean, self.projection),
+            *(self.trend_at, self.trend_of.starts, self.trend_of.values),
+            *(self.ranges, self.chances, self.step_scales, self.is_condition),
+        )
 
     def _add_embeddings(
         self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor
@@ -168,14 +165,7 @@ class Basis:
         self.rates = torch.tensor(weights).float()[self.is_condition]
 
     def design(self, rows: Rows) -> Design:
-        cells = torch.tensor(rows.ids)
-        met = holds(self.ranges, cells)
-        parts = [
-            torch.einsum("rts,tsk->rtk", rows.tokens - self.token_mean, self.projection).flatten(1),
-            self.trend_of(cells.index_select(1, self.trend_at)),
-            (met - self.chances) * self.step_scales,
-        ]
-        return Design(torch.cat(parts, dim=1), met[:, self.is_condition])
+        return self.map(rows.tokens, torch.tensor(rows.ids))
 
     @property
     def part_sizes(self) -> list[int]:

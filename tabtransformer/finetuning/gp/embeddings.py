@@ -6,14 +6,13 @@ from torch import Tensor
 
 from tabtransformer.finetuning.gp.basis import Basis, Rows
 from tabtransformer.model.encoder import Encoders
+from tabtransformer.model.gp_features import by_token
 from tabtransformer.model.inference import in_batches
 from tabtransformer.scoring.backbone import Backbone
 
 
 def embedded(encoders: Encoders, ids: np.ndarray) -> Rows:
-    flat = torch.from_numpy(in_batches(encoders, ids))
-    by_member = flat.view(len(ids), len(encoders.members), len(encoders.token_at), -1)
-    return Rows(ids, by_member.transpose(1, 2).flatten(2))
+    return Rows(ids, by_token(encoders, torch.from_numpy(in_batches(encoders, ids))))
 
 
 def surprise_weights(backbone: Backbone) -> Tensor:

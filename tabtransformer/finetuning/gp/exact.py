@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from tabtransformer.finetuning.gp.basis import Basis, Design
+from tabtransformer.finetuning.gp.basis import Basis
 from tabtransformer.finetuning.gp.posterior import Posterior
+from tabtransformer.model.gp_features import Design
 
 
 def head_tensors(

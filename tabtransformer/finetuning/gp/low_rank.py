@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tabtransformer.finetuning.gp.basis import Basis, Design
+from tabtransformer.finetuning.gp.basis import Basis
 from tabtransformer.finetuning.gp.embeddings import embedded
 from tabtransformer.finetuning.gp.posterior import probit_slopes
 from tabtransformer.finetuning.gp.prior import LEAST_NOISE, Prior
 from tabtransformer.model.encoder import Encoders
+from tabtransformer.model.gp_features import Design
 from tabtransformer.model.gp_head import similarity
 
 EMBEDDING_RANK, MOST_SINGLE_FEATURES = 256, 1536
@@ -79,16 +80,16 @@ class Features:
 
 def head_tensors(
     features: Features, ids: np.ndarray, targets: Tensor, signs: bool
-) -> dict[str, Tensor]:
-    """`targets` is (outputs, rows)."""
+) -> tuple[dict[str, Tensor], float | None]:
+    """`targets` is (outputs, rows). A regression also gives its expected squared error."""
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
         matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
     solver = _Solver(matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes)
     noise = None if signs else features.noise
-    weights, per_id = zip(*(solver.fit(target, noise) for target in targets), strict=True)
+    weights, per_id, errors = zip(*(solver.fit(target, noise) for target in targets), strict=True)
     tensors = features.fold(torch.stack(weights, dim=1))
-    return tensors | {"per_id": tensors["per_id"] + torch.stack(per_id, dim=1)}
+    return tensors | {"per_id": tensors["per_id"] + torch.stack(per_id, dim=1)}, errors[0]
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,8 @@ class _Solver:
     ids: Tensor  # (rows, columns)
     sizes: list[int]  # each column's number of ids
 
-    def fit(self, target: Tensor, noise: float | None) -> tuple[Tensor, Tensor]:
-        """Return one output's weights and its ids' effects. With no noise, targets are signs."""
+    def fit(self, target: Tensor, noise: float | None) -> tuple[Tensor, Tensor, float | None]:
+        """Return one output's weights, its ids' effects and its error. Signs have no noise."""
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:
@@ -130,7 +131,9 @@ class _Solver:
                 change = _id_effects(cells, *slopes(latent), effect) - effect
                 effect += change
                 latent += change[cells]
-        return weights.float(), torch.cat(effects)
+        # Generalised cross-validation: the labels' noise, plus the weights' own error.
+        error = None if noise is None else noise * len(target) / free
+        return weights.float(), torch.cat(effects), error
 
     def _gram(self, curvature: Tensor) -> Tensor:
         gram = torch.zeros(len(self.groups), len(self.groups), dtype=torch.float64)

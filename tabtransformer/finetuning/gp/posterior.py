@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tabtransformer.finetuning.gp.basis import Design
 from tabtransformer.finetuning.gp.prior import Prior
+from tabtransformer.model.gp_features import Design
 
 DAMPING = 0.8
 ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise

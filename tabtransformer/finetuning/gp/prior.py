@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.finetuning.gp.basis import Basis, Design
+from tabtransformer.finetuning.gp.basis import Basis
 from tabtransformer.finetuning.gp.terms import CONDITIONS, DETAILS, SIGNED, Kind
+from tabtransformer.model.gp_features import Design
 from tabtransformer.model.gp_head import similarity
 from tabtransformer.model.seeded import Linear
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from tabtransformer.finetuning import gp
-from tabtransformer.finetuning.draws import draw_order
-from tabtransformer.finetuning.gp.adaptation import fitted_posterior, orientation
-from tabtransformer.finetuning.gp.basis import Basis, Design, Rows
+from tabtransformer.finetuning.gp.basis import Rows
 from tabtransformer.finetuning.gp.embeddings import basis_for, embedded
 from tabtransformer.finetuning.gp.posterior import Posterior, Sites
 from tabtransformer.finetuning.gp.prior import Prior, trained_network
 from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes
+from tabtransformer.model.gp_features import Design
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.link import Link
 from tabtransformer.training.examples import Examples
 
 MOST_COUNT = 2000
@@ -31,27 +31,10 @@ def _density(z: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """The default head's posterior."""
-
-    basis: Basis
-    design: Design
-    posterior: Posterior
-    flips: Tensor  # (outputs, 1), which undo the outputs' orientation
-
-    def latent(self, design: Design) -> Tensor:
-        """Return the (outputs, rows) mean, oriented."""
-        prior, dual = self.posterior.prior, self.posterior.dual
-        weights = self.posterior.weights(self.design)
-        similar = (prior.similarities(design, self.design).sum(dim=1) @ dual.unsqueeze(2))[..., 0]
-        return weights @ design.features.T + similar + (prior.bias * dual.sum(dim=1)).unsqueeze(1)
-
-
-@dataclass(frozen=True)
 class Selector:
     backbone: Backbone
     labeled: Examples
-    fit: Fit | None  # None with no labels, or with labels that are all the same
+    fit: gp.Fit | None  # None with no labels, or with labels that are all the same
 
     @classmethod
     @reproducible_sums()
@@ -61,17 +44,10 @@ class Selector:
         distinct, numbers = np.unique(labeled.labels, return_inverse=True)
         if len(distinct) < 2:
             return cls(backbone, labeled.take(slice(gp.MOST_ROWS)), None)
-        if labeled.is_regression:
-            classes, values = 0, (labeled.labels - labeled.labels.mean()) / labeled.labels.std()
-        else:
-            classes, values = len(distinct), numbers
-        kept = draw_order(values, seed)[: gp.exact_rows(classes)]
-        targets = gp.targets_of(values[kept], classes)
-        rows, flips = embedded(backbone.encoders, labeled.ids[kept]), orientation(targets)
-        basis = basis_for(backbone, rows)
-        design = basis.design(rows)
-        posterior = fitted_posterior(basis, design, targets * flips, classes > 0)
-        return cls(backbone, labeled, Fit(basis, design, posterior, flips))
+        classes = 0 if labeled.is_regression else len(distinct)
+        train = Examples(labeled.ids, numbers) if classes else labeled
+        train = Link.of(classes, train.labels).standardise(train)
+        return cls(backbone, labeled, gp.Fit.of(backbone, train, classes, seed))
 
     @property
     def scores_rows(self) -> bool:

@@ -3,11 +3,15 @@
 import logging
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
+
+import numpy as np
 
 from tabtransformer.config.schema import Budget
+from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.trials import Trials
 from tabtransformer.finetuning.gp.prior import weights_digest
+from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
@@ -32,7 +36,8 @@ class BudgetPlan:
         self.count = len(context.labeled.labels) if budget == "all" else budget
         self.random_labels = len(context.random.labels) if context.random else 0
         self.beyond_budget = (len(validation.labels) if validation else 0) + self.random_labels
-        self.drawn = context.draw(self.count)
+        self.drawn_rows = context.drawn_rows(self.count)
+        self.drawn = context.labeled.take(self.drawn_rows)
         settings = shaping_settings(context.pipeline, "finetune")
         settings["finetune.head"] = methods.settings.kind(backbone.recipe)
         if settings["finetune.head"] == "gp":  # a better prior gives a new version
@@ -51,6 +56,11 @@ class BudgetPlan:
             self.lineage["backbone_digest"] = backbone.digest
         if unused := backbone.vocabulary.unused:
             self.lineage["unused_columns"] = ", ".join(unused)
+        if (rates := methods.base_rates) and rates.distort(self.drawn.labels):
+            self.lineage["base_rates"] = fingerprint(rates.shares, rates.ids)
+        if isinstance(context.pipeline.finetune.threshold, dict):
+            folds = (rows for fold in self._threshold_folds for rows in fold)
+            self.lineage["threshold_rows"] = fingerprint(context.population, *folds)
         is_chosen = context.pipeline.data.positive is not None
         store = context.experiment.store
         self.target = keeping_positive(methods.target, self.name, store, is_chosen)
@@ -66,6 +76,31 @@ class BudgetPlan:
     def trials(self) -> Trials:
         return self.context.trials(self.count)
 
+    @cached_property
+    def _threshold_folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        context = self.context
+        if context.labels.are_chosen:
+            return []
+        return context.layout.take(self.drawn_rows).folds(self.drawn.labels, context.pipeline.seed)
+
+    def _fit(self) -> Model:
+        context, methods = self.context, self.context.methods
+        model = methods.model(self.drawn)
+        model = replace(model, target=self.target, lineage=model.lineage | self.lineage)
+        if (aim := context.pipeline.finetune.threshold) is not None:
+            rows = context.population, self.drawn, self._threshold_folds
+            model, warning = with_threshold(model, aim, *rows, partial(methods.fit, "pretrained"))
+            log.info("  it says yes from a probability of %.3g", model.threshold)
+            model = replace(model, lineage=model.lineage | {"threshold": f"{model.threshold:.6g}"})
+        elif self.target.positive is not None:
+            chances = model.predict_encoded(context.population[:2000])[:, self.target.positive]
+            warning = model.remark_on_flags(len(chances), (chances > 0.5).sum(), chances.sum())
+        else:
+            return model
+        if warning:
+            log.warning("%s: %s", self.name, warning)
+        return model
+
     def run(self) -> AbstractContextManager[Run]:
         return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
 
@@ -80,8 +115,7 @@ class BudgetPlan:
             return found
         log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
         with self.run() as run:
-            model = self.context.methods.model(self.drawn)
-            model = replace(model, target=self.target, lineage=model.lineage | self.lineage)
+            model = self._fit()
             version = run.register(self.name, model, lock=lock)
         log.info("Registered %s.", version.uri)
         return BudgetModel(self, version, model)
@@ -104,3 +138,11 @@ class BudgetModel:
         if trials.cross_validated:
             return self.plan.context.methods.model(trials.each[0].train)
         return self.model
+
+    @cached_property
+    def scored(self) -> Scored:
+        """The predictions of its method, in each of the plan's trials."""
+        trials, methods = self.plan.trials, self.plan.context.methods
+        if trials.cross_validated:
+            return methods.scored("pretrained", trials)
+        return methods.scored("pretrained", trials, first=self.model.predict_encoded)

@@ -2,7 +2,8 @@
 
 import logging
 
-from tabtransformer.evaluation.metrics import metrics_of, score
+from tabtransformer.evaluation.estimates import Predictions, Scored
+from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.store import Version
 from tabtransformer.stages.finetune.budget import BudgetModel
@@ -54,9 +55,13 @@ def _challenge(challenger: BudgetModel, champion: Version) -> tuple[bool, str]:
     if match(old.vocabulary.columns, validation.table.columns).keys() < {*old.vocabulary.columns}:
         return False, f"data.validation lacks a feature of {champion.uri}; {by_hand}"
     metric = metrics_of(new.target.task)[0]
+    units = validation.layout(context.pipeline.data).units(len(validation.labels))
     predictions = (m.predict_encoded(validation.encode(m.vocabulary).ids) for m in (new, old))
-    ours, theirs = (score(validation.labels, each)[metric.key] for each in predictions)
-    return metric.sign * (ours - theirs) >= 0, (
-        f"{metric.title} {metric.show(ours)} against {metric.show(theirs)} for {champion.uri}, "
+    ours, theirs = (
+        Scored([Predictions(validation.labels, each, units)]).estimate(metric.key)
+        for each in predictions
+    )
+    return metric.sign * (ours.value - theirs.value) >= 0, (
+        f"{metric.title} {ours} against {theirs} for {champion.uri}, "
         f"on {len(validation.labels):,} validation labels beyond the budget"
     )

@@ -1,23 +1,30 @@
 """What all of a pipeline's budgets share: the backbone, and the labels encoded for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from tabtransformer.config.schema import Budget, Pipeline
+from tabtransformer.config.sources import scan_source
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation.methods import Methods, check_methods
-from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.draws import draw
+from tabtransformer.evaluation.trials import HeldOut, Trials
+from tabtransformer.finetuning.base_rates import BaseRates
+from tabtransformer.finetuning.draws import draw_order
 from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.finetuning.labels import Labels
+from tabtransformer.finetuning.splits import Layout
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.stages.finetune.roles import with_new_columns, with_roles
+from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.schema import Table
 from tabtransformer.training.examples import Examples
+
+POPULATION_ROWS = 5000
 
 
 def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
@@ -56,19 +63,46 @@ class FinetuneContext:
     validation: Examples | None
     random: Examples | None
 
-    def draw(self, count: int) -> Examples:
+    def drawn_rows(self, count: int) -> np.ndarray:
         if self.labels.are_chosen:
-            return self.labeled.take(slice(count))
-        return draw(self.labeled, count, self.pipeline.seed)
+            return np.arange(count)
+        return np.sort(draw_order(self.labeled.labels, self.pipeline.seed)[:count])
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.labels.labeled.layout(self.pipeline.data)
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        table, rows, kind = self.labels.test, self.test, "test"
+        if rows is None and self.random and len(np.unique(self.random.labels)) > 1:
+            table, rows, kind = self.labels.random, self.random, "random"
+        if table is None or rows is None:
+            return None
+        return HeldOut(rows, table.layout(self.pipeline.data).units(len(rows.labels)), kind)
 
     def trials(self, count: int) -> Trials:
         """Return the rows that the report fits and scores each method on."""
-        test, kind, pipeline = self.test, "test", self.pipeline
-        if test is None and self.random and len(np.unique(self.random.labels)) > 1:
-            test, kind = self.random, "random"
         if self.labels.are_chosen:
-            return Trials.of_chosen(self.draw(count), test, kind)
-        return Trials.plan(self.labeled, test, count, pipeline.report.draws, pipeline.seed, kind)
+            return Trials.of_chosen(self.labeled.take(slice(count)), self.held_out)
+        draws, seed = self.pipeline.report.draws, self.pipeline.seed
+        return Trials.plan(self.labeled, self.held_out, count, draws, seed, self.layout)
+
+    def unlabeled(self, rows: int) -> np.ndarray:
+        """Return about so many of the shards' rows."""
+        vocabulary = self.methods.backbone.vocabulary
+        vocabulary.check(table := scan_source(self.pipeline, "unlabeled"))
+        return RowOrder(table.row_groups, self.pipeline.seed, rows).read_window(0, vocabulary)
+
+    @cached_property
+    def population(self) -> np.ndarray:
+        """Rows like those that a model will score, in random order. No test row is among them."""
+        aim = self.pipeline.finetune.threshold
+        needs_shards = self.labels.are_chosen or (isinstance(aim, dict) and "share" in aim)
+        if needs_shards and self.pipeline.data.unlabeled:
+            return self.unlabeled(10 * POPULATION_ROWS)[:POPULATION_ROWS]
+        order = np.random.RandomState(self.pipeline.seed).permutation(len(self.labeled.ids))
+        return self.labeled.ids[order[:POPULATION_ROWS]]
 
     @classmethod
     def open(cls, pipeline: Pipeline, labels: Labels, backbone_uri: str) -> Self:
@@ -82,5 +116,7 @@ class FinetuneContext:
         test = labels.test.encode(vocabulary) if labels.test else None
         stop_on = validation if pipeline.finetune.kind(backbone.recipe) == "mlp" else None
         methods = Methods(backbone, labels.target, pipeline.finetune, pipeline.seed, stop_on)
+        if labels.target.classes and not labels.are_chosen:
+            methods = replace(methods, base_rates=BaseRates.of(labeled, pipeline.seed))
         random = labels.random.encode(vocabulary) if labels.random else None
         return cls(pipeline, experiment, methods, labels, labeled, test, validation, random)

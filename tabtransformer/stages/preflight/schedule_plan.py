@@ -45,10 +45,10 @@ def _summary_if_done(plan: BudgetPlan, methods: Methods) -> BudgetSummary | None
 
 def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
     metric = metrics_of(result.task)[0]
-    own = result.own_scores.get("pretrained")
+    own = result.own_intervals.get("pretrained")
     champion = store.champion(store.resolve(result.model).name)
     return BudgetSummary(
         model=result.model,
-        score=f"{metric.title} {metric.show(own[metric.key])}" if own else "not scored",
+        score=f"{metric.title} {own[metric.key]}" if own else "not scored",
         champion=champion.uri if champion else "",
     )

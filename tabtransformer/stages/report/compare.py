@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tabtransformer.config.sources import scan_source
+from tabtransformer.evaluation.estimates import independent_rows
 from tabtransformer.evaluation.methods import NEED_UNLABELED, Methods, title
-from tabtransformer.evaluation.metrics import Scores, score
-from tabtransformer.evaluation.results import BudgetResult
+from tabtransformer.evaluation.metrics import Scores, metrics_of, score
+from tabtransformer.evaluation.results import BudgetResult, Estimates
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
 from tabtransformer.stages.finetune.context import FinetuneContext
 from tabtransformer.stages.identity import fingerprint
 from tabtransformer.stages.report.result_files import FOLDER, read_result, write_result
 from tabtransformer.storage import formats
-from tabtransformer.table.row_order import RowOrder
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +24,12 @@ def methods_to_compare(context: FinetuneContext) -> Methods:
     """Return the job's methods, with unlabeled rows if a baseline needs them."""
     if not NEED_UNLABELED & set(context.pipeline.report.baselines):
         return context.methods
-    vocabulary = context.methods.backbone.vocabulary
-    vocabulary.check(table := scan_source(context.pipeline, "unlabeled"))
-    order = RowOrder(table.row_groups, context.pipeline.seed, UNLABELED_ROWS)
-    return replace(context.methods, unlabeled=order.read_window(0, vocabulary))
+    return replace(context.methods, unlabeled=context.unlabeled(UNLABELED_ROWS))
 
 
 def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     """Return, for each method to score, a digest of all that its scores depend on."""
-    rows = [fingerprint(*trial.train, *trial.test) for trial in plan.trials.each]
+    rows = [fingerprint(*trial.train, *trial.test, trial.units) for trial in plan.trials.each]
     unlabeled = "" if methods.unlabeled is None else fingerprint(methods.unlabeled)
     return {
         method: formats.digest(plan.inputs, rows, unlabeled if method in NEED_UNLABELED else "")
@@ -47,17 +43,23 @@ def compare(model: BudgetModel, methods: Methods) -> BudgetResult:
     plan, trials = model.plan, model.plan.trials
     path = plan.context.pipeline.path(FOLDER, f"{plan.budget}.json")
     earlier, inputs = read_result(path, BudgetResult), scoring_inputs(plan, methods)
-    scored: dict[str, list[Scores]] = {}
+    ranking, _ = metrics = metrics_of(methods.target.task)
+    each, intervals, own_intervals, leads = {}, {}, {}, {}
     for method in inputs:
         if earlier and earlier.inputs.get(method) == inputs[method]:
-            scored[method] = earlier.trials[method]
-        else:
-            scored[method] = _score_trials(model, methods, method)
-    means = {
-        method: {key: float(np.mean([trial[key] for trial in each])) for key in each[0]}
-        for method, each in scored.items()
-    }
-    firsts = {method: each[0] for method, each in scored.items()}
+            each[method], intervals[method] = earlier.trials[method], earlier.intervals[method]
+            own_intervals[method], leads[method] = (
+                earlier.own_intervals[method],
+                earlier.leads[method],
+            )
+            continue
+        log.info("  scoring at %s labels: %s", plan.budget, title(method, methods.target.task))
+        scored = model.scored if method == "pretrained" else methods.scored(method, trials)
+        each[method] = [score(trial.labels, trial.predicted) for trial in scored.trials]
+        intervals[method] = {m.key: scored.estimate(m.key) for m in metrics}
+        own_intervals[method] = {m.key: scored.own.estimate(m.key) for m in metrics}
+        difference = model.scored.minus(scored, ranking.key)
+        leads[method] = replace(difference, value=ranking.sign * difference.value)
     result = BudgetResult(
         budget=plan.budget,
         labels=plan.count,
@@ -68,28 +70,38 @@ def compare(model: BudgetModel, methods: Methods) -> BudgetResult:
         model_id=model.version.model_id,
         scored_on=trials.scored_on,
         cross_validated=trials.cross_validated,
-        scores=means,
-        own_scores=means if trials.cross_validated else firsts,
-        trials=scored,
+        scores=_values(intervals),
+        own_scores=_values(own_intervals),
+        trials=each,
         inputs=inputs,
         random_labels=plan.random_labels,
+        intervals=intervals,
+        own_intervals=own_intervals,
+        leads=leads,
+        unscored=trials.unscored,
     )
+    result = _with_counts(result, plan) if trials.each else result
     if result != earlier:
         _log_metrics(plan, result)
         write_result(path, result)
     return result
 
 
-def _score_trials(model: BudgetModel, methods: Methods, method: str) -> list[Scores]:
-    log.info("  scoring at %s labels: %s", model.plan.budget, title(method, methods.target.task))
-    scores = []
-    for index, trial in enumerate(model.plan.trials.each):
-        if method == "pretrained" and index == 0:
-            predicted = model.first_trial_model.predict_encoded(trial.test.ids)
-        else:
-            predicted = methods.fit(method, trial.train)(trial.test.ids)
-        scores.append(score(trial.test.labels, predicted))
-    return scores
+def _values(intervals: dict[str, Estimates]) -> dict[str, Scores]:
+    return {method: {k: e.value for k, e in own.items()} for method, own in intervals.items()}
+
+
+def _with_counts(result: BudgetResult, plan: BudgetPlan) -> BudgetResult:
+    trials = plan.trials
+    own = trials.each if trials.cross_validated else trials.each[:1]
+    labels = np.concatenate([trial.test.labels for trial in own])
+    return replace(
+        result,
+        rows=len(labels),
+        positives=plan.target.positives_among(labels),
+        independent_rows=independent_rows(labels, np.concatenate([trial.units for trial in own])),
+        scored_rows=fingerprint(*(array for trial in own for array in trial.test)),
+    )
 
 
 def _log_metrics(plan: BudgetPlan, result: BudgetResult) -> None:
@@ -98,5 +110,7 @@ def _log_metrics(plan: BudgetPlan, result: BudgetResult) -> None:
         for method, scores in result.own_scores.items()
         for key, value in scores.items()
     }
+    for key, own in result.own_intervals.get("pretrained", {}).items():
+        metrics |= {f"{key}_low": own.low, f"{key}_high": own.high}
     with plan.run() as run:
         run.log_metrics(metrics, model_id=result.model_id)

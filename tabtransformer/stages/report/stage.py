@@ -5,15 +5,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 from tabtransformer.config.schema import Budget
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation.analyses import analyse
 from tabtransformer.evaluation.report import render
-from tabtransformer.evaluation.results import Analyses, BudgetResult, Report
+from tabtransformer.evaluation.results import Analyses, Report
 from tabtransformer.stages.finetune.budget import BudgetModel, BudgetPlan
 from tabtransformer.stages.finetune.context import FinetuneContext
 from tabtransformer.stages.identity import fingerprint
 from tabtransformer.stages.report.compare import compare, methods_to_compare
+from tabtransformer.stages.report.findings import findings_of
 from tabtransformer.stages.report.result_files import (
     FOLDER,
     PAGE,
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 MOST_ANALYSED_LABELS = 1000
 
 
-def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[BudgetResult]:
+def write_report(context: FinetuneContext, models: list[BudgetModel]) -> Report:
     """Report on these models, and on other budgets' that are current. Fewest labels come first."""
     methods = methods_to_compare(context)
     results = {model: compare(model, methods) for model in models}
@@ -47,6 +50,7 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[Bu
                 log.warning("Left out the budget %s: it has no current model.", budget)
         ordered = sorted(results, key=lambda model: model.plan.count)
         is_analysed = context.pipeline.report.analyses and ordered[0].plan.trials.each
+        target = ordered[-1].plan.target
         report = Report(
             name=context.pipeline.name,
             label=methods.target.name,
@@ -57,9 +61,11 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> list[Bu
             budgets=[results[model] for model in ordered],
             pretraining=methods.backbone.pretraining,
             analyses=_analyses(ordered) if is_analysed else None,
+            findings=findings_of(ordered[-1], results[ordered[-1]]),
+            positive=None if target.positive is None else target.classes[target.positive],
         )
         _publish(context, report)
-    return report.budgets
+    return report
 
 
 def _other_models(context: FinetuneContext, known: list[BudgetModel]) -> Iterator[BudgetModel]:
@@ -78,10 +84,12 @@ class _AnalysesFile:
     analyses: Analyses
 
 
-def _analyses(ordered: list[BudgetModel]) -> Analyses:
+def _analyses(ordered: list[BudgetModel]) -> Analyses | None:
     small = [model for model in ordered if model.plan.count <= MOST_ANALYSED_LABELS]
     model = small[-1] if small else ordered[0]
     plan, trial = model.plan, model.plan.trials.each[0]
+    if len(np.unique(trial.train.labels)) < len(plan.target.classes):  # as in a fold by time
+        return None
     inputs = formats.digest(plan.inputs, fingerprint(*trial.train, *trial.test))
     path = plan.context.pipeline.path(FOLDER, "analyses.json")
     if (earlier := read_result(path, _AnalysesFile)) and earlier.inputs == inputs:

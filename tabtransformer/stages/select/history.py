@@ -45,9 +45,8 @@ class History:
             features, rows = locate(table, labels, picks, data.key, shards)
             if not len(at := np.flatnonzero(rows >= 0)):
                 return at, no_ids
-            return at, LabeledTable(table, label, features, rows[at], at, picks).encode(
-                vocabulary
-            ).ids
+            found = LabeledTable(table, label, features, rows[at], at, picks, at)
+            return at, found.encode(vocabulary).ids
 
         def held_out(source: Source) -> np.ndarray:
             table = scan_source(pipeline, source)

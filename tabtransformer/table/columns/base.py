@@ -22,6 +22,7 @@ class Feature(ABC):
     """One input of the model: it gives each cell of a column an id. Its fields are stored."""
 
     role: ClassVar[str]  # the key of `data` that lists such columns
+    is_time: ClassVar = False
 
     name: str
     reason: str  # for its role, in words for the user
@@ -108,6 +109,10 @@ class Feature(ABC):
         self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
     ) -> str:
         """Say how some rows' shares of the ids differ from the unlabeled rows'."""
+
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        """Cut its ids into a few for a chart. Returns each id's number or -1, and their names."""
+        return np.full(len(self.id_counts), -1), []
 
     def describe_unseen(self, example: str) -> str:
         return f"such as {example[:40]!r}"

@@ -126,6 +126,11 @@ class Categorical(Feature):
         ids = {text: i for text, i in self.ids.items() if text is not None}
         return {"column": self.column, "ids": ids}
 
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        kept = self.values[:most]
+        numbers = np.minimum(np.arange(len(self.values)), len(kept))
+        return np.array([len(kept) + 1, len(kept), *numbers]), [*kept, "(others)", "(empty)"]
+
     def describe_shift(
         self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
     ) -> str:

@@ -49,6 +49,8 @@ def as_seconds(values: pl.Series | pa.Array, column: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Datetime(Numeric):
+    is_time: ClassVar = True
+
     calendar: tuple[str, Part]  # the column of times, and which part of it this is
 
     @property
@@ -80,6 +82,9 @@ class Datetime(Numeric):
 
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(part_of(parsed, self.calendar[1]))
+
+    def _shown(self, value: float) -> str:
+        return str(np.datetime64(int(value), "s").astype("M8[D]"))
 
     def exported(self) -> dict[str, Any]:
         return {"column": self.column, "part": self.calendar[1]} | super().exported()

@@ -132,6 +132,15 @@ class Numeric(Feature):
         takes = [held for held in (ValueType.TIME, ValueType.DURATION) if self._takes(held)]
         return {"column": self.column, "cuts": self.cuts if self.counts else None, "takes": takes}
 
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        bins = np.unique((self._mid_ranks() * most).astype(int), return_inverse=True)[1]
+        cuts = [self._shown(self.cuts[level]) for level in np.flatnonzero(np.diff(bins))]
+        names = [f"below {cuts[0]}" if cuts else "any", *(f"from {cut}" for cut in cuts)]
+        return np.array([len(names), -1, *bins]), [*names, "(empty)"]
+
+    def _shown(self, value: float) -> str:
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
     def describe_shift(
         self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
     ) -> str:

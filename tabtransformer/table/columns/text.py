@@ -119,6 +119,15 @@ class Text(Numeric):
         if self.rank == 0 and (labeled == MISSING).any():
             yield MISSING, MISSING
 
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        """A direction's values mean nothing to a reader."""
+        return Feature.stretches(self, most)
+
+    def describe_shift(
+        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
+    ) -> str:
+        return f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
+
     def drift_bins(self) -> np.ndarray:
         """Its counts come from a sample of distinct texts, so only that of missing ones is sure."""
         return np.minimum(np.arange(len(self.id_counts)), FIRST_VALUE) * (self.rank == 0)

@@ -1,16 +1,19 @@
 """How rows differ from those that a vocabulary was counted on."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tabtransformer.ids import MISSING, UNSEEN
+from tabtransformer.table.columns.base import DRIFT_BINS, Feature
 from tabtransformer.table.values import Columns, as_series, as_text
 from tabtransformer.table.vocabulary.vocabulary import Vocabulary
 
-NOTABLE_DISTANCE = 0.2  # the share of rows that would have to move, beyond what chance gives
+NOTABLE_DISTANCE = 0.12  # the share of rows that would have to move, beyond what chance gives
+LEAST_EMPTY_ROWS = 10
+MOST_NAMED = 8
 
 
 @dataclass
@@ -40,24 +43,73 @@ class Unseen:
             yield f"{name}: {count:,}, {features[name].describe_unseen(self.examples[name])}"
 
 
-def differences(vocabulary: Vocabulary, ids: np.ndarray, unseen: Unseen) -> Iterator[str]:
-    """Describe each column in which these rows are spread much unlike the vocabulary's."""
-    read = set(vocabulary.columns)
-    for feature, column in zip(vocabulary.features, ids.T, strict=True):
-        counts = feature.id_counts
-        if feature.name not in read or not _is_shifted(counts, feature.drift_bins(), column):
+def _starts(vocabulary: Vocabulary) -> np.ndarray:
+    return np.cumsum([0, *(len(feature.id_counts) for feature in vocabulary.features)])
+
+
+def count_ids(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
+    """Return how many rows hold each id, for all features end to end."""
+    starts = _starts(vocabulary)
+    return np.bincount((ids + starts[:-1]).ravel(), minlength=starts[-1])
+
+
+def differences(
+    vocabulary: Vocabulary, counts: np.ndarray, unseen: Unseen, are_new: bool = False
+) -> dict[str, str]:
+    """Describe each column in which the counted rows are spread much unlike the vocabulary's.
+
+    Rows that `are_new` have later times as a matter of course.
+    """
+    read, found = set(vocabulary.columns), {}
+    each = np.split(counts, _starts(vocabulary)[1:-1])
+    for feature, own in zip(vocabulary.features, each, strict=True):
+        if feature.name not in read or not (rows := own.sum()):
             continue
-        expected = counts / counts.sum()
-        observed = np.bincount(column, minlength=len(counts)) / len(column)
-        if np.abs(observed - expected).argmax() == MISSING:
-            how = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
+        expected, observed = feature.id_counts / feature.id_counts.sum(), own / rows
+        blanks = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
+        if own[MISSING] == rows >= LEAST_EMPTY_ROWS and expected[MISSING] ** rows < 1e-4:
+            how = f"is empty: it {blanks}"
+        elif not _is_shifted(feature, own, only_blanks=are_new and feature.is_time):
+            continue
+        elif _blanks_decide(feature, expected, observed) or (are_new and feature.is_time):
+            how = blanks
         else:
             how = feature.describe_shift(expected, observed, unseen.examples.get(feature.name))
-        yield f"{feature.heading!r} {how}"
+        found[feature.name] = f"{feature.heading!r} {how}"
+    return found
 
 
-def _is_shifted(counts: np.ndarray, bins: np.ndarray, column: np.ndarray) -> bool:
-    theirs = np.bincount(bins, counts / counts.sum())
-    ours = np.bincount(bins[column], minlength=len(theirs)) / len(column)
-    by_chance = np.sqrt(theirs * (1 - theirs) / len(column)).sum() / 2
-    return bool(np.abs(ours - theirs).sum() / 2 > NOTABLE_DISTANCE + by_chance)
+def indented(lines: Iterable[str]) -> str:
+    """Return a few lines to follow a colon."""
+    lines = list(lines)
+    if len(lines) > MOST_NAMED:
+        lines[MOST_NAMED:] = [f"and {len(lines) - MOST_NAMED} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _blanks_decide(feature: Feature, expected: np.ndarray, observed: np.ndarray) -> bool:
+    return bool(np.abs(np.bincount(feature.drift_bins(), observed - expected)).argmax() == MISSING)
+
+
+def _is_shifted(feature: Feature, own: np.ndarray, only_blanks: bool) -> bool:
+    counts, bins = feature.id_counts, feature.drift_bins()
+    if only_blanks:
+        return _are_far_apart(counts, own, bins > MISSING)
+    if _are_far_apart(counts, own, bins):
+        return True
+    # A column that is mostly zero or blank shows a new unit only in its other values.
+    is_other = np.arange(len(counts)) != counts.argmax()
+    counts, own = counts * is_other, own * is_other
+    if not (feature.trends() and min(own.sum(), counts.sum())):
+        return False
+    bins = (counts.cumsum() - counts) * DRIFT_BINS // counts.sum()
+    return bins.max() > 0 and _are_far_apart(counts, own, bins, 2 * NOTABLE_DISTANCE)
+
+
+def _are_far_apart(
+    counts: np.ndarray, own: np.ndarray, bins: np.ndarray, notable: float = NOTABLE_DISTANCE
+) -> bool:
+    theirs, ours = (np.bincount(bins, each / each.sum()) for each in (counts, own))
+    deviations = np.sqrt(theirs * (1 - theirs).clip(min=0)).sum() / 2 + 0.8
+    by_chance = deviations * np.sqrt(1 / own.sum() + 1 / counts.sum())
+    return bool(np.abs(ours - theirs).sum() / 2 > notable + by_chance)

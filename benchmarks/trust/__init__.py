@@ -1,0 +1,1 @@
+"""`make trust`: whether intervals, verdicts, thresholds, explanations and warnings hold."""

@@ -1,0 +1,79 @@
+"""How often the 90% intervals hold the truth."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+
+from benchmarks.accuracy.draws import encoded, examples_of, predictions
+from benchmarks.accuracy.recipe import stamp
+from benchmarks.accuracy.splits import Split
+from benchmarks.trust.tables import Rows, Tables
+from tabtransformer import TabTransformerRegressor
+from tabtransformer.evaluation.estimates import Scored
+from tabtransformer.evaluation.methods import Methods
+from tabtransformer.evaluation.metrics import score
+from tabtransformer.evaluation.trials import Trials
+from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.storage import fs
+from tabtransformer.table.frames import frame_columns
+
+BUDGETS, DRAWS = (50, 200), 8
+# The benchmark has few regressions, so other tables' columns are labels too.
+QUANTITIES = {
+    "diamonds": "price",
+    "employee_salaries": "",
+    "adult": "age",
+    "bank_marketing": "duration",
+    "blastchar": "MonthlyCharges",
+    "hotel_bookings": "lead_time",
+    "online_shoppers": "ProductRelated_Duration",
+}
+
+
+def _measured(split: Split, methods: Methods, name: str) -> tuple[Scored, dict[str, float]]:
+    """Return the cross-validation of a draw, and the true AUC of its model. Both are kept."""
+    path, backbone = split.folder / f"trust-{stamp('default')}" / name, methods.backbone
+    if not path.exists():
+        labeled = examples_of(split, backbone, split.rows(f"labels/{name}"))
+        trials = Trials.plan(labeled, None, len(labeled.labels), 1, 0)
+        predict = partial(predictions, methods.model(labeled), split, backbone)
+        truths = {
+            rows: score(encoded(split, backbone, rows).labels, predict(rows))["auc"]
+            for rows in ("validation", "test")
+        }
+        fs.write(str(path), pickle.dumps((methods.scored("pretrained", trials), truths)))
+    return pickle.loads(path.read_bytes())
+
+
+def auc(tables: Tables) -> Rows:
+    found: dict[int, list[tuple[bool, bool, float]]] = {budget: [] for budget in BUDGETS}
+    for split, methods in tables.binary():
+        for budget, each in found.items():
+            for number in range(DRAWS):
+                scored, truths = _measured(split, methods, f"{budget}-{number}")
+                own, truth = scored.estimate("auc"), truths[tables.scored]
+                each.append((truth < own.low, truth > own.high, own.high - own.low))
+    yield "Labels", "Draws", "Holds the true AUC", "Too high", "Too low", "Mean width"
+    for name, each in (*found.items(), ("Both", [d for own in found.values() for d in own])):
+        over, under, width = np.mean(each, axis=0)
+        shares = (f"{share:.0%}" for share in (1 - over - under, over, under))
+        yield str(name), str(len(each)), *shares, f"{width:.2f}"
+
+
+def values(tables: Tables) -> Rows:
+    yield "Label", *(f"Covered, {budget} labels" for budget in BUDGETS)
+    for table, column in QUANTITIES.items():
+        split = tables.split(table)
+        label = column or split.spec["label"]
+        others = split.rows("train").drop(*{label, split.spec["label"], *split.text_columns})
+        vocabulary = vocabulary_of(frame_columns(others, others.columns), table)
+        regressor = TabTransformerRegressor(new_backbone(vocabulary, None, 0, 0))
+        rows, covered = split.rows(tables.scored)[:1000], np.zeros((len(BUDGETS), DRAWS))
+        truth = rows[label].to_numpy()
+        for at, number in np.ndindex(covered.shape):
+            train = split.rows(f"labels/{BUDGETS[at]}-{number}")
+            model = regressor.fit(train[vocabulary.columns], train[label]).model_
+            low, high = model.predict_interval(rows).T
+            covered[at, number] = ((low <= truth) & (truth <= high)).mean()
+        yield f"{table}, {label}", *(f"{share:.0%}" for share in covered.mean(axis=1))

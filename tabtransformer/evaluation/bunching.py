@@ -1,0 +1,124 @@
+"""Columns in which the labeled rows come in bunches, so that a split by rows flatters a model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tabtransformer.evaluation.estimates import Scored
+from tabtransformer.evaluation.methods import Methods
+from tabtransformer.evaluation.metrics import metrics_of
+from tabtransformer.evaluation.trials import Trials
+from tabtransformer.finetuning.splits import Layout
+from tabtransformer.ids import UNSEEN
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.examples import Examples
+
+SCREENED_ROWS, FITTED_ROWS = 2000, 400
+LEAST_BUNCHES, LEAST_SHARED = 5, 0.2
+LEAST_Z = 3.0
+MOST_TRIED = 3
+NOTABLE = {"auc": 0.05, "rmse": 0.1}  # the latter as a share of the error
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    column: str
+    bunches: np.ndarray  # each row's
+    z: float
+
+
+def _label_clustering(bunches: np.ndarray, labels: np.ndarray) -> float:
+    """Return a z score for how much more alike two labels of one bunch are than any two."""
+    if labels.dtype.kind == "f":
+        values = labels.argsort().argsort().astype(float)
+    else:
+        values = (labels == np.bincount(labels).argmax()).astype(float)
+    values = (values - values.mean()) / (values.std() or 1)
+    sizes = np.bincount(bunches)
+    products = (np.bincount(bunches, values) ** 2 - np.bincount(bunches, values**2)) / sizes
+    return float(products.sum() / max(np.sqrt(2 * ((sizes - 1) / sizes).sum()), 1e-9))
+
+
+def _covers_the_table(vocabulary: Vocabulary, column: str, ids: np.ndarray) -> bool:
+    """Say whether most unlabeled rows have a value that some labeled row has."""
+    if column not in vocabulary.columns or column not in vocabulary.names:
+        return False
+    place = vocabulary.names.index(column)
+    counts, held = vocabulary.features[place].id_counts, np.setdiff1d(ids[:, place], [UNSEEN])
+    return bool(counts[held].sum() > counts.sum() / 2)
+
+
+def _is_given_away(vocabulary: Vocabulary, suspect: _Suspect, ids: np.ndarray) -> bool:
+    """Say whether the other columns mostly put a row nearest to one of its own bunch."""
+    rows = _whole_bunches(suspect.bunches)
+    distances = np.diag(np.full(len(rows), np.inf))
+    for feature, cells in zip(vocabulary.features, ids[rows].T, strict=True):
+        if feature.column != suspect.column:
+            scores = trends[0][cells] if (trends := feature.trends()) else cells
+            distances += np.abs(scores[:, None] - scores).clip(max=1)
+    own = suspect.bunches[rows]
+    by_chance = np.square(np.bincount(own) / len(own)).sum()
+    return bool((own[distances.argmin(axis=1)] == own).mean() > 0.3 + by_chance)
+
+
+def _whole_bunches(bunches: np.ndarray) -> np.ndarray:
+    """Return few enough rows to fit on, and several of each bunch that they come from."""
+    most = max(5, FITTED_ROWS // (bunches.max() + 1))
+    order = bunches.argsort(kind="stable")
+    turns = np.arange(len(order)) - bunches[order].searchsorted(bunches[order])
+    return np.sort(order[turns < most][:FITTED_ROWS])
+
+
+def bunching_warning(
+    methods: Methods, rows: Examples, columns: Mapping[str, np.ndarray], shared: Mapping[str, float]
+) -> str | None:
+    """Return a warning if the score falls once each value of some column is held out whole.
+
+    Args:
+        rows: Labeled rows, in random order.
+        columns: Their cells as text, also in columns that are no feature. The likelier ids first.
+        shared: By column, the share of scored rows whose value the model was fitted on too.
+    """
+    vocabulary, metric = methods.backbone.vocabulary, metrics_of(methods.target.task)[0]
+    suspects = sorted(_suspects(rows.labels, columns, shared), key=lambda each: -round(each.z, 6))
+    tried: list[np.ndarray] = []
+    for suspect in suspects[: 10 * MOST_TRIED]:
+        if len(tried) == MOST_TRIED or any(np.array_equal(suspect.bunches, b) for b in tried):
+            continue
+        is_usual = _covers_the_table(vocabulary, suspect.column, rows.ids)
+        if is_usual and not _is_given_away(vocabulary, suspect, rows.ids):
+            continue  # such a column predicts the label, and will for new rows too
+        tried.append(suspect.bunches)
+        taken = _whole_bunches(suspect.bunches)
+        layouts = Layout(), Layout(suspect.bunches[taken])
+        by_row, by_bunch = (_cross_validated(methods, rows.take(taken), each) for each in layouts)
+        if not (by_row and by_bunch):
+            continue
+        flattered, honest = by_row.estimate(metric.key), by_bunch.estimate(metric.key)
+        fall = metric.sign * (flattered.value - honest.value)
+        if fall > NOTABLE[metric.key] * (1 if metric.key == "auc" else flattered.value):
+            return (
+                f"The score may be too good. The labeled rows are bunched in {suspect.column!r}, "
+                "and rows with the same value lie on both sides of the split. In a trial on "
+                f"{len(taken):,} labels, {metric.title} was {flattered} with a split by rows, but "
+                f"{honest} with each value held out whole. If new rows will have other values, "
+                "name that column in data.group or, for a date, in data.time."
+            )
+    return None
+
+
+def _suspects(
+    labels: np.ndarray, columns: Mapping[str, np.ndarray], shared: Mapping[str, float]
+) -> Iterator[_Suspect]:
+    for column, cells in columns.items():
+        _, firsts, numbers = np.unique(cells, return_index=True, return_inverse=True)
+        bunches = firsts.argsort().argsort()[numbers]  # so that equal bunches get equal numbers
+        is_bunched = len(firsts) >= LEAST_BUNCHES and shared[column] >= LEAST_SHARED
+        if is_bunched and (z := _label_clustering(bunches, labels)) > LEAST_Z:
+            yield _Suspect(column, bunches, z)
+
+
+def _cross_validated(methods: Methods, rows: Examples, layout: Layout) -> Scored | None:
+    trials = Trials.folds(rows, layout, len(rows.labels), methods.seed)
+    return methods.scored("pretrained", trials) if trials.each else None

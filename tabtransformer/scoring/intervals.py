@@ -1,0 +1,49 @@
+"""Bounds on a row's value or probability, from the posterior of the `gp` head."""
+
+from functools import cache, partial
+from statistics import NormalDist
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tabtransformer.model.gp_head import GaussianProcessHead
+from tabtransformer.model.gp_uncertainty import Uncertainty
+from tabtransformer.model.heads import Network
+from tabtransformer.model.inference import in_batches
+from tabtransformer.scoring.link import Link
+
+
+class Intervals:
+    def __init__(self, network: Network, link: Link, uncertainty: Uncertainty) -> None:
+        self.encoders, self.head = network.encoders, cast(GaussianProcessHead, network.head)
+        self.link, self.stretch = link, uncertainty.stretch
+        self.deviation = cache(partial(uncertainty.deviation, network.encoders))
+
+    def bounds(self, ids: np.ndarray, number: int, level: float) -> np.ndarray:
+        """Return (rows, 2), for the class with this number or for a regression's value."""
+        output = number if self.link.classes > 2 else 0
+        deviation = self.deviation(output)
+
+        def with_deviation(batch: Tensor) -> Tensor:
+            embeddings = self.encoders(batch)
+            parts = self.head.latent(embeddings, batch), deviation(embeddings, batch).unsqueeze(1)
+            return torch.cat(parts, dim=1)
+
+        both = torch.from_numpy(in_batches(with_deviation, ids)).double()
+        latent, reach = both[:, :-1], NormalDist().inv_cdf((1 + level) / 2) * both[:, -1]
+        middle = latent[:, number] * self.stretch[output]
+        low, high = (self._at(latent, number, middle + side * reach) for side in (-1, 1))
+        # A mean can lie outside its quantiles, where the distribution is very skewed.
+        expected = self.link.expected(self.head.outputs(latent))
+        expected = expected[:, number] if self.link.classes else expected
+        return torch.stack([low.minimum(expected), high.maximum(expected)], dim=1).numpy()
+
+    def _at(self, latent: Tensor, number: int, own: Tensor) -> Tensor:
+        """Return the value, or the class's probability, if its function were `own`."""
+        if not self.link.classes:
+            return self.link.median(own)
+        moved = -own.unsqueeze(1).repeat(1, 2) if self.link.classes == 2 else latent.clone()
+        moved[:, number] = own
+        return self.link.expected(self.head.outputs(moved))[:, number]

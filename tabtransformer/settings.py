@@ -7,13 +7,14 @@ Pickles of release 0.1 name this module, so it must not move.
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 Recipe = Literal["default", "paper"]
 Head = Literal["auto", "gp", "linear", "mlp"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 GpuOption = Literal["cuda_graphs", "fused_attention", "overlap"]
+MOST_FULL = 48  # tokens that all attend to each other
 Threshold = float | dict[str, float]  # a probability, or an aim
 
 
@@ -82,12 +83,23 @@ class ModelSettings:
     numeric_tokens: bool = described(True, "If false, numbers go straight to the head")
     numeric_bins: int = described(16, "Quantile bins of a number's token", ge=1)
     mask_with: Literal["mask", "missing"] = described("mask", "What MLM shows for a hidden cell")
+    attention: Literal["auto", "full", "grouped"] = described(
+        "auto",
+        f"`auto` is [grouped](method.md#wide-tables) above {MOST_FULL} tokens",
+        as_in_0_1="full",
+    )
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         if self.column_id_width >= self.width:
             raise ValueError(f"column_id_width must be below width ({self.width})")
+
+    def for_tokens(self, tokens: int) -> Self:
+        """Return them with the attention settled."""
+        if self.attention != "auto":
+            return self
+        return replace(self, attention="grouped" if tokens > MOST_FULL else "full")
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -152,6 +164,7 @@ PAPER: dict[str, dict[str, Any]] = {
         "column_id_width": 4,
         "numeric_tokens": False,
         "mask_with": "missing",
+        "attention": "full",
     },
     "pretrain": {
         "objective": "rtd",

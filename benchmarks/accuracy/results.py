@@ -44,7 +44,10 @@ class Results:
 
     def values(self, table: str, budget: str, method: str, metric: str) -> list[float]:
         """Return a value per draw; none unless all the draws are measured."""
-        draws = [self.read(table, budget, number, method) for number in self.study.numbers(budget)]
+        draws = [
+            self.read(table, budget, number, method)
+            for number in self.study.numbers(budget, method)
+        ]
         return (
             [scores[metric] for scores in draws if scores and metric in scores]
             if all(draws)
@@ -55,6 +58,6 @@ class Results:
         """Yield a method, a budget and a draw's number. A method's come together."""
         for name, method in self.study.methods.items():
             for budget in method.budgets or self.study.budgets:
-                for number in self.study.numbers(budget):
+                for number in self.study.numbers(budget, name):
                     if not self.read(table, budget, number, name):
                         yield name, budget, number

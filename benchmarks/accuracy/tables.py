@@ -1,7 +1,6 @@
 """The tables of docs/accuracy.md, from the result files."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean
@@ -158,22 +157,11 @@ def _text(study: str) -> str:
     return _scores(study, FEW[:2], list(STUDIES[study].methods), rows)
 
 
-def _random(table: str, budget: str, metric: str) -> list[float]:
-    """The default model's scores on random labels, from whichever study has the table."""
-    study = next(s for s in ("core", "wider", "set_aside", "others") if table in STUDIES[s].tables)
-    return _values(study, table, budget, "pretrained", metric)
-
-
 def _selection() -> str:
     tables = STUDIES["selection"].tables
 
     def means(way: str, budget: str, metric: str) -> list[float]:
-        each = [
-            _random(t, budget, metric)
-            if way == "random"
-            else _values("selection", t, budget, way, metric)
-            for t in tables
-        ]
+        each = [_values("selection", table, budget, way, metric) for table in tables]
         return [mean(own) if own else math.nan for own in each]
 
     def cell(way: str, metric: str, rows: slice) -> str:
@@ -203,7 +191,7 @@ def _selection_others() -> str:
         ("diabetes130", "log_loss", "log loss"),
         ("diamonds", "rmse", "RMSE"),
     )
-    ways = ("others", "pretrained"), ("selection_others", "chosen")
+    ways = ("selection_others", "random"), ("selection_others", "chosen")
     rows = [
         [f"{table}, {name}", *(_cells(study, [table], FEW[:2], way, metric) for study, way in ways)]
         for table, metric, name in shown
@@ -227,9 +215,7 @@ def _seconds() -> str:
 
     header = ("", "`tabtransformer pretrain`", "Slowest fit, 500 labels", "Fit, all labels")
     cells = (("500", "pretrain_seconds"), ("500", "fit_seconds"), ("all", "fit_seconds"))
-    return markdown(
-        header, ([table, *(longest(table, *cell) for cell in cells)] for table in CORE)
-    )
+    return markdown(header, ([table, *(longest(table, *cell) for cell in cells)] for table in CORE))
 
 
 def rewritten(page: str) -> str:

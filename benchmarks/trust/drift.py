@@ -48,7 +48,9 @@ def drift(tables: Tables) -> Rows:
         for name in roles["categorical"][:CHANGED_COLUMNS]:
             counts = rows[name].value_counts()["count"].to_numpy()
             if len(counts) > 1 and counts.max() > len(rows) / 2 and not rows[name].has_nulls():
-                changes += [("Half of a majority moved to another category", _other_mix(rows[name]))]
+                changes += [
+                    ("Half of a majority moved to another category", _other_mix(rows[name]))
+                ]
             changes += [("A column emptied", rows[name].clear(len(rows)))]
         for change, cells in changes:
             fired[change].append(cells.name in _drifted(vocabulary, rows.with_columns(cells)))

@@ -52,11 +52,15 @@ def winners(tables: Tables) -> Rows:
             rows = train.take(random.permutation(len(train.labels))[:FILE_ROWS])
             test, pair, kind = scored.take(slice(TEST_ROWS)), (twin, twin), "Twins"
             if number >= TWINS:
-                rows, test = (Examples(e.ids, random.randint(2, size=len(e.ids))) for e in (rows, test))
+                rows, test = (
+                    Examples(e.ids, random.randint(2, size=len(e.ids))) for e in (rows, test)
+                )
                 pair = partial(methods.fit, "pretrained"), partial(methods.fit, "linear")
                 kind = "Coin tosses"
             few = draw(rows, BUDGETS[number % 2], 0)
-            named[kind].append((_names_a_winner(pair, few, None), _names_a_winner(pair, rows, test)))
+            named[kind].append(
+                (_names_a_winner(pair, few, None), _names_a_winner(pair, rows, test))
+            )
     yield "Methods", "Reports of each kind", "Cross-validated", "With test rows"
     for kind, each in named.items():
         yield kind, str(len(each)), *(f"{share:.0%}" for share in np.mean(each, axis=0))

@@ -120,7 +120,8 @@ def _summed(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
 def _repeats(is_positive: np.ndarray, units: np.ndarray) -> float:
     """Return how many rows are worth one independent row, going by their labels."""
     centred = is_positive - is_positive.mean()
-    return max(1.0, _variance(centred, units)[0] / max(np.square(centred).sum(), 1e-9))
+    by_unit, by_row = (_variance(centred, each)[0] for each in (units, np.arange(len(units))))
+    return max(1.0, by_unit / (by_row or 1))
 
 
 def proportion(is_hit: np.ndarray, units: np.ndarray) -> Estimate:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tabtransformer.model.gp_head import GaussianProcessHead, holds
 from tabtransformer.model.heads import Network
 
-STEPS = 5  # of Gauss-Legendre quadrature; each costs about four scorings
+STEPS = 6  # of Gauss-Legendre quadrature; each costs about four scorings
 
 
 def _inputs(network: Network, ids: Tensor) -> list[tuple[Tensor, Tensor]]:

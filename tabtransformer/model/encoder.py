@@ -1,5 +1,6 @@
 """The TabTransformer encoder, and the set of encoders that a backbone holds."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -15,6 +16,7 @@ from tabtransformer.model.seeded import Linear
 from tabtransformer.settings import ModelSettings
 
 MOST_ONE_HOT = 100
+GROUP_TOKENS = 32  # at most; stored networks depend on it
 
 
 class Attention(nn.Module):
@@ -70,6 +72,9 @@ class Layer(nn.Module):
 class TabTransformer(nn.Module):
     """(rows, tokens) ids -> (rows, tokens, width) contextual embeddings."""
 
+    dealt: Tensor  # the tokens, dealt to the groups in turn
+    gathered: Tensor  # undoes that
+
     def __init__(
         self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: Generator
     ) -> None:
@@ -78,15 +83,49 @@ class TabTransformer(nn.Module):
         self.embedding = ColumnEmbedding(columns, settings, generator)
         self.layers = nn.Sequential(*(Layer(settings, generator) for _ in range(settings.layers)))
         self.norm = nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
+        self.groups = math.ceil(len(columns) / GROUP_TOKENS)
+        dealt = (torch.arange(len(columns)) % self.groups).argsort(stable=True)
+        self.register_buffer("dealt", dealt, persistent=False)
+        self.register_buffer("gathered", dealt.argsort(), persistent=False)
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
         return self.contextualise(self.embedding(ids, masked))
 
     def contextualise(self, x: Tensor) -> Tensor:
         """(rows, tokens, width) column embeddings -> the same shape, through all layers."""
-        if self.layers and kernel.suits(self.settings, x):
-            return self.norm(kernel.run_layers(self.layers, self.settings, x))
-        return self.norm(self.layers(x))
+        if self.settings.attention != "grouped":
+            return self.norm(self._through(self.layers, x))
+        # Layers take turns: groups of neighbours, then groups with a token from each of those.
+        for index, layer in enumerate(self.layers):
+            if index % 2:
+                x = self._in_groups(layer, x.index_select(1, self.dealt))
+                x = x.index_select(1, self.gathered)
+            else:
+                x = self._in_groups(layer, x)
+        return self.norm(x)
+
+    def _through(self, layers: nn.Sequential, x: Tensor) -> Tensor:
+        if layers and kernel.suits(self.settings, x):
+            return kernel.run_layers(layers, self.settings, x)
+        return layers(x)
+
+    def _in_groups(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """Treat each run of tokens as a row of its own. The first few runs are one longer."""
+        rows, tokens, width = x.shape
+        size, longer = divmod(tokens, self.groups)
+        parts = zip(
+            x.split([longer * (size + 1), (self.groups - longer) * size], 1),
+            (size + 1, size),
+            strict=True,
+        )
+        done = [
+            self._through(nn.Sequential(layer), part.reshape(-1, own, width)).reshape(
+                rows, part.shape[1], width
+            )
+            for part, own in parts
+            if part.shape[1]
+        ]
+        return torch.cat(done, dim=1) if longer else done[0]
 
 
 def token_positions(columns: Sequence[ColumnSpec], settings: ModelSettings) -> list[int]:
@@ -123,6 +162,7 @@ class Encoders(nn.Module):
     ) -> None:
         super().__init__()
         token_at = token_positions(columns, settings)
+        settings = settings.for_tokens(len(token_at))
         scores = {i: each.scores for i, each in enumerate(columns) if each.scores is not None}
         number_at = list(scores)
         for name, positions in (("token_at", token_at), ("number_at", number_at)):

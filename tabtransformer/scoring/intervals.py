@@ -1,11 +1,11 @@
 """Bounds on a row's value or probability, from the posterior of the `gp` head."""
 
 from functools import cache, partial
-from statistics import NormalDist
 from typing import cast
 
 import numpy as np
 import torch
+from scipy.stats import norm, t
 from torch import Tensor
 
 from tabtransformer.model.gp_head import GaussianProcessHead
@@ -13,6 +13,8 @@ from tabtransformer.model.gp_uncertainty import Uncertainty
 from tabtransformer.model.heads import Network
 from tabtransformer.model.inference import in_batches
 from tabtransformer.scoring.link import Link
+
+FREEDOM = 10  # the prior network learned the size of a value's error under Student's t
 
 
 class Intervals:
@@ -32,7 +34,8 @@ class Intervals:
             return torch.cat(parts, dim=1)
 
         both = torch.from_numpy(in_batches(with_deviation, ids)).double()
-        latent, reach = both[:, :-1], NormalDist().inv_cdf((1 + level) / 2) * both[:, -1]
+        errors = norm() if self.link.classes else t(FREEDOM)
+        latent, reach = both[:, :-1], float(errors.ppf((1 + level) / 2)) * both[:, -1]
         middle = latent[:, number] * self.stretch[output]
         low, high = (self._at(latent, number, middle + side * reach) for side in (-1, 1))
         # A mean can lie outside its quantiles, where the distribution is very skewed.

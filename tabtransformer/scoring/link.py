@@ -44,7 +44,7 @@ class Link:
         """No label may be negative."""
         shift = 0.0 if labels.min() > 0 else float(np.median(labels[labels > 0])) / 2
         link = cls.of(0, np.log(labels + shift)).floored(labels)
-        return replace(link, shift=shift, ceiling=3 * float(labels.max()))
+        return replace(link, shift=shift, ceiling=1.25 * float(labels.max()))
 
     def matching(self, outputs: Tensor, labels: np.ndarray) -> Self:
         """Return a logarithmic link under which these outputs have the labels' mean."""

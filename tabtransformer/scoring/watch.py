@@ -10,7 +10,7 @@ from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import setting
 from tabtransformer.table.values import Columns
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import Unseen, count_ids, differences, indented
+from tabtransformer.table.vocabulary.drift import EMPTY, Unseen, count_ids, differences, indented
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,11 @@ class Watch:
     def warnings(self, source: str) -> Iterator[str]:
         self._close_file()
         found = differences(self.vocabulary, self._all, self.unseen, are_new=True)
+        # Where most files differ in a column and the whole does not, they are sorted by it.
+        counts = (len(each) for name, each in self._in_files.items() if name not in found)
+        are_sorted = max(counts, default=0) > self._files / 2
         for name, each in self._in_files.items():
-            # Where most files differ and the whole does not, they are just sorted by that column.
-            if len(each) > self._files / 2:
-                each = [(uri, how) for uri, how in each if "is empty" in how]
+            each = [(uri, how) for uri, how in each if not are_sorted or EMPTY in how]
             if each and len(each) < self._files:
                 (uri, how), others = each[0], len(each) - 1
                 found[name] = f"{how}, in {uri}" + f" and {others:,} more files" * bool(others)

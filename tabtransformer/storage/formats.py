@@ -11,7 +11,7 @@ Format = Literal["vocabulary", "checkpoint", "backbone", "model", "encoding", "r
 VERSIONS: dict[Format, int] = {
     "vocabulary": 2,
     "checkpoint": 1,
-    "backbone": 1,
+    "backbone": 2,
     "model": 2,
     "encoding": 2,
     "result": 2,

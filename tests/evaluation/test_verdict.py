@@ -2,47 +2,52 @@ from types import SimpleNamespace
 
 import pytest
 
-from tabtransformer.evaluation.report.verdict import contest, verdicts
+from tabtransformer.evaluation.estimates import Difference, Estimate
+from tabtransformer.evaluation.report.verdict import contest, contests, pretraining
 
 
-def result(labels, metric="auc", **values):
+def result(error=0.01, positives=100, **leads):
+    scores = {method: 0.8 - lead for method, lead in ({"pretrained": 0} | leads).items()}
     return SimpleNamespace(  # as much of a BudgetResult as a verdict reads
-        labels=labels,
-        cross_validated=False,
-        trials={method: [{metric: v} for v in each] for method, each in values.items()},
-        scores={method: {metric: sum(each) / len(each)} for method, each in values.items()},
+        labels=50,
+        task="binary",
+        independent_rows=positives,
+        leads={method: Difference(lead, error, 1000) for method, lead in leads.items()},
+        intervals={m: {"auc": Estimate(s, s - 0.03, s + 0.03)} for m, s in scores.items()},
     )
 
 
 def test_it_names_the_best_baseline_when_one_wins():
-    scores = result(50, pretrained=[0.8, 0.78, 0.82], linear=[0.9, 0.8, 0.85], mlp=[0.81] * 3)
-    verdict = contest(scores, "binary")
+    verdict = contest(result(linear=-0.05, mlp=0.1))
     assert (verdict.good, verdict.text) == (
         False,
-        "At 50 labels a baseline wins: Logistic regression, with AUC 0.8500 against 0.8000, "
-        "ahead on 3 of 3 draws.",
+        "At 50 labels a baseline wins: AUC 0.80 against 0.85 for Logistic regression. Its lead is "
+        "-0.050, with a 90% interval of -0.066 to -0.034.",
     )
 
 
 @pytest.mark.parametrize(
-    ("linear", "leader", "good"),
-    [(0.75, "the pretrained model", None), (0.85, "a baseline", False)],
+    ("scores", "words", "good"),
+    [
+        (result(linear=0.05, mlp=0.1), "the pretrained model wins", True),
+        (result(linear=0.015, mlp=0.1), "too few labels to tell", None),
+        (result(linear=0.2, positives=6), "too few labels to tell", None),
+        (result(linear=-0.2, positives=6), "too few labels to tell", None),
+        (result(linear=0.001, error=0.002), "about level", None),
+    ],
 )
-def test_nobody_wins_when_the_draws_disagree(linear, leader, good):
-    verdict = contest(result(50, pretrained=[0.8, 0.7, 0.9], linear=[linear] * 3), "binary")
-    assert verdict.text.startswith(f"At 50 labels {leader} leads on average")
-    assert verdict.text.endswith("ahead on 2 of 3 draws.")
-    assert verdict.good is good
+def test_a_winner_needs_a_sure_lead_over_every_baseline(scores, words, good):
+    verdict = contest(scores)
+    assert (words in verdict.text, verdict.good) == (True, good)
 
 
-@pytest.mark.parametrize(("ours", "good"), [(1.0, True), (2.0, None), (3.0, False)])
-def test_a_lower_error_is_the_better_one(ours, good):
-    scores = result(50, "rmse", pretrained=[ours], linear=[2.0], untrained=[2.0])
-    assert contest(scores, "regression").good is good
-    assert verdicts([scores], "regression")["Did pretraining pay?"][0].good is good
+def test_more_budgets_are_more_chances_for_luck():
+    narrow = result(linear=0.021)
+    assert [each.good for each in contests([narrow])] == [True]
+    assert [each.good for each in contests([narrow] * 4)] == [None] * 4
 
 
-def test_more_labels_are_priced_per_doubling():
-    answers = verdicts([result(50, pretrained=[0.7]), result(200, pretrained=[0.8])], "binary")
-    assert list(answers) == ["What would more labels buy?"]
-    assert "doubling gained about 0.0500" in answers["What would more labels buy?"][-1].text
+def test_pretraining_is_judged_alike_and_is_no_baseline():
+    results = [result(untrained=lead) for lead in (0.05, 0.01, -0.05)]
+    assert [each.good for each in pretraining(results)] == [True, None, False]
+    assert contests(results) == []

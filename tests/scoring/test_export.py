@@ -24,9 +24,10 @@ def test_onnxruntime_gives_the_same_scores(backbone, cli, tmp_path, kind):
     if kind == "backbone":
         scorer, expected = backbone, backbone.embed(ROWS)
     elif kind == "regression":
-        scorer = (
-            TabTransformerRegressor(backbone).fit(TRAIN, TRAIN["spend"].log().alias("y")).model_
-        )
+        noise = np.exp(np.random.RandomState(0).randn(len(TRAIN)) / 2)
+        labels = (TRAIN["spend"] * noise / 10).alias("y")
+        scorer = TabTransformerRegressor(backbone).fit(TRAIN, labels).model_
+        assert scorer.link.shift == 0
         expected = scorer.predict(ROWS)
     else:
         labels = np.digitize(TRAIN["spend"], [2, 10])

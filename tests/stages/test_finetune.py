@@ -83,7 +83,8 @@ def test_a_fresh_model_is_planned_and_fitted_once_and_never_downloaded(project, 
         counted(Store, "download") as downloaded,
     ):
         other(project, outcome, "once", "finetune.budgets=50", "report.analyses=true")
-    assert (planned.call_count, fitted.call_count) == (1, 1)
+    assert planned.call_count == 1
+    assert [len(call.args[1].labels) for call in fitted.call_args_list] == [50, 25]
     assert [call.args[1].name for call in downloaded.call_args_list] == ["churn-backbone"]
 
 
@@ -102,6 +103,9 @@ def test_without_test_rows_it_scores_on_undrawn_rows_or_by_cross_validation(proj
     results = other(project, outcome, "spare", "data.test=null", "finetune.budgets=[50,all]")
     assert [r.scored_on for r in results] == ["350 undrawn rows", "5-fold cross-validation"]
     assert [r.labels for r in results] == [50, 400]
+    page = (project.parent / "runs/spare/report.html").read_text()
+    assert "scored on different rows" in page
+    assert "On the same rows, going from 160 to 320 labels" in page
     assert all(0.85 < r.scores["pretrained"]["auc"] < 1 for r in results)
 
 

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.evaluation.estimates import Estimate
 from tabtransformer.registry.store import Store
 from tests.support import customers, register
 
@@ -42,13 +43,20 @@ def test_the_page_is_self_contained_logged_and_keeps_users_text_as_text(project,
     assert "runs/churn/report.html" in output
     assert not re.search(r"<script|<link|https?://|url\(", page)
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(pictures) == page.count("src=") == 3
-    assert set(names) <= set(ElementTree.fromstring(base64.b64decode(pictures[-1])).itertext())
+    drivers = results["findings"]["drivers"]
+    assert drivers[0]["column"] == "spend"
+    shapes = [driver["shape"] for driver in drivers if driver["shape"]]
+    highest = shapes[0]["effects"][names[2]]
+    assert highest[0] < 0 < highest[-1]
+    assert page.index("How good is it?") < page.index("matter to the label") < page.index("probe")
+    assert len(pictures) == page.count("src=") == 2 + 1 + len(shapes) + 3 + 2
+    texts = set(ElementTree.fromstring(base64.b64decode(pictures[-1])).itertext())
+    assert {"<script>alert(1)</scrip…", *names[1:]} <= texts
 
     (budget,), analyses = results["budgets"], results["analyses"]
     assert list(budget["trials"]) == ["pretrained", "untrained", "linear", "boosted_trees", "mlp"]
     assert all(first != second for first, second in budget["trials"].values())
-    assert f"{budget['scores']['boosted_trees']['log_loss']:.4f}" in page
+    assert Estimate(**budget["intervals"]["boosted_trees"]["log_loss"]).span in page
     whole = budget["own_scores"]["pretrained"]["auc"]
     for scores in (analyses["noisy"]["pretrained"], analyses["missing"]["mean_filled"]):
         assert scores[0] == pytest.approx(whole, abs=1e-3)

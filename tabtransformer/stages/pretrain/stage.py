@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.evaluation.column_predictability import predictability
+from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.encoder import token_positions
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.process import console
 from tabtransformer.registry.live_metrics import live_metrics
@@ -33,12 +36,12 @@ class Pretraining:
     def __init__(
         self, pipeline: Pipeline, table: Table, vocabulary: Vocabulary, parent: Backbone | None
     ) -> None:
-        self.pipeline, self.table = pipeline, table
-        self.vocabulary, self.parent = vocabulary, parent
+        self.table, self.vocabulary, self.parent = table, vocabulary, parent
         self.order = RowOrder(table.row_groups, pipeline.seed, pipeline.pretrain.shuffle_rows)
-        columns = vocabulary.for_pretraining().specs(pipeline.model)
-        self.model = PretrainingModel(columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
+        columns = vocabulary.for_pretraining().specs(pipeline.model)
+        self.pipeline = pipeline = self._with_attention(pipeline, columns)
+        self.model = PretrainingModel(columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         self.inputs = self._inputs(origin)
         self.lineage = origin | {
             INPUTS_TAG: self.inputs,
@@ -52,6 +55,18 @@ class Pretraining:
         compute = {f"compute.{key}": value for key, value in pipeline.compute}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
+
+    def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
+        """Settle `auto`. A wide table's run that began with full attention, as in 0.1, keeps it."""
+        if pipeline.model.attention != "auto":
+            return pipeline
+        kept = self.parent.encoders.settings.attention if self.parent else "full"
+        same = pipeline.model_copy(update={"model": replace(pipeline.model, attention=kept)})
+        inputs = identity.pretraining_inputs(same, self.table, self.vocabulary.digest)
+        if self.parent or fs.names_in(pipeline.path("checkpoints", inputs)):
+            return same
+        tokens = len(token_positions(columns, pipeline.model))
+        return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
 
     def _inputs(self, lineage: Mapping[str, str]) -> str:
         return identity.pretraining_inputs(

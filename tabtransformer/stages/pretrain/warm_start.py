@@ -24,6 +24,8 @@ def open_parent(pipeline: Pipeline, table: Table, uri: str, tracking_uri: str | 
     ours = {f"model.{key}": value for key, value in asdict(pipeline.model).items()}
     theirs |= {"pretrain.objective": "both" if len(members) > 1 else members[0]}
     ours |= {"pretrain.objective": pipeline.pretrain.objective}
+    if pipeline.model.attention == "auto":
+        del theirs["model.attention"]
     differing = [f"{key}={value}" for key, value in theirs.items() if ours[key] != value]
     if parent.recipe != pipeline.recipe:
         differing = [f"recipe={parent.recipe}"]

@@ -1,10 +1,11 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-lowest test-newest install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -17,6 +18,18 @@ test: .venv/.dev .venv/.stack
 # All that needs no Ray and no server.
 test-quick: .venv/.dev
 	$(BIN)/pytest -m "not servers" $(ARGS)
+
+# The quick tests, in environments of their own. See docs/compatibility.md.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv/lowest
+	$(PYTHON) infra/lowest.py > .venv/lowest/constraints.txt
+	.venv/lowest/bin/python -m pip install --constraint .venv/lowest/constraints.txt --editable '.[dev]'
+	.venv/lowest/bin/pytest -m "not servers" $(ARGS)
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/python -m pip install --editable '.[dev]'
+	.venv/newest/bin/pytest -m "not servers" $(ARGS)
 
 install: .venv/.installed
 

@@ -1,13 +1,16 @@
 """Run the workers' own loop on a GPU, compare it with the CPU, and print rows a second.
 
-Needs only torch, numpy and safetensors. `--device cpu` rehearses the same checks with no GPU.
+Needs only torch, numpy and safetensors. Where Ray and MLflow are installed, a whole `run` follows.
+`--device cpu` rehearses the same checks with no GPU.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
@@ -34,6 +37,7 @@ OPTIONS: list[tuple[GpuOption, ...]] = [
     ("cuda_graphs",),
     ("cuda_graphs", "fused_attention"),
 ]
+TIMED_PASSES = 15
 CHECK_BATCH_ROWS, HELD_OUT_ROWS, TABLE_ROWS = 128, 512, 50_000
 
 
@@ -161,6 +165,33 @@ def check(
     return f"{distance:14.1e} {loss:9.4f} {reference.loss:9.4f} {rate:11,.0f}", failures
 
 
+def layer_rates(workload: Workload, device: torch.device, rows: int) -> dict[str, float]:
+    """Time the layers alone, forward and back, beside torch's own of the same shape."""
+    settings, learner = workload.model, workload.learner(PretrainSettings(), device, "auto")
+    width, ours = settings.width, learner.model.encoders.each()[0]
+    layer = torch.nn.TransformerEncoderLayer(
+        width, settings.heads, 4 * width, dropout=0.0, batch_first=True, norm_first=True
+    )
+    theirs = torch.nn.TransformerEncoder(layer, settings.layers, enable_nested_tensor=False).to(
+        device
+    )
+    x = torch.randn(rows, len(workload.columns), width, device=device, requires_grad=True)
+
+    def rate(layers: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        seconds = []
+        for _ in range(TIMED_PASSES):
+            began = time.perf_counter()
+            with learner.autocast():
+                output = layers(x)
+            output.float().square().mean().backward()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            seconds.append(time.perf_counter() - began)
+        return rows / float(np.median(seconds))
+
+    return {"ours": rate(ours.contextualise), "torch.nn.TransformerEncoder": rate(theirs)}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -168,6 +199,7 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=ModelSettings.layers)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=2048, help="of the timed runs")
+    parser.add_argument("--run-steps", type=int, default=2000, help="of the whole runs; 0 for none")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -210,6 +242,14 @@ def main() -> int:
         print(f"{title:56} {figures}  {'FAILED: ' + '; '.join(failures) if failures else 'ok'}")
         failed |= bool(failures)
     dist.destroy_process_group()
+    for name, rate in layer_rates(workload, device, options.batch_size).items():
+        print(f"The layers alone, {name}: {rate:,.0f} rows/s")
+    if options.run_steps and all(map(find_spec, ("ray", "mlflow", "polars"))):
+        from benchmarks.gpu_run_check import check_a_run
+
+        failed |= not check_a_run(on_gpu, options.run_steps)
+    elif options.run_steps:
+        print("No whole run was tried: that needs Ray, MLflow and polars.")
     return int(failed)
 
 

@@ -32,7 +32,10 @@ COPY --chown=ray jobs jobs
 COPY --chown=ray pipelines pipelines
 COPY --chown=ray infra/mlflow infra/mlflow
 
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
 ENV HOME=/home/ray \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \
     RAY_JOB_STOP_WAIT_TIME_S=60 \

@@ -9,7 +9,7 @@ data:
 pretrain:
   objective: both
   steps: 10000
-  batch_size: 2048  # for up to about 100 columns; halve it if the card runs out of memory
+  batch_size: 2048  # a wide table's goes through the card in parts
   learning_rate: 0.015  # for that batch
   shuffle_rows: 1048576
   log_every: 250

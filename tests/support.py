@@ -1,6 +1,7 @@
 """Generated tables, and small models trained in this process."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -244,3 +245,12 @@ def write_workbook(path, **sheets):
         for row in rows:
             sheet.append(list(row))
     book.save(path)
+
+
+def can_unshare():
+    """Say whether this process may make mount and network namespaces."""
+    command = ["unshare", "--mount", "--net", "mount", "-t", "tmpfs", "none", "/run"]
+    return (
+        bool(shutil.which("unshare"))
+        and not subprocess.run(command, capture_output=True).returncode
+    )

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from infra import check
+from infra import check, lowest, stack
 from tabtransformer import __version__
 from tabtransformer.config.pipeline_file import load_pipeline
 
@@ -226,3 +226,28 @@ def test_each_cluster_fits_its_pipeline():
 def test_both_autoscalers_report_their_limits():
     assert CLUSTERS["infra/kuberay/autoscaling.yaml"]["autoscalerOptions"]["version"] == "v2"
     assert "RAY_enable_autoscaler_v2=1" in LAUNCHER["head_start_ray_commands"][-1]
+
+
+def test_the_stacks_nodes_have_the_images_settings_and_none_that_hides_a_fault():
+    image = stack.image_environment()
+    assert image.items() >= {"RAY_AUTH_MODE": "token", "MLFLOW_MODEL_CATALOG_URI": ""}.items()
+    assert all(image.get(name, value) == value for name, value in stack.QUIET.items())
+    assert not re.search("PREEMPTION|GLOO", str(stack.QUIET))
+
+
+def test_the_image_finds_gkes_driver_and_the_launcher_rents_a_current_gpu():
+    assert re.search(r"LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", DOCKERFILE)
+    assert LAUNCHER["available_node_types"]["gpu"]["node_config"]["InstanceType"].startswith("g5.")
+
+
+def test_the_workflow_runs_the_ci_script_and_only_targets_that_exist():
+    steps = values("run", yaml.safe_load((ROOT / ".github/workflows/ci.yaml").read_text()))
+    assert ".ci/run" in steps
+    for target in re.findall(r"make ([\w-]+)", str(steps)):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_every_dependency_has_a_lowest_version_to_test():
+    pins = lowest.pins()
+    assert all(re.fullmatch(r"[\w-]+==[\d.]+", pin) for pin in pins)
+    assert {"typer", "filelock", "onnxscript", "ray"} < {pin.partition("=")[0] for pin in pins}

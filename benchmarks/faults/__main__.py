@@ -5,16 +5,24 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
-from benchmarks.faults.injections import FAULTS, trial
+from benchmarks.faults.injections import FAULTS, storm, trial
 from benchmarks.faults.runs import Broken, Run, write_table
 from infra.stack import BUCKET, QUIET, Stack
 from tabtransformer.cli.display import print_table
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.process import signals
+from tabtransformer.scoring.backbone import Backbone
 
 SHARDS = f"s3://{BUCKET}/shards"
+STORM, STORM_FAULTS = "storm", 20
+STORM_LENGTH: dict[str, Any] = {"steps": 1000, "checkpoint_every": 20}
 PIPELINE = Pipeline.model_validate(
     {
         "name": "faults",
@@ -26,33 +34,56 @@ PIPELINE = Pipeline.model_validate(
 )
 
 
+def _unharmed(stack: Stack, pipeline: Pipeline, name: str) -> Backbone:
+    run = Run(stack, pipeline, name)
+    run.start()
+    return run.backbone()
+
+
+def _survives(run: Run, harm: Callable[[Run], int]) -> int | None:
+    """Return the steps lost."""
+    try:
+        lost = harm(run)
+        print(f"{run.pipeline.name}: survived, {lost} steps lost", file=sys.stderr)
+        return lost
+    except Broken as broken:
+        print(f"{run.pipeline.name}: FAILED: {broken}\n{run.log()}", file=sys.stderr)
+        for job in run.started:
+            run.jobs.stop(job)
+        return None
+    finally:
+        run.stack.up()
+
+
 def measure(stack: Stack, names: list[str], times: int, seed: int) -> bool:
     write_table(SHARDS)
-    unharmed = Run(stack, PIPELINE, "unharmed")
-    unharmed.start()
-    reference, rows, all_survived = unharmed.backbone(), [], True
-    for name in names:
-        lost = []
-        for index in range(times):
-            run = Run(stack, PIPELINE, f"{name}-{index}")
-            try:
-                lost.append(trial(run, [FAULTS[name]], f"{seed} {name} {index}", reference))
-                print(f"{name} {index + 1}: survived, {lost[-1]} steps lost", file=sys.stderr)
-            except Broken as broken:
-                print(f"{name} {index + 1}: FAILED: {broken}\n{run.log()}", file=sys.stderr)
-                all_survived = False
-                for job in run.started:
-                    run.jobs.stop(job)
-            stack.up()
-        rows.append((name, f"{len(lost)} of {times}", ", ".join(map(str, lost))))
+    found: dict[str, list[int | None]] = {}
+    if singles := [name for name in names if name != STORM]:
+        reference = _unharmed(stack, PIPELINE, "unharmed")
+    for name, index in product(singles, range(times)):
+        harm = partial(
+            trial, faults=[FAULTS[name]], seed=f"{seed} {name} {index}", reference=reference
+        )
+        found.setdefault(name, []).append(_survives(Run(stack, PIPELINE, f"{name}-{index}"), harm))
+    if STORM in names:
+        longer = PIPELINE.model_copy(
+            update={"pretrain": replace(PIPELINE.pretrain, **STORM_LENGTH)}
+        )
+        reference = _unharmed(stack, longer, "calm")
+        harm = partial(storm, count=STORM_FAULTS, seed=str(seed), reference=reference)
+        found[STORM] = [_survives(Run(stack, longer, STORM), harm)]
+    rows = []
+    for name, each in found.items():
+        lost = [str(steps) for steps in each if steps is not None]
+        rows.append((name, f"{len(lost)} of {len(each)}", ", ".join(lost)))
     print_table(("Fault", "Runs survived", "Steps lost"), rows, range(1, 3))
-    print(f"\nA checkpoint every {PIPELINE.pretrain.checkpoint_every} steps.")
-    return all_survived
+    return all(None not in each for each in found.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="FAULT")
+    names = [*FAULTS, STORM]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="FAULT")
     parser.add_argument("--times", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

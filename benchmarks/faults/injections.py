@@ -1,6 +1,9 @@
 """The faults. Each strikes a run that is training, and does what its user would do next."""
 
+import math
+import re
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from random import Random
 
@@ -8,6 +11,7 @@ import psutil
 
 from benchmarks.faults.runs import Run, expect
 from infra.stack import NODES
+from infra.stack.processes import is_alive, wait_for_end
 from tabtransformer.process import signals
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
@@ -81,9 +85,29 @@ def job_stopped(run: Run, random: Random) -> None:
 
 
 def worker_terminated(run: Run, random: Random) -> None:
-    """As when Kubernetes drains a pod."""
     _until_restart(run, lambda: random.choice(_workers(run))[1].send_signal(signal.SIGTERM))
     expect(run.steps_lost()[-1] == 0, "SIGTERM lost steps")
+
+
+def node_drained(run: Run, random: Random) -> None:
+    """SIGTERM to `ray start`, as from a drained pod or a spot notice. The node stays away."""
+    server = run.stack.servers[random.choice(_workers(run))[0]]
+    processes = server.tree()
+    _until_restart(run, processes[0].terminate)
+    expect(run.steps_lost()[-1] == 0, "the drain lost steps")
+    wait_for_end(processes[:1], 60)
+    for process in filter(is_alive, processes):
+        process.kill()
+
+
+def s3_down(run: Run, random: Random) -> None:
+    """For longer than a request is retried, so that a checkpoint fails."""
+    before = run.log().count("does not answer")
+    run.stack.servers["minio"].kill()
+    try:
+        run.until(lambda: run.log().count("does not answer") > before)
+    finally:
+        _until_restart(run, lambda: run.stack.restart("minio"))
 
 
 def mlflow_down(run: Run, random: Random) -> None:
@@ -117,7 +141,7 @@ FAULTS: dict[str, Fault] = {
     fault.__name__.replace("_", "-"): fault
     for fault in (
         *(worker_killed, node_killed, driver_killed, other_worker_count, half_written_checkpoint),
-        *(job_stopped, worker_terminated, mlflow_down, second_run),
+        *(job_stopped, worker_terminated, node_drained, s3_down, mlflow_down, second_run),
     )
 }
 
@@ -130,7 +154,29 @@ def trial(run: Run, faults: Sequence[Fault], seed: str, reference: Backbone) -> 
     for fault, step in zip(faults, sorted(random.sample(moments, len(faults))), strict=True):
         run.until_step(step)
         fault(run, random)
+    return _judged(run, faults, reference)
+
+
+def storm(run: Run, count: int, seed: str, reference: Backbone) -> int:
+    """Inject so many random faults into one run, with a checkpoint between any two."""
+    random, every = Random(seed), run.pipeline.pretrain.checkpoint_every
+    kinds = [f for f in FAULTS.values() if f not in (other_worker_count, mlflow_down, second_run)]
+    faults = random.sample(kinds * math.ceil(count / len(kinds)), count)
+    run.start()
+    for fault in faults:
+        run.until(lambda: "Pretraining:" in run.log(run.started[-1]))
+        resumed = re.findall(r"resuming after step (\d+)", run.log(run.started[-1])) or ["0"]
+        run.until_step((int(resumed[-1]) // every + 1) * every + random.randrange(1, every // 2))
+        print(f"  {fault.__name__}, after resuming from {resumed[-1]}", file=sys.stderr)
+        fault(run, random)
+        run.stack.restart(*NODES)
+    return _judged(run, faults, reference)
+
+
+def _judged(run: Run, faults: Sequence[Fault], reference: Backbone) -> int:
+    settings = run.pipeline.pretrain
     backbone, lost = run.backbone(), run.steps_lost()
+    expect(run.never_rewound(), "the steps went back, with no restart")
     expect(max(lost, default=0) <= settings.checkpoint_every, "more than one interval was lost")
     if other_worker_count in faults:
         for key, curve in reference.pretraining["curves"].items():

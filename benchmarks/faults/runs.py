@@ -104,6 +104,11 @@ class Run:
                 reached = start
         return lost
 
+    def never_rewound(self) -> bool:
+        attempts = re.split("Restarting|steps of", self.log())
+        logged = [list(map(int, re.findall(r"step (\d+)/", each))) for each in attempts]
+        return all(steps == sorted(set(steps)) for steps in logged)
+
     def backbone(self) -> Backbone:
         """Wait for the latest job, and return the one version that all the jobs registered."""
         expect(self.status(self.started[-1]) == 0, "the last job failed")

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.scale import command, race, scoring, tables, text, work
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.worker_resources import local_cores
 from tabtransformer.finetuning.in_memory_backbone import new_backbone
+from tabtransformer.process.cores import local_cores
 from tabtransformer.profiling import machine, markdown
 from tabtransformer.profiling.timing import Timer
 from tabtransformer.settings import VocabularySettings

@@ -1,4 +1,4 @@
-# For `ray up`: a head that starts up to four V100 workers and four CPU workers on EC2.
+# For `ray up`: a head that starts up to four GPU workers and four CPU workers on EC2.
 # Set the image, the region and ImageId, and see docs/deployment.md for the rest.
 cluster_name: tabtransformer
 auth_mode: token  # `ray up` copies your RAY_AUTH_TOKEN to every node
@@ -25,7 +25,7 @@ available_node_types:
     resources: {CPU: 0}  # only drivers run here
     node_config:
       <<: &machine
-        ImageId: ami-REPLACE  # Ubuntu with Docker, NVIDIA's container toolkit and a V100 driver
+        ImageId: ami-REPLACE  # Ubuntu with Docker, NVIDIA's container toolkit and its driver
         BlockDeviceMappings:
           - DeviceName: /dev/sda1
             Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}
@@ -39,7 +39,7 @@ available_node_types:
       worker_run_options: [--gpus=all]
     node_config:
       <<: *machine
-      InstanceType: p3.2xlarge
+      InstanceType: g5.2xlarge  # one A10G with 24 GB
       IamInstanceProfile: {Name: tabtransformer-worker}
   cpu:
     max_workers: 4

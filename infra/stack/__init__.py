@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -14,7 +15,7 @@ from typing import Any
 import boto3
 import requests
 
-from infra.stack import minio
+from infra.stack import autoscaling, minio
 from infra.stack.processes import Server
 from tabtransformer.cluster import embedded
 
@@ -25,13 +26,18 @@ CPUS_PER_NODE = 3  # logical: one node alone has room for two workers and their 
 USUAL_PORTS = {"minio": 9000, "mlflow": 5000, "jobs": 8265, "gcs": 6379}
 OBJECT_STORE_BYTES = 1 << 30
 
+
+def image_environment() -> dict[str, str]:
+    """Return what the Dockerfile sets for Ray and MLflow, so that the nodes here behave alike."""
+    text = Path(__file__).parents[1].joinpath("Dockerfile").read_text()
+    return dict(re.findall(r'^(?:ENV)? +((?:RAY|MLFLOW)_\w+)="?([^"\s]*)', text, re.MULTILINE))
+
+
+# Beyond the image's, only what keeps the servers on loopback and quiet.
 QUIET = embedded.ENVIRONMENT | {
     "AWS_EC2_METADATA_DISABLED": "true",
-    "GLOO_SOCKET_IFNAME": embedded.LOOPBACK,
     "MINIO_BROWSER": "off",
     "MINIO_UPDATE": "off",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
 
@@ -55,6 +61,8 @@ class Stack:
     """The servers below one folder. Buckets, models and secrets outlast `down`."""
 
     def __init__(self, folder: Path, token: str | None = None) -> None:
+        self._head_environment: dict[str, str] = {}
+        self._head_options: dict[str, Any] = {}
         self.folder = folder.absolute()
         self._file = self.folder / "stack.json"
         self._state: dict[str, Any] = {"token": token} if token else {}
@@ -97,6 +105,21 @@ class Stack:
             with suppress(client.exceptions.BucketAlreadyOwnedByYou):
                 client.create_bucket(Bucket=BUCKET)
 
+    def up_with_autoscaler(self, node_types: dict[str, dict[str, int]] | None) -> None:
+        """Start a head whose autoscaler may start one node of each type, as local processes.
+
+        With no types, it only watches, as in a KubeRay cluster of a fixed size.
+        """
+        self.up("minio")
+        self._head_environment = {"RAY_enable_autoscaler_v2": "1"}
+        self._head_options = {}
+        if node_types:
+            file, gcs = self.folder / "autoscaling.json", f"{HOST}:{self._state['ports']['gcs']}"
+            file.write_text(json.dumps(autoscaling.config(node_types, gcs)))
+            self._head_environment |= autoscaling.HEAD_ENVIRONMENT
+            self._head_options = {"autoscaling-config": file}
+        self.restart("mlflow", "head")
+
     def down(self) -> list[str]:
         """End the servers, and return the names of those that were running."""
         running = [name for name, server in self.servers.items() if server.tree()]
@@ -113,7 +136,8 @@ class Stack:
     def live_nodes(self) -> dict[str, str]:
         """Return the Ray id of each node that the head takes for alive, by its server's name."""
         nodes = self._get("jobs", "/api/v0/nodes").json()["data"]["result"]["result"]
-        return {n["labels"]["stack"]: n["node_id"] for n in nodes if n["state"] == "ALIVE"}
+        alive = (node for node in nodes if node["state"] == "ALIVE")
+        return {n["labels"].get("stack", n["node_id"]): n["node_id"] for n in alive}
 
     def _plan(self, ports: dict[str, int]) -> None:
         self.down()
@@ -132,7 +156,7 @@ class Stack:
         (server.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         theirs = ("AWS_", "MINIO_", "MLFLOW_", "RAY_ADDRESS", "RAY_API_", "RAY_AUTH_")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(theirs)}
-        environment |= QUIET | self.environment
+        environment |= image_environment() | QUIET | self.environment
         environment |= {
             "HOME": str(server.folder),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -148,7 +172,8 @@ class Stack:
             command += [f"--artifacts-destination=s3://{BUCKET}/mlflow"]
         else:
             environment["TMPDIR"] = tempfile.mkdtemp(dir=self._state["scratch"])
-            environment["RAY_AUTH_MODE"] = "token"
+            if name == "head":
+                environment |= self._head_environment
             command = self._ray_command(name)
         server.start(command, environment)
 
@@ -167,7 +192,7 @@ class Stack:
         if name == "head":
             program = ["-m", "ray.scripts.scripts", "start", "--head"]
             options |= {"num-cpus": 0, "port": ports["gcs"], "dashboard-port": ports["jobs"]}
-            options |= {"ray-client-server-port": own["client"]}
+            options |= {"ray-client-server-port": own["client"]} | self._head_options
         else:
             program = ["-P", str(Path(__file__).with_name("node.py")), "start"]
             options |= {"num-cpus": CPUS_PER_NODE, "address": f"{HOST}:{ports['gcs']}"}

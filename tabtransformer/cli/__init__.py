@@ -45,6 +45,9 @@ def _options(
     if version:
         print(__version__)
         raise typer.Exit
+    from tabtransformer.process.cores import keep_to_quota
+
+    keep_to_quota()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -113,7 +113,7 @@ def write_pipeline(
         sum(piece.rows for piece in table.sample()),
         table.rows,
         len(labels.labeled.labels) if labels else 0,
-        [f"{pipeline.name}-{budget}" for budget in written.finetune.budgets],
+        [pipeline.model_name(budget) for budget in written.finetune.budgets],
         written.pretrain.steps,
         written.pretrain.batch_size,
         seconds,

@@ -26,7 +26,7 @@ def models(
     workdirs = sorted(Path("runs").glob("*/"))
     if pipeline and pipeline.endswith((".yaml", ".yml")):
         config = load_pipeline(pipeline)
-        pipeline, workdirs = config.name, [Path(config.workdir)]
+        pipeline, workdirs = config.model_prefix + config.name, [Path(config.workdir)]
         tracking_uri = tracking_uri or config.tracking_uri
     stores = Store.all_for_reading(tracking_uri, workdirs)
     display.print_models({store.shown: families(store, pipeline) for store in stores})

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from tabtransformer.stages.scoring.stage import Request
 
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file of rows, a folder or a glob.")]
-Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="*.parquet, *.csv or *.tsv.")]
+Output = Annotated[
+    str, typer.Argument(metavar="OUTPUT", help="*.parquet, *.csv, *.tsv or FOLDER/.")
+]
 Keep = Annotated[
     list[str] | None,
     typer.Option(metavar="COLUMN", help="Copy this column, such as an id, to OUTPUT. Repeatable."),
@@ -147,7 +149,7 @@ def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> Non
 
     def shared(path: str) -> str:
         fs.locate(path)  # or refuses one with credentials
-        return path if fs.is_remote(path) else os.path.abspath(path)
+        return path if fs.is_remote(path) else os.path.abspath(path) + "/" * path.endswith("/")
 
     asked = {
         "rows": shared(request.rows),

@@ -2,20 +2,25 @@
 
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import ray
 
 from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.embedded import EMBEDDED_LABEL
-from tabtransformer.cluster.worker_resources import Nodes, WorkerResources, local_cores
+from tabtransformer.cluster.worker_resources import Nodes, WorkerResources
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
+from tabtransformer.process.cores import local_cores
 
 ANSWER_SECONDS = 60
 
 
 def live_nodes() -> Nodes:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    """Leave out those that are being drained."""
+    going = ray_internals.draining_nodes()
+    nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in going)
+    return {node["NodeID"]: node["Resources"] for node in nodes}
 
 
 def is_embedded() -> bool:
@@ -28,7 +33,16 @@ def real_cores() -> int | None:
 
 
 def autoscales() -> bool:
-    return ray_internals.has_autoscaler()
+    """Say whether something can add nodes."""
+    return ray_internals.reports_to_autoscaler() and _can_launch(
+        ray.get_runtime_context().gcs_address
+    )
+
+
+@cache
+def _can_launch(address: str) -> bool:
+    look = ray.remote(num_cpus=0, resources={ray_internals.HEAD_RESOURCE: 0.001})
+    return not ray.get(look(ray_internals.has_watching_monitor).remote(address.rpartition(":")[2]))
 
 
 def cluster_resources(compute: Compute) -> WorkerResources:
@@ -58,7 +72,10 @@ def describe(nodes: Nodes) -> str:
 
 
 def can_grow_to(bundles: Sequence[dict[str, int]]) -> bool:
-    """Ask the autoscaler for this much in all. Ray offers no way to read its limits."""
+    """Ask the autoscaler for this much in all. Ray offers no way to read its limits.
+
+    If it can, it starts the nodes. So ask only once there is work for them.
+    """
     if not autoscales():
         return False
     before = ray_internals.autoscaler_status().requested

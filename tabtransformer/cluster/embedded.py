@@ -12,22 +12,24 @@ from pathlib import Path
 import psutil
 
 from tabtransformer.cluster import ray_internals
+from tabtransformer.errors import UserError
 from tabtransformer.process import signals
 
 ENVIRONMENT = {
     # Otherwise Ray finds its address by opening a socket toward a public resolver.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_prestart_worker_first_driver": "0",  # they would lack the variables that tasks ask for
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start; no node is drained
+    "RAY_raylet_start_wait_time_s": "180",  # a busy laptop or a cold disk can need over Ray's 30
 }
 # Ray's idle processes share the workers' cores. With no dashboard, nobody reads what they gather.
 LEAN = {
+    "RAY_prestart_worker_first_driver": "0",  # they would lack the variables that tasks ask for
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_worker_niceness": "0",  # or training yields to them, and to every other program
 }
+ALONE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # one process less; no node is drained
 LOOPBACK = "lo" if psutil.LINUX else "lo0"
 EMBEDDED_LABEL = "tabtransformer-embedded"
 
@@ -55,7 +57,10 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     if gpus:
         worker_environment["NCCL_SOCKET_IFNAME"] = LOOPBACK
     earlier = set(psutil.Process().children())
-    with environment(ENVIRONMENT | LEAN), tempfile.TemporaryDirectory(prefix="tt-home-") as home:
+    with (
+        environment(ENVIRONMENT | LEAN | ALONE),
+        tempfile.TemporaryDirectory(prefix="tt-home-") as home,
+    ):
         import ray
 
         ray_internals.stay_on_loopback()
@@ -63,7 +68,7 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
         # HOME back, where users' credentials are.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         try:
-            with environment({"HOME": home}), _children_deaf_to_sigterm():
+            with environment({"HOME": home}), _children_deaf_to_sigterm(), _naming_a_failed_start():
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -80,6 +85,18 @@ def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
                     ray_internals.shut_down_without_waiting()
                 finally:
                     _end(started | _descendants(earlier))
+
+
+@contextmanager
+def _naming_a_failed_start() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises a bare Exception when a node is slow to start
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Ray did not start: {cause}\nIf the machine is busy, or short of memory or of disk in "
+            f"{tempfile.gettempdir()}, free some and run the command again."
+        ) from error
 
 
 def _descendants(earlier: set[psutil.Process]) -> set[psutil.Process]:

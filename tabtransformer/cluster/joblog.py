@@ -46,6 +46,10 @@ class JobLog:
     answer: str  # the JSON of one of `job_messages`
     error: str | None  # the message that the job ended with
 
+    @property
+    def has_answer(self) -> bool:
+        return self.answer != "{}"
+
     @classmethod
     def parse(cls, text: str) -> Self:
         """A last line that is still being written is left out."""

@@ -26,6 +26,7 @@ CHECK = "check"
 STOP_SECONDS = 60  # Ray's default of 3 is too short for a checkpoint
 POLL_SECONDS = 1
 OUTAGE_SECONDS = 120
+LOG_ATTEMPTS = 3
 
 
 def jobs_address(given: str | None) -> str:
@@ -120,6 +121,7 @@ class Jobs:
             caches = shutil.ignore_patterns("__pycache__")
             shutil.copytree(package, Path(folder, package.name), ignore=caches)
             write(Path(folder))
+            _refuse_too_large(Path(folder))
             return self._client.submit_job(
                 # With `exec`, a stop reaches the driver and not a shell around it.
                 entrypoint=shlex.join(["exec", "python", "-m", package.name, *arguments]),
@@ -146,10 +148,11 @@ class Jobs:
 
     def last_log(self, job: str) -> JobLog:
         """Return the log of a job that has ended. It is empty if it was lost with its node."""
-        try:
-            return self.log(job)
-        except OutageError:
-            return JobLog.parse("")
+        for _ in range(LOG_ATTEMPTS):
+            with suppress(OutageError):
+                return self.log(job)
+            time.sleep(POLL_SECONDS)
+        return JobLog.parse("")
 
     def stop(self, job: str) -> JobDetails:
         """Ask a job to stop, and wait until it has."""
@@ -184,6 +187,16 @@ class Jobs:
         details = self.wait(job, lambda: catch_up(self.log(job)))
         catch_up(last := self.last_log(job))
         return details, last
+
+
+def _refuse_too_large(folder: Path) -> None:
+    size = sum(path.stat().st_size + 200 for path in folder.rglob("*"))  # with a zip's headers
+    if size > (most := ray_internals.MOST_UPLOAD_BYTES):
+        raise UserError(
+            f"The job would bring {size >> 20:,} MiB along, but Ray takes at most {most >> 20}. "
+            "Run the command on a node of the cluster, with RAY_ADDRESS=auto, and --ray in place "
+            "of --address."
+        )
 
 
 def failure(job: JobDetails, its_log: JobLog) -> str:

@@ -6,6 +6,7 @@ Ray must not load before its variables are set, and a client must not wait for t
 
 import logging
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient
     from ray.train.torch import TorchConfig, TorchTrainer
 
+HEAD_RESOURCE = "node:__internal_head__"
 Bundle = Mapping[str, float]  # resources that must lie on one node
 
 
@@ -54,9 +56,11 @@ def run_command_line_as_loopback_node() -> None:
     main()
 
 
-def has_started(actor: Any) -> Any:
-    """Return a reference that is ready once the actor is."""
-    return actor.__ray_ready__.remote()
+def draining_nodes() -> set[str]:
+    """Return the ids of those that are about to go, as after SIGTERM to `ray start --block`."""
+    import ray
+
+    return set(ray._private.state.state.get_draining_nodes())
 
 
 def inner_errors(error: BaseException) -> Iterator[BaseException]:
@@ -93,10 +97,22 @@ class AutoscalerStatus:
     is_feasible: bool  # what it made of the request then
 
 
-def has_autoscaler() -> bool:
+def reports_to_autoscaler() -> bool:
+    """True also where the autoscaler only watches, as in a KubeRay cluster of a fixed size."""
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 
     return is_autoscaler_v2(fetch_from_server=True)
+
+
+def has_watching_monitor(port: str) -> bool:
+    """On the head, look for the process that Ray starts if it is given no autoscaling config."""
+    import psutil
+
+    for process in psutil.process_iter(["cmdline"]):
+        line = " ".join(process.info["cmdline"] or ())
+        if "autoscaler/v2/monitor.py" in line and re.search(rf"--gcs-address=\S+:{port}\b", line):
+            return "--autoscaling-config" not in line
+    return False
 
 
 def autoscaler_status() -> AutoscalerStatus:
@@ -166,6 +182,8 @@ def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:
 
 
 # The Jobs API
+
+MOST_UPLOAD_BYTES = 100 << 20  # the dashboard's limit on a request
 
 
 def job_client(address: str) -> "JobSubmissionClient":

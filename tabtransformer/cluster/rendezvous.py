@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import psutil
 import ray.train
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
@@ -46,10 +47,19 @@ class _RayStore(dist.Store):
 _stores: list[dist.Store] = []  # torch keeps only the native half of a store alive
 
 
+def bind_gloo_to(address: str) -> None:
+    """Gloo would bind what the host's name resolves to: 127.0.1.1, on Debian and Ubuntu."""
+    for name, held in psutil.net_if_addrs().items():
+        if address in (each.address.partition("%")[0] for each in held):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def _join(meeting: str, file: str | None) -> None:
     context = ray.train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     _stores.append(dist.FileStore(f"{file}-{meeting}", workers) if file else _RayStore(meeting))
+    if not file:
+        bind_gloo_to(ray.util.get_node_ip_address())
     backend = "nccl" if file else "gloo"
     dist.init_process_group(backend, store=_stores[-1], rank=rank, world_size=workers)
 

@@ -13,10 +13,11 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.cluster.worker_resources import WorkerResources, local_cores, local_resources
+from tabtransformer.cluster.worker_resources import WorkerResources, local_resources
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
 from tabtransformer.process import console, signals
+from tabtransformer.process.cores import local_cores
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -52,13 +53,19 @@ class RaySession(ExitStack):
         return self
 
     def resources(self) -> WorkerResources:
-        """Return the workers' resources, or refuse. For a private Ray this starts nothing."""
-        if self._embedded:
-            return local_resources(self.compute)
-        self.start()
-        from tabtransformer.cluster.capacity import cluster_resources
+        """Return the workers' resources, or refuse. Call it only once they are sure to be needed.
 
-        self._resources = self._resources or cluster_resources(self.compute)
+        For a private Ray this starts nothing. An autoscaler may start nodes.
+        """
+        if self._resources is None and self._embedded:
+            self._resources = local_resources(self.compute)
+        elif self._resources is None:
+            self.start()
+            from tabtransformer.cluster import capacity, node_checks
+
+            if self.compute.gpu:
+                node_checks.check_gpu_nodes()
+            self._resources = capacity.cluster_resources(self.compute)
         return self._resources
 
     def start(self) -> None:

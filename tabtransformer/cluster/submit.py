@@ -8,7 +8,7 @@ from typing import Literal
 from tabtransformer.cluster.job_messages import CheckAnswer, CheckRequest, StoreIdentity
 from tabtransformer.cluster.jobs import CHECK, PIPELINE_FILE, Jobs, exit_status, failure
 from tabtransformer.config.schema import Pipeline
-from tabtransformer.errors import UserError
+from tabtransformer.errors import OutageError, UserError
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def _own_store(pipeline: Pipeline) -> StoreIdentity | None:
     from tabtransformer.registry.runs import Experiment
 
     store = Experiment.of(pipeline).store
-    return StoreIdentity(uri=store.shown, identity=store.identity(pipeline.name) or "")
+    return StoreIdentity(uri=store.shown, identity=store.identity(pipeline.experiment_name) or "")
 
 
 def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, CheckAnswer]:
@@ -53,6 +53,11 @@ def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, C
         )
     if its_log.error:
         raise UserError(f"Nothing was submitted. {its_log.error}")
+    if not its_log.has_answer:
+        raise OutageError(
+            f"Nothing was submitted: the check ran, but {jobs.address} did not give its log. "
+            "Run the command again."
+        )
     answer = CheckAnswer.model_validate_json(its_log.answer)
     for warning in answer.warnings:
         log.warning("%s", warning)

@@ -1,14 +1,12 @@
 """What pretraining asks of a machine or a cluster."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-import psutil
-
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import UserError
+from tabtransformer.process.cores import local_cores
 
 MOST_DEFAULT_THREADS = 8
 # Workers that held every CPU would starve reading, and the run would hang. They take only whole
@@ -54,11 +52,6 @@ class WorkerResources:
         return None
 
 
-def local_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-
-
 def threads_per_worker(compute: Compute) -> int:
     """Share this machine's cores among the workers."""
     most = 2 if compute.gpu else MOST_DEFAULT_THREADS
@@ -69,12 +62,16 @@ def local_resources(compute: Compute) -> WorkerResources:
     """Return the workers' resources on this machine, or refuse."""
     import torch
 
+    from tabtransformer.training.gpu_probe import check_gpus, install_advice
+
     cores = local_cores()
     if compute.gpu and (gpus := torch.cuda.device_count()) < compute.workers:
         build = "" if torch.version.cuda else " (this build of torch has no CUDA)"
+        advice = "" if gpus else f" If it has a GPU, torch cannot use it. {install_advice()}"
         raise UserError(
             f"compute asks for {compute.workers} GPU worker(s), but this machine has {gpus} "
             f"GPUs{build}. Set compute.gpu=false, lower compute.workers, or set RAY_ADDRESS."
+            + advice
         )
     cpus = threads_per_worker(compute)
     if compute.workers * cpus > cores:
@@ -82,4 +79,6 @@ def local_resources(compute: Compute) -> WorkerResources:
             f"compute asks for {compute.workers} worker(s) with {cpus} CPU(s) each, but this "
             f"machine has {cores} cores. Lower compute.workers or compute.cpus_per_worker."
         )
+    if compute.gpu:
+        check_gpus(compute.workers)
     return WorkerResources(compute.workers, cpus, compute.gpu)

@@ -181,6 +181,12 @@ class Pipeline(_Section):
     recipe: Recipe = _key("default", "See [Method](method.md)")
     seed: int = _key(0, "Of weights, row order, corruption and draws", ge=0, lt=2**32)
     tracking_uri: str | None = _key(None, "The [MLflow store](registry.md#which-store)")
+    experiment: str | None = _key(
+        None, "MLflow's; else `NAME`. [Databricks](registry.md#databricks) needs a path"
+    )
+    model_prefix: str = _key(
+        "", "Before each registered name, as in `catalog.schema.`", pattern=r"^[A-Za-z0-9_.-]*$"
+    )
     data: Data = Data()
     vocabulary: VocabularySettings = VocabularySettings()
     model: ModelSettings = ModelSettings()
@@ -201,7 +207,14 @@ class Pipeline(_Section):
 
     @property
     def backbone_name(self) -> str:
-        return f"{self.name}-backbone"
+        return self.model_name("backbone")
+
+    def model_name(self, budget: Budget | str) -> str:
+        return f"{self.model_prefix}{self.name}-{budget}"
+
+    @property
+    def experiment_name(self) -> str:
+        return self.experiment or self.name
 
     @property
     def backbone_uri(self) -> str:

@@ -59,7 +59,7 @@ def _is_given_away(vocabulary: Vocabulary, suspect: _Suspect, ids: np.ndarray) -
             distances += np.abs(scores[:, None] - scores).clip(max=1)
     own = suspect.bunches[rows]
     by_chance = np.square(np.bincount(own) / len(own)).sum()
-    return bool((own[distances.argmin(axis=1)] == own).mean() > 0.3 + by_chance)
+    return bool((own[distances.argmin(axis=1)] == own).mean() > (1 + by_chance) / 2)
 
 
 def _whole_bunches(bunches: np.ndarray) -> np.ndarray:
@@ -97,6 +97,8 @@ def bunching_warning(
             continue
         flattered, honest = by_row.estimate(metric.key), by_bunch.estimate(metric.key)
         fall = metric.sign * (flattered.value - honest.value)
+        if metric.key == "auc":  # a dozen bunches may all fall the right way by luck
+            fall = max(fall, (flattered.low - honest.low) / 3)
         if fall > NOTABLE[metric.key] * (1 if metric.key == "auc" else flattered.value):
             return (
                 f"The score may be too good. The labeled rows are bunched in {suspect.column!r}, "

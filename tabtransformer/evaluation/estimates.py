@@ -187,7 +187,7 @@ class Scored:
             between = values.var(ddof=1) / count
             parts.append((max(between - variance, 0) if self.are_folds else between, count - 1))
         variance, degrees = _summed(parts)
-        inflation = FOLD_INFLATION**2 if self.are_folds else 1
+        inflation = FOLD_INFLATION if self.are_folds else 1
         return Difference(ours[0] - theirs[0], math.sqrt(inflation * variance), degrees)
 
 

@@ -1,15 +1,14 @@
 """A store's backbones, each with the models that were fine-tuned from it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from mlflow.exceptions import MlflowException
 
 from tabtransformer.registry.runs import INPUTS_TAG
-from tabtransformer.registry.store import Store
+from tabtransformer.registry.store import Store, paged
 
 
 @dataclass(frozen=True)
@@ -27,20 +26,13 @@ class Family:
     models: list[Entry]
 
 
-def _paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
-    page = search(*arguments)
-    yield from page
-    while page.token:
-        yield from (page := search(*arguments, page_token=page.token))
-
-
 def _entries(store: Store, pipeline: str | None) -> Iterator[Entry]:
     client = store.client
-    for model in _paged(client.search_registered_models):
+    for model in paged(client.search_registered_models):
         if pipeline not in (None, model.name, model.name.rpartition("-")[0]):
             continue
         aliases = client.get_registered_model(model.name).aliases
-        for version in _paged(client.search_model_versions, f"name = {model.name!r}"):
+        for version in paged(client.search_model_versions, f"name = {model.name!r}"):
             tags, number, metrics = version.tags, str(version.version), {}
             if INPUTS_TAG in tags and "vocabulary" in tags:  # else it is another program's
                 with suppress(MlflowException):  # its run may have been deleted

@@ -9,11 +9,11 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import getproxies
 
@@ -32,6 +32,7 @@ from tabtransformer.storage import fs
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
 CHAMPION = "champion"
+REGISTRY, UNITY_CATALOG = "MLFLOW_REGISTRY_URI", "databricks-uc"
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
 
 
@@ -78,6 +79,13 @@ def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
     return match[1], match[2], match[3]
 
 
+def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
+    page = search(*arguments)
+    yield from page
+    while page.token:
+        yield from (page := search(*arguments, page_token=page.token))
+
+
 @contextmanager
 def _naming_a_full_disk(folder: Path) -> Iterator[None]:
     """MLflow passes on only the text of a failed write."""
@@ -96,13 +104,21 @@ class Store:
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
+        self.registry_uri = os.environ.get(REGISTRY) or re.sub(
+            "^databricks(?!-)", UNITY_CATALOG, uri
+        )
         self.shown = fs.without_credentials(uri)
-        self._check_reachable()
+        self.described = self.shown
+        if self.registry_uri != uri:
+            self.described += f", with its registry at {fs.without_credentials(self.registry_uri)}"
+        for each in {uri, self.registry_uri}:
+            self._check_reachable(each)
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         try:
-            if (path := database_path(uri)) and not path.exists():
-                _create_database(path)
-            self.client = mlflow.MlflowClient(uri, uri)
+            for path in filter(None, map(database_path, (uri, self.registry_uri))):
+                if not path.exists():
+                    _create_database(path)
+            self.client = mlflow.MlflowClient(uri, self.registry_uri)
         except Exception as error:  # each database driver has its own errors
             raise self._failure(error) from error
 
@@ -120,8 +136,9 @@ class Store:
     def for_reading(cls, uri: str | None, model_uri: str) -> Self:
         """With no store set, look in the default work directory of the model's pipeline."""
         pipeline = _parse(model_uri)[0].rpartition("-")[0]
-        uri = uri or _configured_uri() or f"{SQLITE}{Path('runs', pipeline, DATABASE).absolute()}"
-        return cls._existing(uri, model_uri)
+        local = Path("runs", pipeline, DATABASE).absolute()
+        registry = None if local.exists() else os.environ.get(REGISTRY)
+        return cls._existing(uri or _configured_uri() or registry or f"{SQLITE}{local}", model_uri)
 
     @classmethod
     def _existing(cls, uri: str, wanted: str) -> Self:
@@ -163,16 +180,20 @@ class Store:
         return next((store.uri for store in stores if store.latest(name)), self.uri)
 
     @property
+    def is_unity_catalog(self) -> bool:
+        return self.registry_uri.startswith(UNITY_CATALOG)
+
+    @property
     def how_to_open(self) -> str:
-        if self.uri.startswith("http"):
+        if self.uri.startswith(("http", "databricks")):
             return self.shown
         beside_python = Path(sys.executable).with_name("mlflow")
         program = "mlflow" if shutil.which("mlflow") == str(beside_python) else str(beside_python)
         return shlex.join([program, "ui", "--backend-store-uri", self.shown])
 
-    def _check_reachable(self) -> None:
+    def _check_reachable(self, uri: str) -> None:
         """Fail at once on a server that is down: MLflow's client would retry for minutes."""
-        parts = urlsplit(self.uri)
+        parts = urlsplit(uri)
         if parts.scheme in ("http", "https") and parts.scheme not in getproxies():
             try:
                 port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -183,11 +204,12 @@ class Store:
     def _failure(self, error: Exception) -> UserError:
         cause = fs.without_credentials(str(error)).strip().partition("\n")[0]
         if isinstance(error, MlflowException):  # a request that got no answer counts as a 500
-            is_down = error.get_http_status_code() >= 500 and not database_path(self.uri)
+            is_down = error.get_http_status_code() >= 500
         else:
-            is_down = isinstance(error, OSError | BotoCoreError) and not database_path(self.uri)
-        kind = OutageError if is_down else UserError
-        return kind(f"Cannot use the MLflow store at {self.shown}: {cause}")
+            is_down = isinstance(error, OSError | BotoCoreError)
+        is_local = database_path(self.uri) and database_path(self.registry_uri)
+        kind = OutageError if is_down and not is_local else UserError
+        return kind(f"Cannot use the MLflow store at {self.described}: {cause}")
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -210,12 +232,20 @@ class Store:
 
     def latest(self, name: str) -> Version | None:
         with self.explaining():
-            found = self.client.search_model_versions(
-                f"name = {name!r}", max_results=1, order_by=["version_number DESC"]
-            )
+            search, wanted = self.client.search_model_versions, f"name = {name!r}"
+            if self.is_unity_catalog:  # it cannot sort, and takes a new name for an error
+                try:
+                    found = list(paged(search, wanted))
+                except MlflowException as error:
+                    if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                        raise
+                    found = []
+            else:
+                found = search(wanted, max_results=1, order_by=["version_number DESC"])
             if not found:
                 return None
-            return self.version_of(self.client.get_model_version(name, found[0].version))
+            newest = max(int(each.version) for each in found)
+            return self.version_of(self.client.get_model_version(name, str(newest)))
 
     def resolve(self, model_uri: str) -> Version:
         """Pin a URI to the version that it means now."""
@@ -229,7 +259,7 @@ class Store:
                         " If another pipeline pretrained it, set tracking_uri to that one's store. "
                         "Otherwise `tabtransformer pretrain` registers one."
                     )
-                raise UserError(f"There is no model {name!r} in {self.shown}.{hint}")
+                raise UserError(f"There is no model {name!r} in {self.described}.{hint}")
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))
             if number and number != "latest":
@@ -252,6 +282,8 @@ class Store:
     def download(self, version: Version, folder: Path, only: str = "") -> None:
         """Fill an existing folder with a version's MLflow model, or `only` with that subfolder."""
         with self.explaining(), _naming_a_full_disk(folder):
-            repository = get_artifact_repository(version.artifacts, self.uri, self.uri)
+            # Unity Catalog hands out credentials only for a version's own URI.
+            source = version.uri if self.is_unity_catalog else version.artifacts
+            repository = get_artifact_repository(source, self.uri, self.registry_uri)
             if not only or repository.list_artifacts(only):
                 repository.download_artifacts(only, str(folder))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -17,12 +17,24 @@ from tabtransformer.scoring.watch import Sighting
 from tabtransformer.storage import fs
 from tabtransformer.table.arrays import as_array, plain_type
 from tabtransformer.table.files.reading import read_piece
+from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Column, Piece, Table
 from tabtransformer.table.values import Columns, ValueType, as_written
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 
-Scored = tuple[pa.Table, Sighting]
+
+@dataclass(frozen=True)
+class Tally:
+    """What the user is told of one batch."""
+
+    rows: int
+    seen: Sighting
+    flagged: int = 0  # at a probability of a half
+    expected: float = 0.0
+
+
+Scored = tuple[pa.Table, Tally]
 
 
 def common_type(name: str, column: Column) -> pa.DataType:
@@ -72,9 +84,13 @@ class Scoring:
         return pa.schema([*self.kept, *self.scores])
 
     @property
+    def row_bytes(self) -> int:
+        """About how large a row's scores are."""
+        return 4 * (self.scorer.width if isinstance(self.scorer, Backbone) else len(self.scores))
+
+    @property
     def batch_rows(self) -> int:
-        width = self.scorer.width if isinstance(self.scorer, Backbone) else len(self.scores)
-        return max(1, min(BATCH_ROWS, BATCH_BYTES // (4 * width)))
+        return max(1, min(BATCH_ROWS, BATCH_BYTES // self.row_bytes))
 
     def score(self, pieces: Iterable[Piece]) -> Iterator[Scored]:
         vocabulary, size = self.scorer.vocabulary, self.batch_rows
@@ -83,9 +99,19 @@ class Scoring:
             for batch in read_piece(piece, names, size):
                 ids = vocabulary.encode(batch)
                 kept = [converted(as_written(batch, field.name), field) for field in self.kept]
-                columns = [*kept, *_outputs(self.scorer, self.extras, batch, ids).columns]
-                seen = Sighting.of(vocabulary, piece.shard.file, batch, ids)
-                yield pa.table(columns, schema=self.schema), seen
+                scores = _outputs(self.scorer, self.extras, batch, ids)
+                tally = Tally(len(ids), Sighting.of(vocabulary, piece.shard.file, batch, ids))
+                if "probability" in self.scores.names:
+                    chances = scores["probability"].to_numpy()
+                    tally = replace(tally, flagged=(chances > 0.5).sum(), expected=chances.sum())
+                yield pa.table([*kept, *scores.columns], schema=self.schema), tally
+
+    def write(self, scored: Iterable[Scored], uri: str, dialect: Dialect) -> Iterator[Tally]:
+        """The file appears once the last tally has been taken."""
+        with output.writing(uri, self.schema, dialect) as write:
+            for rows, tally in scored:
+                write(rows)
+                yield tally
 
 
 def _outputs(

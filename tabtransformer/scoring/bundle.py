@@ -37,6 +37,10 @@ class Bundle:
             MANIFEST: json.dumps(manifest, indent=2, ensure_ascii=False).encode(),
         }
 
+    @property
+    def digest(self) -> str:
+        return _checksum(self.to_files()[MANIFEST])
+
     @classmethod
     def from_files(cls, read: Callable[[str], bytes], kind: formats.Format, source: str) -> Self:
         """`read` gives a file's content by its name."""

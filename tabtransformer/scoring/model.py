@@ -62,6 +62,11 @@ class Model:
         return Backbone(self.vocabulary, encoders, recipe)
 
     @property
+    def digest(self) -> str:
+        """Changes with anything that is stored of it."""
+        return self._to_bundle().digest
+
+    @property
     def classes_(self) -> np.ndarray:
         """The label's classes, sorted, in its own type. Empty for a regression."""
         return np.array(self.target.classes)

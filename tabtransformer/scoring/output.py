@@ -17,9 +17,11 @@ _NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
 
 def check_name(uri: str) -> None:
-    others = (*NOTE_SUFFIXES, *SPARE_SUFFIXES, ".jsonl", ".gz", ".bz2", ".zst", "/")
+    others = (*NOTE_SUFFIXES, *SPARE_SUFFIXES, ".jsonl", ".gz", ".bz2", ".zst")
     if uri.lower().endswith(others):
-        raise UserError(f"Name the output *.parquet, *.csv or *.tsv, not {uri}.")
+        raise UserError(
+            f"Name the output *.parquet, *.csv or *.tsv, or end a folder's name with /, not {uri}."
+        )
 
 
 def _as_plain_text(text: pl.Series) -> pl.Series:

@@ -22,7 +22,7 @@ from tabtransformer.stages.pretrain.stage import Pretraining
 from tabtransformer.stages.pretrain.warm_start import open_parent
 from tabtransformer.stages.report.result_files import PAGE
 from tabtransformer.stages.vocabulary.growth import Growth
-from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current
+from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_current, stored
 from tabtransformer.storage import locking
 from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.schema import Table
@@ -55,7 +55,8 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
     table, stage, parent = _open_shards(pipeline, labels)
     with ExitStack() as held:
         ray = held.enter_context(RaySession(pipeline.workdir, pipeline.compute))
-        ray.resources()
+        if _has_steps_left(pipeline, table, stage, parent):
+            ray.resources()
         try:
             experiment()
         except OutageError as error:
@@ -64,7 +65,9 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
         if stage:
             vocabulary = stage.build(ray)
         elif parent:
-            show_as_current(pipeline, vocabulary := _continued(pipeline, table, parent, ray))
+            growth = _growth(pipeline, table, parent)
+            vocabulary = growth.build(ray.start) if growth else parent.vocabulary
+            show_as_current(pipeline, vocabulary)
         for part in labels.tables if labels else ():
             part.encode(vocabulary)
         pretraining = Pretraining(pipeline, table, vocabulary, parent)
@@ -108,14 +111,34 @@ def run(pipeline: Pipeline) -> Outcome:
     return _finetune(FinetuneContext.open(pipeline, labels, pretrain(pipeline, labels).backbone))
 
 
-def check(pipeline: Pipeline, stage: str) -> None:
-    """Make the checks of a stage's inputs, and do none of its work."""
+def check(pipeline: Pipeline, stage: str) -> bool:
+    """Make the checks of a stage's inputs. Returns whether it has work that needs other nodes."""
     if stage == "vocab":
-        _vocabulary_stage(pipeline)
-    elif stage in ("run", "pretrain"):
-        _open_shards(pipeline, _labels_of_a_run(pipeline) if stage == "run" else None)
+        return stored(pipeline, _vocabulary_stage(pipeline).inputs) is None
+    if stage in ("run", "pretrain"):
+        labels = _labels_of_a_run(pipeline) if stage == "run" else None
+        return _has_steps_left(pipeline, *_open_shards(pipeline, labels))
+    _open_finetuning(pipeline)
+    return True
+
+
+def _has_steps_left(
+    pipeline: Pipeline, table: Table, stage: VocabularyStage | None, parent: Backbone | None
+) -> bool:
+    """Tell from what is stored, with no counting."""
+    counting = stage or (parent and _growth(pipeline, table, parent))
+    if counting and counting.inputs:
+        vocabulary = stored(pipeline, counting.inputs)
     else:
-        _open_finetuning(pipeline)
+        vocabulary = parent.vocabulary if parent else None
+    if vocabulary is None:
+        return True
+    pretraining = Pretraining(pipeline, table, vocabulary, parent)
+    with suppress(OutageError):
+        if pretraining.registered(Experiment.of(pipeline)):
+            return False
+    checkpoint = pretraining.checkpoints.latest(quietly=True)
+    return not checkpoint or checkpoint.step < pipeline.pretrain.steps
 
 
 def _vocabulary_stage(pipeline: Pipeline) -> VocabularyStage:
@@ -141,13 +164,11 @@ def _open_shards(
     return table, stage, None
 
 
-def _continued(pipeline: Pipeline, table: Table, parent: Backbone, ray: RaySession) -> Vocabulary:
+def _growth(pipeline: Pipeline, table: Table, parent: Backbone) -> Growth | None:
     """A run that began with its parent's vocabulary keeps it, as all of release 0.1's did."""
     growth = Growth(pipeline, table, parent.vocabulary)
     has_begun = Pretraining(pipeline, table, parent.vocabulary, parent).has_begun
-    if has_begun and not any(growth.listed.values()):
-        return parent.vocabulary
-    return growth.build(ray.start)
+    return None if has_begun and not any(growth.listed.values()) else growth
 
 
 def _open_finetuning(pipeline: Pipeline) -> FinetuneContext:

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from tabtransformer.errors import UserError
 
-Format = Literal["vocabulary", "checkpoint", "backbone", "model", "encoding", "result", "benchmark"]
+Format = Literal[
+    "vocabulary", "checkpoint", "backbone", "model", "encoding", "output", "result", "benchmark"
+]
 
 VERSIONS: dict[Format, int] = {
     "vocabulary": 2,
@@ -14,6 +16,7 @@ VERSIONS: dict[Format, int] = {
     "backbone": 2,
     "model": 2,
     "encoding": 2,
+    "output": 1,
     "result": 2,
     "benchmark": 1,
 }

@@ -9,26 +9,22 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import pyarrow as pa
 from pyarrow.fs import (
-    AwsDefaultS3RetryStrategy,
     FileSelector,
     FileSystem,
     FileType,
     LocalFileSystem,
-    S3FileSystem,
-    resolve_s3_region,
 )
 
 from tabtransformer.errors import UserError
+from tabtransformer.storage import s3
 
 S3 = "s3://"
 PARTIAL = ".partial"
-S3_ATTEMPTS = 9  # the pauses between them double, and add up to 13 seconds
 LARGEST_S3_COPY = 1 << 30  # S3 copies at most 5 GB in one request, which is all that pyarrow makes
 
 
@@ -52,47 +48,17 @@ def locate(uri: str) -> tuple[FileSystem, str]:
     bucket = path.partition("/")[0]
     if "@" in bucket or ":" in bucket:
         raise UserError("Give S3 credentials in the AWS_* variables: URIs end up in logs.")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return _s3(bucket, _endpoint(), region), path
+    return s3.filesystem(bucket), path
 
 
-def _endpoint() -> str | None:
-    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-
-
-@cache
-def _s3(bucket: str, endpoint: str | None, region: str | None) -> S3FileSystem:
-    if region is None:
-        region = "us-east-1" if endpoint else resolve_s3_region(bucket)
-    return S3FileSystem(
-        endpoint_override=endpoint,
-        region=region,
-        connect_timeout=5,
-        request_timeout=30,
-        retry_strategy=AwsDefaultS3RetryStrategy(S3_ATTEMPTS),
-    )
-
-
-def s3_service(uri: str) -> tuple[str | None, str]:
-    """Return a bucket's endpoint, unless it is Amazon's, and its region, for other libraries."""
-    return _endpoint(), locate(uri)[0].region
+def bucket_and_key(uri: str) -> tuple[str, str]:
+    bucket, _, key = locate(uri)[1].partition("/")
+    return bucket, key
 
 
 def plain_uri(uri: str) -> str:
     """Return a location of Hadoop's or Spark's as a path or an s3:// URI."""
     return re.sub("^s3[an]://", S3, re.sub("^file:(//)?", "", uri))
-
-
-def s3_object(uri: str) -> tuple[Any, str, str]:
-    """Return a boto3 client, a bucket and a key, for the conditional writes that pyarrow lacks."""
-    import boto3
-    from botocore.config import Config
-
-    filesystem, path = locate(uri)
-    config = Config(connect_timeout=5, read_timeout=10, retries={"mode": "standard"})
-    session = boto3.Session(region_name=filesystem.region)
-    bucket, _, key = path.partition("/")
-    return session.client("s3", endpoint_url=_endpoint(), config=config), bucket, key
 
 
 def exists(uri: str) -> bool:
@@ -173,8 +139,8 @@ def _move(partial: str, uri: str) -> None:
         with open(partial, "rb") as written:
             os.fsync(written.fileno())
     elif filesystem.get_file_info(partial).size > LARGEST_S3_COPY:
-        client, bucket, key = s3_object(uri)
-        client.copy({"Bucket": bucket, "Key": partial.partition("/")[2]}, bucket, key)
+        bucket, key = bucket_and_key(uri)
+        s3.client(bucket).copy({"Bucket": bucket, "Key": partial.partition("/")[2]}, bucket, key)
         filesystem.delete_file(partial)
         return
     filesystem.move(partial, path)

@@ -12,10 +12,10 @@ from email.utils import parsedate_to_datetime
 from typing import Any, Protocol
 
 import filelock
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.storage import fs
+from tabtransformer.storage import fs, s3
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +55,19 @@ class _Lease:
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
-        self._client, bucket, key = fs.s3_object(uri)
+        bucket, key = fs.bucket_and_key(uri)
+        self._client = s3.client(bucket, attempts=1)  # its own pauses are random, and may be none
         self._object = {"Bucket": bucket, "Key": key}
         self._holder = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}"
         self._writing = threading.Lock()
 
     def take(self) -> bool:
-        return self._write(f"{self._holder} {uuid.uuid4().hex}")  # new content, so a new ETag
+        content = f"{self._holder} {uuid.uuid4().hex}"  # new, so a new ETag
+        for pause in s3.pauses():
+            with suppress(OutageError):
+                return self._write(content)
+            time.sleep(pause)
+        return self._write(content)
 
     def release(self) -> None:
         with suppress(UserError):  # it expires by itself
@@ -76,6 +82,10 @@ class _Lease:
         except ClientError as error:
             if error.response["Error"]["Code"] in _LOST_THE_RACE:
                 return self._write(content)  # look again: a retried write may have lost to itself
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            kind = OutageError if status >= 500 or status == 429 else UserError
+            raise kind(f"Cannot write {self._uri}: {error}") from error
+        except NoCredentialsError as error:
             raise UserError(f"Cannot write {self._uri}: {error}") from error
         except BotoCoreError as error:
             raise OutageError(f"Cannot write {self._uri}: {error}") from error

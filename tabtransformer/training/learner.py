@@ -7,7 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tabtransformer.model.encoder import Attention, Encoders
+from tabtransformer.model import mlm
+from tabtransformer.model.encoder import GROUP_TOKENS, Attention, Encoders
 from tabtransformer.model.noise import Noise, Share
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
@@ -20,6 +21,7 @@ WARM_UP_SHARE = 0.1
 HELD_OUT_BATCH_ROWS = 256
 MICRO_BATCH_BYTES = 128 << 20
 ACTIVATIONS_PER_LAYER = 12  # that the way back needs, per number of a token
+GPU_SHARE = 0.5  # of its memory, for activations; the way back and the allocator need room too
 BLOCK_ROWS = 16  # the compiled layers take up to so many rows at once
 
 
@@ -34,11 +36,24 @@ def learning_rate(settings: PretrainSettings, step: int) -> float:
     return settings.learning_rate * (1 + math.cos(math.pi * done)) / 2
 
 
-def micro_batches(share: Share, encoders: Encoders) -> list[Share]:
-    """Cut a CPU worker's share into even parts whose activations take a bounded memory."""
+def gpu_bytes_per_row(encoders: Encoders) -> int:
+    """Bound what the plain layers keep of a row for the way back. They also keep attention."""
+    settings, tokens = encoders.settings, len(encoders.token_at)
+    span = min(tokens, GROUP_TOKENS) if settings.attention == "grouped" else tokens
+    per_layer = 4 * (ACTIVATIONS_PER_LAYER + 4) * settings.width + 6 * settings.heads * span
+    per_token = settings.layers * per_layer + 24 * settings.width
+    classes = sum(int(mlm.classes(column).max()) + 1 for column in encoders.token_columns)
+    return len(encoders.members) * tokens * per_token + 12 * classes
+
+
+def micro_batches(share: Share, encoders: Encoders, gpu_bytes: int | None = None) -> list[Share]:
+    """Cut a worker's share into even parts whose activations fit a CPU's cache or its GPU."""
+    room = MICRO_BATCH_BYTES
     bytes_per_row = encoders.width * encoders.settings.layers * ACTIVATIONS_PER_LAYER * 4
+    if gpu_bytes:
+        room, bytes_per_row = int(GPU_SHARE * gpu_bytes), gpu_bytes_per_row(encoders)
     blocks = math.ceil((share.stop - share.start) / BLOCK_ROWS)
-    count = min(blocks, math.ceil(blocks * BLOCK_ROWS * bytes_per_row / MICRO_BATCH_BYTES))
+    count = min(blocks, math.ceil(blocks * BLOCK_ROWS * bytes_per_row / room))
     starts = [share.start + index * blocks // count * BLOCK_ROWS for index in range(count)]
     return [Share(start, stop, share.total) for start, stop in pairwise([*starts, share.stop])]
 
@@ -64,8 +79,14 @@ class Learner:
         self.share = distributed.share_of(
             settings.batch_size, distributed.rank(), distributed.size()
         )
-        on_cpu = device.type == "cpu"
-        self.parts = micro_batches(self.share, model.encoders) if on_cpu else [self.share]
+        on_gpu = device.type == "cuda"  # by its whole memory, so that a resume sums alike
+        gpu_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
+        self.parts = micro_batches(self.share, model.encoders, gpu_bytes)
+        # All workers must sum in the same way, and the last has the largest share.
+        largest = distributed.share_of(
+            settings.batch_size, distributed.size() - 1, distributed.size()
+        )
+        self.is_whole = len(micro_batches(largest, model.encoders, gpu_bytes)) == 1
         for module in model.modules():
             if isinstance(module, Attention):
                 module.fused = "fused_attention" in options
@@ -105,7 +126,7 @@ class Learner:
         Losses are already divided by the global number of targets, so gradients are summed.
         """
         parameters, noise = self.parameters, Noise(self.seed, self.steps_done)
-        if "overlap" in self.options and distributed.exists():
+        if "overlap" in self.options and distributed.exists() and self.is_whole:
             losses = self._losses(ids, self.share, noise)
             parameters.flat.grad = parameters.overlapped_total(self.scaler.scale(losses.sum()))
             return losses.detach()

@@ -42,7 +42,7 @@ def stack(tmp_path_factory):
     with support.running_stack(tmp_path_factory.mktemp("stack")) as stack:
         yield stack
         processes = [process for server in stack.servers.values() for process in server.tree()]
-    assert len(processes) > 20
+    assert len(processes) > 15
     assert not list(filter(is_alive, processes))
 
 
@@ -77,7 +77,9 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert status == 1, errors
     for budget in (50, 100):
         model = f"models:/churn-{budget}/1"
-        assert re.search(rf"{budget} +done +{model} +AUC 0\.\d+ +{model} +churn-finetune", output)
+        assert re.search(
+            rf"{budget} +done +{model} +AUC 0\.\d+ \(.*\) +{model} +churn-finetune", output
+        )
     assert "Budget 401: The budget 401 is above the 400 labels" in output
     assert fs.exists(re.search("Report: (.*)", output)[1])
     results = json.loads(fs.read(f"s3://{BUCKET}/runs/churn/results.json"))
@@ -97,11 +99,12 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert auc == pytest.approx(results["budgets"][1]["own_scores"]["pretrained"]["auc"], abs=1e-3)
     assert auc > 0.85
     fs.write(rows := f"s3://{BUCKET}/new/rows.csv", test_rows.write_csv().encode())
-    status, output, errors = ask("predict", pulled, rows, result := f"s3://{BUCKET}/new/out.csv")
+    status, output, errors = ask("predict", pulled, rows, result := f"s3://{BUCKET}/new/out/")
     assert (status, output) == (0, f"Wrote 600 rows to {result}\n"), errors
-    assert_frame_equal(pl.read_csv(fs.read(result)), pl.read_parquet(scores), abs_tol=1e-5)
-    assert fs.names_in(f"s3://{BUCKET}/new") == ["out.csv", "rows.csv"]
-    assert re.search(r"churn-100/1 +100 +AUC 0\.\d+ +champion", cli("models", "churn")[1])
+    assert fs.names_in(result) == ["_SUCCESS", "_inputs.json", "part-00000.parquet"]
+    part = pl.read_parquet(fs.read(f"{result}part-00000.parquet"))
+    assert_frame_equal(part, pl.read_parquet(scores), abs_tol=1e-5)
+    assert re.search(r"churn-100/1 +100 +AUC 0\.\d+ \(.*\) +champion", cli("models", "churn")[1])
 
     client = Store(stack.url("mlflow")).client
     runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
@@ -114,13 +117,15 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert fs.names_in(f"s3://{BUCKET}/mlflow")
 
 
-def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_stop_and_an_outage(
+def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_drain_a_stop_and_an_outage(
     stack, project, submitted
 ):
     run = Run(stack, load_pipeline(project), "harmed")
-    faults = [injections.half_written_checkpoint, injections.job_stopped, injections.mlflow_down]
+    faults = [injections.half_written_checkpoint, injections.node_drained]
+    faults += [injections.job_stopped, injections.mlflow_down]
     injections.trial(run, faults, "0", load_backbone("models:/churn-backbone/1"))
-    assert len(run.steps_lost()) == 2
+    assert (run.steps_lost()[1:], "A node is being drained" in run.log()) == ([0, 0], True)
+    stack.restart()
     client = Store(stack.url("mlflow")).client
     logged = client.get_model_version("harmed-backbone", "1").run_id
     steps = {metric.step for metric in client.get_metric_history(logged, "rtd_loss")}

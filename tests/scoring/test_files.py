@@ -119,3 +119,31 @@ def test_a_refused_command_changes_no_file(cli, arguments, message):
     assert (status, output, errors.count("\n"), errors[:7]) == (1, "", 1, "Error: ")
     assert message in errors
     assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
+
+
+def test_a_folder_is_written_in_parts_that_resume_and_a_marker(fitted, cli, monkeypatch):
+    command, written = ("predict", "model", "shards", "out/", "--keep=id"), []
+    score = batch.Scoring.score
+
+    def failing(self, pieces):
+        if len(written) == 1 and not Path("again").exists():
+            raise OSError("The node went away.")
+        written.append(pieces)
+        return score(self, pieces)
+
+    monkeypatch.setattr(batch.Scoring, "score", failing)
+    assert cli(*command)[0] == 1
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "_inputs.json",
+        "part-00000.parquet",
+    ]
+    Path("again").touch()
+    assert cli(*command)[0] == 0
+    assert (len(written), Path("out/_SUCCESS").exists()) == (3, True)
+    scores = pl.read_parquet("out/*.parquet")
+    assert scores["id"].equals(ROWS["id"])
+    np.testing.assert_allclose(scores["probability"], fitted.predict_proba(ROWS)[:, 1], atol=1e-5)
+    for other in ((*command, "--threshold=0.1"), command[:-1], ("embed", *command[1:])):
+        assert "another model, input or flags" in cli(*other)[2]
+    assert "lies in the input" in cli("predict", "model", "shards", "shards/scores/")[2]
+    assert pl.read_parquet("out/*.parquet").equals(scores)

@@ -11,7 +11,7 @@ from infra.stack import BUCKET
 from tabtransformer import load_backbone
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import Store
-from tabtransformer.storage import fs, locking
+from tabtransformer.storage import fs, locking, s3
 from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.reading import open_shard, read_table
 from tabtransformer.table.files.scan import scan
@@ -95,8 +95,7 @@ def test_a_read_outlasts_a_restart_of_the_server(stack, remote):
 
 
 def test_a_damaged_shard_is_told_from_an_outage(stack, remote, monkeypatch):
-    monkeypatch.setattr(fs, "S3_ATTEMPTS", 1)
-    monkeypatch.setattr(fs, "_s3", fs._s3.__wrapped__)  # without its cache
+    monkeypatch.setattr(s3, "ATTEMPTS", 1)
     customers(300).write_parquet(content := io.BytesIO())
     fs.write(f"{remote}/whole.parquet", whole := content.getvalue())
     fs.write(f"{remote}/damaged.parquet", whole[:4] + bytes(600) + whole[604:])

@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.model import kernel
 from tabtransformer.model.mlm import MOST_CLASSES, classes
-from tabtransformer.model.noise import Noise
+from tabtransformer.model.noise import Noise, Share
 from tabtransformer.settings import ModelSettings, PretrainSettings
 from tabtransformer.training import learner as learner_module
-from tests.support import categorical_spec, id_table, new_learner, train
+from tests.support import ROOT, categorical_spec, id_table, new_learner, train
 from tests.training.test_loop import Recorder
 
 IDS, COLUMNS = id_table(2000, dependent=True)
@@ -81,3 +82,23 @@ def test_a_column_of_100_000_values_adds_no_large_logits():
         assert learner.step(ids).isfinite().all()
     largest = max(shape.numel() for _, shape in recorder.calls if shape)
     assert largest == len(learner.parameters.flat) < 100_000 * 17
+
+
+@pytest.mark.parametrize("attention", ["full", "grouped"])
+def test_the_v100_pipeline_fits_16_gb_at_400_columns(monkeypatch, attention):
+    """Counts what autograd keeps of a few rows, in the plain layers and the V100's precision."""
+    pipeline = load_pipeline(ROOT / "pipelines/single-v100.yaml", [f"model.attention={attention}"])
+    monkeypatch.setattr(kernel, "suits", lambda *_: False)
+    columns, rows, kept = [categorical_spec([0, 0, *[5] * 30])] * 400, 4, {}
+    learner = new_learner(columns, pipeline.pretrain, pipeline.model, "fp16")
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        learner._losses(torch.full((rows, 400), 2), Share(0, rows, rows), Noise(0, 0))
+    parts = learner_module.micro_batches(learner.share, learner.model.encoders, 16 << 30)
+    largest = max(part.stop - part.start for part in parts)
+    assert 2 << 30 < largest * sum(kept.values()) / rows < 9 << 30
+    assert sum(part.stop - part.start for part in parts) == pipeline.pretrain.batch_size

@@ -30,7 +30,7 @@ class BudgetPlan:
 
     def __init__(self, context: FinetuneContext, budget: Budget) -> None:
         self.context, self.budget = context, budget
-        self.name = f"{context.pipeline.name}-{budget}"
+        self.name = context.pipeline.model_name(budget)
         methods = context.methods
         backbone, validation = methods.backbone, methods.validation
         self.count = len(context.labeled.labels) if budget == "all" else budget

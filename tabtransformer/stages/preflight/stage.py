@@ -23,14 +23,12 @@ def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
     purpose, store = request.purpose, request.store
     pretrains, finetunes = purpose in ("run", "pretrain"), purpose not in _NO_LABELS
     on_any_node = finetunes and not pretrains
-    if pretrains:
-        capacity.cluster_resources(pipeline.compute)
-    else:
-        capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)
-
     data = pipeline.data
     sources = [*data.labeled, *data.test, *data.validation] if finetunes else []
-    if not on_any_node or data.key:
+    flags_a_share = (
+        "share" in aim if isinstance(aim := pipeline.finetune.threshold, dict) else False
+    )
+    if not on_any_node or data.key or flags_a_share:
         sources += data.unlabeled
     local = [path for path in (*sources, pipeline.workdir) if not fs.is_remote(path)]
     if not fs.is_remote(pipeline.workdir) and not os.path.isdir(pipeline.workdir):
@@ -39,10 +37,10 @@ def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
     if on_any_node and os.path.isdir(pipeline.backbone_uri):
         files.append(pipeline.backbone_uri)
 
-    uri = _address_of(store, pipeline.name) if store else None
+    uri = _address_of(store, pipeline.experiment_name) if store else None
     pipeline = pipeline.model_copy(update={"tracking_uri": uri or pipeline.tracking_uri})
     _refuse_sqlite(pipeline)
-    identity = Experiment.of(pipeline).store.identity(pipeline.name)
+    identity = Experiment.of(pipeline).store.identity(pipeline.experiment_name)
     marker = pipeline.path(f".seen-{uuid.uuid4().hex}")
     try:
         fs.write(marker, b"")
@@ -62,8 +60,16 @@ def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
 
     if purpose == "schedule":
         answer.schedule = plan_schedule(pipeline)
-    elif purpose != "select":  # which checks first thing, and is short
-        check(pipeline, purpose)
+        has_work = not all(state.summary for state in answer.schedule.budgets.values())
+    else:  # `select` checks first thing, and is short
+        has_work = purpose == "select" or check(pipeline, purpose)
+    # These come last, because an autoscaler answers by starting nodes.
+    if has_work and pretrains:
+        if pipeline.compute.gpu:
+            node_checks.check_gpu_nodes()
+        capacity.cluster_resources(pipeline.compute)
+    elif has_work:
+        capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)
     return answer
 
 

@@ -27,7 +27,7 @@ class CheckpointManager:
     def load(self, step: int) -> Checkpoint:
         return Checkpoint.from_bytes(fs.read(self._path(step)), self._path(step))
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, quietly: bool = False) -> Checkpoint | None:
         """Return the newest checkpoint that is whole and belongs to these inputs."""
         for step in reversed(self._steps()):
             try:
@@ -35,7 +35,8 @@ class CheckpointManager:
                     return checkpoint
             except DamagedError:
                 pass
-            log.warning("Passing over %s: it is damaged or from another run.", self._path(step))
+            if not quietly:
+                log.warning("Passing over %s: it is damaged or from another run.", self._path(step))
         return None
 
     def sweep(self) -> None:

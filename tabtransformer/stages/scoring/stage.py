@@ -3,8 +3,8 @@
 import logging
 import posixpath
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,18 +14,26 @@ from tabtransformer.config.pipeline_file import explain
 from tabtransformer.errors import UserError
 from tabtransformer.process import console
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.batch import Scoring, refuse_overwriting
+from tabtransformer.scoring.batch import Scoring, Tally, refuse_overwriting
 from tabtransformer.scoring.extras import Extras
 from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.output import check_name, writing
+from tabtransformer.scoring.output import check_name
+from tabtransformer.scoring.parts import Parts, is_folder
 from tabtransformer.scoring.watch import Watch
-from tabtransformer.stages.scoring.on_ray import score_on_ray
-from tabtransformer.storage import fs
+from tabtransformer.stages.scoring.on_ray import map_on_ray
+from tabtransformer.storage import formats, fs
 from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.readers.csv.dialect import Dialect
+from tabtransformer.table.schema import Table
 
 log = logging.getLogger(__name__)
+
+BATCHES_PER_TASK = 4
+USUAL_PARTS, LARGEST_PART = 2000, 1 << 30
+LARGEST_OBJECT = 90e9  # pyarrow uploads in pieces of 10 MB, and S3 takes 10,000
+
+Run = Callable[[Callable[[int], Iterable[Any]], int], Iterator[Any]]  # numbered tasks, in order
 
 
 @dataclass(frozen=True)
@@ -63,25 +71,67 @@ def score_files(
     output = request.output
     check_name(output)
     refuse_overwriting((file.uri for file in list_files([request.rows])), output)
+    if (in_parts := is_folder(output)) and _lies_in(output, request.rows):
+        raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
     # Beside the output there is room for a copy of text files, and all nodes can see it.
     scratch = posixpath.join(posixpath.dirname(output), f".copies-{uuid.uuid4().hex[:8]}")
     with ExitStack() as held:
         held.callback(fs.delete_folder, scratch)
         table = scan([request.rows], request.dialect, scratch)
         scoring = Scoring.plan(scorer, table, request.keep, output, request.extras)
-        scored = score_on_ray(scoring, table, held) if on_ray else scoring.score(table.row_groups)
+        on_gpus = bool(scorer.vocabulary.attachments)  # a sentence model
+
+        def run(work: Callable[[int], Iterable[Any]], count: int) -> Iterator[Any]:
+            if on_ray:
+                return map_on_ray(lambda index: list(work(index)), count, on_gpus, held)
+            return (each for index in range(count) for each in work(index))
+
+        write = _write_parts if in_parts else _write_file
+        tallies = held.enter_context(closing(write(scoring, table, output, run)))
         watch, done, flagged, expected = Watch(scorer.vocabulary), 0, 0, 0.0
-        show = held.enter_context(console.progress("Scoring rows", table.rows, log_seconds=10))
-        with writing(output, scoring.schema, table.dialect) as write:
-            for rows, seen in scored:
-                write(rows)
-                watch.add(seen)
-                if "probability" in scoring.scores.names:
-                    chances = rows["probability"].to_numpy()
-                    flagged, expected = flagged + (chances > 0.5).sum(), expected + chances.sum()
-                show(done := done + len(rows))
+        with console.progress("Scoring rows", table.rows, log_seconds=10) as show:
+            for tally in tallies:
+                watch.add(tally.seen)
+                flagged, expected = flagged + tally.flagged, expected + tally.expected
+                show(done := done + tally.rows)
     for warning in watch.warnings(table.source):
         log.warning("%s", warning)
     if isinstance(scorer, Model) and (remark := scorer.remark_on_flags(done, flagged, expected)):
         log.warning("%s", remark)
     return table.rows, list(watch.unseen.lines(scorer.vocabulary))
+
+
+def _lies_in(uri: str, folder: str) -> bool:
+    return f"{fs.identity(uri)}/".startswith(f"{fs.identity(folder).rstrip('/')}/")
+
+
+def _write_file(scoring: Scoring, table: Table, uri: str, run: Run) -> Generator[Tally, None, None]:
+    if fs.is_remote(uri) and (size := table.rows * scoring.row_bytes) > LARGEST_OBJECT:
+        raise UserError(
+            f"The output would have about {size / 1e9:,.0f} GB, which is too much for one "
+            "object on S3. End its name with /, and it is written as a folder of parts."
+        )
+    tasks = table.tasks(BATCHES_PER_TASK * scoring.batch_rows)
+    scored = run(lambda index: scoring.score(tasks[index]), len(tasks))
+    yield from scoring.write(scored, uri, table.dialect)
+
+
+def _write_parts(
+    scoring: Scoring, table: Table, uri: str, run: Run
+) -> Generator[Tally, None, None]:
+    """Each task writes its own part. Those that an earlier run wrote are kept."""
+    rows = min(table.rows // USUAL_PARTS, LARGEST_PART // scoring.row_bytes)
+    tasks = table.tasks(max(rows, BATCHES_PER_TASK * scoring.batch_rows)) or [[]]
+    sizes = [sum(piece.rows for piece in task) for task in tasks]
+    inputs = formats.digest(scoring.scorer.digest, table.fingerprint, str(scoring.schema), sizes)
+    parts, dialect = Parts.open(uri, len(tasks), inputs), table.dialect
+    if len(missing := parts.missing()) < len(tasks):
+        log.info("%d of %d parts are in %s already.", len(tasks) - len(missing), len(tasks), uri)
+
+    def write(place: int) -> Iterator[Tally]:
+        return scoring.write(
+            scoring.score(tasks[missing[place]]), parts.uri(missing[place]), dialect
+        )
+
+    yield from run(write, len(missing))
+    parts.finish()

@@ -36,13 +36,18 @@ class Growth:
         self.columns = new.union(*self.listed.values())
         self.categorical = [each for each in earlier.features if isinstance(each, Categorical)]
 
-    def build(self, start_ray: Callable[[], None]) -> Vocabulary:
+    @property
+    def inputs(self) -> str | None:
+        """None if nothing can grow."""
         if not (self.columns or self.categorical):
+            return None
+        asked = sorted(self.columns), self.listed, identity.vocabulary_settings(self.pipeline)
+        return formats.digest("grown", self.earlier.digest, self.table.fingerprint, asked)
+
+    def build(self, start_ray: Callable[[], None]) -> Vocabulary:
+        if self.inputs is None:
             return self.earlier
-        settings = identity.vocabulary_settings(self.pipeline)
-        asked = sorted(self.columns), self.listed, settings
-        inputs = formats.digest("grown", self.earlier.digest, self.table.fingerprint, asked)
-        return kept(self.pipeline, inputs, lambda: self._grown(start_ray))
+        return kept(self.pipeline, self.inputs, lambda: self._grown(start_ray))
 
     def _grown(self, start_ray: Callable[[], None]) -> Vocabulary:
         table, earlier, settings = self.table, self.earlier, self.pipeline.vocabulary

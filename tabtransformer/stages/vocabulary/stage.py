@@ -62,16 +62,22 @@ def with_text_model(
     return with_sentences(vocabulary, summary, name, embed)
 
 
+def stored(pipeline: Pipeline, inputs: str) -> Vocabulary | None:
+    beside = partial(pipeline.path, "vocabularies")
+    if not fs.exists(path := beside(f"{inputs}.json")):
+        return None
+    return Vocabulary.from_json(fs.read(path), path, lambda name: fs.read(beside(name)))
+
+
 def kept(pipeline: Pipeline, inputs: str, build: Callable[[], Vocabulary]) -> Vocabulary:
     """Return the work directory's vocabulary of these inputs, which is built if there is none."""
-    beside = partial(pipeline.path, "vocabularies")
-    if fs.exists(path := beside(f"{inputs}.json")):
+    if vocabulary := stored(pipeline, inputs):
         log.info("Vocabulary: up to date.")
-        return Vocabulary.from_json(fs.read(path), path, lambda name: fs.read(beside(name)))
-    vocabulary = build()
+        return vocabulary
+    vocabulary, beside = build(), partial(pipeline.path, "vocabularies")
     for name, content in vocabulary.attachments.items():
         fs.write(beside(name), content)
-    fs.write(path, vocabulary.to_json().encode())
+    fs.write(beside(f"{inputs}.json"), vocabulary.to_json().encode())
     return vocabulary
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyarrow.fs import FileType
 
 from tabtransformer.errors import UserError, listing, missing_extra
-from tabtransformer.storage import fs
+from tabtransformer.storage import fs, s3
 from tabtransformer.table.readers.base import File
 
 LOG = "_delta_log"
@@ -64,7 +64,7 @@ def _storage_options(root: str) -> dict[str, str]:
         return {}
     import boto3
 
-    endpoint, region = fs.s3_service(root)
+    endpoint, region = s3.endpoint(), s3.region_of(fs.bucket_and_key(root)[0])
     options = {"AWS_REGION": region, "AWS_ENDPOINT_URL": endpoint}
     options["AWS_ALLOW_HTTP"] = "true" if (endpoint or "").startswith("http:") else None
     if credentials := boto3.Session().get_credentials():

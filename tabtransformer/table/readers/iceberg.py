@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from tabtransformer.errors import UserError, missing_extra
-from tabtransformer.storage import fs
+from tabtransformer.storage import fs, s3
 from tabtransformer.table.readers.base import File, Findings
 from tabtransformer.table.readers.copied import CopiedReader, gathered
 
@@ -34,8 +34,10 @@ def opened(metadata: str) -> Iterator[Any]:
         raise missing_extra(f"{metadata} belongs to an Iceberg table.", "iceberg") from None
     properties = {"py-io-impl": "pyiceberg.io.pyarrow.PyArrowFileIO"}
     if fs.is_remote(metadata):
-        endpoint, properties["s3.region"] = fs.s3_service(metadata)
-        properties |= {"s3.endpoint": endpoint} if endpoint else {}
+        properties["s3.region"] = s3.region_of(fs.bucket_and_key(metadata)[0])
+        properties |= {"s3.endpoint": endpoint} if (endpoint := s3.endpoint()) else {}
+        names = "s3.access-key-id", "s3.secret-access-key", "s3.session-token"
+        properties |= {n: key for n, key in zip(names, s3.role_keys() or (), strict=False) if key}
     try:
         yield StaticTable.from_metadata(metadata, properties)
     except UserError:

@@ -1,7 +1,8 @@
 """The stream of global batches from Ray Data, dealt out to the workers. Imports no torch."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import ray
@@ -63,6 +64,20 @@ def global_batches(
         yield chunk.reshape(steps, batch_size, -1)
 
 
+class Chunk(NamedTuple):
+    step: int  # of its first batch
+    batches: np.ndarray  # (steps, rows, features)
+
+
+def in_step(chunks: Iterable[Chunk], step: int) -> Iterator[np.ndarray]:
+    """Refuse batches that are not those of the next steps. Training on them would go unnoticed."""
+    for chunk in chunks:
+        if chunk.step != step:
+            raise RuntimeError(f"A worker at step {step} was given the rows of step {chunk.step}.")
+        step += len(chunk.batches)
+        yield chunk.batches
+
+
 @ray.remote(num_cpus=FEED_CPUS)
 class Feed:
     """Gives each worker its rows of every batch.
@@ -81,16 +96,20 @@ class Feed:
     ) -> None:
         per_chunk = max(1, CHUNK_ROWS * len(shares) // settings.batch_size)
         self._chunks = global_batches(order, vocabulary, settings, start, per_chunk)
-        self._shares = shares
-        self._queues: list[deque[np.ndarray]] = [deque() for _ in shares]
+        self._shares, self._step = shares, start
+        self._queues: list[deque[Chunk]] = [deque() for _ in shares]
+
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
 
     def fill(self) -> None:
         if (chunk := next(self._chunks, None)) is not None:
             for queue, share in zip(self._queues, self._shares, strict=True):
-                queue.append(np.ascontiguousarray(chunk[:, share]))
+                queue.append(Chunk(self._step, np.ascontiguousarray(chunk[:, share])))
+            self._step += len(chunk)
 
-    def take(self, rank: int) -> np.ndarray | None:
-        """Return a worker's next (steps, rows, features) chunk; None after the last."""
+    def take(self, rank: int) -> Chunk | None:
+        """Return a worker's next chunk; None after the last."""
         if not self._queues[rank]:
             self.fill()
         return self._queues[rank].popleft() if self._queues[rank] else None

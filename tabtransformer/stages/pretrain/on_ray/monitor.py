@@ -1,4 +1,4 @@
-"""The driver's side of one attempt at training: it follows the steps, and passes SIGTERM on."""
+"""The driver's side of one attempt at training: it follows the steps, and asks for a stop."""
 
 import logging
 import signal
@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from tabtransformer.cluster import ray_internals
 from tabtransformer.cluster.worker_resources import WorkerResources
 from tabtransformer.process import signals
 from tabtransformer.training.loop import Metrics
@@ -23,11 +24,16 @@ OnStep = Callable[[int, Metrics], None]
 
 
 class TrainingMonitor:
-    def __init__(self, progress: Any, resources: WorkerResources, on_step: OnStep) -> None:
+    """A stop, with a checkpoint, follows SIGTERM here, or the drain of a node that is in use."""
+
+    def __init__(
+        self, progress: Any, resources: WorkerResources, on_step: OnStep, feed_node: str
+    ) -> None:
         self._progress, self._resources, self._on_step = progress, resources, on_step
         self._ended = threading.Event()
         self._training = False
-        self.stop_wanted = False
+        self._feed_node = feed_node
+        self.stop_wanted = self.is_drained = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -49,7 +55,9 @@ class TrainingMonitor:
         last_round, patience_ends = False, time.monotonic() + PATIENT_SECONDS
         while not last_round:
             last_round = self._ended.wait(0.25)
-            nodes, reports = ray.get(self._progress.collect.remote(self.stop_wanted))
+            stop = self.stop_wanted or self.is_drained
+            nodes, reports = ray.get(self._progress.collect.remote(stop))
+            self.is_drained |= bool(ray_internals.draining_nodes() & {*nodes, self._feed_node})
             if reports and not self._training:
                 self._training = True
                 log.info("  %d worker(s) on %d node(s)", self._resources.workers, len(set(nodes)))

@@ -6,11 +6,12 @@ import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch import Tensor
@@ -39,6 +40,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
+OUTAGE_SECONDS = 900  # how long a run waits for its work directory
 _MAY_PASS = (TrainingFailedError, RayError, OutageError, OSError)
 
 
@@ -59,14 +61,14 @@ class TrainingDriver:
         """Return once the last step's checkpoint is written."""
         restarts = 0
         while True:
-            before, cause = self.step, "A worker got SIGTERM, or cannot see the work directory."
+            before = self.step
             try:
                 with unwrapped():
-                    self._attempt()
+                    cause = self._attempt()
             except _MAY_PASS as error:
                 cause = root_cause(error)
                 log.debug("The attempt failed.", exc_info=True)
-            self._find_step()
+            self._outlast_outage()
             if self.step == self.pipeline.pretrain.steps:
                 return
             restarts = 1 if self.step > before else restarts + 1
@@ -81,6 +83,20 @@ class TrainingDriver:
         if checkpoint := self.checkpoints.latest():
             self.step = checkpoint.step
 
+    def _outlast_outage(self) -> None:
+        """Find the newest checkpoint, once its store answers."""
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        for turn in count():
+            try:
+                return self._find_step()
+            except (OSError, OutageError) as error:
+                if not fs.is_remote(self.pipeline.workdir) or time.monotonic() > deadline:
+                    raise
+                if not turn:
+                    message = "%s does not answer: %s\nWaiting up to %d minutes for it."
+                    log.warning(message, self.pipeline.workdir, error, OUTAGE_SECONDS // 60)
+                time.sleep(2)
+
     def _wait_for_nodes(self) -> str | None:
         """Return the node to read on. An autoscaler adds nodes only once workers ask for them."""
         if not self.resources.reading_node(capacity.live_nodes()) and not capacity.autoscales():
@@ -94,7 +110,8 @@ class TrainingDriver:
                 time.sleep(2)
         return self.resources.reading_node(capacity.live_nodes())
 
-    def _attempt(self) -> None:
+    def _attempt(self) -> str:
+        """Return why the workers ended, in case that was before the last step."""
         settings, workers = self.pipeline.pretrain, self.resources.workers
         shares = [share_of(settings.batch_size, rank, workers) for rank in range(workers)]
         rows = [slice(share.start, share.stop) for share in shares]
@@ -102,7 +119,7 @@ class TrainingDriver:
             feed = _start(Feed, self._wait_for_nodes(), held)(
                 self.order, self.vocabulary, settings, self.step, rows
             )
-            ready = ray_internals.has_started(feed)
+            feed_node = feed.node.remote()
             progress = _start(ProgressActor, ray.get_runtime_context().get_node_id(), held)()
             worker = TrainingWorker(
                 self.pipeline,
@@ -117,8 +134,8 @@ class TrainingDriver:
             )
             scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-train-"))
             trainer = self._trainer(worker, scratch)
-            monitor = TrainingMonitor(progress, self.resources, self.on_step)
-            ray.get(ready)  # the feed has its CPU before the workers take theirs
+            # This waits, so the feed has its CPU before the workers take theirs.
+            monitor = TrainingMonitor(progress, self.resources, self.on_step, ray.get(feed_node))
             try:
                 with monitor.running():
                     trainer.fit()
@@ -127,6 +144,9 @@ class TrainingDriver:
                     self._find_step()
                     log.info("Stopped. A rerun resumes after step %d.", self.step)
                     raise signals.Terminated
+        if monitor.is_drained:
+            return "A node is being drained."
+        return "A worker got SIGTERM, or cannot see the work directory."
 
     def _trainer(self, worker: TrainingWorker, scratch: str) -> TorchTrainer:
         filesystem, folder = fs.locate(self.pipeline.path("logs", "ray-train"))
@@ -144,6 +164,7 @@ class TrainingDriver:
             # A new name each time: under an old one Ray would resume by rules of its own.
             run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train V1's class
                 name=uuid.uuid4().hex[:12],
+                failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # type: ignore[call-arg]
                 storage_path=folder,
                 storage_filesystem=filesystem,
                 worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},

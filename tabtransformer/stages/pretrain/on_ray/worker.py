@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,11 @@ from tabtransformer.config.schema import Pipeline
 from tabtransformer.ids import ColumnSpec
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.on_ray.feed import in_step
 from tabtransformer.stages.pretrain.on_ray.progress_actor import StepReport
 from tabtransformer.training import distributed
 from tabtransformer.training.checkpoint import Checkpoint, History
+from tabtransformer.training.gpu_probe import check_gpu
 from tabtransformer.training.learner import Learner
 from tabtransformer.training.loop import Metrics, pretrain
 
@@ -50,6 +51,8 @@ class TrainingWorker:
         pipeline, rank = self.pipeline, distributed.rank()
         torch.set_num_threads(self.threads)
         device = ray.train.torch.get_device() if pipeline.compute.gpu else torch.device("cpu")
+        if pipeline.compute.gpu:  # an autoscaler's node may not have existed at the first check
+            check_gpu(device)
         model = PretrainingModel(self.columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         model.load_state_dict(model.state_dict() | self.first_weights)
         how = pipeline.compute.precision, pipeline.compute.gpu_options
@@ -82,9 +85,6 @@ class TrainingWorker:
         def wants_to_stop() -> bool:
             return report({}) or _terminated.is_set()
 
-        def chunks() -> Iterator[np.ndarray]:
-            while (chunk := ray.get(self.feed.take.remote(rank))) is not None:
-                yield chunk
-
-        pretrain(learner, chunks(), self.held_out, on_step, on_checkpoint, wants_to_stop)
+        chunks = in_step(iter(lambda: ray.get(self.feed.take.remote(rank)), None), self.start)
+        pretrain(learner, chunks, self.held_out, on_step, on_checkpoint, wants_to_stop)
         ray.get(answers)

@@ -1,0 +1,123 @@
+"""Reaching a bucket: its service, its region and the credentials, for pyarrow and for boto3."""
+
+import os
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from pyarrow.fs import AwsDefaultS3RetryStrategy, S3FileSystem
+
+from tabtransformer.errors import OutageError, UserError
+
+ATTEMPTS = 9  # the pauses between them double, and add up to 13 seconds
+FIRST_PAUSE = 0.05
+
+
+class Keys(NamedTuple):
+    access_key: str
+    secret_key: str
+    token: str | None
+
+
+def pauses() -> Iterator[float]:
+    return (FIRST_PAUSE * 2**attempt for attempt in range(ATTEMPTS - 1))
+
+
+def endpoint() -> str | None:
+    """None for Amazon's."""
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+
+
+def _variables() -> tuple[tuple[str, str], ...]:
+    return tuple((name, os.environ[name]) for name in sorted(os.environ) if name.startswith("AWS_"))
+
+
+def _session() -> Any:
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return boto3.Session()
+    except BotoCoreError as error:
+        raise UserError(f"Cannot use the AWS settings: {error}.") from error
+
+
+def _config(attempts: int, **more: Any) -> Any:
+    from botocore.config import Config
+
+    retries: Any = {"mode": "standard", "total_max_attempts": attempts}
+    return Config(connect_timeout=5, read_timeout=10, retries=retries, **more)
+
+
+def region_of(bucket: str) -> str:
+    """Ask the service. The environment's region is only the first guess."""
+    guess = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+    try:
+        return _asked_region(bucket, endpoint(), guess)
+    except OutageError:  # the request that follows will wait for it, or fail
+        return guess
+
+
+@cache
+def _asked_region(bucket: str, service: str | None, guess: str) -> str:
+    """S3 names it in a header, also when it refuses the request."""
+    from botocore import UNSIGNED
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    config = _config(2, signature_version=UNSIGNED)
+    client = _session().client("s3", guess, endpoint_url=service, config=config)
+    try:
+        answer = client.head_bucket(Bucket=bucket)
+    except ClientError as error:
+        answer = error.response
+    except BotoCoreError as error:
+        raise OutageError(str(error)) from error
+    about = answer["ResponseMetadata"]
+    if about["HTTPStatusCode"] >= 500:
+        raise OutageError(f"S3 answered {about['HTTPStatusCode']}.")
+    return str(about["HTTPHeaders"].get("x-amz-bucket-region") or guess)
+
+
+@lru_cache(maxsize=1)
+def _role(variables: object) -> Any:
+    """Return credentials that renew themselves, if the profile has a role; pyarrow ignores that."""
+    import botocore.session
+
+    session = botocore.session.Session()
+    return session.get_credentials() if "role_arn" in session.get_scoped_config() else None
+
+
+def role_keys() -> Keys | None:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        role = _role(_variables())
+        return Keys(*role.get_frozen_credentials()[:3]) if role else None
+    except (BotoCoreError, ClientError) as error:
+        raise UserError(f"Cannot use the AWS profile: {error}") from error
+
+
+def filesystem(bucket: str) -> S3FileSystem:
+    keys = role_keys()
+    return _filesystem(endpoint(), region_of(bucket), keys, ATTEMPTS, _variables())
+
+
+@lru_cache(maxsize=16)
+def _filesystem(
+    service: str | None, region: str, keys: Keys | None, attempts: int, variables: object
+) -> S3FileSystem:
+    names = "access_key", "secret_key", "session_token"
+    return S3FileSystem(
+        endpoint_override=service,
+        region=region,
+        connect_timeout=5,
+        request_timeout=30,
+        retry_strategy=AwsDefaultS3RetryStrategy(attempts),
+        **dict(zip(names, keys or (), strict=False)),
+    )
+
+
+def client(bucket: str, attempts: int = ATTEMPTS) -> Any:
+    """Return boto3's, for the conditional writes and the large copies that pyarrow lacks."""
+    config = _config(attempts)
+    return _session().client("s3", region_of(bucket), endpoint_url=endpoint(), config=config)

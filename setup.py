@@ -20,6 +20,8 @@ if platform.machine() == "x86_64":
 if sys.platform == "win32":
     TARGETS = {}
 
+HEADERS = "attention", "lanes", "products", "similarities"
+
 # With no C compiler on the machine, pip fetches one for the length of the build.
 HAS_COMPILER = shutil.which("cc") is not None
 
@@ -55,7 +57,7 @@ setup(
         Extension(
             f"{KERNEL}/{name}".replace("/", "."),
             [f"{KERNEL}/layers.c"],
-            depends=[f"{KERNEL}/{header}.h" for header in ("attention", "lanes", "products")],
+            depends=[f"{KERNEL}/{header}.h" for header in HEADERS],
             extra_compile_args=flags,
             optional=True,
         )

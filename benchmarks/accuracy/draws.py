@@ -14,6 +14,7 @@ from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
 from tabtransformer.evaluation.baselines import category_positions, tree_features
 from tabtransformer.evaluation.methods import Methods
 from tabtransformer.evaluation.metrics import Scores, score
+from tabtransformer.model.heads import Network
 from tabtransformer.model.inference import in_batches
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -49,12 +50,12 @@ def _embeddings(split: Split, backbone: Backbone, name: str) -> torch.Tensor:
 def predictions(model: Model, split: Split, backbone: Backbone, name: str) -> np.ndarray:
     """Return the model's predictions for some rows. Frozen encoders embed them only once."""
     ids = encoded(split, backbone, name).ids
-    if model.network.head_kind != "gp":
+    if not isinstance(network := model.network, Network) or network.head_kind != "gp":
         return model.predict_encoded(ids)
     embeddings, cells = _embeddings(split, backbone, name), torch.tensor(ids)
 
     def head(places: torch.Tensor) -> torch.Tensor:
-        return model.network.head(embeddings[places[:, 0]], cells[places[:, 0]])
+        return network.head(embeddings[places[:, 0]], cells[places[:, 0]])
 
     return model.link.predict(head, np.arange(len(ids))[:, None])
 

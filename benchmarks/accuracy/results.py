@@ -44,10 +44,7 @@ class Results:
 
     def values(self, table: str, budget: str, method: str, metric: str) -> list[float]:
         """Return a value per draw; none unless all the draws are measured."""
-        draws = [
-            self.read(table, budget, number, method)
-            for number in self.study.numbers(budget, method)
-        ]
+        draws = [self.read(table, budget, number, method) for number in self.study.numbers(budget)]
         return (
             [scores[metric] for scores in draws if scores and metric in scores]
             if all(draws)
@@ -58,6 +55,6 @@ class Results:
         """Yield a method, a budget and a draw's number. A method's come together."""
         for name, method in self.study.methods.items():
             for budget in method.budgets or self.study.budgets:
-                for number in self.study.numbers(budget, name):
+                for number in self.study.numbers(budget):
                     if not self.read(table, budget, number, name):
                         yield name, budget, number

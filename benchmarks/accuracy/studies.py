@@ -1,7 +1,7 @@
 """What is measured: each study's tables, budgets, draws and methods."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -41,8 +41,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 class Method:
     family: Family
     measure: Callable[[Draw], Scores]
-    budgets: Sequence[str] = ()  # if not its study's
-    draws: Mapping[str, int] = field(default_factory=dict)  # by budget, likewise
+    budgets: Sequence[str] = ()  # if fewer than its study's
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,8 @@ class Study:
     draws: int
     methods: dict[str, Method]
 
-    def numbers(self, budget: str, method: str) -> range:
-        draws = self.methods[method].draws.get(budget, self.draws)
-        return range(1 if budget == "all" else draws)
+    def numbers(self, budget: str) -> range:
+        return range(1 if budget == "all" else self.draws)
 
 
 @lru_cache(maxsize=1)
@@ -195,18 +193,14 @@ RANDOM_WORDS = {
 
 def _chosen(by_margin: bool) -> Method:
     def measure(draw: Draw) -> Scores:
-        backbone = short_backbone(draw.split)
+        backbone = default_backbone(draw.split)[0]
         return chosen_draw(draw, backbone, by_margin).estimator(backbone)
 
-    return Method("selection", measure, draws={} if by_margin else {"50": 10})
+    return Method("selection", measure)
 
 
-SELECTION = {
-    "random": Method("default", lambda d: d.estimator(short_backbone(d.split)), FEW, {"50": 10}),
-    "chosen": _chosen(by_margin=False),
-    "margin": _chosen(by_margin=True),
-}
-RARE = {"chosen": Method("selection", lambda d: rare_positives(d, short_backbone(d.split)))}
+SELECTION = {"chosen": _chosen(by_margin=False), "margin": _chosen(by_margin=True)}
+RARE = {"chosen": Method("selection", lambda d: rare_positives(d, default_backbone(d.split)[0]))}
 STUDIES = {
     study.name: study
     for study in (
@@ -222,13 +216,7 @@ STUDIES = {
         Study("text_rows", WITH_TEXT[:2], FEW[:2], 10, TEXT_ROWS),
         Study("random_words", CORE, FEW[:2], 10, RANDOM_WORDS),
         Study("selection", (*CORE, *WIDER, *SET_ASIDE), FEW[:2], 5, SELECTION),
-        Study(
-            "selection_others",
-            OTHERS[3:],
-            FEW[:2],
-            5,
-            {m: SELECTION[m] for m in ("random", "chosen")},
-        ),
+        Study("selection_others", OTHERS[3:], FEW[:2], 5, {"chosen": SELECTION["chosen"]}),
         Study("selection_rare", ("adult", "bank_marketing", "htru2"), ["200"], 5, RARE),
         Study("paper", CORE, (*FEW, "all"), 3, PAPER),
         Study("ablations", ABLATED, FEW[1:2], 3, ABLATION),

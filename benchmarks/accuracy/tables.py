@@ -157,11 +157,22 @@ def _text(study: str) -> str:
     return _scores(study, FEW[:2], list(STUDIES[study].methods), rows)
 
 
+def _random(table: str, budget: str, metric: str) -> list[float]:
+    """The default model's scores on random labels, from whichever study has the table."""
+    study = next(s for s in ("core", "wider", "set_aside", "others") if table in STUDIES[s].tables)
+    return _values(study, table, budget, "pretrained", metric)
+
+
 def _selection() -> str:
     tables = STUDIES["selection"].tables
 
     def means(way: str, budget: str, metric: str) -> list[float]:
-        each = [_values("selection", table, budget, way, metric) for table in tables]
+        each = [
+            _random(t, budget, metric)
+            if way == "random"
+            else _values("selection", t, budget, way, metric)
+            for t in tables
+        ]
         return [mean(own) if own else math.nan for own in each]
 
     def cell(way: str, metric: str, rows: slice) -> str:
@@ -191,7 +202,7 @@ def _selection_others() -> str:
         ("diabetes130", "log_loss", "log loss"),
         ("diamonds", "rmse", "RMSE"),
     )
-    ways = ("selection_others", "random"), ("selection_others", "chosen")
+    ways = ("others", "pretrained"), ("selection_others", "chosen")
     rows = [
         [f"{table}, {name}", *(_cells(study, [table], FEW[:2], way, metric) for study, way in ways)]
         for table, metric, name in shown

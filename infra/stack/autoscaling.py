@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tabtransformer.cluster import ray_internals
+
 HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # as that provider knows it
 HEAD_ENVIRONMENT = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
@@ -10,6 +12,14 @@ HEAD_ENVIRONMENT = {
     "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
 }
 IDLE_SECONDS = 15
+STAGES = (
+    "initialization",
+    "setup",
+    "head_setup",
+    "worker_setup",
+    "head_start_ray",
+    "worker_start_ray",
+)
 
 
 def config(node_types: dict[str, dict[str, int]], gcs_address: str) -> dict[str, Any]:
@@ -23,7 +33,8 @@ def config(node_types: dict[str, dict[str, int]], gcs_address: str) -> dict[str,
         "max_workers": len(node_types),
         "idle_timeout_minutes": IDLE_SECONDS / 60,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # under its own name it needs a file that Ray's wheel lacks
+            "module": ray_internals.LOCAL_NODE_PROVIDER,
             "gcs_address": gcs_address,
             "head_node_id": HEAD_ID,
             "use_node_id_as_ip": True,
@@ -33,4 +44,7 @@ def config(node_types: dict[str, dict[str, int]], gcs_address: str) -> dict[str,
         "head_node_type": "ray.head.default",
         "available_node_types": {name: own | {"node_config": {}} for name, own in types.items()},
         "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{stage}_commands": [] for stage in STAGES},
     }

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.cli.init_pipeline import Overview
     from tabtransformer.cluster.schedule import Scheduled
     from tabtransformer.evaluation.results import BudgetResult
+    from tabtransformer.finetuning.distillation import Agreement
     from tabtransformer.registry.catalogue import Entry, Family
     from tabtransformer.stages.pipeline import Outcome
     from tabtransformer.stages.scoring.evaluate import Slice
@@ -185,6 +186,21 @@ def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None
         positive = target.classes[target.positive]
         print(f"The model expected {whole.expected:,.0f} rows of {positive!r}.")
         print(flagging(whole.flags, positive))
+
+
+def print_agreement(found: "Agreement") -> None:
+    same = "" if found.same_class is None else f", and the same class for {found.same_class:.1%}"
+    print(
+        f"Agreement with the model, on {found.rows:,} held-out rows: a rank correlation of "
+        f"{found.rank_correlation:.3f}, a mean difference of {found.mean_difference:.2g}{same}."
+    )
+    print(
+        f"Speed, on rows that are encoded already: {found.student_rate:,.0f} a second, against "
+        f"{found.teacher_rate:,.0f}."
+    )
+    if found.rank_correlation < 0.97:
+        print("That is a loose copy. Give it more unlabeled rows, or keep the model itself.")
+    print("`predict`, `evaluate` and load_model open the folder too.")
 
 
 def print_round(chosen: "Round") -> None:

@@ -1,11 +1,13 @@
 """The commands that look after registered models."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tabtransformer.cli.arguments import Source, TrackingUri
+from tabtransformer.cli.csv_flags import with_csv_flags
+from tabtransformer.errors import UserError
 
 ModelUri = Annotated[str, typer.Argument(help="As in models:/churn-500/latest, /3 or @ALIAS.")]
 NewFolder = Annotated[str, typer.Argument(help="A new or empty folder.")]
@@ -48,10 +50,38 @@ def pull(model_uri: ModelUri, directory: NewFolder, tracking_uri: TrackingUri = 
     print(f"Pulled {loading.pull(model_uri, directory, tracking_uri)} into {directory}")
 
 
-def export(model: Source, directory: NewFolder, tracking_uri: TrackingUri = None) -> None:
+@with_csv_flags
+def export(
+    model: Source,
+    directory: NewFolder,
+    tracking_uri: TrackingUri = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Distil it into a model without the transformer.")
+    ] = False,
+    unlabeled: Annotated[
+        str | None, typer.Option(help="The rows for --fast; else the model's own shards.")
+    ] = None,
+    *,
+    csv: dict[str, Any],
+) -> None:
     """Write a model or a backbone as ONNX, with its encoding tables and a script that uses both."""
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring import export
+    from tabtransformer.storage import fs
 
-    export.export(load_either(model, tracking_uri), directory)
+    if (unlabeled or csv) and not fast:
+        raise UserError("--unlabeled and the CSV flags go with --fast.")
+    scorer, agreement = load_either(model, tracking_uri), None
+    with fs.new_folder(directory) as folder:
+        if fast:
+            from tabtransformer.stages.scoring.fast import distilled
+            from tabtransformer.stages.scoring.stage import dialect_of
+
+            scorer, agreement = distilled(scorer, unlabeled, dialect_of(csv), tracking_uri)
+            scorer.save(folder)
+        export.export(scorer, folder)
     print(f"Wrote {export.GRAPH}, {export.ENCODING} and {export.SCRIPT} to {directory}")
+    if agreement:
+        from tabtransformer.cli import display
+
+        display.print_agreement(agreement)

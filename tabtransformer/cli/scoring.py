@@ -31,6 +31,9 @@ Address = Annotated[
     typer.Option(metavar="URL", help="Run as a job of the Ray cluster at this dashboard."),
 ]
 
+Gpu = Annotated[
+    bool, typer.Option("--gpu", help="Run the network on a GPU; on Ray, on all of them.")
+]
 Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="Predict the positive class from this probability on."),
@@ -53,13 +56,14 @@ def predict(
     explain: Annotated[
         int, typer.Option(metavar="N", min=0, help="Add each row's N main reasons.")
     ] = 0,
+    gpu: Gpu = False,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
     from tabtransformer.stages.scoring.stage import Request
 
-    request = Request.of(rows, output, keep or [], csv, interval, explain)
+    request = Request.of(rows, output, keep or [], csv, interval, explain, gpu)
     _score(_load(model, tracking_uri, threshold), request, ray, address)
 
 
@@ -108,6 +112,7 @@ def embed(
     ray: OnRay = False,
     address: Address = None,
     tracking_uri: TrackingUri = None,
+    gpu: Gpu = False,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -116,7 +121,8 @@ def embed(
     from tabtransformer.scoring.model import Model
     from tabtransformer.stages.scoring.stage import Request
 
-    request, scorer = Request.of(rows, output, keep or [], csv), load_either(model, tracking_uri)
+    request = Request.of(rows, output, keep or [], csv, gpu=gpu)
+    scorer = load_either(model, tracking_uri)
     _score(scorer.backbone if isinstance(scorer, Model) else scorer, request, ray, address)
 
 
@@ -156,6 +162,7 @@ def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> Non
         "output": shared(request.output),
         "keep": request.keep,
         "csv": request.dialect.model_dump(),
+        "gpu": request.gpu,
         **vars(request.extras),
     }
     jobs, arguments = Jobs(address), ["score-job", "scorer", json.dumps(asked)]

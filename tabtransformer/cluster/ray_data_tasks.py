@@ -9,6 +9,8 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
+from tabtransformer.cluster import ray_internals
+from tabtransformer.cluster.blocks import as_block
 from tabtransformer.cluster.capacity import real_cores
 from tabtransformer.cluster.worker_resources import TASK_CPUS
 
@@ -23,9 +25,7 @@ Result = TypeVar("Result")
 
 
 def _run(work: Any, index: int) -> Iterator[pa.Table]:
-    # Pickled only for the trip through Ray's object store, as any task's result is.
-    content = pickle.dumps(ray.get(work)(index))
-    yield pa.table({"result": pa.array([content], pa.large_binary())})
+    yield as_block(ray.get(work)(index))
 
 
 class _Numbered(ray.data.Datasource):
@@ -40,22 +40,41 @@ class _Numbered(ray.data.Datasource):
         return [ray.data.ReadTask(partial(_run, self._work, i), about) for i in range(self._count)]
 
 
-def stream(count: int, work: Callable[[int], Result], on_gpus: bool = False) -> Iterator[Result]:
+def stream(
+    count: int, work: Callable[[int], Result], on_gpus: bool = False, needs_gpu: bool = False
+) -> Iterator[Result]:
     """Run `work` on 0 to `count` in parallel, and yield its results in that order.
 
-    With `on_gpus`, each task takes a GPU, if Ray has any.
+    Each task takes a GPU if it `needs_gpu` or, with `on_gpus`, if Ray has any.
+    """
+    # Pickled only for the trip through Ray's object store, as any task's result is.
+    dataset = _dataset(count, lambda index: pickle.dumps(work(index)), on_gpus, needs_gpu)
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for content in batch["result"]:
+            yield pickle.loads(content.as_buffer())
 
-    Tasks read their own row groups. Ray's parquet reader would settle a schema of its own from the
-    first few files, and cannot start in the middle of an epoch.
+
+def stream_blocks(count: int, work: Callable[[int], bytes]) -> Iterator[Any]:
+    """As `stream`, but yield references to blocks, which stay on the node that made them."""
+    return ray_internals.block_references(_dataset(count, work))
+
+
+def _dataset(
+    count: int, work: Callable[[int], bytes], on_gpus: bool = False, needs_gpu: bool = False
+) -> ray.data.Dataset:
+    """Tasks read their own row groups.
+
+    Ray's parquet reader would settle a schema of its own from the first few files, and cannot start
+    in the middle of an epoch.
     """
     cores, shared = real_cores(), ray.put(work)
-    gpus = int(ray.cluster_resources().get("GPU", 0)) if on_gpus else 0
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if on_gpus or needs_gpu else 0
     dataset = ray.data.read_datasource(
         _Numbered(count, shared),
         override_num_blocks=count,
         compute=ray.data.TaskPoolStrategy(size=gpus or cores),
         num_cpus=TASK_CPUS,
-        num_gpus=min(gpus, 1),
+        num_gpus=int(needs_gpu or gpus > 0),
         runtime_env={"env_vars": TASK_ENVIRONMENT},
     )
     context = dataset.context
@@ -64,6 +83,4 @@ def stream(count: int, work: Callable[[int], Result], on_gpus: bool = False) -> 
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=BUFFERED_BYTES
     )
-    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-        for content in batch["result"]:
-            yield pickle.loads(content.as_buffer())
+    return dataset

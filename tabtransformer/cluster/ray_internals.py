@@ -88,6 +88,8 @@ def kv_get(namespace: str, key: str) -> bytes | None:
 
 # The autoscaler
 
+LOCAL_NODE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+
 
 @dataclass(frozen=True)
 class AutoscalerStatus:
@@ -144,6 +146,15 @@ def request_resources(bundles: Sequence[Bundle]) -> None:
 
     address = ray.get_runtime_context().gcs_address
     request_cluster_resources(address, [{"resources": bundle} for bundle in bundles])
+
+
+# Ray Data
+
+
+def block_references(dataset: Any) -> Iterator[Any]:
+    """Yield each block's reference, in order, and fetch none."""
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield from bundle.block_refs
 
 
 # Ray Train

@@ -98,6 +98,6 @@ def _probe(methods: Methods, encoders: Encoders, layers: int, train: Examples) -
 
 def _mean_filled(model: Model) -> Model:
     filled = copy.deepcopy(model)
-    for member in filled.network.encoders.each():
+    for member in filled.backbone.encoders.each():
         member.embedding.fill_missing_with_mean()
     return filled

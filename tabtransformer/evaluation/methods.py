@@ -1,9 +1,11 @@
 """The methods that are compared on the same labels."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation import baselines
@@ -13,6 +15,7 @@ from tabtransformer.evaluation.tabnet import fit_tabnet
 from tabtransformer.evaluation.trials import Trial, Trials
 from tabtransformer.finetuning.base_rates import BaseRates, shifted
 from tabtransformer.finetuning.fit import fit_model
+from tabtransformer.model.cores import map_on_cores
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
@@ -34,6 +37,8 @@ _TITLES = {
     "denoising_autoencoder": "Denoising autoencoder",
 }
 _PACKAGES = {"catboost": "catboost", "tabnet": "pytorch-tabnet"}
+SIDE_BY_SIDE_ROWS = 20_000
+_thread_pools = cache(ThreadpoolController)
 NEED_CLASSES = {"entropy_regularisation", "pseudo_labelling"}
 NEED_UNLABELED = NEED_CLASSES | {"denoising_autoencoder"}
 
@@ -95,7 +100,16 @@ class Methods:
                 return first(trial.test.ids)
             return self.fit(method, trial.train)(trial.test.ids)
 
-        return trials.scored(map(predicted, trials.each))
+        def on_one_core(trial: Trial) -> np.ndarray:
+            with _thread_pools().limit(limits=1, user_api="openmp"):  # in this thread alone
+                return predicted(trial)
+
+        # These use all cores by themselves, or a global generator. And many labels need memory.
+        most = max((len(trial.train.ids) for trial in trials.each), default=0)
+        if method in _PACKAGES or len(trials.each) < 2 or most > SIDE_BY_SIDE_ROWS:
+            return trials.scored(map(predicted, trials.each))
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return trials.scored(map_on_cores(on_one_core, trials.each))
 
     def _fit_some_classes(self, method: str, train: Examples) -> baselines.Predictor:
         """A fold by group or time may lack a class. That gets half a label's probability."""

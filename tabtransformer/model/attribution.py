@@ -8,12 +8,15 @@ from torch import Tensor
 
 from tabtransformer.model.gp_head import GaussianProcessHead, holds
 from tabtransformer.model.heads import Network
+from tabtransformer.model.student import Student
 
 STEPS = 6  # of Gauss-Legendre quadrature; each costs about four scorings
 
 
-def _inputs(network: Network, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _inputs(network: Network | Student, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Return all that the network reads of single cells: (rows, n, size) values, and n columns."""
+    if isinstance(network, Student):
+        return [(network.cells(ids), torch.arange(ids.shape[1]))]
     encoders, head = network.encoders, network.head
     tokens = encoders.token_ids(ids)
     inputs = [(member.embedding(tokens), encoders.token_at) for member in encoders.each()]
@@ -24,7 +27,9 @@ def _inputs(network: Network, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [*inputs, (encoders.plain_features(ids).unsqueeze(2), columns)]
 
 
-def _outputs(network: Network, inputs: list[Tensor]) -> Tensor:
+def _outputs(network: Network | Student, inputs: list[Tensor]) -> Tensor:
+    if isinstance(network, Student):
+        return network.from_sums(inputs[0].sum(dim=1))
     members, head = network.encoders.each(), network.head
     each = zip(members, inputs, strict=False)
     embeddings = torch.cat([member.contextualise(x).flatten(1) for member, x in each], dim=1)
@@ -37,7 +42,7 @@ class IntegratedGradients:
     """(rows, columns) ids -> (rows, columns) contributions to a score."""
 
     def __init__(
-        self, network: Network, score: Callable[[Tensor], Tensor], background: Tensor
+        self, network: Network | Student, score: Callable[[Tensor], Tensor], background: Tensor
     ) -> None:
         """`score` maps the network's outputs to (rows,). The path starts at the rows' mean."""
         self.network, self.score = network, score

@@ -1,12 +1,15 @@
 """The stored form of a fitted Gaussian-process head."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.kernel import libraries
+from tabtransformer.model.kernel.similarities import Similarities
 
 
 def holds(conditions: Tensor, ids: Tensor) -> Tensor:
@@ -53,7 +56,19 @@ class GaussianProcessHead(nn.Module):
 
     def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
         """Return (rows, outputs) probits, or standardised values."""
-        return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
+        if torch.compiler.is_compiling() or not ids.is_cpu or not self._compiled:
+            return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
+        by_id = nn.functional.embedding_bag(ids + self.starts, self.per_id, mode="sum")
+        return embeddings @ self.weight + self.bias + by_id + self._compiled(ids)
+
+    @cached_property
+    def _compiled(self) -> Similarities | None:
+        if not (library := libraries.library(torch.float32)) or not len(self.conditions):
+            return None
+        edges = [*self.starts.tolist(), len(self.per_id)]
+        return Similarities(
+            library, edges, self.conditions, self.anchors, self.rates, self.coefficients
+        )
 
     def id_values(self, ids: Tensor) -> Tensor:
         """(rows, columns) -> (rows, columns, outputs)."""

@@ -51,12 +51,8 @@ def default_settings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def reproducible_sums() -> Iterator[None]:
-    """Hold this thread's torch to one core: the order of a sum follows the number of threads.
-
-    A fit would amplify the difference. The compiled layers still use every thread.
-    """
+def hold_to_one_core() -> int:
+    """Give this thread's torch one core, and return how many it had."""
     with _process_settings.lock:
         own = torch.get_num_threads()
         if own > 1:
@@ -64,6 +60,16 @@ def reproducible_sums() -> Iterator[None]:
             # That also set what new threads start with, which only another thread can undo.
             (other := threading.Thread(target=torch.set_num_threads, args=[own])).start()
             other.join()
+    return own
+
+
+@contextmanager
+def lending_threads() -> Iterator[None]:
+    """Hold this thread's torch to one core, and let the compiled layers use all that it had.
+
+    Torch's other operators are small. Each would wait, spinning, for a thread that has no core.
+    """
+    own = hold_to_one_core()
     token = threads.reserved.set(threads.reserved.get() or own)
     try:
         yield
@@ -71,3 +77,14 @@ def reproducible_sums() -> Iterator[None]:
         threads.reserved.reset(token)
         if own > 1:
             torch.set_num_threads(own)
+
+
+@contextmanager
+def reproducible_sums() -> Iterator[None]:
+    """Sum in the same order on any number of threads. A fit would amplify the difference."""
+    token = threads.is_fixed.set(True)
+    try:
+        with lending_threads():
+            yield
+    finally:
+        threads.is_fixed.reset(token)

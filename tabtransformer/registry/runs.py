@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.registry.store import Store, Version, database_path
+from tabtransformer.registry.store import Store, Version, database_path, naming_a_full_disk
 from tabtransformer.storage.locking import HeldLock
 
 if TYPE_CHECKING:  # `submit` opens an experiment without importing torch
@@ -77,7 +77,9 @@ class Run:
         logged = client.create_logged_model(
             self.experiment_id, name.replace(".", "_"), self.id, scorer.lineage, self.params
         )
-        with tempfile.TemporaryDirectory() as scratch:
+        database = database_path(self.store.uri)
+        folders = Path(tempfile.gettempdir()), *([database.parent] if database else [])
+        with naming_a_full_disk(*folders), tempfile.TemporaryDirectory() as scratch:
             folder = package(scorer, Path(scratch), self.id, logged.model_id)
             client.log_model_artifacts(logged.model_id, str(folder))
         client.finalize_logged_model(logged.model_id, "READY")

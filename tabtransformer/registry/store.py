@@ -87,15 +87,18 @@ def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _naming_a_full_disk(folder: Path) -> Iterator[None]:
-    """MLflow passes on only the text of a failed write."""
+def naming_a_full_disk(*folders: Path) -> Iterator[None]:
+    """MLflow passes on only the text of a failed write. It was to one of these folders."""
     try:
         yield
     except (MlflowException, OSError) as error:
         for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
             if cause in str(error):
-                disk = next(each for each in folder.absolute().parents if each.is_mount())
-                raise UserError(f"Cannot write to the disk at {disk}: {cause}.") from error
+                paths = ([folder.absolute(), *folder.absolute().parents] for folder in folders)
+                disks = {str(next(each for each in path if each.is_mount())) for path in paths}
+                raise UserError(
+                    f"Cannot write to the disk at {' or '.join(sorted(disks))}: {cause}."
+                ) from error
         raise
 
 
@@ -114,6 +117,8 @@ class Store:
         for each in {uri, self.registry_uri}:
             self._check_reachable(each)
         logging.getLogger("mlflow").setLevel(logging.WARNING)
+        # It logs a traceback of each error that it raises too.
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         try:
             for path in filter(None, map(database_path, (uri, self.registry_uri))):
                 if not path.exists():
@@ -281,7 +286,7 @@ class Store:
 
     def download(self, version: Version, folder: Path, only: str = "") -> None:
         """Fill an existing folder with a version's MLflow model, or `only` with that subfolder."""
-        with self.explaining(), _naming_a_full_disk(folder):
+        with self.explaining(), naming_a_full_disk(folder):
             # Unity Catalog hands out credentials only for a version's own URI.
             source = version.uri if self.is_unity_catalog else version.artifacts
             repository = get_artifact_repository(source, self.uri, self.registry_uri)

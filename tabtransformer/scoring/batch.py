@@ -1,14 +1,19 @@
 """Scoring a table's files into one file, a batch at a time."""
 
+import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from tabtransformer.errors import UserError, listing
+from tabtransformer.model.cores import map_on_cores
 from tabtransformer.scoring import output
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.extras import Extras
@@ -17,11 +22,14 @@ from tabtransformer.scoring.watch import Sighting
 from tabtransformer.storage import fs
 from tabtransformer.table.arrays import as_array, plain_type
 from tabtransformer.table.files.reading import read_piece
+from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Column, Piece, Table
 from tabtransformer.table.values import Columns, ValueType, as_written
+from tabtransformer.training.gpu_probe import check_gpu
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
+LEAST_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Scoring:
     kept: pa.Schema  # the input's columns that come along
     scores: pa.Schema
     extras: Extras
+    device: str = "cpu"
 
     @classmethod
     def plan(
@@ -74,7 +83,7 @@ class Scoring:
         if nested and uri.lower().endswith((".csv", ".tsv")):
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
         no_rows = np.zeros((0, len(scorer.vocabulary.names)), np.int32)
-        scores = _outputs(scorer, extras, None, no_rows).schema
+        scores = _with_extras(scorer.output_table(no_rows), scorer, extras, None, no_rows).schema
         if both := [name for name in names if name in scores.names]:
             raise UserError(f"The output has its own {listing(both)}, so that cannot be kept.")
         return cls(scorer, kept, scores, extras)
@@ -92,19 +101,36 @@ class Scoring:
     def batch_rows(self) -> int:
         return max(1, min(BATCH_ROWS, BATCH_BYTES // self.row_bytes))
 
-    def score(self, pieces: Iterable[Piece]) -> Iterator[Scored]:
-        vocabulary, size = self.scorer.vocabulary, self.batch_rows
+    @cached_property
+    def _on_device(self) -> Model | Backbone:
+        """Intervals and explanations stay on the CPU."""
+        if self.device == "cpu":
+            return self.scorer
+        check_gpu(device := torch.device(self.device))
+        moved = copy.deepcopy(self.scorer)
+        (moved.network if isinstance(moved, Model) else moved.encoders).to(device)
+        return moved
+
+    def score(self, pieces: Sequence[Piece]) -> Iterator[Scored]:
+        vocabulary, rows = self.scorer.vocabulary, sum(piece.rows for piece in pieces)
+        size = min(self.batch_rows, max(math.ceil(rows / torch.get_num_threads()), LEAST_ROWS))
         names = list(dict.fromkeys([*vocabulary.columns, *self.kept.names]))
-        for piece in pieces:
-            for batch in read_piece(piece, names, size):
-                ids = vocabulary.encode(batch)
-                kept = [converted(as_written(batch, field.name), field) for field in self.kept]
-                scores = _outputs(self.scorer, self.extras, batch, ids)
-                tally = Tally(len(ids), Sighting.of(vocabulary, piece.shard.file, batch, ids))
-                if "probability" in self.scores.names:
-                    chances = scores["probability"].to_numpy()
-                    tally = replace(tally, flagged=(chances > 0.5).sum(), expected=chances.sum())
-                yield pa.table([*kept, *scores.columns], schema=self.schema), tally
+        batches = ((p.shard.file, batch) for p in pieces for batch in read_piece(p, names, size))
+        is_serial = self.device != "cpu" or vocabulary.attachments  # a sentence model has threads
+        return map(self._score, batches) if is_serial else map_on_cores(self._score, batches)
+
+    def _score(self, read: tuple[File, Columns]) -> Scored:
+        (file, batch), vocabulary = read, self.scorer.vocabulary
+        ids = vocabulary.encode(batch)
+        kept = [converted(as_written(batch, field.name), field) for field in self.kept]
+        scores = _with_extras(
+            self._on_device.output_table(ids), self.scorer, self.extras, batch, ids
+        )
+        tally = Tally(len(ids), Sighting.of(vocabulary, file, batch, ids))
+        if "probability" in self.scores.names:
+            chances = scores["probability"].to_numpy()
+            tally = replace(tally, flagged=(chances > 0.5).sum(), expected=chances.sum())
+        return pa.table([*kept, *scores.columns], schema=self.schema), tally
 
     def write(self, scored: Iterable[Scored], uri: str, dialect: Dialect) -> Iterator[Tally]:
         """The file appears once the last tally has been taken."""
@@ -114,10 +140,13 @@ class Scoring:
                 yield tally
 
 
-def _outputs(
-    scorer: Model | Backbone, extras: Extras, batch: Columns | None, ids: np.ndarray
+def _with_extras(
+    table: pa.Table,
+    scorer: Model | Backbone,
+    extras: Extras,
+    batch: Columns | None,
+    ids: np.ndarray,
 ) -> pa.Table:
-    table = scorer.output_table(ids)
     if isinstance(scorer, Model):
         for name, values in extras.columns(scorer, batch, ids).items():
             table = table.append_column(name, values)

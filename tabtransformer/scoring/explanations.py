@@ -9,6 +9,7 @@ from tabtransformer.ids import MISSING
 from tabtransformer.model.attribution import IntegratedGradients
 from tabtransformer.model.heads import Network
 from tabtransformer.model.inference import BATCH_ROWS, ROW_MULTIPLE, in_batches
+from tabtransformer.model.student import Student
 from tabtransformer.scoring.link import Link
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -33,7 +34,9 @@ def background_of(vocabulary: Vocabulary) -> np.ndarray:
 class Explainer:
     """Of a regression's value, or of the log odds of the class with this number."""
 
-    def __init__(self, vocabulary: Vocabulary, network: Network, link: Link, number: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, network: Network | Student, link: Link, number: int
+    ) -> None:
         self.vocabulary, self.network = vocabulary, network
         self.score = partial(link.score, number=number)
         self.background = background_of(vocabulary)

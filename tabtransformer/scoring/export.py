@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
-from tabtransformer.storage import formats, fs
+from tabtransformer.storage import formats
 from tabtransformer.table.limits import LONGEST_CATEGORY
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -70,8 +70,7 @@ def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def export(scorer: Backbone | Model, directory: str) -> None:
-    """Fill a new or empty folder, whole or not at all."""
+def export(scorer: Backbone | Model, folder: Path) -> None:
     features, encoding = scorer.vocabulary.features, encoding_tables(scorer.vocabulary)
     network: nn.Module
     if isinstance(scorer, Backbone):
@@ -83,10 +82,9 @@ def export(scorer: Backbone | Model, directory: str) -> None:
         encoding["threshold"] = scorer.threshold
     encoding |= {"output": output, "lineage": scorer.lineage}
     outputs = [output] if encoding.get("threshold") is None else [output, "class"]
-    with fs.new_folder(directory) as folder:
-        _write_graph(network.eval(), len(features), outputs, folder / GRAPH)
-        (folder / ENCODING).write_text(json.dumps(encoding, ensure_ascii=False), encoding="utf-8")
-        shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)
+    _write_graph(network.eval(), len(features), outputs, folder / GRAPH)
+    (folder / ENCODING).write_text(json.dumps(encoding, ensure_ascii=False), encoding="utf-8")
+    shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)
 
 
 def _write_graph(network: nn.Module, features: int, outputs: list[str], path: Path) -> None:

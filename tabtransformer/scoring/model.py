@@ -8,13 +8,14 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from torch import nn
+from torch import Generator, Tensor
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.model.gp_head import GaussianProcessHead
 from tabtransformer.model.gp_uncertainty import Uncertainty
 from tabtransformer.model.heads import Network, new_head
 from tabtransformer.model.isolation import default_settings
+from tabtransformer.model.student import Student
 from tabtransformer.scoring import pickles
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
 from tabtransformer.scoring.bundle import Bundle, naming_damage
@@ -40,7 +41,7 @@ class Model:
     """
 
     vocabulary: Vocabulary
-    network: Network
+    network: Network | Student
     target: Target
     link: Link
     lineage: dict[str, str]
@@ -57,6 +58,8 @@ class Model:
     @property
     def backbone(self) -> Backbone:
         """The model's own encoders: its backbone's, unless the `mlp` head has tuned them."""
+        if isinstance(self.network, Student):
+            raise UserError("A model from `export --fast` has no encoders, and so no embeddings.")
         encoders = self.network.encoders
         recipe: Recipe = "default" if encoders.settings.numeric_tokens else "paper"
         return Backbone(self.vocabulary, encoders, recipe)
@@ -158,6 +161,8 @@ class Model:
 
     @cached_property
     def _intervals(self) -> Intervals:
+        if isinstance(self.network, Student):
+            raise UserError("A model from `export --fast` has no intervals. Its teacher has.")
         if (kind := self.network.head_kind) != "gp":
             raise UserError(
                 f"This model has the {kind} head, which does not know how sure it is. For "
@@ -273,7 +278,9 @@ class Model:
             return cls._from_bundle(Bundle.read(Path(folder), "model", source))
 
     def _to_bundle(self) -> Bundle:
-        manifest = formats.stamp("model") | describe_encoders(self.network.encoders)
+        manifest = formats.stamp("model")
+        if isinstance(self.network, Network):
+            manifest |= describe_encoders(self.network.encoders)
         manifest |= {
             "head": self.network.head_kind,
             "target": asdict(self.target),
@@ -292,15 +299,8 @@ class Model:
         names = [name for name in weights if name.startswith(_UNCERTAINTY)]
         tensors = {name.removeprefix(_UNCERTAINTY): weights.pop(name) for name in names}
         uncertainty = Uncertainty.from_tensors(tensors) if tensors else None
-        link, kind = Link(**manifest["link"]), manifest["head"]
-        encoders = build_encoders(manifest, vocabulary)
-        head: nn.Module
-        if kind == "gp":  # its shapes depend on the labeled rows
-            own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
-            head = GaussianProcessHead(vocabulary.specs(encoders.settings), **own)
-        else:
-            head = new_head(kind, encoders, link.outputs)
-        network = Network(encoders, kind, head)
+        link = Link(**manifest["link"])
+        network = _network_for(manifest, vocabulary, weights, link.outputs)
         network.load_state_dict(weights)
         target, lineage = Target(**manifest["target"]), manifest["lineage"]
         return cls(
@@ -312,3 +312,17 @@ class Model:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(vars(self._from_bundle(pickles.pop_bundle(state, "model"))))
+
+
+def _network_for(
+    manifest: dict[str, Any], vocabulary: Vocabulary, weights: dict[str, Tensor], outputs: int
+) -> Network | Student:
+    """Return one of the right shape to load the weights."""
+    if (kind := manifest["head"]) == Student.head_kind:
+        return Student([len(each.id_counts) for each in vocabulary.features], outputs, Generator())
+    encoders = build_encoders(manifest, vocabulary)
+    if kind != "gp":
+        return Network(encoders, kind, new_head(kind, encoders, outputs))
+    # Its shapes depend on the labeled rows.
+    own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
+    return Network(encoders, kind, GaussianProcessHead(vocabulary.specs(encoders.settings), **own))

@@ -2,6 +2,7 @@
 
     from score import predict, score
     score([{"plan": "pro", "tenure": 12, "signed_up": "2026-01-31"}])
+    score(data_frame)  # or a dict of columns; much quicker for many rows
 
 `export` copies this file, so it imports nothing of its package. It is also the encoding's
 specification, for a port to another language.
@@ -13,8 +14,7 @@ import math
 import os
 import re
 import unicodedata
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+_BATCH_ROWS = 1024
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _CLOCK = re.compile(
     r"(?:(?P<days>-?\d+) days?,? ?\+?|(?P<minus>-))?"
@@ -110,33 +111,83 @@ def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
     return total / max(math.sqrt(squares), 1e-9)
 
 
-def _ids(row: Mapping[str, Any], encoding: Mapping[str, Any]) -> Iterator[int]:
-    """A feature with no column is one that the model does not use."""
+def _columns(rows: Any, names: Iterable[str], optional: Container[str]) -> dict[str, Any]:
+    """Take rows as dicts, or columns by name, as a dict or a data frame has them."""
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):
+        held = {name: rows[name] for name in names if name in rows or name not in optional}
+        blank = [None] * len(next(iter(held.values())))
+        return {name: held.get(name, blank) for name in names}
+    rows = list(rows)
+    return {n: [row.get(n) if n in optional else row[n] for row in rows] for n in names}
+
+
+def _distinct(cells: Any) -> tuple[list[Any], np.ndarray]:
+    """Return a column's distinct values, and each cell's place among them."""
+    if hasattr(cells, "factorize") and cells.dtype != object:  # pandas
+        places, values = cells.factorize(use_na_sentinel=False)
+        return list(values), places
+    cells = cells.to_list() if hasattr(cells, "to_list") else list(cells)
+    # With their types, since 1 and True are equal.
+    keys = list(zip(map(type, cells), cells, strict=True))
+    place_of = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    return [value for _, value in place_of], np.fromiter(map(place_of.get, keys), int, len(keys))
+
+
+def _plain_numbers(cells: Any) -> np.ndarray | None:
+    if isinstance(cells, list) and not {*map(type, cells)} <= {int, float, type(None)}:
+        return None
+    numbers = np.array(cells, dtype=float) if isinstance(cells, list) else np.asarray(cells)
+    return numbers.astype(float, copy=False) if numbers.dtype.kind in "iuf" else None
+
+
+def _levels(numbers: np.ndarray, cuts: list[float], encoding: Mapping[str, Any]) -> np.ndarray:
+    levels = encoding["first_level"] + np.searchsorted(cuts, numbers, side="right")
+    return np.where(np.isnan(numbers), encoding["missing"], levels)
+
+
+def _ids(columns: Mapping[str, Any], encoding: Mapping[str, Any]) -> Iterator[np.ndarray | int]:
+    """Yield each feature's ids. One with no column is a feature that the model does not use."""
+    longest, missing = encoding["longest_category"], encoding["missing"]
+    distinct = cache(lambda column: _distinct(columns[column]))
     directions = {}
     for feature in encoding["features"]:
-        column = feature["column"]
-        is_absent = column is None or (column in encoding["optional"] and column not in row)
-        if is_absent or (value := _plain(row[column])) is None:
-            yield encoding["missing"]
-        elif "ids" in feature:
-            text = _category(value, encoding["longest_category"])
-            yield feature["ids"].get(text, encoding["unseen"])
-        elif "direction" in feature:
-            if "embedder" in feature:
-                text = _category(value, encoding["longest_category"])
-                directions[column] = _embed(text, feature["embedder"])
-            number = directions[column][feature["direction"]]
-            yield encoding["first_level"] + bisect_right(feature["cuts"], number)
-        elif feature["cuts"] is None or math.isnan(number := _number(value, feature)):
-            yield encoding["missing"]
+        if (column := feature["column"]) is None or feature.get("cuts", ()) is None:
+            yield missing
+            continue
+        is_number = not feature.keys() & {"ids", "direction", "part"}
+        if is_number and (numbers := _plain_numbers(columns[column])) is not None:
+            yield _levels(numbers, feature["cuts"], encoding)
+            continue
+        values, places = distinct(column)
+        if "direction" not in feature or "embedder" in feature:
+            values = list(map(_plain, values))
+        if "ids" in feature:
+            known, unseen = feature["ids"], encoding["unseen"]
+            own = [
+                missing if v is None else known.get(_category(v, longest), unseen) for v in values
+            ]
+            yield np.array(own, dtype=int)[places]
+            continue
+        if "embedder" in feature:
+            texts = (None if v is None else _category(v, longest) for v in values)
+            directions[column] = [
+                None if t is None else _embed(t, feature["embedder"]) for t in texts
+            ]
+        if "direction" in feature:
+            own = [math.nan if d is None else d[feature["direction"]] for d in directions[column]]
         else:
-            yield encoding["first_level"] + bisect_right(feature["cuts"], number)
+            own = [math.nan if value is None else _number(value, feature) for value in values]
+        yield _levels(np.array(own, dtype=float), feature["cuts"], encoding)[places]
 
 
-def encode(rows: Iterable[Mapping[str, Any]], encoding: Mapping[str, Any]) -> np.ndarray:
+def encode(rows: Any, encoding: Mapping[str, Any]) -> np.ndarray:
     """Return the graph's input: (rows, features) ids."""
-    ids = [list(_ids(row, encoding)) for row in rows]
-    return np.array(ids, dtype=np.int64).reshape(-1, len(encoding["features"]))
+    names = dict.fromkeys(f["column"] for f in encoding["features"] if f["column"] is not None)
+    columns = _columns(rows, names, encoding["optional"])
+    ids = np.empty((len(encoding["features"]), len(next(iter(columns.values())))), dtype=np.int64)
+    for place, own in enumerate(_ids(columns, encoding)):
+        ids[place] = own
+    return np.ascontiguousarray(ids.T)
 
 
 @cache
@@ -148,13 +199,15 @@ def _load(folder: Path) -> tuple[Any, Any]:
     return onnxruntime.InferenceSession(folder / "model.onnx"), encoding
 
 
-def score(rows: Iterable[Mapping[str, Any]], folder: Path = Path(__file__).parent) -> np.ndarray:
+def score(rows: Any, folder: Path = Path(__file__).parent) -> np.ndarray:
     """Return probabilities in the order of the encoding's `classes`, values, or embeddings."""
     session, encoding = _load(folder)
-    return session.run(None, {"ids": encode(rows, encoding)})[0]
+    ids = encode(rows, encoding)
+    batches = (ids[at : at + _BATCH_ROWS] for at in range(0, max(len(ids), 1), _BATCH_ROWS))
+    return np.concatenate([session.run(None, {"ids": batch})[0] for batch in batches])
 
 
-def predict(rows: Iterable[Mapping[str, Any]], folder: Path = Path(__file__).parent) -> list[Any]:
+def predict(rows: Any, folder: Path = Path(__file__).parent) -> list[Any]:
     """Return each row's class, by the model's threshold if it has one; or its value."""
     scores, encoding = score(rows, folder), _load(folder)[1]
     if not (classes := encoding.get("classes")):

@@ -60,6 +60,9 @@ class RowOrder:
         window = int(np.searchsorted(starts, offset, side="right")) - 1
         return epoch * self.windows_per_epoch + window, offset - int(starts[window])
 
+    def rows_in(self, window: int) -> int:
+        return int(self.training_rows[self.pieces_of(window)].sum())
+
     def _read(self, index: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
         """Return a piece's training ids and its held-out ids."""
         batches = read_piece(self.pieces[index], vocabulary.columns)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,7 +15,7 @@ from tabtransformer.cluster.worker_resources import local_resources
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.stages.pretrain.on_ray.feed import Chunk, in_step
+from tabtransformer.stages.pretrain.on_ray.feed import Stretch, own_batches
 from tabtransformer.training.gpu_probe import check_gpu
 from tests.support import ROOT, can_unshare
 
@@ -24,11 +23,8 @@ needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="needs Linux nam
 
 
 def test_a_worker_refuses_a_batch_that_is_not_its_steps():
-    chunks = [Chunk(step, np.zeros((4, 2, 1))) for step in (10, 14, 22)]
-    assert len(list(in_step(chunks[:2], 10))) == 2
-    for start, words in ((10, "step 18 was given the rows of step 22"), (0, "rows of step 10")):
-        with pytest.raises(RuntimeError, match=words):
-            list(in_step(chunks, start))
+    with pytest.raises(RuntimeError, match="at step 5 was given the rows of step 20"):
+        next(own_batches([Stretch(20 * 8, None, slice(8))], 5, 8, 1, slice(0, 4)))
 
 
 @pytest.mark.parametrize(("capability", "build"), [((7, 0), "cu126"), ((12, 0), "cu130")])

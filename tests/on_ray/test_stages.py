@@ -168,9 +168,11 @@ def test_a_node_that_lacks_a_file_or_the_store_is_named(project):
         check_every_node(pipeline, [], str(project), "1-0")
 
 
-@pytest.mark.parametrize(("start", "shuffle_rows"), [(0, 500), (37, 500), (37, 7000), (80, 500)])
+@pytest.mark.parametrize(
+    ("start", "shuffle_rows"), [(0, 500), (37, 500), (37, 7000), (80, 500), (95, 50)]
+)
 def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, shuffle_rows):
-    from tabtransformer.stages.pretrain.on_ray.feed import global_batches
+    from tabtransformer.stages.pretrain.on_ray.feed import own_batches, stretches
 
     shards = project.with_name("shards")
     vocabulary = vocabulary_of_shards(shards)
@@ -179,8 +181,10 @@ def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, s
     stream = np.concatenate(
         [order.read_window(n, vocabulary) for n in range(3 * order.windows_per_epoch)]
     )
-    batches = np.concatenate(list(global_batches(order, vocabulary, settings, start, per_chunk=8)))
-    np.testing.assert_array_equal(batches, stream[:7700].reshape(100, 77, -1)[start:])
+    given = list(stretches(order, vocabulary, settings, start))
+    for share in (slice(0, 77), slice(38, 77)):
+        batches = np.concatenate(list(own_batches(given, start, 77, stream.shape[1], share)))
+        np.testing.assert_array_equal(batches, stream[:7700].reshape(100, 77, -1)[start:, share])
 
 
 @pytest.fixture

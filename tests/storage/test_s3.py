@@ -8,9 +8,11 @@ import pytest
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.storage import fs, locking
 
-ASSUMED = b"""<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>of-the-role</AccessKeyId>
+ASSUMED = b"""<AssumeRoleResponse><AssumeRoleResult><Credentials>
+<AccessKeyId>of-the-role</AccessKeyId>
 <SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>
-<Expiration>2100-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"""
+<Expiration>2100-01-01T00:00:00Z</Expiration>
+</Credentials></AssumeRoleResult></AssumeRoleResponse>"""
 
 
 class Service(BaseHTTPRequestHandler):

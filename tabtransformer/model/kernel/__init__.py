@@ -81,7 +81,7 @@ class _Plan:
         self.scratch_floats = self.library.scratch_vectors(self.shape) * self.lanes
         self.blocks = math.ceil(rows / self.lanes)
         # Gradients are summed part by part, so a fixed number gives the same on any threads.
-        parts = FIXED_PARTS if threads.reserved.get() else threads.count()
+        parts = FIXED_PARTS if threads.is_fixed.get() else threads.count()
         count = max(1, min(parts, self.blocks))
         edges = [min(rows, i * self.blocks // count * self.lanes) for i in range(count + 1)]
         self.parts = list(pairwise(edges))

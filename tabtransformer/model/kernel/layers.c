@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "products.h"
+#include "similarities.h"
 
 typedef struct { count tokens, width, heads, layers, pre_norm; } Shape;
 

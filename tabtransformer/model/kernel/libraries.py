@@ -35,7 +35,12 @@ def _load(name: str) -> ctypes.CDLL | None:
             loaded = ctypes.CDLL(str(folder / f"{name}.so"))
         except OSError:
             continue
-        for function in (loaded.lanes, loaded.kept_vectors, loaded.scratch_vectors):
+        for function in (
+            loaded.lanes,
+            loaded.kept_vectors,
+            loaded.scratch_vectors,
+            loaded.block_floats,
+        ):
             function.restype = ctypes.c_ssize_t
         return loaded
     return None

@@ -14,6 +14,8 @@ _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # While torch itself is held to one thread, how many the layers may still use.
 reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
+# Whether the result must be the same on any number of threads.
+is_fixed: ContextVar[bool] = ContextVar("is_fixed", default=False)
 
 
 def count() -> int:
@@ -33,7 +35,10 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 def run_all(calls: Sequence[Callable[[], None]]) -> None:
-    """Prefers torch's threads: they spin between its operators, and would slow down any others."""
+    """Uses torch's threads if it has any: they spin between its operators, and would slow others.
+
+    Ours sleep. So no call waits for a thread that another program keeps from its core.
+    """
     waiting = list(calls)
 
     def work(_: object = None) -> None:
@@ -45,10 +50,11 @@ def run_all(calls: Sequence[Callable[[], None]]) -> None:
             call()
 
     workers = min(len(calls), count())
-    if workers > 1 and _openmp():
+    if workers > 1 and torch.get_num_threads() > 1 and _openmp():
         _openmp()(_Task(work), None, count(), 0)
         return
     others = [_helpers(os.getpid()).submit(work) for _ in range(workers - 1)]
     work()
     for other in others:
-        other.result()
+        if not other.cancel():
+            other.result()

@@ -1,5 +1,6 @@
 """One budget: its draw of the labels, and the model that is registered for it."""
 
+import json
 import logging
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -23,6 +24,8 @@ from tabtransformer.storage import formats
 from tabtransformer.storage.locking import HeldLock
 
 log = logging.getLogger(__name__)
+
+LONGEST_TAG = 5000  # that every MLflow store takes
 
 
 class BudgetPlan:
@@ -70,6 +73,10 @@ class BudgetPlan:
         source = context.labels.labeled.source
         self.lineage |= {INPUTS_TAG: self.inputs, "data": source, "label": methods.target.name}
         self.lineage |= snapshot_of(context.labels.labeled.origin) | tag_of(self.target)
+        if unlabeled := context.pipeline.data.unlabeled:  # for `export --fast`
+            csv = context.pipeline.data.csv.of("unlabeled").model_dump_json(exclude_defaults=True)
+            shards = {"unlabeled": json.dumps(unlabeled), "unlabeled_csv": csv}
+            self.lineage |= shards if max(map(len, shards.values())) <= LONGEST_TAG else {}
         self.params = self.lineage | settings
 
     @cached_property

@@ -5,9 +5,12 @@ import posixpath
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any, Self
 
+import torch
 from pydantic import ValidationError
 
 from tabtransformer.config.pipeline_file import explain
@@ -26,14 +29,16 @@ from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Table
+from tabtransformer.training.gpu_probe import check_gpu
 
 log = logging.getLogger(__name__)
 
+GPU = "cuda"
 BATCHES_PER_TASK = 4
 USUAL_PARTS, LARGEST_PART = 2000, 1 << 30
 LARGEST_OBJECT = 90e9  # pyarrow uploads in pieces of 10 MB, and S3 takes 10,000
 
-Run = Callable[[Callable[[int], Iterable[Any]], int], Iterator[Any]]  # numbered tasks, in order
+OnRay = Callable[[Callable[[int], Iterable[Any]], int], Iterator[Any]]  # numbered tasks, in order
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Request:
     keep: Sequence[str]
     dialect: Dialect
     extras: Extras
+    gpu: bool
 
     @classmethod
     def of(
@@ -53,8 +59,9 @@ class Request:
         csv: dict[str, Any],
         interval: bool = False,
         reasons: int = 0,
+        gpu: bool = False,
     ) -> Self:
-        return cls(rows, output, keep, dialect_of(csv), Extras(interval, reasons))
+        return cls(rows, output, keep, dialect_of(csv), Extras(interval, reasons), gpu)
 
 
 def dialect_of(csv: dict[str, Any]) -> Dialect:
@@ -70,6 +77,8 @@ def score_files(
     """Write one row per input row, in order. Returns their number, and what was unseen."""
     output = request.output
     check_name(output)
+    if request.gpu and not on_ray:
+        check_gpu(torch.device(GPU))
     refuse_overwriting((file.uri for file in list_files([request.rows])), output)
     if (in_parts := is_folder(output)) and _lies_in(output, request.rows):
         raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
@@ -79,13 +88,10 @@ def score_files(
         held.callback(fs.delete_folder, scratch)
         table = scan([request.rows], request.dialect, scratch)
         scoring = Scoring.plan(scorer, table, request.keep, output, request.extras)
-        on_gpus = bool(scorer.vocabulary.attachments)  # a sentence model
-
-        def run(work: Callable[[int], Iterable[Any]], count: int) -> Iterator[Any]:
-            if on_ray:
-                return map_on_ray(lambda index: list(work(index)), count, on_gpus, held)
-            return (each for index in range(count) for each in work(index))
-
+        scoring = replace(scoring, device=GPU) if request.gpu else scoring
+        on_gpus, run = bool(scorer.vocabulary.attachments), None  # a sentence model gains by them
+        if on_ray:
+            run = partial(map_on_ray, held=held, on_gpus=on_gpus, needs_gpu=request.gpu)
         write = _write_parts if in_parts else _write_file
         tallies = held.enter_context(closing(write(scoring, table, output, run)))
         watch, done, flagged, expected = Watch(scorer.vocabulary), 0, 0, 0.0
@@ -105,19 +111,24 @@ def _lies_in(uri: str, folder: str) -> bool:
     return f"{fs.identity(uri)}/".startswith(f"{fs.identity(folder).rstrip('/')}/")
 
 
-def _write_file(scoring: Scoring, table: Table, uri: str, run: Run) -> Generator[Tally, None, None]:
+def _write_file(
+    scoring: Scoring, table: Table, uri: str, on_ray: OnRay | None
+) -> Generator[Tally, None, None]:
     if fs.is_remote(uri) and (size := table.rows * scoring.row_bytes) > LARGEST_OBJECT:
         raise UserError(
             f"The output would have about {size / 1e9:,.0f} GB, which is too much for one "
             "object on S3. End its name with /, and it is written as a folder of parts."
         )
     tasks = table.tasks(BATCHES_PER_TASK * scoring.batch_rows)
-    scored = run(lambda index: scoring.score(tasks[index]), len(tasks))
+    if on_ray:
+        scored = on_ray(lambda index: scoring.score(tasks[index]), len(tasks))
+    else:
+        scored = scoring.score(table.row_groups)
     yield from scoring.write(scored, uri, table.dialect)
 
 
 def _write_parts(
-    scoring: Scoring, table: Table, uri: str, run: Run
+    scoring: Scoring, table: Table, uri: str, on_ray: OnRay | None
 ) -> Generator[Tally, None, None]:
     """Each task writes its own part. Those that an earlier run wrote are kept."""
     rows = min(table.rows // USUAL_PARTS, LARGEST_PART // scoring.row_bytes)
@@ -133,5 +144,6 @@ def _write_parts(
             scoring.score(tasks[missing[place]]), parts.uri(missing[place]), dialect
         )
 
-    yield from run(write, len(missing))
+    places = range(len(missing))
+    yield from on_ray(write, len(places)) if on_ray else chain.from_iterable(map(write, places))
     parts.finish()

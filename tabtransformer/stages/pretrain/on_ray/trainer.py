@@ -31,7 +31,6 @@ from tabtransformer.stages.pretrain.on_ray.worker import TrainingWorker, prepare
 from tabtransformer.storage import fs
 from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.training.distributed import share_of
 
 log = logging.getLogger(__name__)
 
@@ -113,11 +112,9 @@ class TrainingDriver:
     def _attempt(self) -> str:
         """Return why the workers ended, in case that was before the last step."""
         settings, workers = self.pipeline.pretrain, self.resources.workers
-        shares = [share_of(settings.batch_size, rank, workers) for rank in range(workers)]
-        rows = [slice(share.start, share.stop) for share in shares]
         with ExitStack() as held:
             feed = _start(Feed, self._wait_for_nodes(), held)(
-                self.order, self.vocabulary, settings, self.step, rows
+                self.order, self.vocabulary, settings, self.step, workers
             )
             feed_node = feed.node.remote()
             progress = _start(ProgressActor, ray.get_runtime_context().get_node_id(), held)()

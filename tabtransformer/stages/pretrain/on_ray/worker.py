@@ -13,9 +13,10 @@ from torch import Tensor
 
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.ids import ColumnSpec
+from tabtransformer.model.isolation import lending_threads
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.on_ray.feed import in_step
+from tabtransformer.stages.pretrain.on_ray.feed import own_batches
 from tabtransformer.stages.pretrain.on_ray.progress_actor import StepReport
 from tabtransformer.training import distributed
 from tabtransformer.training.checkpoint import Checkpoint, History
@@ -85,6 +86,10 @@ class TrainingWorker:
         def wants_to_stop() -> bool:
             return report({}) or _terminated.is_set()
 
-        chunks = in_step(iter(lambda: ray.get(self.feed.take.remote(rank)), None), self.start)
-        pretrain(learner, chunks, self.held_out, on_step, on_checkpoint, wants_to_stop)
+        given = iter(lambda: ray.get(self.feed.take.remote(rank)), None)
+        share = learner.share
+        rows = slice(share.start, share.stop)
+        chunks = own_batches(given, self.start, share.total, len(self.columns), rows)
+        with lending_threads():
+            pretrain(learner, chunks, self.held_out, on_step, on_checkpoint, wants_to_stop)
         ray.get(answers)

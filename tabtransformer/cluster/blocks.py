@@ -1,0 +1,13 @@
+"""Bytes as a block of Ray Data. Workers read them, and need not import Ray Data for that."""
+
+import pyarrow as pa
+
+
+def as_block(content: bytes) -> pa.Table:
+    """One row, so that Ray Data neither cuts it nor joins it with another."""
+    return pa.table({"result": pa.array([content], pa.large_binary())})
+
+
+def content_of(block: pa.Table) -> pa.Buffer:
+    """It is not copied."""
+    return block["result"][0].as_buffer()

@@ -63,7 +63,7 @@ benchmark: .venv/.peers
 	$(WORKER) KINETO_LOG_LEVEL=6 TORCH_CPP_LOG_LEVEL=ERROR .venv/peers/bin/python -m benchmarks.peers $(ARGS)
 
 # Writes 4 GB of tables to runs/scale. See docs/performance.md.
-scale: .venv/.installed
+scale: .venv/.benchmark
 	$(WORKER) $(BIN)/python -m benchmarks.scale $(ARGS)
 
 # Ray, MLflow and MinIO on loopback. See docs/cluster.md.

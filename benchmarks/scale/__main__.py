@@ -12,7 +12,7 @@ from pathlib import Path
 import polars as pl
 import torch
 
-from benchmarks.scale import command, race, scoring, tables, text, work
+from benchmarks.scale import busy, command, public, race, scoring, tables, text, whole, wide, work
 from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.finetuning.in_memory_backbone import new_backbone
 from tabtransformer.process.cores import local_cores
@@ -25,6 +25,19 @@ from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import Builder
 
 CPU = torch.device("cpu")
+ON_PUBLIC_TABLES = "public", "whole"
+PARTS = (
+    "work",
+    "vocabulary",
+    "text",
+    "select",
+    "pretraining",
+    "scoring",
+    "wide",
+    "busy",
+    "feed",
+    *ON_PUBLIC_TABLES,
+)
 
 
 def build_vocabulary(folder: Path) -> Vocabulary:
@@ -52,9 +65,9 @@ def vocabulary(named: dict[str, Path]) -> str:
     rows = []
     for name, table in named.items():
         with pipeline_of(table) as file:
-            whole, (own, polars) = command.run("vocab", file, weigh_every=0.25), seconds[name]
-        times = (f"{own:.1f}", f"{polars:.1f}", f"{own / polars:.2f}", f"{whole.seconds:.0f}")
-        rows.append([name, *times, f"{whole.peak_bytes / 1e9:.2f}"])
+            done, (own, polars) = command.run("vocab", file, weigh_every=0.25), seconds[name]
+        times = (f"{own:.1f}", f"{polars:.1f}", f"{own / polars:.2f}", f"{done.seconds:.0f}")
+        rows.append([name, *times, f"{done.peak_bytes / 1e9:.2f}"])
     header = (
         "Vocabulary",
         "Ours, s",
@@ -70,8 +83,8 @@ def with_text(folder: Path) -> str:
     rows = []
     for size in (200_000, 2_000_000):
         with pipeline_of(text.write(folder, size)) as file:
-            whole = command.run("vocab", file, weigh_every=0.25)
-        rows.append([f"{size:,} rows", f"{whole.seconds:.0f}", f"{whole.peak_bytes / 1e9:.2f}"])
+            done = command.run("vocab", file, weigh_every=0.25)
+        rows.append([f"{size:,} rows", f"{done.seconds:.0f}", f"{done.peak_bytes / 1e9:.2f}"])
     return markdown.table(("With a text column", "The `vocab` command, s", "Peak GB"), rows)
 
 
@@ -87,8 +100,8 @@ def selection(folder: Path) -> str:
             first = pl.read_parquet(labels / "1.parquet")
             first.with_columns(large=pl.col("amount_0") > 3).write_parquet(labels / "1.parquet")
             output = f"--output={labels}/2.xlsx"
-            whole = command.run("select", file, *given, "--count=25", output, weigh_every=1)
-        rows.append([f"{size:,} rows", f"{whole.seconds:.0f}", f"{whole.peak_bytes / 1e9:.2f}"])
+            done = command.run("select", file, *given, "--count=25", output, weigh_every=1)
+        rows.append([f"{size:,} rows", f"{done.seconds:.0f}", f"{done.peak_bytes / 1e9:.2f}"])
     return markdown.table(("A round", "The `select` command, s", "Peak GB"), rows)
 
 
@@ -115,13 +128,22 @@ def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
     return markdown.table(header, rows)
 
 
+def the_feed(folder: Path) -> str:
+    table = tables.write(folder, 5_000_000, 5)
+    with embedded_ray(cpus=local_cores() + 2):
+        from benchmarks.scale import feed
+
+        return feed.limits(table, build_vocabulary(table))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make scale ARGS=...", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for pretraining")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
-    parser.add_argument(
-        "--only", choices=["work", "vocabulary", "text", "select", "pretraining", "scoring"]
-    )
+    parser.add_argument("--data", type=Path, help="as for `make accuracy`; for public and whole")
+    parser.add_argument("--work", type=Path, default=Path("runs/accuracy"), help="for backbones")
+    parser.add_argument("--autogluon", type=Path, metavar="PYTHON", help="one that has it")
+    parser.add_argument("--only", choices=PARTS)
     options = parser.parse_args()
 
     def named() -> dict[str, Path]:
@@ -140,9 +162,17 @@ def main() -> None:
         "select": lambda: selection(options.folder),
         "pretraining": lambda: pretraining(named(), options.overrides),
         "scoring": lambda: scoring.growth(next(iter(named().values()))),
+        "wide": wide.growth,
+        "busy": busy.shares,
+        "feed": lambda: the_feed(options.folder),
+        "public": lambda: public.scoring(options.data, options.work),
+        "whole": lambda: whole.beside_others(options.data, options.work, options.autogluon),
     }
     for name in [options.only] if options.only else parts:
-        print(parts[name](), end="\n\n", flush=True)
+        if name in ON_PUBLIC_TABLES and not options.data:
+            print(f"Left out {name}, which needs --data.")
+        else:
+            print(parts[name](), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

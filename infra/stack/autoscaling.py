@@ -33,8 +33,8 @@ def config(node_types: dict[str, dict[str, int]], gcs_address: str) -> dict[str,
         "max_workers": len(node_types),
         "idle_timeout_minutes": IDLE_SECONDS / 60,
         "provider": {
-            "type": "external",  # under its own name it needs a file that Ray's wheel lacks
-            "module": ray_internals.LOCAL_NODE_PROVIDER,
+            "type": "external",
+            "module": f"{ray_internals.__name__}.local_node_provider",
             "gcs_address": gcs_address,
             "head_node_id": HEAD_ID,
             "use_node_id_as_ip": True,

@@ -88,7 +88,18 @@ def kv_get(namespace: str, key: str) -> bytes | None:
 
 # The autoscaler
 
-LOCAL_NODE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+
+def local_node_provider(config: dict[str, Any], cluster: str) -> Any:
+    """Return Ray's own provider of local processes. Each node gets its own place for jobs' code."""
+    from ray._private import ray_constants
+    from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
+
+    class Provider(FakeMultiNodeProvider):
+        def _create_node_with_resources_and_labels(self, *arguments: Any, **more: Any) -> None:
+            ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"runtime-{uuid.uuid4().hex[:8]}"
+            super()._create_node_with_resources_and_labels(*arguments, **more)
+
+    return Provider(config, cluster)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def naming_a_full_disk(*folders: Path) -> Iterator[None]:
         yield
     except (MlflowException, OSError) as error:
         for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            if cause in str(error):
+            if cause in f"{error} {error.__cause__ or error.__context__}":
                 paths = ([folder.absolute(), *folder.absolute().parents] for folder in folders)
                 disks = {str(next(each for each in path if each.is_mount())) for path in paths}
                 raise UserError(

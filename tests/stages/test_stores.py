@@ -78,5 +78,7 @@ def test_a_disk_that_fills_while_registering_is_one_message_and_a_rerun_goes_on(
     assert (statuses[:4], statuses[-1]) == (["1"] * 4, "0")
     errors = re.findall("Error: .*", done.stderr)
     assert len(errors) == statuses.count("1")
-    assert all(re.search("No space left|disk is full", e) and len(e) < 400 for e in errors), errors
+    assert [
+        e for e in errors if not re.search("No space left|disk is full", e) or len(e) > 400
+    ] == []
     assert "models:/churn-50/1" in done.stdout

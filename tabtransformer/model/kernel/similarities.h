@@ -16,13 +16,15 @@ void add_similarities(count rows, count columns, count blocks, count size, count
                       const count *cases, const vec *tables, const vec *coefficients, vec *sums) {
   EACH(block, blocks) {
     const vec *table = tables + block * size * BLOCK, *own = coefficients + block * outputs * BLOCK;
-    EACH(row, rows) {
+    count ahead = rows && block + 1 < blocks ? size * BLOCK / rows : 0;
+    EACH(row, rows) {  // each fetches a part of the next block
+      EACH(i, ahead) __builtin_prefetch(table + size * BLOCK + row * ahead + i, 0, 2);
       vec total[BLOCK] = {0};
       EACH(column, columns) {
         const vec *entry = table + cases[row * columns + column] * BLOCK;
         UNROLLED(i, BLOCK) total[i] += entry[i];
       }
-      UNROLLED(i, BLOCK) total[i] = power_of_two(at_least(total[i], splat(-60)));
+      UNROLLED(i, BLOCK) total[i] = power_of_two(total[i]);
       EACH(output, outputs) {
         vec sum = ZERO;
         UNROLLED(i, BLOCK) sum += total[i] * own[output * BLOCK + i];

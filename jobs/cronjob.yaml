@@ -69,7 +69,7 @@ spec:
           restartPolicy: Never
           containers:
           - name: schedule
-            image: tabtransformer:0.1.0
+            image: tabtransformer:0.2.0
             command:
             - tabtransformer
             - schedule

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tabtransformer.finetuning.selection.rows import select_rows
     from tabtransformer.registry.loading import load_backbone, load_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TabTransformerClassifier",
     "TabTransformerRegressor",

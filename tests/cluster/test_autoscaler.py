@@ -10,6 +10,7 @@ from tabtransformer.cluster import embedded
 from tabtransformer.storage import fs
 from tests import support
 
+pytestmark = [pytest.mark.servers, pytest.mark.autoscaler]
 QUICK = f"workdir=s3://{BUCKET}/runs/churn", "pretrain.steps=20", "pretrain.objective=rtd"
 
 
@@ -23,6 +24,7 @@ def stack(tmp_path):
 
 
 def test_nodes_start_only_for_work_that_has_passed_every_check(stack, project, cli, monkeypatch):
+    monkeypatch.setenv("RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S", "10")
     stack.up_with_autoscaler({"cpu": {"CPU": 2}, "gpu": {"CPU": 1, "GPU": 1}})
     for name, value in stack.environment.items():
         monkeypatch.setenv(name, value)
@@ -44,7 +46,7 @@ def test_nodes_start_only_for_work_that_has_passed_every_check(stack, project, c
 
     status, errors = submit()
     assert (status, "Registered models:/churn-backbone/1" in errors) == (0, True), errors
-    started, deadline = launches(), time.monotonic() + 240
+    started, deadline = launches(), time.monotonic() + 120
     while len(stack.live_nodes()) > 1:
         assert time.monotonic() < deadline, "idle nodes stay"
         time.sleep(1)

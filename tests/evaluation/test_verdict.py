@@ -21,8 +21,8 @@ def test_it_names_the_best_baseline_when_one_wins():
     verdict = contest(result(linear=-0.05, mlp=0.1))
     assert (verdict.good, verdict.text) == (
         False,
-        "At 50 labels a baseline wins: AUC 0.80 against 0.85 for Logistic regression. Its lead is "
-        "-0.050, with a 90% interval of -0.066 to -0.034.",
+        "At 50 labels a baseline wins: AUC 0.80 against 0.85 for Logistic regression. The model's "
+        "lead is -0.050, with a 90% interval of -0.066 to -0.034.",
     )
 
 

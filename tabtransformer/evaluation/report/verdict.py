@@ -60,7 +60,7 @@ def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
     }[sides[best]]
     return Verdict(
         f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
-        f"{title(best, result.task)}. Its lead is {_lead(leads[best])}.",
+        f"{title(best, result.task)}. The model's lead is {_lead(leads[best])}.",
         good,
     )
 

@@ -59,6 +59,8 @@ class TrainingDriver:
     def run(self) -> None:
         """Return once the last step's checkpoint is written."""
         restarts = 0
+        if self.order.windows_per_epoch > 1 and capacity.autoscales():
+            ray_internals.start_data_helpers_here()  # not beside the feed, on a GPU that is billed
         while True:
             before = self.step
             try:

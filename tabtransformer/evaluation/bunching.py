@@ -16,7 +16,7 @@ from tabtransformer.training.examples import Examples
 
 SCREENED_ROWS, FITTED_ROWS = 2000, 400
 LEAST_BUNCHES, LEAST_SHARED = 5, 0.2
-LEAST_Z = 3.0
+LEAST_Z, ALIKE = 3.0, 0.3
 MOST_TRIED = 3
 NOTABLE = {"auc": 0.05, "rmse": 0.1}  # the latter as a share of the error
 
@@ -26,10 +26,11 @@ class _Suspect:
     column: str
     bunches: np.ndarray  # each row's
     z: float
+    likeness: float  # the correlation of two labels of one bunch
 
 
-def _label_clustering(bunches: np.ndarray, labels: np.ndarray) -> float:
-    """Return a z score for how much more alike two labels of one bunch are than any two."""
+def _label_clustering(bunches: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """Return how much more alike two labels of one bunch are than any two: as z, and as r."""
     if labels.dtype.kind == "f":
         values = labels.argsort().argsort().astype(float)
     else:
@@ -37,7 +38,8 @@ def _label_clustering(bunches: np.ndarray, labels: np.ndarray) -> float:
     values = (values - values.mean()) / (values.std() or 1)
     sizes = np.bincount(bunches)
     products = (np.bincount(bunches, values) ** 2 - np.bincount(bunches, values**2)) / sizes
-    return float(products.sum() / max(np.sqrt(2 * ((sizes - 1) / sizes).sum()), 1e-9))
+    by_chance = max(np.sqrt(2 * ((sizes - 1) / sizes).sum()), 1e-9)
+    return float(products.sum() / by_chance), float(products.sum() / max((sizes - 1).sum(), 1))
 
 
 def _covers_the_table(vocabulary: Vocabulary, column: str, ids: np.ndarray) -> bool:
@@ -87,7 +89,8 @@ def bunching_warning(
         if len(tried) == MOST_TRIED or any(np.array_equal(suspect.bunches, b) for b in tried):
             continue
         is_usual = _covers_the_table(vocabulary, suspect.column, rows.ids)
-        if is_usual and not _is_given_away(vocabulary, suspect, rows.ids):
+        is_like_an_id = suspect.bunches.max() >= 2 * LEAST_BUNCHES - 1 and suspect.likeness > ALIKE
+        if is_usual and not (is_like_an_id and _is_given_away(vocabulary, suspect, rows.ids)):
             continue  # such a column predicts the label, and will for new rows too
         tried.append(suspect.bunches)
         taken = _whole_bunches(suspect.bunches)
@@ -97,7 +100,7 @@ def bunching_warning(
             continue
         flattered, honest = by_row.estimate(metric.key), by_bunch.estimate(metric.key)
         fall = metric.sign * (flattered.value - honest.value)
-        if metric.key == "auc":  # a dozen bunches may all fall the right way by luck
+        if metric.key == "auc" and suspect.likeness > 2 * ALIKE:  # a dozen may pass by luck
             fall = max(fall, (flattered.low - honest.low) / 3)
         if fall > NOTABLE[metric.key] * (1 if metric.key == "auc" else flattered.value):
             return (
@@ -117,8 +120,11 @@ def _suspects(
         _, firsts, numbers = np.unique(cells, return_index=True, return_inverse=True)
         bunches = firsts.argsort().argsort()[numbers]  # so that equal bunches get equal numbers
         is_bunched = len(firsts) >= LEAST_BUNCHES and shared[column] >= LEAST_SHARED
-        if is_bunched and (z := _label_clustering(bunches, labels)) > LEAST_Z:
-            yield _Suspect(column, bunches, z)
+        if (
+            is_bunched
+            and (own := _Suspect(column, bunches, *_label_clustering(bunches, labels))).z > LEAST_Z
+        ):
+            yield own
 
 
 def _cross_validated(methods: Methods, rows: Examples, layout: Layout) -> Scored | None:

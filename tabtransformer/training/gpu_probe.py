@@ -19,7 +19,7 @@ _IN_USE = ("out of memory", "busy or unavailable")
 
 def install_advice(capability: tuple[int, int] | None = None) -> str:
     build = "cu130" if capability and capability > NEWEST_IN_CU126 else "cu126"
-    return f"Install a build for it, with a driver that supports that:\n  {INSTALL.format(build)}"
+    return f"Install a build for it, with a driver that supports that: {INSTALL.format(build)}"
 
 
 def check_gpu(device: torch.device) -> None:

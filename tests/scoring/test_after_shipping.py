@@ -36,7 +36,7 @@ def predict(cli, *frames):
     ("change", "words"),
     [
         (pl.col("spend") * 100, "'spend' tends to be higher"),
-        (pl.lit(None, pl.Int64).alias("tenure"), "'tenure' is empty"),
+        (pl.lit(None, pl.Int64).alias("tenure"), "so it has gone empty"),
         (pl.col("plan").replace({"basic": "pro", "plus": "pro"}), "'plan' is 'pro' in 7"),
     ],
 )

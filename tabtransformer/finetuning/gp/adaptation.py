@@ -45,7 +45,8 @@ def adapt(
     """`targets` are (outputs, rows) signs or standardised values, times their `orientation`."""
     state = network.start(basis, len(targets))
     marginal = _marginal_statistics(basis, design, targets)
-    sites = Sites.of_signs(targets) if signs else None
+    sites, met = Sites.of_signs(targets) if signs else None, design.met
+    spread = (met.var(dim=0, correction=0) + 0.02).sqrt() if met.numel() else torch.ones(0)
     for turn in range(ROUNDS + 1):
         prior = network.prior(basis, state)
         similarities = prior.similarities(design, design)
@@ -63,7 +64,7 @@ def adapt(
         of_terms = [
             marginal,
             _weight_statistics(basis, design, posterior),
-            _rate_statistics(basis, design, prior.rates, slopes),
+            _rate_statistics(basis, met, spread, prior.rates, slopes),
         ]
         of_task = _task_statistics(basis, posterior, slopes, targets, signs, turn)
         state = network(basis, state, torch.cat(of_terms, dim=2), of_task)
@@ -86,7 +87,7 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
     """What each term explains, beside all the others: (outputs, terms, 7)."""
     terms, features, prior = basis.terms, design.features, posterior.prior
     pull = posterior.dual @ features
-    information = (posterior.inverse @ features * features).sum(dim=1).clamp(min=0)
+    information = (posterior.inverse @ features).mul_(features).sum(dim=1).clamp(min=0)
     determined = terms.summed(prior.variances * information)
     effect = terms.summed(prior.variances * pull.square())
     information = terms.summed(information) + 0.01 * terms.variances
@@ -106,11 +107,12 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
     return torch.stack(statistics, dim=2)
 
 
-def _rate_statistics(basis: Basis, design: Design, rates: Tensor, slopes: Tensor) -> Tensor:
+def _rate_statistics(
+    basis: Basis, met: Tensor, spread: Tensor, rates: Tensor, slopes: Tensor
+) -> Tensor:
     """How the evidence would change with each condition's rates: (outputs, terms, 6)."""
-    met = design.met
-    slope = 2 * ((slopes @ met * met).sum(dim=2) - slopes.sum(dim=2) @ met)
-    even = slope / (met.var(dim=0, correction=0) + 0.02).sqrt() if met.numel() else slope
+    slope = 2 * ((slopes @ met).mul_(met).sum(dim=2) - slopes.sum(dim=2) @ met)
+    even = slope / spread
     even = even / (even.square().sum(dim=2, keepdim=True) / max(met.shape[1], 1) + 1e-10).sqrt()
     own = torch.cat(
         [even.asinh(), (10 * slope * rates).asinh(), (rates / basis.rates).log() / 3], 1

@@ -14,7 +14,7 @@ from tabtransformer.table.vocabulary.vocabulary import Vocabulary
 NOTABLE_DISTANCE = 0.12  # the share of rows that would have to move, beyond what chance gives
 LEAST_EMPTY_ROWS = 10
 MOST_NAMED = 8
-EMPTY = "is empty: it"
+EMPTY = "so it has gone empty"
 
 
 @dataclass
@@ -69,7 +69,7 @@ def differences(
         expected, observed = feature.id_counts / feature.id_counts.sum(), own / rows
         blanks = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
         if own[MISSING] == rows >= LEAST_EMPTY_ROWS and expected[MISSING] ** rows < 1e-4:
-            how = f"{EMPTY} {blanks}"
+            how = f"{blanks}, {EMPTY}"
         elif not _is_shifted(feature, own, only_blanks=are_new and feature.is_time):
             continue
         elif _blanks_decide(feature, expected, observed) or (are_new and feature.is_time):

@@ -149,10 +149,10 @@ class TrainingDriver:
 
     def _trainer(self, worker: TrainingWorker, scratch: str) -> TorchTrainer:
         filesystem, folder = fs.locate(self.pipeline.path("logs", "ray-train"))
-        feed = worker.feed
+        feed, gpu = worker.feed, self.resources.gpu
         trainer = TorchTrainer(
             worker.run,
-            torch_config=torch_config(self.resources.gpu, scratch, lambda: prepare(feed)),
+            torch_config=torch_config(gpu, scratch, lambda: prepare(feed, gpu)),
             scaling_config=ScalingConfig(
                 num_workers=self.resources.workers,
                 use_gpu=self.resources.gpu,

@@ -27,9 +27,11 @@ from tabtransformer.training.loop import Metrics, pretrain
 _terminated = threading.Event()
 
 
-def prepare(feed: Any) -> None:
+def prepare(feed: Any, gpu: bool) -> None:
     """Make SIGTERM to this worker ask all of them for a checkpoint, instead of ending it."""
     signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+    if gpu:  # an autoscaler's node may not have existed at the first check
+        check_gpu(torch.device("cuda", ray.train.torch.get_device().index or 0))
     if ray.train.get_context().get_world_rank() == 0:
         feed.fill.remote()  # only now, or reading's tasks would decide where the workers go
 
@@ -52,8 +54,6 @@ class TrainingWorker:
         pipeline, rank = self.pipeline, distributed.rank()
         torch.set_num_threads(self.threads)
         device = ray.train.torch.get_device() if pipeline.compute.gpu else torch.device("cpu")
-        if pipeline.compute.gpu:  # an autoscaler's node may not have existed at the first check
-            check_gpu(device)
         model = PretrainingModel(self.columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         model.load_state_dict(model.state_dict() | self.first_weights)
         how = pipeline.compute.precision, pipeline.compute.gpu_options

@@ -22,7 +22,7 @@ from tabtransformer.scoring.backbone import Backbone
 
 SHARDS = f"s3://{BUCKET}/shards"
 STORM, STORM_FAULTS = "storm", 20
-STORM_LENGTH: dict[str, Any] = {"steps": 1000, "checkpoint_every": 20}
+STORM_LENGTH: dict[str, Any] = {"steps": 1000, "checkpoint_every": 20, "shuffle_rows": 10**5}
 PIPELINE = Pipeline.model_validate(
     {
         "name": "faults",

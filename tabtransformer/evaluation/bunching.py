@@ -15,7 +15,7 @@ from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.examples import Examples
 
 SCREENED_ROWS, FITTED_ROWS = 2000, 400
-LEAST_BUNCHES, LEAST_SHARED = 5, 0.2
+LEAST_BUNCHES, LEAST_IDS, LEAST_SHARED = 5, 8, 0.2
 LEAST_Z, ALIKE = 3.0, 0.3
 MOST_TRIED = 3
 NOTABLE = {"auc": 0.05, "rmse": 0.1}  # the latter as a share of the error
@@ -88,10 +88,13 @@ def bunching_warning(
     for suspect in suspects[: 10 * MOST_TRIED]:
         if len(tried) == MOST_TRIED or any(np.array_equal(suspect.bunches, b) for b in tried):
             continue
-        is_usual = _covers_the_table(vocabulary, suspect.column, rows.ids)
-        is_like_an_id = suspect.bunches.max() >= 2 * LEAST_BUNCHES - 1 and suspect.likeness > ALIKE
-        if is_usual and not (is_like_an_id and _is_given_away(vocabulary, suspect, rows.ids)):
+        bunches = suspect.bunches.max() + 1
+        is_an_id = bunches >= LEAST_IDS and suspect.likeness > ALIKE
+        is_an_id = is_an_id and _is_given_away(vocabulary, suspect, rows.ids)
+        if not is_an_id and _covers_the_table(vocabulary, suspect.column, rows.ids):
             continue  # such a column predicts the label, and will for new rows too
+        if bunches < LEAST_IDS and suspect.column not in vocabulary.columns:
+            continue  # more likely it was left out for being derived from the label
         tried.append(suspect.bunches)
         taken = _whole_bunches(suspect.bunches)
         layouts = Layout(), Layout(suspect.bunches[taken])
@@ -100,7 +103,9 @@ def bunching_warning(
             continue
         flattered, honest = by_row.estimate(metric.key), by_bunch.estimate(metric.key)
         fall = metric.sign * (flattered.value - honest.value)
-        if metric.key == "auc" and suspect.likeness > 2 * ALIKE:  # a dozen may pass by luck
+        if (
+            metric.key == "auc" and is_an_id and suspect.likeness > 2 * ALIKE
+        ):  # a dozen may pass by luck
             fall = max(fall, (flattered.low - honest.low) / 3)
         if fall > NOTABLE[metric.key] * (1 if metric.key == "auc" else flattered.value):
             return (

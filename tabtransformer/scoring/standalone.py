@@ -114,7 +114,7 @@ def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
 def _columns(rows: Any, names: Iterable[str], optional: Container[str]) -> dict[str, Any]:
     """Take rows as dicts, or columns by name, as a dict or a data frame has them."""
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
-        held = {name: rows[name] for name in names if name in rows or name not in optional}
+        held = {name: rows[name] for name in names if name not in optional or name in rows}
         blank = [None] * len(next(iter(held.values())))
         return {name: held.get(name, blank) for name in names}
     rows = list(rows)

@@ -126,7 +126,7 @@ def test_the_tutorial_and_the_python_page(reader):
     for block in re.findall(r"```text\n(.*?)```", page, re.DOTALL):
         for line in block.splitlines():
             assert re.sub(r"\s+", " ", line).strip() in said
-    assert re.search(r"churn-backbone/1 .* models:/churn-50/1 50 AUC 0\.\d+ champion", said)
+    assert re.search(r"churn-backbone/1 .* models:/churn-50/1 50 AUC 0\.\d+ \(.*\) champion", said)
     scores = pl.read_csv("scores.csv", infer_schema=False)
     assert scores["customer_id"].equals(pl.read_csv("new.csv", infer_schema=False)["customer_id"])
     served = json.loads(re.search(r'\{"predictions".*\}', said)[0])["predictions"][0]

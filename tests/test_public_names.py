@@ -1,4 +1,4 @@
-"""What release 0.1 made public. A later release may add to these lists, and takes nothing off."""
+"""What the releases made public. A later release may add to these lists, and takes nothing off."""
 
 import inspect
 from pathlib import Path
@@ -11,12 +11,13 @@ from tabtransformer.cli import app
 from tabtransformer.config.schema import keys_of
 
 CSV_FLAGS = """--separator --header --no-header --columns --skip-rows --null-values --decimal
-    --thousands --date-format --encoding"""
-SCORING = f"model rows output --keep --ray --address --tracking-uri {CSV_FLAGS}"
+    --thousands --date-format --encoding --skip-after-header --quote --escape --sheet"""
+SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu {CSV_FLAGS}"
 COMMANDS = {  # the arguments in their order, and the flags
     "init": f"data overrides --label --unlabeled --key --output --name --preset {CSV_FLAGS}",
     **dict.fromkeys(("run", "vocab", "pretrain", "finetune", "report"), "file overrides"),
-    "submit": "file overrides --address --stage --wait --no-wait",
+    "select": "file overrides --output --count --random",
+    "submit": "file overrides --address --stage --wait --no-wait --count --random --output",
     "schedule": "file overrides --address --wait --no-wait --cron --image --output",
     "status": "job --address",
     "logs": "job --address --follow",
@@ -24,24 +25,25 @@ COMMANDS = {  # the arguments in their order, and the flags
     "models": "pipeline --tracking-uri",
     "pull": "model_uri directory --tracking-uri",
     "promote": "model_uri --tracking-uri",
-    "predict": SCORING,
+    "predict": f"{SCORING} --threshold --interval --explain",
+    "evaluate": f"model rows --by --group --label --threshold --tracking-uri {CSV_FLAGS}",
     "embed": SCORING,
-    "export": "model directory --tracking-uri",
+    "export": f"model directory --tracking-uri --fast --unlabeled {CSV_FLAGS}",
     "benchmark": """file overrides --output --sweep --device --precision --threads --warm-ups
         --repeats""",
 }
 KEYS = {
-    "": "name workdir recipe seed tracking_uri",
+    "": "name workdir recipe seed tracking_uri experiment model_prefix",
     "data.": """unlabeled labeled test validation label key relabel positive task categorical
-        numeric ignore""",
+        numeric ignore text group time""",
     "data.csv.": """separator header columns skip_rows null_values decimal thousands date_format
-        encoding unlabeled labeled test validation""",
-    "vocabulary.": "min_count max_categories max_distinct",
+        encoding unlabeled labeled test validation skip_after_header quote escape sheet""",
+    "vocabulary.": "min_count max_categories max_distinct text_model",
     "model.": """width layers heads norm column_id_width column_id_added numeric_tokens
-        numeric_bins mask_with""",
+        numeric_bins mask_with attention""",
     "pretrain.": """objective steps batch_size learning_rate schedule weight_decay corruption_rate
         corruption replacement rtd_head shuffle_rows log_every checkpoint_every continue_from""",
-    "finetune.": "head C learning_rate patience max_epochs budgets backbone",
+    "finetune.": "head C learning_rate patience max_epochs budgets backbone threshold",
     "report.": "draws baselines analyses",
     "compute.": "workers gpu cpus_per_worker precision max_restarts cpus_per_finetune gpu_options",
 }
@@ -62,14 +64,16 @@ CHOICES = {
     "compute.gpu_options": "cuda_graphs fused_attention overlap",
 }
 ESTIMATOR_KEYWORDS = """head learning_rate patience max_epochs pretrain_steps categorical numeric
-    ignore random_state tracking_uri"""
+    ignore random_state tracking_uri text text_model"""
 ESTIMATOR = {"fit": "X y validation unlabeled", "predict": "X", "score": "X y sample_weight"}
 MEMBERS = {  # each method's arguments in their order; None for an attribute
     "classifier": ESTIMATOR
     | {"predict_proba": "X"}
     | dict.fromkeys(("classes_", "model_", "backbone_", "n_features_in_", "feature_names_in_")),
     "regressor": ESTIMATOR | dict.fromkeys(("model_", "backbone_", "n_features_in_")),
-    "model": {"predict": "frame", "predict_proba": "frame", "save": "folder", "classes_": None},
+    "model": {"predict": "frame", "predict_proba": "frame", "save": "folder"}
+    | {"predict_interval": "frame level", "explain": "frame of_class"}
+    | dict.fromkeys(("classes_", "base_value", "threshold")),
     "backbone": {"embed": "frame", "fit": "X y", "transform": "X", "save": "folder", "width": None},
 }
 STORED = Path(__file__).parent / "stored/0.1"
@@ -109,8 +113,11 @@ def test_a_pipeline_file_keeps_its_keys_and_their_choices():
 def test_the_package_keeps_its_functions_and_classes():
     for loader in (tabtransformer.load_model, tabtransformer.load_backbone):
         assert_callable_as_before(loader, "source tracking_uri")
+    assert_callable_as_before(
+        tabtransformer.select_rows, "backbone pool count labeled random_state"
+    )
     classifier = tabtransformer.TabTransformerClassifier
-    assert_callable_as_before(classifier, "backbone", f"{ESTIMATOR_KEYWORDS} C positive")
+    assert_callable_as_before(classifier, "backbone", f"{ESTIMATOR_KEYWORDS} C positive threshold")
     assert_callable_as_before(
         tabtransformer.TabTransformerRegressor, "backbone", ESTIMATOR_KEYWORDS
     )

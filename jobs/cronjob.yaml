@@ -46,6 +46,7 @@ data:
       - 200
       - 500
       backbone: null
+      threshold: null
     report:
       draws: 1
       baselines:

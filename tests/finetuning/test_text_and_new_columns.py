@@ -32,8 +32,8 @@ def test_text_is_pretrained_on_learned_from_and_exported(tmp_path):
     model = fitted.fit(TRAIN, TRAIN["angry"], unlabeled=remarks(500)).model_
     assert auc(model) > 0.98
     assert fitted.backbone_.width == 2 * 32 * (5 + 3)
-    export(model, str(tmp_path / "onnx"))
-    scores = runpy.run_path(tmp_path / "onnx/score.py")["score"](TEST.to_dicts())
+    export(model, tmp_path)
+    scores = runpy.run_path(tmp_path / "score.py")["score"](TEST.to_dicts())
     np.testing.assert_allclose(scores, model.predict_proba(TEST), atol=1e-4)
 
 
@@ -133,7 +133,7 @@ def test_a_sentence_model_knows_new_words_and_travels_with_the_model(minilm, tmp
         chances[0], abs=1e-3
     )
     with pytest.raises(UserError, match=r"MiniLM.* cannot be exported"):
-        export(model, str(tmp_path / "onnx"))
+        export(model, tmp_path)
     next((tmp_path / "model").glob("*.zip")).write_bytes(b"other")
     with pytest.raises(UserError, match="damaged"):
         load_model(tmp_path / "model")

@@ -76,7 +76,8 @@ def test_rounds_in_three_formats_give_budgets_in_their_order(start, select, cli,
         "labels/b.csv"
     )
     found = context()
-    assert (found.draw(40).ids == encoded(backbone, [*first, *second, *third[:5]])).all()
+    drawn = found.labeled.take(found.drawn_rows(40))
+    assert (drawn.ids == encoded(backbone, [*first, *second, *third[:5]])).all()
     assert (found.random.ids == encoded(backbone, third[10:])).all()
 
     status, output, errors = cli("finetune", "pipeline.yaml", QUICK, "finetune.budgets=[30,all]")

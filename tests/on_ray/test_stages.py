@@ -9,7 +9,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone
-from tabtransformer.cluster import ray_internals
+from tabtransformer.cluster import capacity, ray_internals
 from tabtransformer.cluster.node_checks import check_every_node
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import NonFiniteLossError, UserError
@@ -226,7 +226,7 @@ def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypat
 
 
 def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tabtransformer.stages.scoring.on_ray.BATCHES_PER_TASK", 0.03)
+    monkeypatch.setattr("tabtransformer.stages.scoring.stage.BATCHES_PER_TASK", 0.03)
     store, files = f"--tracking-uri={finished[1].store.uri}", [tmp_path / f"{n}.csv" for n in "ab"]
     rows = customers(2000, seed=4).with_row_index("id").with_columns(region=pl.col("region") + 1)
     rows.write_csv(source := tmp_path / "rows.csv")
@@ -237,7 +237,13 @@ def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, mon
     for _, _, errors in said:
         assert errors.endswith("unseen category:\n  region: 984, such as '22'\n")
     assert_frame_equal(*map(pl.read_csv, files), abs_tol=1e-5)
-    rows.with_columns(spend=pl.lit("lots")).write_parquet(source := tmp_path / "lots.parquet")
+    rows.write_parquet(source := tmp_path / "lots.parquet", row_group_size=500)
+    parts = tmp_path / "parts"
+    assert cli("predict", "models:/churn-50/1", source, f"{parts}/", store, "--ray")[0] == 0
+    assert len(list(parts.glob("part-*"))) > 1
+    chances = pl.read_parquet(parts / "part-*")["probability"]
+    np.testing.assert_allclose(chances, pl.read_csv(files[0])["probability"], atol=1e-5)
+    rows.with_columns(spend=pl.lit("lots")).write_parquet(source)
     status, _, errors = cli(
         "predict", "models:/churn-50/1", source, tmp_path / "c.csv", store, "--ray"
     )
@@ -246,6 +252,7 @@ def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, mon
         "a.csv",
         "b.csv",
         "lots.parquet",
+        "parts",
         "rows.csv",
     ]
 
@@ -274,7 +281,7 @@ def test_rays_private_calls_answer():
     ray_internals.kv_put("test", "key", b"value")
     assert [ray_internals.kv_get("test", key) for key in ("key", "other")] == [b"value", None]
     assert ray_internals.autoscaler_status().version > 0
-    assert not ray_internals.has_autoscaler()
+    assert not capacity.autoscales()
 
 
 @pytest.mark.parametrize("write", [write_delta, write_iceberg])

@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick test-autoscaler test-lowest test-newest install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -19,8 +19,8 @@ test: .venv/.dev .venv/.stack
 test-quick: .venv/.dev
 	$(BIN)/pytest -m "not servers" $(ARGS)
 
-test-autoscaler: .venv/.dev .venv/.stack
-	$(BIN)/pytest -m autoscaler $(ARGS)
+test-slow: .venv/.dev .venv/.stack
+	$(BIN)/pytest -m slow $(ARGS)
 
 # The quick tests, in environments of their own. See docs/compatibility.md.
 test-lowest:

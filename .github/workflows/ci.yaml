@@ -32,7 +32,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {target: test-autoscaler, python: "3.11"}
+          - {target: test-slow, python: "3.11"}
           - {target: test-lowest, python: "3.11"}
           - {target: test-newest, python: "3.14"}
     steps:

@@ -10,7 +10,7 @@ from tabtransformer.cluster import embedded
 from tabtransformer.storage import fs
 from tests import support
 
-pytestmark = [pytest.mark.servers, pytest.mark.autoscaler]
+pytestmark = [pytest.mark.servers, pytest.mark.slow]
 QUICK = f"workdir=s3://{BUCKET}/runs/churn", "pretrain.steps=20", "pretrain.objective=rtd"
 
 

@@ -132,6 +132,7 @@ def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_drain_a_stop_and_an_o
     assert steps >= set(range(10, 401, 10))
 
 
+@pytest.mark.slow
 def test_a_submitted_round_is_written_to_s3(project, submitted, ask):
     file = f"s3://{BUCKET}/rounds/1.csv"
     given = "--stage=select", "--count=7", f"--output={file}", f"data.labeled=s3://{BUCKET}/rounds"
@@ -158,7 +159,7 @@ def test_a_job_is_found_by_its_id(project, submitted, ask):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("compute.gpu=true", "has 6 CPUs and 0 GPUs on 3 node(s)"),
+        ("compute.gpu=true seed=1", "has 6 CPUs and 0 GPUs on 3 node(s)"),
         ("workdir=/proc/self/cwd/mine", "cannot see the work directory"),  # another folder there
         ("workdir=s3://no-bucket/run", "cannot write to s3://no-bucket/run"),
         ("tracking_uri=sqlite:///mlflow.db", "several nodes cannot share"),
@@ -171,7 +172,7 @@ def test_what_would_fail_later_is_not_submitted(
     monkeypatch.chdir(project.parent)
     jobs = Jobs(stack.url("jobs"))
     before = len(jobs.all())
-    status, output, errors = ask("submit", project, override)
+    status, output, errors = ask("submit", project, *override.split())
     assert (status, output, len(jobs.all())) == (1, "", before)
     assert message in errors
     assert not re.search("Traceback|hunter2", errors)

@@ -102,6 +102,7 @@ def test_a_rerun_skips_every_stage(finished, caplog):
     assert caplog.text.count("up to date") == 4
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplog):
     project, outcome = finished
     parent = load_backbone(outcome.backbone, outcome.store.uri)
@@ -202,6 +203,7 @@ def test_changed_shards_give_a_new_vocabulary_and_resharding_the_same(project):
     assert stages.vocab(load_pipeline(project)).rows == 2310
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_stops_both_workers_and_registers_nothing(project):
     pipeline = load_pipeline(
         project, ["pretrain={learning_rate: 1e30, shuffle_rows: 9999}", "compute.workers=2"]
@@ -263,6 +265,7 @@ def test_workers_that_would_starve_ray_data_are_refused(project, cli):
     assert "The Ray cluster has 4 CPUs" in errors
 
 
+@pytest.mark.slow
 def test_ray_address_is_honoured(project, monkeypatch):
     import ray
 
@@ -284,6 +287,7 @@ def test_rays_private_calls_answer():
     assert not capacity.autoscales()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_delta, write_iceberg])
 def test_a_lake_table_gives_its_live_rows_and_its_snapshot(project, write):
     write(root := str(project.with_name("lake")))

@@ -66,6 +66,10 @@ def test_the_models_also_through_mlflows_loader(stored):
     folder, rows, recorded = stored
     for name, expected in recorded["models"].items():
         served = _load_pyfunc(str(folder / name)).predict(rows.to_pandas()).to_dict("list")
-        assert served == {key: pytest.approx(values, abs=1e-4) for key, values in expected.items()}
+        expected = {key: pytest.approx(own, rel=1e-5, abs=1e-4) for key, own in expected.items()}
+        assert served == expected
         predictions = load_model(folder / name).predict(rows).tolist()
-        assert predictions == pytest.approx(expected["prediction"], abs=1e-4)
+        assert predictions == expected["prediction"]
+    for name, expected in recorded.get("intervals", {}).items():
+        intervals = load_model(folder / name).predict_interval(rows)
+        np.testing.assert_allclose(intervals, expected, rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ Run it when a format's version rises. A folder that is committed never changes a
 
 import json
 import sys
+from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import polars as pl
 import torch
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
+from tabtransformer.finetuning.distillation import distil
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, PretrainSettings
 from tabtransformer.training.checkpoint import Checkpoint
@@ -26,6 +28,8 @@ def main(folder):
     days = [date(2025, 1, 1) + timedelta(days=17 * row % 40) for row in range(300)]
     rows = remarks(300).with_columns(pl.col("spend").round(), joined=pl.Series(days))
     vocabulary = vocabulary_of(rows.drop("churned", "remark", "angry"))
+    many = {f"flag_{n}": rows["spend"] % (n + 2) > n / 2 for n in range(35)}  # two groups
+    rows = rows.with_columns(**many)
     (folder / "vocabulary.json").write_text(vocabulary.to_json())
     new = rows[:8].with_columns(rows[:8]["plan"].scatter([0, 1], ["new", None]))
     new.write_parquet(folder / "rows.parquet")
@@ -52,9 +56,14 @@ def main(folder):
     paper = new_learner(columns, PretrainSettings(**PAPER["pretrain"] | {"steps": 9}), SMALL_PAPER)
     train(paper, ids)
     paper = Backbone(vocabulary, paper.model.encoders, "paper")
+    wide, grouped = vocabulary_of(pl.DataFrame(many)), replace(SMALL, layers=2, attention="grouped")
+    learner = new_learner(wide.specs(grouped), PretrainSettings(steps=9), grouped)
+    train(learner, wide.encode_frame(rows))
+    wide = Backbone(wide, learner.model.encoders, "default")
     labeled = rows[-40:]
     models = {
-        "binary-gp": (TabTransformerClassifier(backbone), labeled["churned"]),
+        "binary-gp": (TabTransformerClassifier(backbone, threshold=0.3), labeled["churned"]),
+        "grouped-gp": (TabTransformerRegressor(wide), (labeled["spend"] ** 2 + 1).alias("value")),
         "text-gp": (TabTransformerClassifier(backbone, text=["remark"]), labeled["angry"]),
         "multiclass-mlp": (TabTransformerClassifier(paper), np.digitize(labeled["spend"], [2, 9])),
         "regression-linear": (
@@ -62,9 +71,13 @@ def main(folder):
             labeled["spend"].log1p().alias("value"),
         ),
     }
+    fitted = {name: own.fit(labeled, labels).model_ for name, (own, labels) in models.items()}
+    recorded["intervals"] = {
+        name: model.predict_interval(new).tolist() for name, model in fitted.items() if "gp" in name
+    }
+    fitted["fast"] = distil(fitted["binary-gp"], ids)[0]
     recorded["models"] = {}
-    for name, (estimator, labels) in models.items():
-        model = estimator.fit(labeled, labels).model_
+    for name, model in fitted.items():
         model.save(folder / name)
         recorded["models"][name] = model.output_table(
             model.vocabulary.encode_frame(new)

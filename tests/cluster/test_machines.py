@@ -1,6 +1,7 @@
 """What real machines do and this one does not: other GPUs, quotas, networks and slow starts."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -82,7 +83,7 @@ bind_gloo_to(f"10.9.0.{rank + 1}")
 patience = datetime.timedelta(seconds=120)
 dist.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=rank)
 dist.all_reduce(total := torch.tensor([rank + 1]))
-print(int(total), end="")
+print(f"sum {int(total)} ")
 """
 TWO_HOSTS = """
 set -e
@@ -107,7 +108,7 @@ def test_workers_on_two_hosts_meet_though_their_names_resolve_to_loopback(tmp_pa
     done = subprocess.run(
         [*command, tmp_path / "store"], env=environment, capture_output=True, text=True
     )
-    assert done.stdout == "33", done.stderr
+    assert re.findall(r"sum (\d+)", done.stdout) == ["3", "3"], done.stderr
 
 
 def test_a_ray_that_is_slow_to_start_is_one_message(monkeypatch):

@@ -66,7 +66,7 @@ def test_the_models_also_through_mlflows_loader(stored):
     folder, rows, recorded = stored
     for name, expected in recorded["models"].items():
         served = _load_pyfunc(str(folder / name)).predict(rows.to_pandas()).to_dict("list")
-        expected = {key: pytest.approx(own, rel=1e-5, abs=1e-4) for key, own in expected.items()}
+        expected = {key: pytest.approx(own, abs=1e-4) for key, own in expected.items()}
         assert served == expected
         predictions = load_model(folder / name).predict(rows).tolist()
         assert predictions == expected["prediction"]

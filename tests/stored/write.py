@@ -63,7 +63,7 @@ def main(folder):
     labeled = rows[-40:]
     models = {
         "binary-gp": (TabTransformerClassifier(backbone, threshold=0.3), labeled["churned"]),
-        "grouped-gp": (TabTransformerRegressor(wide), (labeled["spend"] ** 2 + 1).alias("value")),
+        "grouped-gp": (TabTransformerRegressor(wide), (labeled["spend"] / 100 + 0.01).alias("y")),
         "text-gp": (TabTransformerClassifier(backbone, text=["remark"]), labeled["angry"]),
         "multiclass-mlp": (TabTransformerClassifier(paper), np.digitize(labeled["spend"], [2, 9])),
         "regression-linear": (

@@ -9,5 +9,7 @@ def as_block(content: bytes) -> pa.Table:
 
 
 def content_of(block: pa.Table) -> pa.Buffer:
-    """It is not copied."""
-    return block["result"][0].as_buffer()
+    """Return a view. Taking the cell by its index would copy it, once for every worker."""
+    _, offsets, data = block["result"].chunk(0).buffers()
+    start, stop = memoryview(offsets).cast("q")[:2]
+    return data[start:stop]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tabtransformer.cluster import embedded, jobs, ray_internals, submit
+from tabtransformer.cluster.blocks import as_block, content_of
 from tabtransformer.cluster.joblog import JobLog
 from tabtransformer.cluster.worker_resources import local_resources
 from tabtransformer.config.pipeline_file import load_pipeline
@@ -26,6 +27,13 @@ needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="needs Linux nam
 def test_a_worker_refuses_a_batch_that_is_not_its_steps():
     with pytest.raises(RuntimeError, match="at step 5 was given the rows of step 20"):
         next(own_batches([Stretch(20 * 8, None, slice(8))], 5, 8, 1, slice(0, 4)))
+
+
+def test_workers_share_a_block_and_do_not_copy_it():
+    block = as_block(b"0123")
+    one, another = content_of(block), content_of(block)
+    assert one.to_pybytes() == b"0123"
+    assert one.address == another.address
 
 
 @pytest.mark.parametrize(("capability", "build"), [((7, 0), "cu126"), ((12, 0), "cu130")])

@@ -248,9 +248,10 @@ class _Estimator(BaseEstimator, ABC):
         vocabulary = backbone.vocabulary
         expected = {*vocabulary.columns, *self._listed(self.ignore), label}
         if names := [name for name in self._names if name not in expected]:
-            reasons = (vocabulary.left_out.get(name, "not in the backbone") for name in names)
+            reasons = {name: vocabulary.left_out.get(name, "not in the backbone") for name in names}
             columns = "; ".join(
-                f"{name!r} ({why})" for name, why in zip(names, reasons, strict=True)
+                f"{listing(name for name in names if reasons[name] == why)} ({why})"
+                for why in dict.fromkeys(reasons.values())
             )
             warnings.warn(f"Left out {columns}.", stacklevel=4)
 

@@ -101,6 +101,7 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(projec
     assert "models:/churn-200/1" in output
     assert run.survivors() == []
     ours = ("Starting Ray", "Vocabulary", "Pretraining", "Fine-tuning", "Registered", "  ")
+    ours += ("Warning: churn-200: The model never predicts",)  # after three epochs
     assert [line for line in errors.splitlines() if not line.startswith(ours)] == []
 
     calls = trace.read_text(errors="replace")

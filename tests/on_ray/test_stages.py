@@ -105,6 +105,7 @@ def test_a_rerun_skips_every_stage(finished, caplog):
 @pytest.mark.slow
 def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplog):
     project, outcome = finished
+    caplog.set_level("INFO", "tabtransformer")
     parent = load_backbone(outcome.backbone, outcome.store.uri)
     store = Store.for_pipeline(None, str(tmp_path))
     register(store, "churn", parent)

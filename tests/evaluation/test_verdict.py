@@ -47,6 +47,12 @@ def test_more_budgets_are_more_chances_for_luck():
     assert [each.good for each in contests([narrow] * 4)] == [None] * 4
 
 
+def test_an_open_verdict_says_so_where_the_interval_alone_would_settle_it():
+    leads = (0.05, 0.018, 0.01, -0.018)
+    verdicts = [contest(result(linear=lead)).text for lead in leads]
+    assert ["needs more evidence" in text for text in verdicts] == [False, True, False, True]
+
+
 def test_pretraining_is_judged_alike_and_is_no_baseline():
     results = [result(untrained=lead) for lead in (0.05, 0.01, -0.05)]
     assert [each.good for each in pretraining(results)] == [True, None, False]

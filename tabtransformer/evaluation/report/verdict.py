@@ -31,9 +31,11 @@ def side(result: BudgetResult, lead: Difference, budgets: int = 1, rivals: int =
     return 1 if lead.at(1 - risk).low > 0 else -1 if lead.at(1 - risk / rivals).high < 0 else 0
 
 
-def _lead(lead: Difference) -> str:
+def _lead(lead: Difference, is_settled: bool) -> str:
     shown = lead.at()
-    return f"{'+' * (lead.value > 0)}{shown.shown}, with a 90% interval of {shown.span}"
+    text = f"{'+' * (lead.value > 0)}{shown.shown}, with a 90% interval of {shown.span}"
+    looks_settled = shown.low > 0 or shown.high < 0
+    return f"{text}. A verdict needs more evidence" if looks_settled and not is_settled else text
 
 
 def _open(result: BudgetResult, lead: Difference) -> str:
@@ -60,7 +62,7 @@ def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
     }[sides[best]]
     return Verdict(
         f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
-        f"{title(best, result.task)}. The model's lead is {_lead(leads[best])}.",
+        f"{title(best, result.task)}. The model's lead is {_lead(leads[best], good is not None)}.",
         good,
     )
 
@@ -78,6 +80,6 @@ def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
                 -1: ("it did not pay", False),
                 0: (_open(result, lead), None),
             }[side(result, lead, len(results))]
-            text = f"The lead over no pretraining is {_lead(lead)}."
+            text = f"The lead over no pretraining is {_lead(lead, good is not None)}."
             verdicts.append(Verdict(f"At {result.labels:,} labels {outcome}. {text}", good))
     return verdicts

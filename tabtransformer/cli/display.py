@@ -196,7 +196,7 @@ def print_agreement(found: "Agreement") -> None:
     )
     print(
         f"Speed, on rows that are encoded already: {found.student_rate:,.0f} a second, against "
-        f"{found.teacher_rate:,.0f}."
+        f"the model's {found.teacher_rate:,.0f}."
     )
     if found.rank_correlation < 0.97:
         print("That is a loose copy. Give it more unlabeled rows, or keep the model itself.")

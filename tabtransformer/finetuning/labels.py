@@ -11,11 +11,13 @@ from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.draws import LEAST_PER_CLASS, VALUE_STRATA, draw_order
 from tabtransformer.finetuning.labeled_table import LabeledTable, read_label
+from tabtransformer.finetuning.typos import warn_of_typos
 from tabtransformer.table.files import join
 from tabtransformer.table.names import match
 from tabtransformer.table.rounds import CHOSEN_BY
 from tabtransformer.table.schema import Table
 from tabtransformer.table.target import Target
+from tabtransformer.table.values import as_text
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def _held_apart(part: LabeledTable, labeled: LabeledTable, data: Data) -> Labele
     if own.groups is not None and theirs.groups is not None:
         known = set(theirs.groups)
         is_known = np.array([group in known for group in own.groups])
-        reasons["share their data.group with a labeled row"] = is_known
+        reasons["share their data.group with a row to be trained on"] = is_known
     if own.times is not None and theirs.times is not None:
         latest = np.nan_to_num(theirs.times, nan=-np.inf).max()
         reasons["are no later in data.time than the latest labeled row"] = ~(own.times > latest)
@@ -72,7 +74,7 @@ def _held_apart(part: LabeledTable, labeled: LabeledTable, data: Data) -> Labele
                 "rows, or leave that file out: the labeled rows are then split for you."
             )
         if count := is_out.sum():
-            log.warning("Left out %s rows of %s that %s.", f"{count:,}", part.source, reason)
+            log.warning("Left %s rows of %s unscored: they %s.", f"{count:,}", part.source, reason)
     return part.take(np.flatnonzero(is_kept))
 
 
@@ -104,6 +106,8 @@ class Labels:
         table = scan_source(pipeline, "labeled")
         labels = read_label(table, data.label, data)
         target = Target.infer(labels, data.label, data.positive, data.task)
+        if target.classes:
+            warn_of_typos(table, as_text(labels, data.label))
         if pipeline.finetune.threshold is not None:
             target.require_two_classes("finetune.threshold")
         shards = shards_for(pipeline, table)
@@ -152,20 +156,21 @@ class Labels:
 
     def check(self, budgets: tuple[Budget, ...]) -> None:
         labels, source, classes = self.labeled.labels, self.labeled.source, self.target.classes
+        aside = ", apart from the random ones, which only score" if self.random else ""
         if (
             classes
             and (counts := np.bincount(labels, minlength=len(classes))).min() < LEAST_PER_CLASS
         ):
             raise UserError(
-                f"The class {classes[counts.argmin()]!r} has only {counts.min()} row "
-                f"in {source}. Each class needs at least {LEAST_PER_CLASS}."
+                f"The class {classes[counts.argmin()]!r} has only {counts.min()} row(s) "
+                f"in {source}{aside}. Each class needs at least {LEAST_PER_CLASS}."
             )
         for budget in budgets:
             count = len(labels) if budget == "all" else budget
             if count > len(labels):
                 raise UserError(
-                    f"The budget {budget} is above the {len(labels):,} labels in {source}. "
-                    "Lower finetune.budgets; `all` uses every label."
+                    f"The budget {budget} is above the {len(labels):,} labels in {source}{aside}. "
+                    "Lower finetune.budgets, or use `all`."
                 )
             if count < self.least_budget:
                 task = f"{len(classes)} classes" if classes else "a regression"

@@ -123,8 +123,8 @@ class Model:
         return (
             f"The model {'hardly ever' if flagged else 'never'} predicts "
             f"{self.target.classes[self.target.positive]!r}: {flagged:,} of {rows:,} rows reach "
-            f"the threshold of a half, though it expects about {expected:,.1f} to be so. Rank rows "
-            "by `probability`, set finetune.threshold, or give `predict --threshold`."
+            f"the threshold of a half, though it expects about {expected:,.1f} such rows. Rank "
+            "them by `probability`, set finetune.threshold, or give `predict --threshold`."
         )
 
     def with_threshold(self, threshold: float) -> Self:
@@ -162,7 +162,7 @@ class Model:
     @cached_property
     def _intervals(self) -> Intervals:
         if isinstance(self.network, Student):
-            raise UserError("A model from `export --fast` has no intervals. Its teacher has.")
+            raise UserError("A copy from `export --fast` has no intervals. Use the model itself.")
         if (kind := self.network.head_kind) != "gp":
             raise UserError(
                 f"This model has the {kind} head, which does not know how sure it is. For "

@@ -1,7 +1,8 @@
 """A parquet, CSV or TSV file that is written a table at a time, and appears whole or not at all."""
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import polars as pl
 import pyarrow as pa
@@ -22,6 +23,18 @@ def check_name(uri: str) -> None:
         raise UserError(
             f"Name the output *.parquet, *.csv or *.tsv, or end a folder's name with /, not {uri}."
         )
+
+
+def header_of(uri: str) -> set[str]:
+    """Return a file's column names, as far as its footer or its first line shows them."""
+    filesystem, path = fs.locate(uri)
+    with filesystem.open_input_file(path) as file:
+        if not (start := file.read(1 << 16)).startswith(b"PAR1"):
+            line = start.decode("utf-8-sig", "ignore").replace("\0", "").partition("\n")[0]
+            return {name.strip("\"' \r") for name in re.split(r"[,;\t|]", line)}
+        with suppress(pa.ArrowException):
+            return set(pq.read_schema(file).names)
+    return set()
 
 
 def _as_plain_text(text: pl.Series) -> pl.Series:

@@ -53,8 +53,7 @@ class Picks:
         is_blank = text[ROUND].is_null() & text[CHOSEN_BY].is_null()
         is_blank &= text[ROW].is_null()
         if len(damaged := (~(is_whole.fill_null(False) | is_blank)).arg_true()):
-            ends = np.cumsum([piece.rows for piece in table.row_groups])
-            file = table.row_groups[ends.searchsorted(damaged[0], side="right")].shard.file
+            file = table.file_of(damaged[0])
             raise UserError(
                 f"In {file.uri}, {ROUND} or {CHOSEN_BY} is missing or changed. They say whether a "
                 f"row may be trained on. Restore the round, and {BY_MODEL!r} or {AT_RANDOM!r}."

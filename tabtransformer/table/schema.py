@@ -3,8 +3,10 @@
 import logging
 import math
 import posixpath
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Self
 
 import pyarrow as pa
@@ -85,6 +87,10 @@ class Table:
     @property
     def files(self) -> list[File]:
         return [shard.file for shard in self.shards]
+
+    def file_of(self, row: int) -> File:
+        ends = list(accumulate(piece.rows for piece in self.row_groups))
+        return self.row_groups[bisect_right(ends, row)].shard.file
 
     @property
     def snapshots(self) -> str:

@@ -64,6 +64,13 @@ def test_a_class_of_one_in_500_is_found_once_two_are_known(backbone):
     )  # by chance, 0.3
 
 
+def test_a_model_is_no_backbone(backbone):
+    model = TabTransformerClassifier(backbone).fit(POOL[:40], SPEND[:40] > 9).model_
+    with pytest.raises(UserError, match="needs a backbone"):
+        select_rows(model, POOL, 3)
+    assert len(select_rows(model.backbone, POOL, 3)) == 3
+
+
 def test_skipped_rows_and_duplicates_are_not_offered(backbone):
     pool = pl.concat([POOL[:10]] * 300)
     with pytest.warns(UserWarning, match="Only 7 rows are left"):

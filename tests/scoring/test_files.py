@@ -95,6 +95,9 @@ def test_progress_reaches_a_log(capfd):
         ("predict model no-plan.parquet out.csv", "lacks the column 'plan'"),
         ("predict model late.csv late.csv", "is also an input"),
         ("predict model shards link.parquet", "is also an input"),
+        ("predict model shards labels.csv", "no earlier output: it holds 'Churned'"),
+        ("predict model shards no-plan.parquet", "no earlier output"),
+        ("embed backbone shards late.csv", "no earlier output"),
         ("predict model shards model", "is a folder"),
         ("predict model late.csv out.csv", "'spend' holds 'lots'"),
         ("predict model shards out.xlsx", "Name the output"),
@@ -113,6 +116,7 @@ def test_a_refused_command_changes_no_file(cli, arguments, message):
     late = pl.when(pl.int_range(500) == 499).then(pl.lit("lots")).otherwise("spend")
     ROWS.with_columns(spend=late).write_csv("late.csv")
     Path("out.csv").write_text("last week's scores")
+    Path("labels.csv").write_text("id;Churned\r\n1;yes\r\n", "utf-16")
     Path("link.parquet").symlink_to("shards/part-000.parquet")
     before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
     status, output, errors = cli(*arguments.split())

@@ -74,7 +74,7 @@ def test_a_test_file_loses_the_rows_that_would_flatter(finetune, untrained):
     for key in ("data.group=customer", "data.time=day"):
         pl.concat([labeled[:7], later]).write_parquet("test.parquet")
         results, errors = finetune(labeled, untrained, "label", "data.test=test.parquet", key)
-        assert ("Left out 7 rows" in errors, results["budgets"][0]["rows"]) == (True, len(later))
+        assert ("Left 7 rows" in errors, results["budgets"][0]["rows"]) == (True, len(later))
         labeled.write_parquet("test.parquet")
         errors = finetune(labeled, untrained, "label", "data.test=test.parquet", key, status=1)[1]
         assert "would flatter the model" in errors
@@ -116,6 +116,7 @@ def test_a_threshold_is_stored_and_test_rows_do_not_choose_it(finetune, backbone
     assert flags["recall"]["value"] > 0.7
     finetune(rows, backbone, "churned", "finetune.threshold=0.25")
     assert load_model("models:/t-all/2").threshold == 0.25
+    assert "has the threshold 0.25, but the new" in finetune(rows, backbone, "churned")[1]
 
 
 def test_with_a_key_a_whole_test_file_needs_no_row_in_the_shards(finetune, backbone):

@@ -11,6 +11,7 @@ import pytest
 
 from tabtransformer import load_model
 from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.finetuning.typos import likely_typos
 from tabtransformer.stages.finetune.context import FinetuneContext, read_labels
 from tests.support import customers, fill_in, write_shards
 
@@ -174,6 +175,38 @@ def test_an_experts_slips_are_named(start, select, cli):
     assert "2.csv lies among rounds but lacks" in said(second[:, :-4])
     second.with_columns(churned=None).write_csv("labels/2-blank.csv")
     assert "were handed out and have no label" not in said(second)
+
+
+def test_a_misspelt_class_is_named_with_its_file(start, select, cli):
+    start()
+    select("1.csv", "--count=40")
+    select("2.csv", "--count=5", "--random=10")
+    second = pl.read_csv("labels/2.csv", infer_schema=False)
+    for places, status in (([0, 1], 0), ([14], 1)):
+        misspelt = second["churned"].clone().scatter(places, "yse")
+        second.with_columns(misspelt).write_csv("labels/2.csv")
+        found, _, errors = cli("finetune", "pipeline.yaml", QUICK)
+        assert (found, "2.csv. Did you mean 'yes'?" in errors) == (status, True)
+    assert "apart from the random ones" in errors
+    assert "Did you mean" in cli("select", "pipeline.yaml", "--count=1", "--output=labels/3.csv")[2]
+
+    second.with_columns(_chosen_by=pl.lit("model")).write_csv("labels/2.csv")
+    assert len(context().labeled.ids) == 55
+
+
+@pytest.mark.parametrize(
+    ("counts", "typos"),
+    [
+        ({"no": 30, "yes": 12, "yse": 2, "n": 1}, {"yse": "yes", "n": "no"}),
+        ({"fraud": 2, "no fraud": 200}, {}),
+        ({"type_a": 30, "type_b": 30, "type_c": 2}, {}),
+        ({"low": 30, "medium": 30, "high": 2}, {}),
+        ({"1": 30, "2": 30, "10": 2}, {}),
+        ({"likely": 30, "unlikely": 20, "never": 25}, {}),
+    ],
+)
+def test_a_rare_class_is_a_typo_only_of_one_common_class(counts, typos):
+    assert likely_typos(counts) == typos
 
 
 def test_a_regression(start, cli):

@@ -22,6 +22,7 @@ from tabtransformer.finetuning.selection.shortlist import (
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.model import Model
 from tabtransformer.table.target import Target, Task, is_quantity
 from tabtransformer.table.values import as_numbers, as_text
 from tabtransformer.training.examples import Examples
@@ -107,6 +108,8 @@ def select_rows(
         second = select_rows(backbone, pool, 20, labeled=(pool[first], labels_of_first))
     """
     check_count(count)
+    if isinstance(backbone, Model):
+        raise UserError("select_rows needs a backbone, not a model. Give it `model.backbone`.")
     if not isinstance(backbone, Backbone):
         backbone = load_backbone(backbone)
     vocabulary, random = backbone.vocabulary, check_random_state(random_state)

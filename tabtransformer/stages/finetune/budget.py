@@ -108,6 +108,20 @@ class BudgetPlan:
             log.warning("%s: %s", self.name, warning)
         return model
 
+    def _warn_if_threshold_is_dropped(self) -> None:
+        latest = self.context.experiment.store.latest(self.name)
+        if (
+            latest
+            and "threshold" in latest.tags
+            and self.context.pipeline.finetune.threshold is None
+        ):
+            log.warning(
+                "%s has the threshold %s, but the new version gets none. To keep one, put "
+                "finetune.threshold in the pipeline file.",
+                latest.uri,
+                latest.tags["threshold"],
+            )
+
     def run(self) -> AbstractContextManager[Run]:
         return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
 
@@ -121,6 +135,7 @@ class BudgetPlan:
             log.info("Fine-tuning on %s labels: up to date, as %s.", self.budget, found.version.uri)
             return found
         log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
+        self._warn_if_threshold_is_dropped()
         with self.run() as run:
             model = self._fit()
             version = run.register(self.name, model, lock=lock)

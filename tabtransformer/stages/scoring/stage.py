@@ -79,7 +79,7 @@ def score_files(
     check_name(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
-    refuse_overwriting((file.uri for file in list_files([request.rows])), output)
+    refuse_overwriting((file.uri for file in list_files([request.rows])), output, scorer)
     if (in_parts := is_folder(output)) and _lies_in(output, request.rows):
         raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
     # Beside the output there is room for a copy of text files, and all nodes can see it.

@@ -15,6 +15,7 @@ from tabtransformer.finetuning.labeled_table import LabeledTable, locate, read_l
 from tabtransformer.finetuning.selection.rows import numbered
 from tabtransformer.finetuning.selection.selector import Selector
 from tabtransformer.finetuning.selection.shortlist import row_hashes
+from tabtransformer.finetuning.typos import warn_of_typos
 from tabtransformer.table.rounds import Picks
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import as_text
@@ -69,6 +70,8 @@ class History:
         marks = pl.Series(np.where(is_skipped, "skipped", ""))
         hashes = row_hashes(np.concatenate([ids, encoded(table, marks, picks)[1], *others]))
         numbers, classes = numbered(labels.gather(at), label, data.task)
+        if classes:
+            warn_of_typos(table, as_text(labels, label))
         trains = ~picks.is_random[at]
         return cls(
             Examples(ids[trains], numbers[trains]),
@@ -108,8 +111,11 @@ class History:
         after = latest.scores(rows)
         for number in np.unique(self.rounds[self.rounds > 0])[::-1][:COMPARED_ROUNDS]:
             earlier = Selector.of(latest.backbone, self.known.take(self.rounds < number), seed)
-            if not earlier.fit or (before := earlier.scores(rows)).shape != after.shape:
-                yield f"Round {number} brought a class or values that the model did not know."
+            if not earlier.fit:
+                yield f"Round {number} gave the first model."
+                return
+            if (before := earlier.scores(rows)).shape != after.shape:
+                yield f"Round {number} brought a class that the model did not know."
                 return
             if min(each.std(axis=1).min() for each in (before, after)) == 0:
                 return

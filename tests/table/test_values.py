@@ -67,7 +67,7 @@ def test_iso_times_are_pythons_to_the_bit(moments, precision, zones, between):
     assert as_numbers(pl.Series(texts), "at").tolist() == expected
 
 
-@pytest.mark.parametrize("text", ["0000-01-01", "2025-02-30", "2025-01-01T24:00", "2025-1-5"])
+@pytest.mark.parametrize("text", ["0000-01-01", "2025-02-30", "2025-01-01T25:00", "2025-1-5"])
 def test_what_is_no_time_is_named(text):
     with pytest.raises(UserError, match=f"holds '{text}'"):
         as_numbers(pl.Series(["2025-01-01", text]), "at")

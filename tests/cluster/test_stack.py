@@ -117,6 +117,14 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert fs.names_in(f"s3://{BUCKET}/mlflow")
 
 
+def test_a_drained_node_costs_no_step(stack, project, submitted):
+    run = Run(stack, load_pipeline(project), "drained")
+    injections.trial(run, [injections.node_drained], "0", load_backbone("models:/churn-backbone/1"))
+    assert (run.steps_lost(), "A node is being drained" in run.log()) == ([0], True)
+    stack.restart()
+
+
+@pytest.mark.slow
 def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_drain_a_stop_and_an_outage(
     stack, project, submitted
 ):

@@ -119,6 +119,7 @@ def test_the_readme(reader):
     assert sorted(line.partition("==")[0] for line in pinned) == sorted(SCORING_REQUIREMENTS)
 
 
+@pytest.mark.slow
 def test_the_tutorial_and_the_python_page(reader):
     reader.follow("docs/tutorial.md")
     page = (ROOT / "docs/tutorial.md").read_text()

@@ -6,11 +6,19 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tabtransformer import __version__
 from tests.stored.test_workdirs import ARCHIVES, scored
 from tests.stored.write_workdirs import unpack
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.parent.name)
+def case(archive):
+    """Other tests resume this release's own runs."""
+    release = archive.parent.name
+    marks = [pytest.mark.slow] if __version__.startswith(f"{release}.") else []
+    return pytest.param(archive, id=release, marks=marks)
+
+
+@pytest.mark.parametrize("archive", [case(archive) for archive in ARCHIVES])
 def test_an_interrupted_run_resumes_and_ends_where_an_unbroken_one_did(
     archive, cli, tmp_path, monkeypatch
 ):

@@ -117,13 +117,6 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert fs.names_in(f"s3://{BUCKET}/mlflow")
 
 
-def test_a_drained_node_costs_no_step(stack, project, submitted):
-    run = Run(stack, load_pipeline(project), "drained")
-    injections.trial(run, [injections.node_drained], "0", load_backbone("models:/churn-backbone/1"))
-    assert (run.steps_lost(), "A node is being drained" in run.log()) == ([0], True)
-    stack.restart()
-
-
 @pytest.mark.slow
 def test_one_run_outlives_dead_workers_a_torn_checkpoint_a_drain_a_stop_and_an_outage(
     stack, project, submitted
@@ -149,6 +142,7 @@ def test_a_submitted_round_is_written_to_s3(project, submitted, ask):
     assert pl.read_csv(fs.read(file))["churned"].null_count() == 7
 
 
+@pytest.mark.slow
 def test_a_job_is_found_by_its_id(project, submitted, ask):
     status, output, errors = ask("submit", project, "--stage=vocab", "--no-wait")
     assert status == 0, errors
@@ -205,3 +199,10 @@ def test_lake_tables_on_s3(stack, tmp_path):
         update.delete_column("plan")
     copied = scan([iceberg], workdir=str(tmp_path))
     assert (copied.rows, "plan" in copied.columns) == (len(LIVE), False)
+
+
+def test_a_drained_node_costs_no_step(stack, project, submitted):
+    """It comes last, because the node may stay away."""
+    run = Run(stack, load_pipeline(project), "drained")
+    injections.trial(run, [injections.node_drained], "0", load_backbone("models:/churn-backbone/1"))
+    assert (run.steps_lost(), "A node is being drained" in run.log()) == ([0], True)

@@ -109,12 +109,10 @@ class BudgetPlan:
         return model
 
     def _warn_if_threshold_is_dropped(self) -> None:
+        if self.context.pipeline.finetune.threshold is not None:
+            return
         latest = self.context.experiment.store.latest(self.name)
-        if (
-            latest
-            and "threshold" in latest.tags
-            and self.context.pipeline.finetune.threshold is None
-        ):
+        if latest and "threshold" in latest.tags:
             log.warning(
                 "%s has the threshold %s, but the new version gets none. To keep one, put "
                 "finetune.threshold in the pipeline file.",

@@ -63,7 +63,8 @@ class History:
         table = scan_source(pipeline, "labeled")
         labels, picks = read_label(table, label, data, may_be_empty=True), Picks.read(table)
         at, ids = encoded(table, labels, picks)
-        is_skipped = as_text(labels, label).is_null().to_numpy() & (picks.rounds > 0)
+        texts = as_text(labels, label)
+        is_skipped = texts.is_null().to_numpy() & (picks.rounds > 0)
         is_skipped &= (
             ~picks.names.is_in(picks.names.gather(at).implode()).fill_null(False).to_numpy()
         )
@@ -71,7 +72,7 @@ class History:
         hashes = row_hashes(np.concatenate([ids, encoded(table, marks, picks)[1], *others]))
         numbers, classes = numbered(labels.gather(at), label, data.task)
         if classes:
-            warn_of_typos(table, as_text(labels, label))
+            warn_of_typos(table, texts)
         trains = ~picks.is_random[at]
         return cls(
             Examples(ids[trains], numbers[trains]),

@@ -91,11 +91,7 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(projec
     trace = project.with_name("trace")
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "64", "-e", calls, "-o", trace]
-    quick = [
-        "finetune.max_epochs=3",
-        "finetune.budgets=200",
-        "report={draws: 1, baselines: [linear]}",
-    ]
+    quick = ["finetune.max_epochs=3", "finetune.budgets=200", "report.draws=1"]
     run = watch(*strace, *RUN, *arguments, WORKERS, *quick)
     run.wait()
     errors, output = run.errors.read_text(), run.output.read_text()

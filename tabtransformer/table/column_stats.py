@@ -6,7 +6,7 @@ import polars as pl
 
 from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.schema import Table
-from tabtransformer.table.values import ValueType, as_numbers, as_series, as_text
+from tabtransformer.table.values import ValueType, as_numbers, as_series, written_text
 
 COLUMNS_AT_ONCE = 50
 LEAST_ID_ROWS = 100
@@ -29,12 +29,12 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
     for start in range(0, len(flat), COLUMNS_AT_ONCE):
         parts: dict[str, list[pl.Series]] = {n: [] for n in flat[start : start + COLUMNS_AT_ONCE]}
         for batch in (batch for piece in pieces for batch in read_piece(piece, list(parts))):
-            for name, values in batch.items():
+            for name in parts:
                 if held[name] & {ValueType.TEXT, ValueType.BOOLEAN}:
-                    text = as_text(as_series(values), name)
+                    text = written_text(batch, name)
                     parts[name].append(text.hash().set(text.is_null(), None))
                 else:
-                    numbers = as_numbers(as_series(values), name)
+                    numbers = as_numbers(as_series(batch[name]), name)
                     parts[name].append(pl.Series(numbers, nan_to_null=True))
         for name, series in parts.items():
             cells = pl.concat(series)

@@ -12,6 +12,7 @@ import typer
 
 from tabtransformer import __version__
 from tabtransformer.cli import benchmark, job_entrypoints, jobs, models, scoring, stages
+from tabtransformer.cli.arguments import Command
 from tabtransformer.errors import REPORTED
 from tabtransformer.process import console, signals
 
@@ -30,7 +31,7 @@ for command in (
     *(scoring.predict, scoring.evaluate, scoring.embed, models.export),
     benchmark.benchmark,
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.command(hidden=True)(job_entrypoints.preflight)
 app.command(hidden=True)(job_entrypoints.job)
 app.command(hidden=True)(job_entrypoints.select_job)

@@ -24,7 +24,7 @@ from tabtransformer.table.column_stats import ColumnStats, column_stats
 from tabtransformer.table.columns import ROLES
 from tabtransformer.table.columns.base import Cause, LeftOut
 from tabtransformer.table.names import match
-from tabtransformer.table.readers.csv.dialect import setting
+from tabtransformer.table.readers.csv.dialect import as_list, setting
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import remarks, vocabulary_from
@@ -70,7 +70,7 @@ def write_pipeline(
     if data.get("key") and "unlabeled" not in data:
         raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
     is_labeled = "labeled" in data
-    stem = Path(data["labeled" if is_labeled else "unlabeled"]).name.partition(".")[0]
+    stem = Path(as_list(data["labeled" if is_labeled else "unlabeled"])[0]).name.partition(".")[0]
     data = {"labeled": str(output.parent / ROUNDS)} | data
     name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
     sizes = yaml.safe_load(stock[preset].read_bytes())

@@ -59,7 +59,8 @@ def export(
         bool, typer.Option("--fast", help="Distil it into a model without the transformer.")
     ] = False,
     unlabeled: Annotated[
-        str | None, typer.Option(help="The rows for --fast; else the model's own shards.")
+        list[str] | None,
+        typer.Option(help="The rows for --fast; else the model's own shards. Repeatable."),
     ] = None,
     *,
     csv: dict[str, Any],

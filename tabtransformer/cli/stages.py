@@ -25,7 +25,9 @@ def init(
             metavar="[dotted.key=value ...]", help="More keys, as in data.ignore=[zip]."
         ),
     ] = None,
-    unlabeled: Annotated[str | None, typer.Option(help="Rows to pretrain on; else DATA.")] = None,
+    unlabeled: Annotated[
+        list[str] | None, typer.Option(help="Rows to pretrain on; else DATA. Repeatable.")
+    ] = None,
     key: Annotated[
         list[str] | None,
         typer.Option(help="DATA holds only labels, joined to the unlabeled rows by this column."),
@@ -47,7 +49,8 @@ def init(
         raise UserError("Give the labeled rows or, if there are none yet, --unlabeled.")
     if data is None and csv:  # the rounds that `select` writes need no settings
         csv = {"unlabeled": csv}
-    given = {"unlabeled": unlabeled, "labeled": data, "label": label, "key": key, "csv": csv}
+    shards = unlabeled[0] if unlabeled and len(unlabeled) == 1 else unlabeled
+    given = {"unlabeled": shards, "labeled": data, "label": label, "key": key, "csv": csv}
     section = {name: value for name, value in given.items() if value or name == "label"}
     if data is not None:
         section["labeled"] = data

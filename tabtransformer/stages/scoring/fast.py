@@ -32,16 +32,16 @@ def _shards_of(
 
 
 def distilled(
-    model: Model | Backbone, source: str | None, dialect: Dialect, tracking_uri: str | None
+    model: Model | Backbone, named: list[str] | None, dialect: Dialect, tracking_uri: str | None
 ) -> tuple[Model, Agreement]:
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
-    sources, dialect = ([source], dialect) if source else _shards_of(model, dialect, tracking_uri)
+    sources, dialect = (named, dialect) if named else _shards_of(model, dialect, tracking_uri)
     with tempfile.TemporaryDirectory(prefix="tt-fast-") as copies:
         try:
             table = scan(sources, dialect, copies)
         except UserError as error:
-            advice = "" if source else " If the shards have moved, name them with --unlabeled."
+            advice = "" if named else " If the shards have moved, name them with --unlabeled."
             raise UserError(f"{error}{advice}") from error
         model.vocabulary.check(table)
         rows = min(MOST_ROWS, MOST_CELLS // len(model.vocabulary.features))

@@ -14,7 +14,7 @@ from tabtransformer.config.sources import scan_source
 from tabtransformer.stages.vocabulary.stage import VocabularyStage
 from tabtransformer.table.files import reading
 from tabtransformer.table.files.scan import scan
-from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary.sampling import sample_ids
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 ROWS = customers(600)
@@ -71,7 +71,7 @@ def test_many_tiny_shards_and_one_large_row_group_are_read_a_little_at_a_time(tm
         assert (
             max(len(b["plan"]) for b in reading.read_table(table, ["plan"])) <= reading.BATCH_ROWS
         )
-        assert len(RowOrder(table.row_groups, 0, 20_000).read_window(0, vocabulary)) <= 20_000
+        assert len(sample_ids(table, vocabulary, 20_000, 0)) <= 20_000
 
 
 def test_an_id_in_a_large_row_group_is_not_gathered_into_a_dictionary(tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from tabtransformer.errors import UserError
@@ -21,7 +22,9 @@ from tabtransformer.table.values import ValueType, as_numbers, as_series
 
 log = logging.getLogger(__name__)
 
-SAMPLE_ROWS, SAMPLE_PIECES = 400_000, 32
+SAMPLE_ROWS = 400_000
+# Parquet is decoded from a row group's start, so a sample costs all the row groups that it touches.
+SAMPLE_CELLS, LEAST_SAMPLE_GROUPS, MOST_SAMPLE_GROUPS = 1_000_000_000, 32, 512
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,23 @@ class Shard:
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows `start` to `stop` of one row group of one shard."""
+    """Rows `start` to `stop` of one row group of one shard, or some of them."""
 
     shard: Shard
     row_group: int
     start: int
     stop: int
+    picked: np.ndarray | None = field(default=None, compare=False)  # rising, in the row group
 
     @property
     def rows(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start if self.picked is None else len(self.picked)
+
+    def only(self, picked: np.ndarray) -> Self:
+        """Return these rows of the row group, of which there is at least one."""
+        start, stop = int(picked[0]), int(picked[-1]) + 1
+        is_run = stop - start == len(picked)
+        return replace(self, start=start, stop=stop, picked=None if is_run else picked)
 
 
 @dataclass(frozen=True)
@@ -170,14 +180,31 @@ class Table:
                     column.first_gap,
                 )
 
-    def sample(self) -> list[Piece]:
-        """Return pieces from all over the table; all of a small one."""
-        pieces = self.row_groups
-        if self.rows <= SAMPLE_ROWS:
-            return pieces
-        count = min(len(pieces), max(SAMPLE_PIECES, SAMPLE_ROWS // (self.rows // len(pieces))))
-        spread = [pieces[index * len(pieces) // count] for index in range(count)]
-        return [replace(piece, stop=min(piece.stop, SAMPLE_ROWS // count)) for piece in spread]
+    def sample(self, rows: int = SAMPLE_ROWS, seed: int = 0) -> list[Piece]:
+        """Return about so many rows from all over the table; all of a small one.
+
+        Every row has the same chance. They come from every row group or, if that would take long to
+        read, from a random choice that is spread over the table.
+        """
+        if self.rows <= rows:
+            return self.row_groups
+        random = np.random.RandomState(seed)
+        sizes = np.array([group.rows for group in self.row_groups])
+        chances = np.ones(len(sizes))
+        affordable = SAMPLE_CELLS / (sizes.mean() * len(self.columns))
+        if (most := np.clip(affordable, LEAST_SAMPLE_GROUPS, MOST_SAMPLE_GROUPS)) < len(sizes):
+            chances = np.clip(most * sizes / self.rows, rows / self.rows, 1)
+        # Neighbours change places, or every n-th row group might be the same hour of each day.
+        order = np.argsort(chances.cumsum() + 2 * random.rand(len(sizes)))
+        weights = np.zeros(len(sizes))
+        weights[order] = _rounded(chances[order], random.rand()) * (sizes / chances)[order]
+        counts = _rounded(rows * weights / weights.sum(), random.rand()).clip(max=sizes).tolist()
+        pieces = []
+        for group, count in zip(self.row_groups, counts, strict=True):
+            if count:  # one row from each of so many equal stretches
+                edges = np.arange(count + 1) * group.rows // count
+                pieces.append(group.only(random.randint(edges[:-1], edges[1:])))
+        return pieces
 
     def tasks(self, rows: int) -> list[list[Piece]]:
         """Cut large row groups, and join small ones, into tasks of about so many rows."""
@@ -201,3 +228,8 @@ class Table:
                 pieces.append(replace(piece, stop=min(piece.stop, rows)))
             rows -= piece.rows
         return pieces
+
+
+def _rounded(amounts: np.ndarray, offset: float) -> np.ndarray:
+    """Round each up or down, keeping the sum. With a random `offset` below 1, each is unbiased."""
+    return np.diff(np.floor(amounts.cumsum() + offset).astype(int), prepend=0)

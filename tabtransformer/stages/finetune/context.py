@@ -20,8 +20,8 @@ from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.stages.finetune.roles import with_new_columns, with_roles
-from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.schema import Table
+from tabtransformer.table.vocabulary.sampling import sample_ids
 from tabtransformer.training.examples import Examples
 
 POPULATION_ROWS = 5000
@@ -92,7 +92,7 @@ class FinetuneContext:
         """Return about so many of the shards' rows."""
         vocabulary = self.methods.backbone.vocabulary
         vocabulary.check(table := scan_source(self.pipeline, "unlabeled"))
-        return RowOrder(table.row_groups, self.pipeline.seed, rows).read_window(0, vocabulary)
+        return sample_ids(table, vocabulary, rows, self.pipeline.seed)
 
     @cached_property
     def population(self) -> np.ndarray:

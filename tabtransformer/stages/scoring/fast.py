@@ -12,7 +12,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.readers.csv.dialect import Dialect
-from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.vocabulary.sampling import sample_ids
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,6 @@ def distilled(
             raise UserError(f"{error}{advice}") from error
         model.vocabulary.check(table)
         rows = min(MOST_ROWS, MOST_CELLS // len(model.vocabulary.features))
-        ids = RowOrder(table.row_groups, 0, rows).read_window(0, model.vocabulary)[:rows]
+        ids = sample_ids(table, model.vocabulary, rows, seed=0)
     log.info("Distilling on %s rows of %s.", f"{len(ids):,}", table.source)
     return distil(model, ids)

@@ -12,7 +12,7 @@ from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.columns import KINDS
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut
 from tabtransformer.table.columns.categorical import CategoricalCounter
-from tabtransformer.table.files.reading import read_piece
+from tabtransformer.table.files.picked import read_picked
 from tabtransformer.table.limits import MOST_FEATURES
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Piece, Table
@@ -105,7 +105,7 @@ class Builder:
         """`start` comes from `screen`. It saves work, and changes no result."""
         start = start or Summary(0, self.counters)
         names = start.open_columns
-        batches = (batch for piece in pieces if names for batch in read_piece(piece, names))
+        batches = (batch for piece in pieces if names for batch in read_picked(piece, names))
         chosen = (
             {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
             for batch in batches

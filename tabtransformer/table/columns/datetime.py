@@ -83,8 +83,8 @@ class Datetime(Numeric):
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(part_of(parsed, self.calendar[1]))
 
-    def _shown(self, value: float) -> str:
-        return str(np.datetime64(int(value), "s").astype("M8[D]"))
+    def shown(self, value: float) -> str:
+        return str(np.datetime64(int(np.clip(value, -1e18, 1e18)), "s").astype("M8[D]"))
 
     def exported(self) -> dict[str, Any]:
         return {"column": self.column, "part": self.calendar[1]} | super().exported()

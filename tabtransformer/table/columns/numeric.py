@@ -17,6 +17,7 @@ from tabtransformer.settings import ModelSettings
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.table.columns.categorical import Categorical
 from tabtransformer.table.columns.histogram import Histogram
+from tabtransformer.table.columns.unknown_codes import code_among
 from tabtransformer.table.schema import Column, Table
 from tabtransformer.table.values import EXACT_INTEGERS, ValueType, as_series, read_numbers
 
@@ -43,6 +44,10 @@ class Numeric(Feature):
     counts: list[int]  # per level
     # What the unlabeled rows held. Vocabularies of format 1 don't say.
     holds: str | None = field(default=None, kw_only=True, compare=False)
+    code: float | None = field(default=None, kw_only=True, compare=False)  # see `unknown_code`
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in super().stored().items() if key != "code"}
 
     @property
     def id_counts(self) -> np.ndarray:
@@ -134,11 +139,11 @@ class Numeric(Feature):
 
     def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
         bins = np.unique((self._mid_ranks() * most).astype(int), return_inverse=True)[1]
-        cuts = [self._shown(self.cuts[level]) for level in np.flatnonzero(np.diff(bins))]
+        cuts = [self.shown(self.cuts[level]) for level in np.flatnonzero(np.diff(bins))]
         names = [f"below {cuts[0]}" if cuts else "any", *(f"from {cut}" for cut in cuts)]
         return np.array([len(names), -1, *bins]), [*names, "(empty)"]
 
-    def _shown(self, value: float) -> str:
+    def shown(self, value: float) -> str:
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
     def describe_shift(
@@ -146,6 +151,14 @@ class Numeric(Feature):
     ) -> str:
         gap = (observed - expected)[FIRST_VALUE:].cumsum()
         return "tends to be lower" if gap.max() > -gap.min() else "tends to be higher"
+
+
+def unknown_code(feature: Feature) -> float | None:
+    """Return a number such as -999 that seems to stand for "unknown" in a feature, if any does.
+
+    Only a vocabulary that was just counted knows: a stored one has cuts, and no values.
+    """
+    return feature.code if isinstance(feature, Numeric) else None
 
 
 @dataclass(frozen=True)
@@ -188,7 +201,7 @@ class NumericCounter(ColumnCounter):
             )
         holds = next(iter(self.held.keys() - {ValueType.NUMBER}), ValueType.NUMBER).value
         if self.listed:
-            return Numeric(self.name, "listed", found.missing, *found.levels(), holds=holds)
+            return self._numeric("listed", holds)
         if left_out := uninformative(len(found.cells), found.missing):
             return left_out
         low, high = found.bounds()
@@ -203,4 +216,9 @@ class NumericCounter(ColumnCounter):
             widest = rows * (NAMED_ID_RANGE if re.search(_ID_NAME, self.name) else ID_RANGE)
             if rows >= LEAST_ID_ROWS and may_be_distinct and high[-1] - low[0] < widest:
                 return LeftOut(Cause.IDENTIFIER, "whole numbers that count the rows: an id")
-        return Numeric(self.name, "numbers", found.missing, *found.levels(), holds=holds)
+        return self._numeric("numbers", holds)
+
+    def _numeric(self, reason: str, holds: str) -> Numeric:
+        found = self.histogram
+        code = code_among(found) if holds == ValueType.NUMBER else None
+        return Numeric(self.name, reason, found.missing, *found.levels(), holds=holds, code=code)

@@ -24,9 +24,11 @@ from tabtransformer.scoring.intervals import Intervals
 from tabtransformer.scoring.link import Link
 from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
-from tabtransformer.table.frames import frame_like, keys_of
+from tabtransformer.table.frames import frame_columns, frame_like, keys_of
 from tabtransformer.table.target import ClassValue, Target
+from tabtransformer.table.values import Columns
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.far_values import far_cells
 
 _UNCERTAINTY = "uncertainty."
 
@@ -149,14 +151,21 @@ class Model:
         Example:
             low, high = model.predict_interval(new).T
         """
-        return self.interval_encoded(self.vocabulary.encode_frame(frame), level)
+        ids, vocabulary = self.vocabulary.encode_frame(frame), self.vocabulary
+        numbers = [name for name, role in vocabulary.roles.items() if role == "numeric"]
+        cells = frame_columns(frame, [name for name in numbers if name in vocabulary.columns])
+        return self.interval_encoded(ids, level, cells)
 
-    def interval_encoded(self, ids: np.ndarray, level: float) -> np.ndarray:
+    def interval_encoded(self, ids: np.ndarray, level: float, cells: Columns | None) -> np.ndarray:
+        """`cells` has the rows' numbers and times: their ids do not say how far out they lie."""
         if not 0 < level < 1:
             raise UserError(f"An interval's level lies between 0 and 1, as 0.9 does, not {level}.")
         intervals, bounds = self._intervals, np.zeros((len(ids), 2))
+        far = list(far_cells(self.vocabulary, cells)) if cells and len(ids) else []
         for number, rows in self._by_class(ids).items():
             bounds[rows] = intervals.bounds(ids[rows], number, level)
+            if own := [each.among(rows) for each in far]:
+                bounds[rows] = intervals.widened(bounds[rows], ids[rows], number, own)
         return bounds
 
     @cached_property

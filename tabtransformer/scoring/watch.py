@@ -1,6 +1,6 @@
-"""What `predict` and `evaluate` notice of the rows that pass: drift, and unseen values."""
+"""What `predict` and `evaluate` notice of the rows that pass: drift, and unseen or far values."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,7 +10,8 @@ from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import setting
 from tabtransformer.table.values import Columns
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import EMPTY, Unseen, count_ids, differences, indented
+from tabtransformer.table.vocabulary.drift import FileDrift, Unseen, count_ids, indented
+from tabtransformer.table.vocabulary.far_values import far_cells
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,17 @@ class Sighting:
     unseen: Unseen
     places: np.ndarray  # where `count_ids` is not 0
     counts: np.ndarray
+    far: dict[str, tuple[int, str]]  # per column, how many cells are, and one of them in words
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, file: File, batch: Columns, ids: np.ndarray) -> "Sighting":
         unseen, counts = Unseen(), count_ids(vocabulary, ids)
         unseen.note(vocabulary, batch, ids)
-        return cls(file, unseen, places := np.flatnonzero(counts), counts[places])
+        far = {
+            each.known.feature.name: (len(each.rows), each.known.describe(each.example))
+            for each in far_cells(vocabulary, batch)
+        }
+        return cls(file, unseen, places := np.flatnonzero(counts), counts[places], far)
 
 
 class Watch:
@@ -34,10 +40,11 @@ class Watch:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.unseen = vocabulary, Unseen()
-        self._all = count_ids(vocabulary, np.zeros((0, len(vocabulary.features)), np.int32))
-        self._own, self._files = self._all.copy(), 0
+        self._drift = FileDrift(vocabulary)
         self._file: File | None = None
-        self._in_files: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._own = np.zeros_like(self._drift.counts)
+        self._far: Counter[str] = Counter()
+        self._far_examples: dict[str, str] = {}
 
     def add(self, seen: Sighting) -> None:
         if self._file != seen.file:
@@ -45,31 +52,29 @@ class Watch:
             self._file = seen.file
         self._own[seen.places] += seen.counts
         self.unseen.add(seen.unseen)
+        for name, (count, example) in seen.far.items():
+            self._far[name] += count
+            self._far_examples.setdefault(name, example)
 
     def _close_file(self) -> None:
-        if self._file is None:
-            return
-        for name, how in differences(self.vocabulary, self._own, self.unseen, True).items():
-            if name not in dict(self._file.partition):
-                self._in_files[name].append((self._file.uri, how))
-        self._all += self._own
-        self._own[:], self._files, self._file = 0, self._files + 1, None
+        if self._file is not None:
+            self._drift.add(self._file.uri, self._own, self.unseen, dict(self._file.partition))
+            self._own[:], self._file = 0, None
 
     def warnings(self, source: str) -> Iterator[str]:
         self._close_file()
-        found = differences(self.vocabulary, self._all, self.unseen, are_new=True)
-        # Where most files differ in a column and the whole does not, they are sorted by it.
-        counts = (len(each) for name, each in self._in_files.items() if name not in found)
-        are_sorted = max(counts, default=0) > self._files / 2
-        for name, each in self._in_files.items():
-            each = [(uri, how) for uri, how in each if not are_sorted or EMPTY in how]
-            if each and len(each) < self._files:
-                (uri, how), others = each[0], len(each) - 1
-                found[name] = f"{how}, in {uri}" + f" and {others:,} more files" * bool(others)
-        if found:
+        if found := self._drift.differences(self.unseen):
             yield (
                 f"The rows of {source} have drifted from those that the model knows, so its scores "
                 f"may be off. Check these columns' units and codes:{indented(found.values())}"
+            )
+        if self._far:
+            lines = (
+                f"{n}: {count:,}, {self._far_examples[n]}" for n, count in self._far.most_common()
+            )
+            yield (
+                "Cells far outside the known range, which count as its nearer end. If one means "
+                f"missing, make it null:{indented(lines)}"
             )
         for name, mark in self.unseen.marks.items():
             yield (

@@ -58,6 +58,28 @@ def test_the_same_table_gives_no_warning_however_it_is_cut(cli, shards):
     assert "drifted" not in predict(cli, *shards)
 
 
+@pytest.mark.parametrize("order", ["plan", "tenure", "spend"])
+@pytest.mark.parametrize("change", [pl.col("spend") * 100 + 500, pl.col("spend") * 0 - 999])
+def test_a_broken_file_is_named_among_sorted_ones(cli, order, change):
+    shards = list(ROWS.sort(order).iter_slices(120))
+    assert "drifted" not in predict(cli, *shards)
+    shards[4] = shards[4].with_columns(change)
+    (line,) = re.findall(r"'\w+' (?:tends|is) .*?, in \S+(?: and \d+ more)?", predict(cli, *shards))
+    assert re.fullmatch(r"'spend' .*part-004.parquet", line)
+
+
+@pytest.mark.parametrize("command", ["predict", "embed", "evaluate"])
+def test_far_numbers_are_counted(cli, command):
+    def said(rows):
+        write_shards(Path("new"), rows.iter_slices(400))
+        output = [] if command == "evaluate" else ["out.parquet"]
+        return " ".join(cli(command, "model", "new", *output)[2].split())
+
+    assert "far outside" not in said(ROWS)
+    broken = ROWS.with_columns(ROWS["spend"].clone().scatter([3, 500, 900], [-999.0, 1e9, 1e9]))
+    assert "spend: 3, such as -999" in said(broken)
+
+
 def test_a_model_that_never_says_yes_says_so(cli, backbone):
     rows = customers(300)
     TabTransformerClassifier(backbone).fit(

@@ -124,6 +124,34 @@ def test_a_probabilitys_interval_narrows_with_labels(backbone, model):
     assert widths[0] > 1.3 * widths[1] > 0.05
 
 
+def test_a_far_number_or_date_widens_its_rows_interval_alone(cli):
+    random = np.random.RandomState(0)
+    size, days = random.uniform(20, 100, 150), random.randint(365, size=150)
+    rows = pl.DataFrame({"size": size, "day": pl.Series(19_000 + days).cast(pl.Date)})
+    values = 10 * size + days + 5 * random.randn(150)
+    edge = pl.DataFrame({"size": [60.0, 101, 60], "day": pl.Series([19_100, 19_100, 19_365])})
+    far = pl.DataFrame({"size": [60.0, 400, 60], "day": pl.Series([19_100, 19_100, 19_365 + 1456])})
+    edge, far = (each.cast({"day": pl.Date}) for each in (edge, far))
+
+    model = TabTransformerRegressor().fit(rows, values).model_
+    (low, high), truth = model.predict_interval(far).T, [700, 4100, 600 + 365 + 1456]
+    assert ((low < truth) & (truth < high)).all()
+    assert model.predict(far)[1] == model.predict(edge)[1]
+    np.testing.assert_allclose(model.predict_interval(edge)[0], [low[0], high[0]])
+    model.save("model")
+    far.write_parquet("far.parquet")
+    assert (
+        "day: 1, such as 2027" in cli("predict", "model", "far.parquet", "o.csv", "--interval")[2]
+    )
+    np.testing.assert_allclose(pl.read_csv("o.csv")["prediction_high"], high)
+
+    for cuts in ([800], [600, 900]):
+        model = TabTransformerClassifier().fit(rows, np.digitize(values, cuts)).model_
+        near, wide = (np.diff(model.predict_interval(each))[:, 0] for each in (edge, far))
+        assert wide[0] == pytest.approx(near[0])
+        assert (wide[1:] > near[1:] + 0.1).all()
+
+
 def test_other_heads_and_models_of_0_1_refuse_an_interval(backbone, cli):
     linear = TabTransformerClassifier(backbone, head="linear").fit(TRAIN, TRAIN["churned"]).model_
     with pytest.raises(UserError, match="has the linear head"):

@@ -1,12 +1,12 @@
 """How rows differ from those that a vocabulary was counted on."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tabtransformer.ids import MISSING, UNSEEN
+from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.table.columns.base import DRIFT_BINS, Feature
 from tabtransformer.table.values import Columns, as_series, as_text
 from tabtransformer.table.vocabulary.vocabulary import Vocabulary
@@ -15,6 +15,7 @@ NOTABLE_DISTANCE = 0.12  # the share of rows that would have to move, beyond wha
 LEAST_EMPTY_ROWS = 10
 MOST_NAMED = 8
 EMPTY = "so it has gone empty"
+TAILS = (0.002, 0.01, 0.03)  # shares of the rows at each end of a column of numbers
 
 
 @dataclass
@@ -77,6 +78,94 @@ def differences(
         else:
             how = feature.describe_shift(expected, observed, unseen.examples.get(feature.name))
         found[feature.name] = f"{feature.heading!r} {how}"
+    return found
+
+
+@dataclass(frozen=True)
+class _OddFile:
+    """A file that differs in one column."""
+
+    uri: str
+    how: str
+    surplus: np.ndarray  # per fine bin, its rows beyond their due, in the bins where they heap
+    clarity: float  # how far beyond chance that is
+
+
+class FileDrift:
+    """The differences of new rows, and of each of their files by itself.
+
+    Where files are sorted by a column, each is unlike the whole in it, and in whatever goes with
+    it. Then the other files lack the rows that one has too many of. None lacks a broken file's.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, starts = vocabulary, _starts(vocabulary)
+        self.counts, self._files = np.zeros(starts[-1], np.int64), 0
+        each = zip(vocabulary.features, starts, starts[1:], strict=False)
+        self._features = {feature.name: (feature, slice(*ends)) for feature, *ends in each}
+        self._odd: dict[str, list[_OddFile]] = defaultdict(list)
+
+    def add(self, uri: str, counts: np.ndarray, unseen: Unseen, partition: Container[str]) -> None:
+        """Take a whole file's `count_ids`. It has one value in each column of its `partition`."""
+        for name, how in differences(self.vocabulary, counts, unseen, are_new=True).items():
+            if name not in partition:
+                self._odd[name].append(_OddFile(uri, how, *_heap(*self._binned(name, counts))))
+        self.counts += counts
+        self._files += 1
+
+    def _binned(self, name: str, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the vocabulary's counts of a feature and these, in its fine bins."""
+        feature, place = self._features[name]
+        bins = _fine_bins(feature)
+        return np.bincount(bins, feature.id_counts), np.bincount(bins, counts[place])
+
+    def differences(self, unseen: Unseen) -> dict[str, str]:
+        found = differences(self.vocabulary, self.counts, unseen, are_new=True)
+        mostly_odd = {name for name, odd in self._odd.items() if len(odd) > self._files / 2}
+        are_sorted = bool(mostly_odd - found.keys())
+        for name, odd in self._odd.items():
+            if are_sorted:
+                odd = _unexplained(odd, *self._binned(name, self.counts), name in mostly_odd)
+            if odd and len(odd) < self._files:
+                others = f" and {len(odd) - 1:,} more files" * (len(odd) > 1)
+                found[name] = f"{odd[0].how}, in {odd[0].uri}{others}"
+        return found
+
+
+def _fine_bins(feature: Feature) -> np.ndarray:
+    """Return `drift_bins` with a number's tails apart: a wrong unit heaps rows at one end."""
+    bins, held = feature.drift_bins(), feature.id_counts[FIRST_VALUE:]
+    if not (feature.trends() and held.sum()):
+        return bins
+    below, above = (each.cumsum() / held.sum() for each in (held, held[::-1]))
+    tails = np.searchsorted(TAILS, below) - np.searchsorted(TAILS, above)[::-1]
+    return np.unique(bins + np.r_[[-len(TAILS)] * FIRST_VALUE, tails], return_inverse=True)[1]
+
+
+def _heap(known: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return an `_OddFile`'s surplus and clarity."""
+    due = (known + 0.5) / (known + 0.5).sum() * own.sum()
+    order = (due / (own + 1e-9)).argsort(kind="stable")
+    clarities = (own - due)[order].cumsum() / np.sqrt(due[order].cumsum())
+    is_heaped = np.isin(np.arange(len(own)), order[: clarities.argmax() + 1])
+    return (own - due) * is_heaped, float(clarities.max())
+
+
+def _unexplained(
+    odd: list[_OddFile], known: np.ndarray, whole: np.ndarray, is_sort_column: bool
+) -> list[_OddFile]:
+    """Return the files whose surplus all files together still have, the clearest first."""
+    rows, found = whole.sum(), []
+    for file in sorted(odd, key=lambda file: -file.clarity):
+        share = (known[is_heaped := file.surplus > 0].sum() + 1) / (known.sum() + 2)
+        due, least = share * rows, file.surplus.sum() / 2
+        if EMPTY not in file.how:
+            by_chance = 3 * np.sqrt(due * (1 - share) * (1 + rows / known.sum()))
+            # Every file has a heap in the sort column, so a slight shift of the whole meets one.
+            least = max(least, by_chance, due * is_sort_column)
+        if whole[is_heaped].sum() - due > least or (EMPTY in file.how and not is_sort_column):
+            found.append(file)
+            whole = whole - file.surplus
     return found
 
 

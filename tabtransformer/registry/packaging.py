@@ -52,8 +52,7 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
 
 def _signature(scorer: Backbone | Model) -> ModelSignature:
     # A typed input column would make MLflow reject categories, nullable integers and the like.
-    columns, optional = scorer.vocabulary.columns, scorer.vocabulary.optional
-    inputs = Schema([ColSpec(AnyType(), name, required=name not in optional) for name in columns])
+    inputs = Schema([ColSpec(AnyType(), name) for name in scorer.vocabulary.columns])
     if isinstance(scorer, Backbone):
         return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, scorer.width))]))
     outputs = scorer.output_table(np.zeros((0, len(scorer.vocabulary.names)), np.int32)).schema

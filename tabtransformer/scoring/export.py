@@ -62,7 +62,6 @@ def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
         "unseen": UNSEEN,
         "first_level": FIRST_VALUE,
         "longest_category": LONGEST_CATEGORY,
-        "optional": vocabulary.optional,
         "features": [
             {"column": None} if feature.column in vocabulary.unused else feature.exported()
             for feature in vocabulary.features

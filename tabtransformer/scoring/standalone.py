@@ -14,7 +14,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -111,14 +111,12 @@ def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
     return total / max(math.sqrt(squares), 1e-9)
 
 
-def _columns(rows: Any, names: Iterable[str], optional: Container[str]) -> dict[str, Any]:
-    """Take rows as dicts, or columns by name, as a dict or a data frame has them."""
+def _columns(rows: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Take rows as dicts, or columns by name, as a dict, a data frame or Arrow has them."""
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
-        held = {name: rows[name] for name in names if name not in optional or name in rows}
-        blank = [None] * len(next(iter(held.values())))
-        return {name: held.get(name, blank) for name in names}
+        return {name: rows[name] for name in names}
     rows = list(rows)
-    return {n: [row.get(n) if n in optional else row[n] for row in rows] for n in names}
+    return {name: [row[name] for row in rows] for name in names}
 
 
 def _distinct(cells: Any) -> tuple[list[Any], np.ndarray]:
@@ -126,6 +124,8 @@ def _distinct(cells: Any) -> tuple[list[Any], np.ndarray]:
     if hasattr(cells, "factorize") and cells.dtype != object:  # pandas
         places, values = cells.factorize(use_na_sentinel=False)
         return list(values), places
+    if hasattr(cells, "to_pylist"):  # Arrow
+        cells = cells.to_pylist()
     cells = cells.to_list() if hasattr(cells, "to_list") else list(cells)
     # With their types, since 1 and True are equal.
     keys = list(zip(map(type, cells), cells, strict=True))
@@ -183,7 +183,7 @@ def _ids(columns: Mapping[str, Any], encoding: Mapping[str, Any]) -> Iterator[np
 def encode(rows: Any, encoding: Mapping[str, Any]) -> np.ndarray:
     """Return the graph's input: (rows, features) ids."""
     names = dict.fromkeys(f["column"] for f in encoding["features"] if f["column"] is not None)
-    columns = _columns(rows, names, encoding["optional"])
+    columns = _columns(rows, names)
     ids = np.empty((len(encoding["features"]), len(next(iter(columns.values())))), dtype=np.int64)
     for place, own in enumerate(_ids(columns, encoding)):
         ids[place] = own

@@ -206,9 +206,7 @@ def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels |
     builder, table = stage.builder, stage.table
     for part in labels.tables if labels else ():
         if not part.table.columns.keys() >= set(builder.columns):
-            preview = builder.preview(table)
-            needed = [name for name in preview.columns if name not in preview.optional]
-            part.table.require(needed, "a feature, unless in data.ignore")
+            part.table.require(builder.preview(table).columns, "a feature, unless in data.ignore")
     has_categories = any(isinstance(each, CategoricalCounter) for each in builder.counters.values())
     if not pipeline.model.numeric_tokens and not has_categories:
         token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

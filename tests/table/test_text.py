@@ -1,7 +1,6 @@
 """The column kind `text`: what is taken for it, how it is counted, and what it encodes."""
 
 import hashlib
-import json
 import uuid
 from functools import reduce
 from unittest import mock
@@ -12,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.ids import MISSING
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
 from tabtransformer.settings import ModelSettings, VocabularySettings
@@ -126,18 +124,8 @@ def test_a_text_is_encoded_alike_alone_among_others_and_by_the_export(vocabulary
     rows = pl.DataFrame({"remark": texts, "plan": "pro"}, schema_overrides={"remark": pl.String})
     ids = vocabulary.encode_frame(rows)
     assert (vocabulary.encode_frame(rows[-1]) == ids[-1]).all()
-    assert (standalone.encode(rows.to_dicts(), encoding_tables(vocabulary)) == ids).all()
-
-
-def test_inferred_text_may_be_absent_and_listed_text_may_not(vocabulary, tmp_path):
-    with pytest.warns(UserWarning, match="lacks the text of 'remark'"):
-        ids = vocabulary.encode_frame({"plan": ["pro"]})
-    assert (ids[0, 1:] == MISSING).all()
-    tables = json.loads(json.dumps(encoding_tables(vocabulary)))
-    assert (standalone.encode([{"plan": "pro"}], tables) == ids).all()
-    listed = vocabulary_of_shards(write_shards(tmp_path, [ROWS]), text=["remark"])
-    with pytest.raises(ValueError, match="remark"):
-        listed.encode_frame(ROWS.drop("remark"))
+    for given_as in (rows.to_dicts(), rows.to_arrow()):
+        assert (standalone.encode(given_as, encoding_tables(vocabulary)) == ids).all()
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,6 @@ class Feature(ABC):
         return self.name
 
     @property
-    def may_be_absent(self) -> bool:
-        """Then a table without its column is scored as if the cells were missing."""
-        return False
-
-    @property
     def attachments(self) -> dict[str, bytes]:
         """Files, by name, that are stored beside vocabulary.json."""
         return {}

@@ -41,7 +41,7 @@ class Text(Numeric):
     rank: int
     mean: float
     spread: float
-    is_optional: bool = False
+    is_optional: bool = False  # no longer heeded, but a part of every vocabulary's digest
     embedder: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -78,10 +78,6 @@ class Text(Numeric):
     @property
     def heading(self) -> str | None:
         return None if self.rank else f"{self.column} ({self.suffix})"
-
-    @property
-    def may_be_absent(self) -> bool:
-        return self.is_optional
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in super().stored().items() if key != "cuts"}

@@ -1,31 +1,23 @@
 """A table's features, the one encoder of its rows, and their file."""
 
 import json
-import logging
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
-from tabtransformer.errors import listing
 from tabtransformer.ids import MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 from tabtransformer.table.columns import feature_from
 from tabtransformer.table.columns.base import Feature
-from tabtransformer.table.frames import frame_columns, keys_of
-from tabtransformer.table.names import match
+from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark
-
-log = logging.getLogger(__name__)
-
-_ABSENT = "{} lacks the text of {}, which counts as missing in every row."
 
 
 def _no_file(name: str) -> bytes:
@@ -53,11 +45,6 @@ class Vocabulary:
     def size(self) -> int:
         """How many features users see. A text's directions count as one."""
         return sum(feature.heading is not None for feature in self.features)
-
-    @property
-    def optional(self) -> list[str]:
-        """The columns that a table may lack."""
-        return list(dict.fromkeys(each.column for each in self._used if each.may_be_absent))
 
     @property
     def roles(self) -> dict[str, str]:
@@ -90,19 +77,10 @@ class Vocabulary:
 
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
-        absent = self._absent(match(self.optional, table.columns))
-        spelled = table.require([c for c in self.columns if c not in absent], "needed as features")
+        spelled = table.require(self.columns, "needed as features")
         for feature in self._used:
-            if feature.column in spelled:
-                feature.check(table, spelled[feature.column])
-        if absent:
-            log.warning("%s", _ABSENT.format(table.source, listing(absent)))
+            feature.check(table, spelled[feature.column])
         table.warn_of_gaps(self.columns)
-
-    def _absent(self, held: Container[str]) -> list[str]:
-        """Return the optional columns that are not among these. One column must be there."""
-        absent = [name for name in self.optional if name not in held]
-        return absent if len(absent) < len(self.columns) else []
 
     @cached_property
     def digest(self) -> str:
@@ -139,12 +117,7 @@ class Vocabulary:
 
     def encode_frame(self, frame: Any) -> np.ndarray:
         """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
-        absent = self._absent(set(map(str, keys_of(frame) or self.columns)))
-        columns = frame_columns(frame, [name for name in self.columns if name not in absent])
-        if absent:
-            warnings.warn(_ABSENT.format("The input", listing(absent)), stacklevel=4)
-            columns |= dict.fromkeys(absent, pa.nulls(len(next(iter(columns.values())))))
-        ids = self.encode(columns)
+        ids = self.encode(columns := frame_columns(frame, self.columns))
         for name, mark in self.marks_in(columns).items():
             message = f"{name!r} holds {mark}, which meant missing in training. Make it null."
             warnings.warn(message, stacklevel=4)

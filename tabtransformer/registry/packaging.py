@@ -36,7 +36,8 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
     scorer.save(scratch / bundle.NAME)
     # An input example would put one of the user's rows into the registry.
     warnings.filterwarnings("ignore", ".*An input example was not provided")
-    packages = [*SCORING_REQUIREMENTS, *(OF_SENTENCES if scorer.vocabulary.attachments else ())]
+    has_sentences = bool(scorer.vocabulary.shipped().attachments)
+    packages = [*SCORING_REQUIREMENTS, *(OF_SENTENCES if has_sentences else ())]
     mlflow.pyfunc.save_model(
         scratch / "model",
         loader_module="tabtransformer.registry.pyfunc",

@@ -31,8 +31,9 @@ class Bundle:
         weights = safetensors.torch.save(self.weights)
         checksums = {VOCABULARY: self.vocabulary.digest, WEIGHTS: _checksum(weights)}
         manifest = self.manifest | {"checksums": checksums}
-        return self.vocabulary.attachments | {
-            VOCABULARY: self.vocabulary.to_json().encode(),
+        vocabulary = self.vocabulary.shipped()
+        return vocabulary.attachments | {
+            VOCABULARY: vocabulary.to_json().encode(),
             WEIGHTS: weights,
             MANIFEST: json.dumps(manifest, indent=2, ensure_ascii=False).encode(),
         }

@@ -62,10 +62,7 @@ def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
         "unseen": UNSEEN,
         "first_level": FIRST_VALUE,
         "longest_category": LONGEST_CATEGORY,
-        "features": [
-            {"column": None} if feature.column in vocabulary.unused else feature.exported()
-            for feature in vocabulary.features
-        ],
+        "features": [feature.exported() for feature in vocabulary.shipped().features],
     }
 
 

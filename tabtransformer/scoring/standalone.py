@@ -9,6 +9,7 @@ specification, for a port to another language.
 """
 
 import base64
+import hashlib
 import json
 import math
 import os
@@ -88,6 +89,10 @@ def _number(value: Any, feature: Mapping[str, Any]) -> float:
     return moment.isoweekday() if part == "weekday" else getattr(moment, str(part))
 
 
+def _hash(term: str) -> str:
+    return hashlib.sha256(term.encode()).hexdigest()[:16]
+
+
 def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
     """Return a text's directions, from its distinct words and pairs of words."""
     if "places" not in embedder:
@@ -98,14 +103,14 @@ def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
     words = re.findall(embedder["word"], unicodedata.normalize("NFKC", text).casefold())
     total, squares = np.zeros(vectors.shape[1]), 0.0
     for term in dict.fromkeys([*words, *map(" ".join, pairwise(words))]):
-        if term in places:
-            weight, vector = embedder["weights"][places[term]], vectors[places[term]]
+        if (place := places.get(_hash(term))) is not None:
+            weight, vector = embedder["weights"][place], vectors[place]
         elif " " in term:
             continue
         else:  # a new word counts as its runs of three and four characters
             ends = f"<{term}>"
             grams = ["#" + ends[at : at + n] for n in (3, 4) for at in range(len(ends) - n + 1)]
-            known = vectors[[places[gram] for gram in grams if gram in places]]
+            known = vectors[[places[gram] for gram in map(_hash, grams) if gram in places]]
             weight, vector = embedder["unseen"], known.sum(axis=0) / math.sqrt(len(grams))
         total, squares = total + weight * vector, squares + weight**2
     return total / max(math.sqrt(squares), 1e-9)

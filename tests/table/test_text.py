@@ -119,11 +119,12 @@ def test_a_script_with_no_spaces_is_cut_into_words():
         st.none() | st.sampled_from(ROWS["remark"].to_list()) | st.text(max_size=30), min_size=1
     )
 )
-def test_a_text_is_encoded_alike_alone_among_others_and_by_the_export(vocabulary, texts):
+def test_a_text_is_encoded_alike_alone_among_others_as_hashes_and_by_the_export(vocabulary, texts):
     texts = [text and text.translate(dict.fromkeys(range(0x1C, 0x20))) for text in texts]
     rows = pl.DataFrame({"remark": texts, "plan": "pro"}, schema_overrides={"remark": pl.String})
     ids = vocabulary.encode_frame(rows)
     assert (vocabulary.encode_frame(rows[-1]) == ids[-1]).all()
+    assert (vocabulary.shipped().encode_frame(rows) == ids).all()
     for given_as in (rows.to_dicts(), rows.to_arrow()):
         assert (standalone.encode(given_as, encoding_tables(vocabulary)) == ids).all()
 

@@ -130,4 +130,4 @@ class VocabularyStage:
         lineage |= identity.snapshot_of(table)
         with experiment.run("vocabulary", self.inputs, settings | lineage) as run:
             run.log_metrics(counts | {"rows": table.rows, "shards": len(table.shards)})
-            run.log_text(vocabulary.to_json(), FILE)
+            run.log_text(vocabulary.shipped().to_json(), FILE)

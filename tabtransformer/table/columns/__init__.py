@@ -9,6 +9,7 @@ from tabtransformer.errors import UserError
 from tabtransformer.table.columns.base import ColumnCounter, Feature
 from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.columns.datetime import DatetimeCounter
+from tabtransformer.table.columns.ignored import Ignored
 from tabtransformer.table.columns.numeric import NumericCounter
 from tabtransformer.table.columns.text import Sentence, TextCounter
 from tabtransformer.table.columns.untyped import UntypedCounter
@@ -26,7 +27,7 @@ ROLES = tuple(sorted({kind.feature.role for kind in KINDS}))  # each is a key of
 
 def feature_from(stored: Mapping[str, Any]) -> Feature:
     """Return the feature whose `stored()` gave these fields."""
-    kinds: list[type[Feature]] = [Sentence, *(counter.feature for counter in KINDS)]
+    kinds: list[type[Feature]] = [Ignored, Sentence, *(counter.feature for counter in KINDS)]
     for kind in kinds:
         if feature := kind.from_stored(stored):
             return feature

@@ -41,6 +41,10 @@ class Feature(ABC):
     def with_attachments(self, read: Callable[[str], bytes]) -> Self:
         return self
 
+    def shipped(self) -> Self:
+        """Return it as backbones, models and exports store it. It gives the same ids."""
+        return self
+
     def drift_bins(self) -> np.ndarray:
         """Return, per id, one of the groups in which two tables' shares are compared."""
         held = self.id_counts[FIRST_VALUE:]

@@ -111,7 +111,7 @@ class Categorical(Feature):
         return [self.ids.get(text, UNSEEN) for text in as_text(distinct, self.name).to_list()]
 
     def spec(self, settings: ModelSettings) -> ColumnSpec:
-        return ColumnSpec(self.id_counts, tokens=np.arange(FIRST_VALUE + len(self.values)))
+        return ColumnSpec(self.id_counts, tokens=np.arange(FIRST_VALUE + len(self.counts)))
 
     def trends(self, with_values: bool = False) -> list[np.ndarray]:
         return []

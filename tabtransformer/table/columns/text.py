@@ -82,6 +82,11 @@ class Text(Numeric):
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in super().stored().items() if key != "cuts"}
 
+    def shipped(self) -> Self:
+        if not self.embedder:
+            return self
+        return replace(self, embedder=TermEmbedder(**self.embedder).stored_as_hashes())
+
     @staticmethod
     def check(table: Table, column: str) -> None:
         """Any cell can be a text."""
@@ -149,6 +154,10 @@ class Sentence(Text):
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in super().stored().items() if key != "model"}
+
+    def shipped(self) -> Self:
+        """It has no terms."""
+        return self
 
     @property
     def attachments(self) -> dict[str, bytes]:

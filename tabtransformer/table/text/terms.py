@@ -12,7 +12,7 @@ from scipy import sparse
 
 from tabtransformer.table.text.directions import packed, principal_directions, unpacked
 from tabtransformer.table.text.sample import TextSample
-from tabtransformer.table.text.words import grams_of, is_pair, terms_of
+from tabtransformer.table.text.words import grams_of, hash_of, is_pair, terms_of
 
 MOST_TERMS, MOST_GRAMS = 12_000, 6_000
 LEAST_ROWS = 5  # that a term needs if only one distinct text has it
@@ -30,18 +30,6 @@ def _incidence(lists: Iterable[Iterable[str]]) -> tuple[sparse.csr_array, list[s
     return sparse.csr_array((np.ones(len(indices)), indices, ends), shape), list(places)
 
 
-def _spellings(terms: Sequence[str], places: dict[str, int]) -> sparse.csr_array:
-    """Return (terms, places): each word's known grams, which together have one length."""
-    values, indices, ends = [], [], [0]
-    for term in terms:
-        grams = [] if is_pair(term) else grams_of(term)
-        known = [places[gram] for gram in grams if gram in places]
-        indices += known
-        values += [1 / math.sqrt(len(grams)) for _ in known]
-        ends.append(len(indices))
-    return sparse.csr_array((np.array(values), indices, ends), (len(terms), len(places)))
-
-
 def _commonest(counts: Iterable[tuple[str, float]], most: int) -> list[str]:
     return [term for term, _ in sorted(counts, key=lambda pair: (-pair[1], pair[0]))[:most]]
 
@@ -57,6 +45,7 @@ class TermEmbedder:
     weights: list[float]  # the inverse document frequency of each but the grams, which come last
     unseen: float
     vectors: str  # packed, a row per term
+    hashed: bool = False  # `terms` holds their hashes
 
     @classmethod
     def fit(cls, sample: TextSample) -> Self:
@@ -77,19 +66,34 @@ class TermEmbedder:
         if not kept:
             return blank
         weighted, own = blank._weighted(present, found)
-        composed = own + SPELLING_WEIGHT * _spellings(found, blank._places)
+        composed = own + SPELLING_WEIGHT * blank._spellings(found)
         directions = principal_directions(
             lambda basis: weighted @ (composed @ basis),
             lambda scores: composed.T @ (weighted.T @ scores),
             importance,
         )
         vectors = SPELLING_WEIGHT * directions
-        vectors[: len(kept)] = directions[: len(kept)] + _spellings(kept, blank._places) @ vectors
+        vectors[: len(kept)] = directions[: len(kept)] + blank._spellings(kept) @ vectors
         return cls(terms, weights, blank.unseen, packed(vectors))
 
     @cached_property
     def _places(self) -> dict[str, int]:
         return {term: place for place, term in enumerate(self.terms)}
+
+    def _place(self, term: str) -> int:
+        """Return -1 for what is no term."""
+        return self._places.get(hash_of(term) if self.hashed else term, -1)
+
+    def _spellings(self, found: Sequence[str]) -> sparse.csr_array:
+        """Return (found, terms): each word's known grams, which together have one length."""
+        values, indices, ends = [], [], [0]
+        for term in found:
+            grams = [] if is_pair(term) else grams_of(term)
+            known = [place for place in map(self._place, grams) if place >= 0]
+            indices += known
+            values += [1 / math.sqrt(len(grams)) for _ in known]
+            ends.append(len(indices))
+        return sparse.csr_array((np.array(values), indices, ends), (len(found), len(self.terms)))
 
     @cached_property
     def _vectors(self) -> np.ndarray:
@@ -99,7 +103,7 @@ class TermEmbedder:
         self, present: sparse.csr_array, found: list[str]
     ) -> tuple[sparse.csr_array, sparse.csr_array]:
         """Return (texts, found) TF-IDF, and the (found, terms) place of each that is a term."""
-        places = np.array([self._places.get(term, -1) for term in found], dtype=np.int64)
+        places = np.array(list(map(self._place, found)), dtype=np.int64)
         others = np.where([is_pair(term) for term in found], 0.0, self.unseen)
         weights = np.where(places < 0, others, np.array([*self.weights, 0.0])[places])
         lengths = np.sqrt(present @ weights**2).clip(min=1e-9)
@@ -111,14 +115,17 @@ class TermEmbedder:
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Return (texts, directions)."""
-        places = self._places
         present, found = _incidence(
-            [term for term in terms_of(text) if term in places or not is_pair(term)]
+            [term for term in terms_of(text) if not is_pair(term) or self._place(term) >= 0]
             for text in texts
         )
         weighted, own = self._weighted(present, found)
-        unseen = [" " if term in places else term for term in found]  # a pair has no grams
-        return weighted @ ((own + _spellings(unseen, places)) @ self._vectors)
+        unseen = [term if self._place(term) < 0 else " " for term in found]  # a pair has no grams
+        return weighted @ ((own + self._spellings(unseen)) @ self._vectors)
 
     def stored(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("terms", "weights", "unseen", "vectors")}
+
+    def stored_as_hashes(self) -> dict[str, Any]:
+        terms = self.terms if self.hashed else list(map(hash_of, self.terms))
+        return self.stored() | {"terms": terms, "hashed": True}

@@ -1,5 +1,6 @@
 """Cutting a text into terms, in any script. `scoring/standalone.py` does the same."""
 
+import hashlib
 import re
 import unicodedata
 from itertools import pairwise
@@ -31,3 +32,7 @@ def grams_of(word: str) -> list[str]:
     """Return its runs of a few characters, which a misspelt or inflected form shares."""
     ends = f"<{word}>"
     return [GRAM + ends[at : at + n] for n in GRAM_SIZES for at in range(len(ends) - n + 1)]
+
+
+def hash_of(term: str) -> str:
+    return hashlib.sha256(term.encode()).hexdigest()[:16]

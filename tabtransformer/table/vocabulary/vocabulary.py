@@ -4,7 +4,7 @@ import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 from tabtransformer.table.columns import feature_from
 from tabtransformer.table.columns.base import Feature
+from tabtransformer.table.columns.ignored import Ignored
 from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark
@@ -31,6 +32,8 @@ class Vocabulary:
     left_out: dict[str, str]  # column: reason
     unused: tuple[str, ...] = ()  # a backbone's columns that a model takes as always missing
     null_values: tuple[str, ...] = ()  # what meant missing in the files that a model was fitted on
+    # From the digest of its content to the one that it had before it was `shipped`.
+    known_as: dict[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -75,6 +78,17 @@ class Vocabulary:
     def without(self, columns: Iterable[str]) -> Self:
         return replace(self, unused=tuple(sorted({*self.unused, *columns})))
 
+    def shipped(self) -> Self:
+        """Return it with no value of an unused column, and with hashes for a text's terms."""
+        features = [
+            Ignored.of(each) if each.column in self.unused else each.shipped()
+            for each in self.features
+        ]
+        if features == self.features:
+            return self
+        shipped = replace(self, features=features)
+        return replace(shipped, known_as={shipped._content_digest: self.digest})
+
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
         spelled = table.require(self.columns, "needed as features")
@@ -82,9 +96,13 @@ class Vocabulary:
             feature.check(table, spelled[feature.column])
         table.warn_of_gaps(self.columns)
 
-    @cached_property
+    @property
     def digest(self) -> str:
-        """Changes when an id or a count does."""
+        """Changes when an id or a count does, and so not by being `shipped`."""
+        return self.known_as.get(self._content_digest, self._content_digest)
+
+    @cached_property
+    def _content_digest(self) -> str:
         entries = [feature.stored() | {"reason": ""} for feature in self.features]
         for entry in entries:
             entry.pop("holds", None)
@@ -147,6 +165,7 @@ class Vocabulary:
 
         head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
         head |= {"unused": self.unused, "null_values": self.null_values}
+        head |= {"known_as": self.known_as}
         features = ",\n".join(
             f"    {{\n{block(f.stored(), ' ' * 6)}\n    }}" for f in self.features
         )
@@ -160,7 +179,8 @@ class Vocabulary:
         document, read = formats.parse(text, "vocabulary", source), cache(read)
         features = [feature_from(each).with_attachments(read) for each in document["features"]]
         unused, null_values = (tuple(document.get(key, ())) for key in ("unused", "null_values"))
-        return cls(document["rows"], features, document["left_out"], unused, null_values)
+        known_as = document.get("known_as", {})
+        return cls(document["rows"], features, document["left_out"], unused, null_values, known_as)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"json": self.to_json()} | self.attachments

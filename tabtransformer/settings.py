@@ -133,7 +133,9 @@ class PretrainSettings:
     rtd_head: Literal["per_column", "shared"] = described(
         "per_column", "One classifier per column, or one for all"
     )
-    shuffle_rows: int = described(262_144, "Rows shuffled together", ge=1)
+    shuffle_rows: int = described(
+        262_144, "Rows that the workers hold at once, and shuffle again in each pass", ge=1
+    )
     log_every: int = described(125, "In steps", ge=1, shapes_result=False)
     checkpoint_every: int = described(250, "In steps", ge=1, shapes_result=False)
 

@@ -12,7 +12,19 @@ from pathlib import Path
 import polars as pl
 import torch
 
-from benchmarks.scale import busy, command, public, race, scoring, tables, text, whole, wide, work
+from benchmarks.scale import (
+    busy,
+    command,
+    order,
+    public,
+    race,
+    scoring,
+    tables,
+    text,
+    whole,
+    wide,
+    work,
+)
 from tabtransformer.cluster.embedded import embedded_ray
 from tabtransformer.finetuning.in_memory_backbone import new_backbone
 from tabtransformer.process.cores import local_cores
@@ -32,6 +44,7 @@ PARTS = (
     "text",
     "select",
     "pretraining",
+    "order",
     "scoring",
     "wide",
     "busy",
@@ -128,9 +141,19 @@ def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
     return markdown.table(header, rows)
 
 
+def sorted_lake(folder: Path) -> str:
+    rows, lakes = [], order.write(folder)
+    for seed in order.SEEDS:
+        with pipeline_of(lakes[0]) as first, pipeline_of(lakes[1]) as second:
+            by_day, shuffled = (order.held_out_losses(file, seed) for file in (first, second))
+        losses = (f"{mlm:.3f} / {rtd:.3f}" for mlm, rtd in (by_day, shuffled, by_day / shuffled))
+        rows.append([str(seed), *losses])
+    return markdown.table(("Seed", "Daily shards", "The same rows shuffled", "Ratio"), rows)
+
+
 def the_feed(folder: Path) -> str:
-    table = tables.write(folder, 5_000_000, 5)
-    with embedded_ray(cpus=local_cores() + 2):
+    table = tables.write(folder, 50_000_000, 50)
+    with embedded_ray(cpus=local_cores()):
         from benchmarks.scale import feed
 
         return feed.limits(table, build_vocabulary(table))
@@ -161,6 +184,7 @@ def main() -> None:
         "text": lambda: with_text(options.folder),
         "select": lambda: selection(options.folder),
         "pretraining": lambda: pretraining(named(), options.overrides),
+        "order": lambda: sorted_lake(options.folder),
         "scoring": lambda: scoring.growth(next(iter(named().values()))),
         "wide": wide.growth,
         "busy": busy.shares,

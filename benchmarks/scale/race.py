@@ -15,8 +15,8 @@ from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.config.sources import scan_source
 from tabtransformer.profiling.estimate import bare_step
 from tabtransformer.stages.vocabulary.stage import FILE
-from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.sampling import sample_ids
 
 WARM_UPS, STEPS = 3, 40  # in each turn, which must end before Ray takes a process for dead
 
@@ -42,8 +42,8 @@ def against_the_bare_step(file: Path, overrides: list[str]) -> tuple[float, floa
     pipeline = load_pipeline(file, overrides)
     settings = pipeline.pretrain
     vocabulary = Vocabulary.from_json(Path(pipeline.path(FILE)).read_bytes(), FILE)
-    order = RowOrder(scan_source(pipeline, "unlabeled").row_groups, 0, settings.shuffle_rows)
-    learner, batch = bare_step(pipeline, vocabulary, order.read_held_out(vocabulary))
+    ids = sample_ids(scan_source(pipeline, "unlabeled"), vocabulary, settings.batch_size, seed=0)
+    learner, batch = bare_step(pipeline, vocabulary, ids)
 
     def seconds_for(steps: int) -> float:
         began = time.perf_counter()

@@ -1,6 +1,8 @@
 """The work per row that a GPU's estimate rests on, counted on a CPU."""
 
+import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.profiling import markdown
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
+from tabtransformer.stages.pretrain.shuffle import Shuffle, here
 from tabtransformer.table.files.scan import scan
-from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.training.learner import Learner
 
@@ -37,20 +39,25 @@ class _Traffic(TorchDispatchMode):
 def per_row(folder: Path) -> str:
     table, settings = scan([str(folder)]), PretrainSettings(batch_size=ROWS)
     vocabulary = Builder.for_table(table, VocabularySettings()).preview(table)
-    order = RowOrder(table.row_groups, 0, settings.shuffle_rows)
-    began = time.process_time()
-    windows = [order.read_window(number, vocabulary) for number in range(4)]
-    reading = sum(map(len, windows)) / (time.process_time() - began)
+    one_pass = replace(settings, steps=table.rows // ROWS)
+    with tempfile.TemporaryDirectory() as workdir:
+        shuffle, began = (
+            Shuffle.of(workdir, "", table, vocabulary, 0, one_pass),
+            time.process_time(),
+        )
+        shuffle.write(on_ray=here)
+        reading = table.rows / (time.process_time() - began)
+        batch = torch.tensor(shuffle.held_out()[:ROWS])
 
     model = PretrainingModel(vocabulary.specs(ModelSettings()), ModelSettings(), settings, seed=0)
     learner = Learner(model, settings, 0, torch.device("cpu"), "fp16")
     with FlopCounterMode(display=False) as operations:  # in fp16 the plain layers run, as on a GPU
-        learner.step(torch.tensor(windows[0][:ROWS]))
+        learner.step(batch)
     with _Traffic() as traffic:
-        learner.step(torch.tensor(windows[0][:ROWS]))
+        learner.step(batch)
     figures = {
         "Parquet, bytes a row": sum(file.size for file in table.files) / table.rows,
-        "Encoded, bytes a row": windows[0][0].nbytes,
+        "Encoded, bytes a row": shuffle.rows.row.itemsize,
         "Read, encoded and shuffled, rows a CPU-second": reading,
         "Operations in products, a row": operations.get_total_flops() / ROWS,
         "Memory traffic in fp16, bytes a row": traffic.bytes / ROWS,

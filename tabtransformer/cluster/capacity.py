@@ -28,7 +28,7 @@ def is_embedded() -> bool:
 
 
 def real_cores() -> int | None:
-    """Return this machine's cores, if Ray is the embedded one: that is told of more than exist."""
+    """Return this machine's cores, if Ray is the embedded one: it may be told of more."""
     return local_cores() if is_embedded() else None
 
 
@@ -48,11 +48,10 @@ def _can_launch(address: str) -> bool:
 def cluster_resources(compute: Compute) -> WorkerResources:
     """Return the workers' resources, or refuse those that the cluster can never give."""
     resources, nodes = WorkerResources.on_a_cluster(compute), live_nodes()
-    if resources.reading_node(nodes) or can_grow_to(resources.bundles):
+    if resources.fit(nodes) or can_grow_to(resources.bundles):
         return resources
     raise UserError(
-        f"compute asks for {resources}, and reading needs one more CPU. {describe(nodes)} "
-        "Lower compute.workers, or add nodes."
+        f"compute asks for {resources}. {describe(nodes)} Lower compute.workers, or add nodes."
     )
 
 

@@ -9,10 +9,7 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from tabtransformer.cluster import ray_internals
-from tabtransformer.cluster.blocks import as_block
 from tabtransformer.cluster.capacity import real_cores
-from tabtransformer.cluster.worker_resources import TASK_CPUS
 
 BUFFERED_BYTES = 256 << 20  # how far work may run ahead of its consumer
 TASK_ENVIRONMENT = {
@@ -25,7 +22,10 @@ Result = TypeVar("Result")
 
 
 def _run(work: Any, index: int) -> Iterator[pa.Table]:
-    yield as_block(ray.get(work)(index))
+    """Yield one row, so that Ray Data neither cuts it nor joins it with another."""
+    # Pickled only for the trip through Ray's object store, as any task's result is.
+    content = pickle.dumps(ray.get(work)(index))
+    yield pa.table({"result": pa.array([content], pa.large_binary())})
 
 
 class _Numbered(ray.data.Datasource):
@@ -45,27 +45,8 @@ def stream(
 ) -> Iterator[Result]:
     """Run `work` on 0 to `count` in parallel, and yield its results in that order.
 
-    Each task takes a GPU if it `needs_gpu` or, with `on_gpus`, if Ray has any.
-    """
-    # Pickled only for the trip through Ray's object store, as any task's result is.
-    dataset = _dataset(count, lambda index: pickle.dumps(work(index)), on_gpus, needs_gpu)
-    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-        for content in batch["result"]:
-            yield pickle.loads(content.as_buffer())
-
-
-def stream_blocks(count: int, work: Callable[[int], bytes]) -> Iterator[Any]:
-    """As `stream`, but yield references to blocks, which stay on the node that made them."""
-    return ray_internals.block_references(_dataset(count, work))
-
-
-def _dataset(
-    count: int, work: Callable[[int], bytes], on_gpus: bool = False, needs_gpu: bool = False
-) -> ray.data.Dataset:
-    """Tasks read their own row groups.
-
-    Ray's parquet reader would settle a schema of its own from the first few files, and cannot start
-    in the middle of an epoch.
+    Each task takes a GPU if it `needs_gpu` or, with `on_gpus`, if Ray has any. Tasks read their own
+    row groups: Ray's parquet reader would settle a schema of its own from the first few files.
     """
     cores, shared = real_cores(), ray.put(work)
     gpus = int(ray.cluster_resources().get("GPU", 0)) if on_gpus or needs_gpu else 0
@@ -73,7 +54,6 @@ def _dataset(
         _Numbered(count, shared),
         override_num_blocks=count,
         compute=ray.data.TaskPoolStrategy(size=gpus or cores),
-        num_cpus=TASK_CPUS,
         num_gpus=int(needs_gpu or gpus > 0),
         runtime_env={"env_vars": TASK_ENVIRONMENT},
     )
@@ -83,4 +63,6 @@ def _dataset(
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=BUFFERED_BYTES
     )
-    return dataset
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for content in batch["result"]:
+            yield pickle.loads(content.as_buffer())

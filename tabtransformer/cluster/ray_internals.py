@@ -159,27 +159,6 @@ def request_resources(bundles: Sequence[Bundle]) -> None:
     request_cluster_resources(address, [{"resources": bundle} for bundle in bundles])
 
 
-# Ray Data
-
-
-def start_data_helpers_here() -> None:
-    """They live for good on the node that first needs them, which then never counts as idle."""
-    from ray.data._internal import stats, stats_summary_actor
-    from ray.data._internal.execution.node_trackers import actor_location
-    from ray.data._internal.usage import actor
-
-    stats.get_or_create_stats_actor()
-    stats_summary_actor._get_or_create_stats_summary_actor()
-    actor_location.get_or_create_actor_location_tracker()
-    actor.get_or_create_usage_collection_actor()
-
-
-def block_references(dataset: Any) -> Iterator[Any]:
-    """Yield each block's reference, in order, and fetch none."""
-    for bundle in dataset.iter_internal_ref_bundles():
-        yield from bundle.block_refs
-
-
 # Ray Train
 
 

@@ -22,8 +22,6 @@ from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
-LEAST_READING_CPUS = 2
-
 
 def join_quietly() -> None:
     """Join the cluster of the job that this process is, with none of Ray's output in its log."""
@@ -77,10 +75,8 @@ class RaySession(ExitStack):
             if self._embedded:
                 log.info("Starting Ray on this machine. Its log: %s", self.log_path)
                 resources = self.resources()
-                held = resources.workers * resources.cpus_per_worker
-                cpus = max(local_cores(), held + LEAST_READING_CPUS)
                 gpus = resources.workers if resources.gpu else 0
-                self.enter_context(embedded_ray(cpus, gpus))
+                self.enter_context(embedded_ray(local_cores(), gpus))
             elif not self._joined:
                 self._join()
         self._started = True

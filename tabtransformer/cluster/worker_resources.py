@@ -9,9 +9,6 @@ from tabtransformer.errors import UserError
 from tabtransformer.process.cores import local_cores
 
 MOST_DEFAULT_THREADS = 8
-# Workers that held every CPU would starve reading, and the run would hang. They take only whole
-# CPUs, so the rest of the one that a feed has broken into is always left for its tasks.
-FEED_CPUS, TASK_CPUS = 0.01, 0.9
 
 Nodes = Mapping[str, Mapping[str, float]]  # each node's resources, by its id
 
@@ -34,22 +31,15 @@ class WorkerResources:
 
     @property
     def bundles(self) -> list[dict[str, int]]:
-        """What each worker takes, and then what reading does."""
-        worker = {"CPU": self.cpus_per_worker} | ({"GPU": 1} if self.gpu else {})
-        return [worker] * self.workers + [{"CPU": 1}]
+        """What each worker takes."""
+        return [{"CPU": self.cpus_per_worker} | ({"GPU": 1} if self.gpu else {})] * self.workers
 
-    def reading_node(self, nodes: Nodes) -> str | None:
-        """Return a node that can keep a CPU for reading while all workers still fit, if one can."""
-
-        def room(node: Mapping[str, float], kept: int = 0) -> float:
-            by_cpus = (node.get("CPU", 0) - kept) // self.cpus_per_worker
+    def fit(self, nodes: Nodes) -> bool:
+        def room(node: Mapping[str, float]) -> float:
+            by_cpus = node.get("CPU", 0) // self.cpus_per_worker
             return min(by_cpus, node.get("GPU", 0)) if self.gpu else by_cpus
 
-        spare = sum(map(room, nodes.values())) - self.workers
-        for name, node in sorted(nodes.items()):
-            if node.get("CPU", 0) >= 1 and room(node) - room(node, kept=1) <= spare:
-                return name
-        return None
+        return sum(map(room, nodes.values())) >= self.workers
 
 
 def threads_per_worker(compute: Compute) -> int:

@@ -14,7 +14,7 @@ from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 from tabtransformer.table.frames import schema_of
-from tabtransformer.table.row_order import HELD_OUT_ROWS, HELD_OUT_SHARE
+from tabtransformer.table.row_order import held_out_rows
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import Builder, remarks, vocabulary_from
 from tabtransformer.table.vocabulary.sentences import with_sentences
@@ -62,8 +62,7 @@ def pretrained(
     columns = vocabulary.specs(network)
     model = PretrainingModel(columns, network, settings, seed)
     random = np.random.RandomState(seed)
-    count = min(HELD_OUT_ROWS, int(np.ceil(HELD_OUT_SHARE * len(ids))))
-    held_out, rows = np.split(random.permutation(len(ids)), [count])
+    held_out, rows = np.split(random.permutation(len(ids)), [held_out_rows(len(ids))])
 
     def batches() -> Iterator[np.ndarray]:
         due = rows[:0]

@@ -15,12 +15,14 @@ from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.profiling.machine import hardware
 from tabtransformer.profiling.timing import Timer
 from tabtransformer.stages.vocabulary.stage import VocabularyStage
-from tabtransformer.table.row_order import RowOrder
+from tabtransformer.table.row_order import held_out_rows
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.sampling import encoded, sample_ids
 from tabtransformer.training.learner import Learner
 
 PATIENT_SECONDS = 30
 GLANCE_CELLS = 8192
+TIMED_ROW_GROUPS, TIMED_ROWS = 8, 32_768
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Estimate:
             ("Steps take", f"{self.step_rows_per_second:,.0f} rows a second"),
             ("One reader gives", f"{self.reading_rows_per_second:,.0f} rows a second"),
             ("Estimate", duration),
-            ("Not counted", "starting Ray, the vocabulary, and the workers' exchange of gradients"),
+            ("Not counted", "starting Ray, the vocabulary, shuffling, and exchanging gradients"),
         ]
 
 
@@ -84,13 +86,15 @@ def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:
         )
     table = scan_source(pipeline, "unlabeled")
     vocabulary = VocabularyStage(pipeline, table).builder.preview(table)
-    order = RowOrder(table.row_groups, pipeline.seed, settings.shuffle_rows)
-    held_out = order.read_held_out(vocabulary)
+    wanted = max(held_out_rows(table.rows), settings.batch_size)
+    ids = sample_ids(table, vocabulary, wanted, pipeline.seed)
+    held_out = ids[: held_out_rows(table.rows)]
+    groups = table.row_groups[:: math.ceil(len(table.row_groups) / TIMED_ROW_GROUPS)]
+    timed = [replace(group, stop=min(group.stop, TIMED_ROWS)) for group in groups]
     began = time.perf_counter()
-    window = order.read_window(0, vocabulary)
-    reading_rate = len(window) / (time.perf_counter() - began)
+    reading_rate = sum(map(len, encoded(timed, vocabulary))) / (time.perf_counter() - began)
 
-    learner, batch = bare_step(pipeline, vocabulary, window)
+    learner, batch = bare_step(pipeline, vocabulary, ids)
     timer = Timer(learner.device, warm_ups, repeats)
     fitting = int(PATIENT_SECONDS / timer.once(lambda: learner.step(batch)))
     if fitting < warm_ups + repeats:  # a wide table's step takes many seconds

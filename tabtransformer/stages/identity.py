@@ -2,6 +2,7 @@
 
 A pretraining that release 0.1 began or finished must keep its identity. So a later setting counts
 only once it differs from the value that gives the behaviour of 0.1. tests/stored pins the digests.
+The exception is a table of more than one window, of which releases 0.1 and 0.2 saw too little.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from tabtransformer.config.sources import builder_for
 from tabtransformer.errors import UserError
 from tabtransformer.settings import value_in_0_1
 from tabtransformer.storage import formats
+from tabtransformer.table.row_order import held_out_rows
 from tabtransformer.table.schema import Table
 
 # These count whatever their value. Never add to them.
@@ -71,6 +73,15 @@ def pretraining_inputs(
     pipeline: Pipeline, table: Table, vocabulary_digest: str, parent_digest: str | None = None
 ) -> str:
     """`parent_digest` is that of the backbone which the pretraining continues from."""
+    inputs = pretraining_inputs_in_0_2(pipeline, table, vocabulary_digest, parent_digest)
+    is_one_window = table.rows - held_out_rows(table.rows) <= pipeline.pretrain.shuffle_rows
+    return inputs if is_one_window else formats.digest(inputs, "rows from the whole table")
+
+
+def pretraining_inputs_in_0_2(
+    pipeline: Pipeline, table: Table, vocabulary_digest: str, parent_digest: str | None = None
+) -> str:
+    """Return the name under which releases 0.1 and 0.2 kept this pretraining's checkpoints."""
     parts = ["pretrain", table.fingerprint, vocabulary_digest, pretraining_settings(pipeline)]
     if parent_digest:
         parts.append(parent_digest)

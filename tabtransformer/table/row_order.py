@@ -1,99 +1,117 @@
-"""The order in which pretraining meets the rows: a function of seed, epoch and row groups.
+"""The order in which pretraining meets the rows: arithmetic on the seed and the number of rows.
 
-Each epoch deals the table's pieces into windows, and shuffles the rows within each window. Epochs
-follow each other in one endless stream, and step `s` trains on that stream's `s`-th batch. So a
-position is found by arithmetic on the footers' row counts, whatever the number of workers.
+One random permutation gives each row of the table a *place*. The first places are held out, and
+training goes round the others, so any stretch of a run is a random sample however the table is
+sorted.
+
+A *window* is the places of several steps. It is cut into one *lane* for each row of a batch, and a
+step takes one place from every lane. So a worker's share of a window is a single run of places,
+whatever the number of workers. Each lane is shuffled, which gives each pass other batches.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tabtransformer.table.files.reading import read_piece
-from tabtransformer.table.schema import Piece
-from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.settings import PretrainSettings
 
-PIECES_PER_WINDOW = 8
-# Parquet is decoded from a row group's start, so finer cuts would multiply the work.
-MOST_PIECES_PER_ROW_GROUP = 16
-HELD_OUT_ROWS, HELD_OUT_SHARE, HELD_OUT_PIECES = 2048, 0.05, 16
+HELD_OUT_ROWS, HELD_OUT_SHARE = 2048, 0.05
+ROUNDS = 6
 
-_DEAL, _SHUFFLE, _HOLD_OUT_PIECES, _HOLD_OUT_ROWS = range(4)
+_PLACES, _LANES = range(2)
 
 
+def held_out_rows(table_rows: int) -> int:
+    return min(HELD_OUT_ROWS, math.ceil(HELD_OUT_SHARE * table_rows))
+
+
+class Window(NamedTuple):
+    """One worker's share of some steps."""
+
+    places: list[range]  # one run, unless a pass ends within it
+    batches: np.ndarray  # (steps, rows), as indices into those places end to end
+
+
+@dataclass(frozen=True)
 class RowOrder:
-    def __init__(self, row_groups: Sequence[Piece], seed: int, shuffle_rows: int) -> None:
-        self.seed = seed
-        piece_rows = math.ceil(shuffle_rows / PIECES_PER_WINDOW)
-        self.pieces = [piece for group in row_groups for piece in _cut(group, piece_rows)]
-        rows = np.array([piece.rows for piece in self.pieces])
-        self.held_out_rows = self._hold_out(rows)
-        self.training_rows = rows - self.held_out_rows
-        self.epoch_rows = int(self.training_rows.sum())
-        self.windows_per_epoch = min(len(rows), math.ceil(self.epoch_rows / shuffle_rows))
+    table_rows: int
+    seed: int
+    settings: PretrainSettings
 
-    def _permutation(self, length: int, *purpose: int) -> np.ndarray:
-        # RandomState, unlike Generator, promises the same numbers in every version of numpy.
-        return np.random.RandomState([self.seed, *purpose]).permutation(length)
+    @property
+    def held_out(self) -> range:
+        return range(held_out_rows(self.table_rows))
 
-    def _hold_out(self, rows: np.ndarray) -> np.ndarray:
-        """Return how many rows each piece keeps out of training. Few pieces give any."""
-        order = self._permutation(len(rows), _HOLD_OUT_PIECES)
-        wanted = min(HELD_OUT_ROWS, math.ceil(HELD_OUT_SHARE * rows.sum()))
-        share = min(HELD_OUT_SHARE, wanted / rows[order[:HELD_OUT_PIECES]].sum())
-        running = np.ceil(share * rows[order].cumsum()).clip(max=wanted).astype(int)
-        held_out = np.zeros_like(rows)
-        held_out[order] = np.diff(running, prepend=0)
-        return held_out
+    @property
+    def pass_rows(self) -> int:
+        return self.table_rows - len(self.held_out)
 
-    def _deal(self, epoch: int) -> list[np.ndarray]:
-        order = self._permutation(len(self.pieces), _DEAL, epoch)
-        return np.array_split(order, self.windows_per_epoch)
+    @property
+    def used_rows(self) -> int:
+        """The run needs no place beyond these."""
+        trained = min(self.pass_rows, self.settings.steps * self.settings.batch_size)
+        return len(self.held_out) + trained
 
-    def locate(self, position: int) -> tuple[int, int]:
-        """Return the window that holds a row of the stream, and the row's place in it."""
-        epoch, offset = divmod(position, self.epoch_rows)
-        starts = np.cumsum([0, *(self.training_rows[pieces].sum() for pieces in self._deal(epoch))])
-        window = int(np.searchsorted(starts, offset, side="right")) - 1
-        return epoch * self.windows_per_epoch + window, offset - int(starts[window])
+    def places_of(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` are numbered through the whole table."""
+        return _permuted(rows, self.table_rows, _keys(ROUNDS, self.seed, _PLACES))
 
-    def rows_in(self, window: int) -> int:
-        return int(self.training_rows[self.pieces_of(window)].sum())
+    def windows(self, start: int, share: slice) -> Iterator[Window]:
+        """Yield these rows of each batch, from step `start` to the last."""
+        steps, size = self.settings.steps, self.settings.batch_size
+        usual = max(1, min(self.settings.shuffle_rows, self.pass_rows) // size)
+        for first in range(start - start % usual, steps, usual):
+            length = min(usual, steps - first)
+            own = np.arange(share.start * length, share.stop * length, dtype=np.uint32)
+            (key,) = _keys(1, self.seed, _LANES, first)
+            lanes = _hashed(own, key).reshape(-1, length).argsort(axis=1)
+            lanes += length * np.arange(len(lanes))[:, None]
+            places = self._going_round(first * size + share.start * length, len(own))
+            yield Window(list(places), lanes.T[max(start - first, 0) :])
 
-    def _read(self, index: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
-        """Return a piece's training ids and its held-out ids."""
-        batches = read_piece(self.pieces[index], vocabulary.columns)
-        ids = np.concatenate([vocabulary.encode(batch) for batch in batches])
-        if not (count := self.held_out_rows[index]):
-            return ids, ids[:0]
-        held_out = self._permutation(len(ids), _HOLD_OUT_ROWS, index)[:count]
-        return np.delete(ids, held_out, axis=0), ids[held_out]
-
-    def read_held_out(self, vocabulary: Vocabulary) -> np.ndarray:
-        indices = np.flatnonzero(self.held_out_rows).tolist()
-        return np.concatenate([self._read(index, vocabulary)[1] for index in indices])
-
-    def pieces_of(self, window: int) -> list[int]:
-        epoch, place = divmod(window, self.windows_per_epoch)
-        return self._deal(epoch)[place].tolist()
-
-    def read_pieces(self, indices: Sequence[int], vocabulary: Vocabulary) -> dict[int, np.ndarray]:
-        return {index: self._read(index, vocabulary)[0] for index in indices}
-
-    def shuffled(self, window: int, pieces: Mapping[int, np.ndarray]) -> np.ndarray:
-        """Return a window's (rows, features) ids, given at least its own pieces."""
-        ids = np.concatenate([pieces[index] for index in self.pieces_of(window)])
-        order = self._permutation(len(ids), _SHUFFLE, *divmod(window, self.windows_per_epoch))
-        return ids.take(order, axis=0)
-
-    def read_window(self, window: int, vocabulary: Vocabulary) -> np.ndarray:
-        return self.shuffled(window, self.read_pieces(self.pieces_of(window), vocabulary))
+    def _going_round(self, position: int, count: int) -> Iterator[range]:
+        place = len(self.held_out) + position % self.pass_rows
+        while count:
+            yield (run := range(place, min(place + count, self.table_rows)))
+            place, count = len(self.held_out), count - len(run)
 
 
-def _cut(group: Piece, piece_rows: int) -> list[Piece]:
-    count = min(math.ceil(group.rows / piece_rows), MOST_PIECES_PER_ROW_GROUP)
-    edges = [index * group.rows // count for index in range(count + 1)]
-    return [replace(group, start=start, stop=stop) for start, stop in pairwise(edges)]
+def _keys(count: int, *seeds: int) -> np.ndarray:
+    # RandomState, unlike Generator, promises the same numbers in every version of numpy.
+    return np.random.RandomState(seeds).randint(1 << 32, size=count, dtype=np.uint32)
+
+
+def _hashed(values: np.ndarray, key: np.uint32) -> np.ndarray:
+    """No two values get the same hash. Its high bits are the good ones."""
+    hashes = (values + key) * np.uint32(0x7FEB352D)
+    hashes ^= hashes >> 15
+    hashes *= np.uint32(0x846CA68B)
+    return hashes
+
+
+def _permuted(numbers: np.ndarray, length: int, keys: np.ndarray) -> np.ndarray:
+    """Return where a random permutation of `range(length)` sends these numbers.
+
+    It is a Feistel network over the next power of two, applied again to what lands beyond the end.
+    So a task needs neither the other rows nor a table of all places.
+    """
+    bits = max((length - 1).bit_length(), 4)
+    low_bits = bits // 2
+
+    def once(values: np.ndarray) -> np.ndarray:
+        low = (values & ((1 << low_bits) - 1)).astype(np.uint32)
+        high = (values >> low_bits).astype(np.uint32)
+        for one, other in keys.reshape(-1, 2):
+            high ^= _hashed(low, one) >> (32 - (bits - low_bits))
+            low ^= _hashed(high, other) >> (32 - low_bits)
+        return high.astype(np.int64) << low_bits | low
+
+    places = once(numbers)
+    beyond = np.flatnonzero(places >= length)
+    while len(beyond):
+        places[beyond] = again = once(places[beyond])
+        beyond = beyond[again >= length]
+    return places

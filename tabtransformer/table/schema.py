@@ -22,6 +22,7 @@ from tabtransformer.table.values import ValueType, as_numbers, as_series
 
 log = logging.getLogger(__name__)
 
+OPENING_ROWS = 20_000  # opening a row group, on S3 above all, costs about as much as so many
 SAMPLE_ROWS = 400_000
 # Parquet is decoded from a row group's start, so a sample costs all the row groups that it touches.
 SAMPLE_CELLS, LEAST_SAMPLE_GROUPS, MOST_SAMPLE_GROUPS = 1_000_000_000, 32, 512
@@ -49,6 +50,11 @@ class Piece:
     @property
     def rows(self) -> int:
         return self.stop - self.start if self.picked is None else len(self.picked)
+
+    @property
+    def effort(self) -> int:
+        """What reading it costs, in rows."""
+        return max(self.stop, OPENING_ROWS)
 
     def only(self, picked: np.ndarray) -> Self:
         """Return these rows of the row group, of which there is at least one."""

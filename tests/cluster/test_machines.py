@@ -11,29 +11,15 @@ import pytest
 import torch
 
 from tabtransformer.cluster import embedded, jobs, ray_internals, submit
-from tabtransformer.cluster.blocks import as_block, content_of
 from tabtransformer.cluster.joblog import JobLog
 from tabtransformer.cluster.worker_resources import local_resources
 from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.config.schema import Compute
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.stages.pretrain.on_ray.feed import Stretch, own_batches
 from tabtransformer.training.gpu_probe import check_gpu
 from tests.support import ROOT, can_unshare
 
 needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="needs Linux namespaces")
-
-
-def test_a_worker_refuses_a_batch_that_is_not_its_steps():
-    with pytest.raises(RuntimeError, match="at step 5 was given the rows of step 20"):
-        next(own_batches([Stretch(20 * 8, None, slice(8))], 5, 8, 1, slice(0, 4)))
-
-
-def test_workers_share_a_block_and_do_not_copy_it():
-    block = as_block(b"0123")
-    one, another = content_of(block), content_of(block)
-    assert one.to_pybytes() == b"0123"
-    assert one.address == another.address
 
 
 @pytest.mark.parametrize(("capability", "build"), [((7, 0), "cu126"), ((12, 0), "cu130")])

@@ -8,9 +8,8 @@ from tabtransformer.cluster.worker_resources import WorkerResources
 NODE = st.fixed_dictionaries({"CPU": st.integers(0, 5), "GPU": st.integers(0, 2)})
 
 
-def reading_nodes(resources, nodes):
-    """Try every placement of the workers and of the CPU that reads."""
-    found = set()
+def can_be_placed(resources, nodes):
+    """Try every placement of the workers."""
     for places in product(nodes, repeat=len(resources.bundles)):
         placed = list(zip(places, resources.bundles, strict=True))
         if all(
@@ -18,12 +17,12 @@ def reading_nodes(resources, nodes):
             for name, node in nodes.items()
             for key, has in node.items()
         ):
-            found.add(places[-1])
-    return found
+            return True
+    return False
 
 
 @given(st.dictionaries(st.sampled_from("abc"), NODE), st.integers(1, 3), st.integers(1, 3))
 def test_a_request_is_granted_exactly_when_some_placement_fits(nodes, workers, cpus):
     for gpu in (False, True):
         resources = WorkerResources(workers, cpus, gpu)
-        assert resources.reading_node(nodes) in (reading_nodes(resources, nodes) or {None})
+        assert resources.fit(nodes) == can_be_placed(resources, nodes)

@@ -26,6 +26,7 @@ from tabtransformer.table.text.sentences import SentenceModel
 from tabtransformer.table.vocabulary import builder
 from tabtransformer.training.examples import Examples
 from tests.lakes import LIVE, write_delta, write_iceberg
+from tests.stages.test_shuffle import shuffle_of
 from tests.support import (
     SMALL,
     customers,
@@ -39,6 +40,7 @@ from tests.support import (
     write_project,
     write_shards,
 )
+from tests.table.test_row_order import batches_of
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +90,10 @@ def test_two_workers_on_ray_train_what_one_process_does(finished, test_rows):
     backbone = load_backbone("models:/churn-backbone/1", outcome.store.uri)
     vocabulary = vocabulary_of_shards(shards, label="churned")
     assert backbone.vocabulary == vocabulary
-    order = RowOrder(scan([str(shards)]).row_groups, 0, settings.shuffle_rows)
-    alone = new_learner(vocabulary.specs(SMALL), settings, SMALL)
-    train(alone, np.concatenate([order.read_window(n, vocabulary) for n in range(12)]))
+    table, alone = scan([str(shards)]), new_learner(vocabulary.specs(SMALL), settings, SMALL)
+    ids = vocabulary.encode_frame(customers(3000))
+    train(alone, np.concatenate(ids[batches_of(RowOrder(table.rows, 0, settings))]))
+    assert not project.with_name("runs").joinpath("churn", "_shuffled").exists()
     expected = alone.model.encoders(torch.tensor(vocabulary.encode_frame(test_rows))).detach()
     assert np.abs(backbone.embed(test_rows) - expected.numpy()).mean() < 0.005
 
@@ -170,23 +173,16 @@ def test_a_node_that_lacks_a_file_or_the_store_is_named(project):
         check_every_node(pipeline, [], str(project), "1-0")
 
 
-@pytest.mark.parametrize(
-    ("start", "shuffle_rows"), [(0, 500), (37, 500), (37, 7000), (80, 500), (95, 50)]
-)
-def test_the_stream_from_any_step_is_the_rest_of_the_one_order(project, start, shuffle_rows):
-    from tabtransformer.stages.pretrain.on_ray.feed import own_batches, stretches
+def test_rows_that_ray_data_shuffles_are_in_the_one_order(project, monkeypatch):
+    from tabtransformer.cluster.ray_data_tasks import stream
 
-    shards = project.with_name("shards")
-    vocabulary = vocabulary_of_shards(shards)
-    settings = PretrainSettings(steps=100, batch_size=77, shuffle_rows=shuffle_rows)
-    order = RowOrder(scan([str(shards)]).row_groups, 3, shuffle_rows)
-    stream = np.concatenate(
-        [order.read_window(n, vocabulary) for n in range(3 * order.windows_per_epoch)]
-    )
-    given = list(stretches(order, vocabulary, settings, start))
-    for share in (slice(0, 77), slice(38, 77)):
-        batches = np.concatenate(list(own_batches(given, start, 77, stream.shape[1], share)))
-        np.testing.assert_array_equal(batches, stream[:7700].reshape(100, 77, -1)[start:, share])
+    monkeypatch.setattr("tabtransformer.stages.pretrain.shuffle.MOST_CELLS_HERE", 0)
+    settings = PretrainSettings(steps=100, batch_size=77, shuffle_rows=500)
+    shuffle = shuffle_of(project.with_name("shards"), project.parent, settings, block_rows=900)
+    shuffle.write(on_ray=stream)
+    ids = shuffle.vocabulary.encode_frame(customers(3000))
+    batches = np.concatenate(list(shuffle.rows.batches(37, slice(38, 77))))
+    np.testing.assert_array_equal(batches, ids[batches_of(shuffle.rows.order)[37:, 38:]])
 
 
 @pytest.fixture
@@ -260,8 +256,8 @@ def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, mon
     ]
 
 
-def test_workers_that_would_starve_ray_data_are_refused(project, cli):
-    status, _, errors = cli("pretrain", project, "compute.workers=4")
+def test_workers_that_the_cluster_has_no_room_for_are_refused(project, cli):
+    status, _, errors = cli("pretrain", project, "compute.workers=5")
     assert status == 1
     assert "The Ray cluster has 4 CPUs" in errors
 

@@ -48,6 +48,12 @@ def test_they_are_what_commit_2bcb09c_gave(file, overrides, expected):
     assert " ".join(digests(load_pipeline(file, overrides.split()))) == expected
 
 
+def test_a_table_of_more_than_one_window_has_another_identity_than_in_0_2(file):
+    """570 of its rows are trained on."""
+    found = [digests(load_pipeline(file, [f"pretrain.shuffle_rows={n}"]))[2] for n in (570, 569)]
+    assert found == ["63abb14b13c914b4", "5dd2bae9ade975fe"]  # 0.2 gave the first, too
+
+
 @pytest.mark.parametrize(
     ("section", "base"),
     [("vocabulary", VocabularySettings), ("model", ModelSettings), ("pretrain", Pretrain)],

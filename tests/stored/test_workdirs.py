@@ -1,11 +1,17 @@
 """Work directories that earlier releases finished. tests/on_ray has the interrupted ones."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.config.sources import scan_source
+from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.stage import Pretraining
+from tabtransformer.table.vocabulary import Vocabulary
 from tests.stored.write_workdirs import ARCHIVE, unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob(f"*/{ARCHIVE}"))
@@ -16,6 +22,32 @@ def scored(cli, command, model, workdir):
     status, _, errors = cli(command, f"models:/{model}/1", "test.csv", "out.parquet", store)
     assert status == 0, errors
     return pl.read_parquet("out.parquet")
+
+
+def pretraining_in(workdir, *overrides):
+    pipeline = load_pipeline("pipeline.yaml", [f"workdir={workdir}", *overrides])
+    vocabulary = Vocabulary.from_json(Path(workdir, "vocabulary.json").read_bytes(), "")
+    return Pretraining(pipeline, scan_source(pipeline, "unlabeled"), vocabulary, None)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:2], ids=["0.1", "0.2"])
+@pytest.mark.parametrize("workdir", ["interrupted", "finished"])
+def test_a_run_of_several_windows_resumes_if_it_was_interrupted_and_is_redone_if_not(
+    archive, workdir, tmp_path, monkeypatch
+):
+    unpack(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    stored, inputs = pretraining_in(workdir).checkpoints.latest(), "f579959ee6e4e403"
+    earlier = CheckpointManager(f"{workdir}/checkpoints/{inputs}", inputs)  # as 0.2 named it
+    earlier.save(replace(stored, inputs=inputs, step=10))
+    earlier.save(replace(stored, inputs=inputs))
+    pretraining = pretraining_in(workdir, "pretrain.shuffle_rows=569")
+    found = pretraining.checkpoint_to_resume()
+    if workdir == "finished":
+        assert (found, pretraining.checkpoints.latest()) == (None, None)
+    else:
+        own = pretraining.checkpoints.load(found.step)
+        assert own.to_bytes() == replace(stored, inputs=pretraining.inputs).to_bytes()
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.parent.name)

@@ -1,59 +1,111 @@
-import tempfile
-from pathlib import Path
+"""The order of pretraining, as arithmetic: no file is read, and nothing is trained."""
 
 import numpy as np
-import polars as pl
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import chisquare
 
-from tabtransformer.ids import FIRST_VALUE
-from tabtransformer.table.files.scan import scan
+from tabtransformer.settings import PretrainSettings
 from tabtransformer.table.row_order import RowOrder
-from tests.support import vocabulary_of_shards, write_shards
+from tabtransformer.training.distributed import share_of
 
 
-def numbered(folder, sizes):
-    """Write shards whose one column encodes to the row's number."""
-    rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    write_shards(folder, [pl.DataFrame({"row": part}) for part in rows], row_group_size=90)
-    return scan([str(folder)]).row_groups, vocabulary_of_shards(folder, numeric=["row"])
+def places_met(order, start=0, share=None):
+    """Return (steps, rows) places."""
+    windows = order.windows(start, share or slice(0, order.settings.batch_size))
+    return np.concatenate(
+        [
+            np.concatenate([np.arange(run.start, run.stop) for run in places])[batches]
+            for places, batches in windows
+        ]
+    )
 
 
-def windows(order, vocabulary, which):
-    return [order.read_window(number, vocabulary)[:, 0] - FIRST_VALUE for number in which]
+def rows_by_place(order):
+    rows = np.empty(order.used_rows, int)
+    for start in range(0, order.table_rows, 1 << 16):
+        own = np.arange(start, min(start + (1 << 16), order.table_rows))
+        places = order.places_of(own)
+        rows[places[places < len(rows)]] = own[places < len(rows)]
+    return rows
 
 
-@given(
-    st.lists(st.integers(1, 120), min_size=2, max_size=6), st.integers(1, 400), st.integers(0, 9)
+def batches_of(order):
+    """Return the (steps, rows) numbers of the table's rows."""
+    return rows_by_place(order)[places_met(order)]
+
+
+ORDERS = st.builds(
+    RowOrder,
+    st.integers(2, 700),
+    st.integers(0, 2**32 - 1),
+    st.builds(
+        PretrainSettings,
+        steps=st.integers(1, 40),
+        batch_size=st.integers(3, 50),
+        shuffle_rows=st.integers(1, 900),
+    ),
 )
-def test_each_epoch_has_every_row_once_and_any_position_can_be_found(sizes, shuffle_rows, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        row_groups, vocabulary = numbered(Path(folder), sizes)
-        order = RowOrder(row_groups, seed, shuffle_rows)
-        held_out = (order.read_held_out(vocabulary)[:, 0] - FIRST_VALUE).tolist()
-        parts = windows(order, vocabulary, range(2 * order.windows_per_epoch))
-    stream = np.concatenate(parts)
-    assert 0 < len(held_out) < sum(sizes)
-    for epoch in np.split(stream, 2):
-        assert sorted([*epoch, *held_out]) == list(range(sum(sizes)))
-    for position in range(0, len(stream), 7):
-        window, place = order.locate(position)
-        assert parts[window][place] == stream[position]
 
 
-def test_rows_mix_across_shards_and_anew_each_epoch_but_repeatably(tmp_path):
-    row_groups, vocabulary = numbered(tmp_path, [50] * 20)
+@given(ORDERS)
+def test_a_run_meets_its_rows_equally_often_and_no_held_out_one(order):
+    places = order.places_of(np.arange(order.table_rows))
+    assert sorted(places) == list(range(order.table_rows))
+    met = np.bincount(places_met(order).ravel())
+    assert 0 < len(order.held_out) < len(met) == order.used_rows
+    assert not met[order.held_out].any()
+    trained = met[len(order.held_out) :]
+    assert 1 <= trained.min() >= trained.max() - 1
 
-    def epoch(seed, number):
-        order = RowOrder(row_groups, seed, shuffle_rows=400)
-        count = order.windows_per_epoch
-        return np.concatenate(
-            windows(order, vocabulary, range(number * count, (number + 1) * count))
-        )
 
-    first = epoch(0, 0)
-    assert len(set(first[:64] // 50)) >= 6
-    assert set(first[:64] // 50) != set(epoch(0, 1)[:64] // 50)
-    assert (first == epoch(0, 0)).all()
-    assert (first == epoch(0, 1)).mean() < 0.05
-    assert (first == epoch(1, 0)).mean() < 0.05
+@given(ORDERS, st.integers(1, 3), st.data())
+def test_any_workers_from_any_step_get_the_same_batches(order, workers, data):
+    start = data.draw(st.integers(0, order.settings.steps - 1))
+    shares = (share_of(order.settings.batch_size, rank, workers) for rank in range(workers))
+    parts = [places_met(order, start, slice(share.start, share.stop)) for share in shares]
+    np.testing.assert_array_equal(np.hstack(parts), places_met(order)[start:])
+
+
+@pytest.mark.parametrize(
+    ("table_rows", "periods", "steps", "batch_size"),
+    [
+        pytest.param(36_000_000, 36, 3000, 192, id="a short run on months of a million rows"),
+        pytest.param(3_650_000, 365, 3000, 192, id="a short run on days"),
+        pytest.param(1_000_000, 5000, 488, 2048, id="a whole pass over tiny shards"),
+        pytest.param(60_000, 60, 1000, 192, id="three passes"),
+    ],
+)
+def test_any_stretch_of_a_run_is_a_fair_sample_of_a_sorted_table(
+    table_rows, periods, steps, batch_size
+):
+    order = RowOrder(table_rows, 0, PretrainSettings(steps=steps, batch_size=batch_size))
+    rows = rows_by_place(order)
+    batches, length = rows[places_met(order)], -(-10 * periods // batch_size)
+    starts = [*range(0, steps - length, length), steps - length]
+    stretches = [batches[start : start + length] for start in starts]
+    for part in (lambda row: row * periods // table_rows, lambda row: row % periods):
+        chances = [
+            chisquare(np.bincount(part(each).ravel(), minlength=periods)).pvalue
+            for each in stretches
+        ]
+        assert min(chances) > 0.001 / len(chances)
+    held_out = rows[order.held_out] * 36 // table_rows
+    assert chisquare(np.bincount(held_out, minlength=36)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("length", [7000, 36_000_000, 10**11])
+def test_neighbours_get_independent_places(length):
+    rows = (np.arange(700) + length // 10 * np.arange(10)[:, None]).ravel()
+    orders = [RowOrder(length, seed, PretrainSettings()) for seed in range(9)]
+    tenths = np.concatenate([order.places_of(rows) for order in orders]) * 10 // length
+    assert chisquare(np.bincount(10 * tenths[::2] + tenths[1::2], minlength=100)).pvalue > 0.001
+
+
+def test_each_pass_and_each_seed_has_other_batches():
+    settings = PretrainSettings(steps=100, batch_size=38)  # two passes of 50 steps
+    first, second = np.split(batches_of(RowOrder(2000, 0, settings)), 2)
+    assert sorted(first.ravel()) == sorted(second.ravel())
+    for others in (second, batches_of(RowOrder(2000, 1, settings))):
+        assert max(len(set(one) & set(other)) for one in first for other in others) < 9

@@ -17,12 +17,13 @@ from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
 from tabtransformer.stages import identity
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
+from tabtransformer.stages.pretrain.shuffle import Shuffle
 from tabtransformer.stages.pretrain.warm_start import first_weights
 from tabtransformer.storage import fs
 from tabtransformer.storage.locking import HeldLock
-from tabtransformer.table.row_order import RowOrder
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.checkpoint import Checkpoint
 from tabtransformer.training.loop import Metrics
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,6 @@ class Pretraining:
         self, pipeline: Pipeline, table: Table, vocabulary: Vocabulary, parent: Backbone | None
     ) -> None:
         self.table, self.vocabulary, self.parent = table, vocabulary, parent
-        self.order = RowOrder(table.row_groups, pipeline.seed, pipeline.pretrain.shuffle_rows)
         origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
         columns = vocabulary.for_pretraining().specs(pipeline.model)
         self.pipeline = pipeline = self._with_attention(pipeline, columns)
@@ -55,6 +55,9 @@ class Pretraining:
         compute = {f"compute.{key}": value for key, value in pipeline.compute}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
+        self.shuffle = Shuffle.of(
+            pipeline.workdir, self.inputs, table, vocabulary, pipeline.seed, pipeline.pretrain
+        )
 
     def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
         """Settle `auto`. A wide table's run that began with full attention, as in 0.1, keeps it."""
@@ -62,8 +65,7 @@ class Pretraining:
             return pipeline
         kept = self.parent.encoders.settings.attention if self.parent else "full"
         same = pipeline.model_copy(update={"model": replace(pipeline.model, attention=kept)})
-        inputs = identity.pretraining_inputs(same, self.table, self.vocabulary.digest)
-        if self.parent or fs.names_in(pipeline.path("checkpoints", inputs)):
+        if self.parent or self._has_checkpoints(same, {}):
             return same
         tokens = len(token_positions(columns, pipeline.model))
         return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
@@ -73,13 +75,35 @@ class Pretraining:
             self.pipeline, self.table, self.vocabulary.digest, lineage.get(PARENT_TAG)
         )
 
+    def _has_checkpoints(self, pipeline: Pipeline, lineage: Mapping[str, str]) -> bool:
+        given = pipeline, self.table, self.vocabulary.digest, lineage.get(PARENT_TAG)
+        names = {identity.pretraining_inputs(*given), identity.pretraining_inputs_in_0_2(*given)}
+        return any(fs.names_in(pipeline.path("checkpoints", name)) for name in names)
+
     @property
     def has_begun(self) -> bool:
         """Say whether it has a checkpoint, or is the run whose result it would continue from."""
-        earlier = [self._inputs(self.parent.lineage)] if self.parent else []
-        return any(
-            fs.names_in(self.pipeline.path("checkpoints", i)) for i in [self.inputs, *earlier]
+        earlier = [self.parent.lineage] if self.parent else []
+        return any(self._has_checkpoints(self.pipeline, each) for each in [self.lineage, *earlier])
+
+    def checkpoint_to_resume(self) -> Checkpoint | None:
+        """That of a run which release 0.1 or 0.2 left unfinished becomes this run's own."""
+        if checkpoint := self.checkpoints.latest():
+            return checkpoint
+        inputs = identity.pretraining_inputs_in_0_2(
+            self.pipeline, self.table, self.vocabulary.digest, self.lineage.get(PARENT_TAG)
         )
+        earlier = CheckpointManager(self.pipeline.path("checkpoints", inputs), inputs)
+        if inputs == self.inputs or not (checkpoint := earlier.latest()):
+            return None
+        if checkpoint.step == self.pipeline.pretrain.steps:
+            log.info(
+                "An earlier release finished this pretraining on runs of neighbouring rows. It is "
+                "redone on rows from the whole table, and the earlier backbone stays usable."
+            )
+            return None
+        self.checkpoints.save(checkpoint := replace(checkpoint, inputs=self.inputs))
+        return checkpoint
 
     def registered(self, experiment: Experiment) -> Version | None:
         """Return the latest version, if it is this stage's result."""
@@ -96,7 +120,7 @@ class Pretraining:
         """Take the steps that no checkpoint has, whether or not MLflow answers."""
         pipeline, settings = self.pipeline, self.pipeline.pretrain
         self.checkpoints.sweep()
-        checkpoint = self.checkpoints.latest()
+        checkpoint = self.checkpoint_to_resume()
         start = checkpoint.step if checkpoint else 0
         if start == settings.steps:
             log.info("Pretraining: all steps are done, and only registering is left.")
@@ -128,8 +152,7 @@ class Pretraining:
             TrainingDriver(
                 pipeline,
                 ray.resources(),
-                self.order,
-                self.vocabulary.for_pretraining(),
+                self.shuffle,
                 weights,
                 self.checkpoints,
                 on_step,
@@ -139,7 +162,7 @@ class Pretraining:
     def register(self, experiment: Experiment, lock: HeldLock) -> Version:
         checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
         self.model.load_state_dict(checkpoint.under("model/"))
-        held_out = self.order.read_held_out(self.vocabulary.for_pretraining())
+        held_out = self.shuffle.held_out()
         record: PretrainingRecord = {
             "curves": {
                 key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
@@ -161,6 +184,7 @@ class Pretraining:
         with experiment.run("pretrain", self.inputs, self.params) as run:
             version = run.register(self.pipeline.backbone_name, backbone, checkpoint.history, lock)
         log.info("Registered %s.", version.uri)
+        self.shuffle.delete()
         return version
 
 

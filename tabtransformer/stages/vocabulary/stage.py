@@ -27,12 +27,11 @@ log = logging.getLogger(__name__)
 FILE = "vocabulary.json"
 CELLS_PER_TASK = 25_000_000  # about a second's work
 TEXTS_PER_TASK = 1000  # of a sentence model
-LEAST_ROWS = 20_000  # opening a row group, on S3 above all, costs about as much as so many
 
 
 def count(builder: Builder, table: Table, start_ray: Callable[[], None]) -> Summary:
     """A table that one task would count is counted here: Ray takes longer than that to start."""
-    cells = sum(max(piece.rows, LEAST_ROWS) for piece in table.row_groups) * len(builder.plan)
+    cells = sum(piece.effort for piece in table.row_groups) * len(builder.plan)
     start = builder.screen(table)
     if cells <= CELLS_PER_TASK:
         return builder.summarise(table.row_groups, start)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from tabtransformer.table.arrays import as_array
@@ -19,7 +20,7 @@ def read_picked(
             yield batch
             continue
         stop = start + len(batch[names[0]])
-        first, last = piece.picked.searchsorted([start, stop])
+        first, last = piece.picked.searchsorted(np.array([start, stop], piece.picked.dtype))
         if first < last:  # Arrow cannot take from every type, but from the plain ones
             rows = piece.picked[first:last] - start
             yield {name: as_array(values).take(rows) for name, values in batch.items()}

@@ -1,1 +1,1 @@
-"""Pretraining's processes on Ray: the driver, the workers and two actors."""
+"""Pretraining's processes on Ray: the driver, the workers and an actor."""

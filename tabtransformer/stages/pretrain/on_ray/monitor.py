@@ -26,13 +26,10 @@ OnStep = Callable[[int, Metrics], None]
 class TrainingMonitor:
     """A stop, with a checkpoint, follows SIGTERM here, or the drain of a node that is in use."""
 
-    def __init__(
-        self, progress: Any, resources: WorkerResources, on_step: OnStep, feed_node: str
-    ) -> None:
+    def __init__(self, progress: Any, resources: WorkerResources, on_step: OnStep) -> None:
         self._progress, self._resources, self._on_step = progress, resources, on_step
         self._ended = threading.Event()
         self._training = False
-        self._feed_node = feed_node
         self.stop_wanted = self.is_drained = False
 
     @contextmanager
@@ -57,7 +54,7 @@ class TrainingMonitor:
             last_round = self._ended.wait(0.25)
             stop = self.stop_wanted or self.is_drained
             nodes, reports = ray.get(self._progress.collect.remote(stop))
-            self.is_drained |= bool(ray_internals.draining_nodes() & {*nodes, self._feed_node})
+            self.is_drained |= bool(ray_internals.draining_nodes() & set(nodes))
             if reports and not self._training:
                 self._training = True
                 log.info("  %d worker(s) on %d node(s)", self._resources.workers, len(set(nodes)))

@@ -7,7 +7,6 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -18,19 +17,18 @@ from torch import Tensor
 
 from tabtransformer.cluster import capacity, ray_internals
 from tabtransformer.cluster.failures import root_cause, unwrapped
+from tabtransformer.cluster.ray_data_tasks import stream
 from tabtransformer.cluster.rendezvous import torch_config
 from tabtransformer.cluster.worker_resources import WorkerResources
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.process import signals
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.on_ray.feed import Feed
 from tabtransformer.stages.pretrain.on_ray.monitor import OnStep, TrainingMonitor
 from tabtransformer.stages.pretrain.on_ray.progress_actor import ProgressActor
 from tabtransformer.stages.pretrain.on_ray.worker import TrainingWorker, prepare
+from tabtransformer.stages.pretrain.shuffle import Shuffle
 from tabtransformer.storage import fs
-from tabtransformer.table.row_order import RowOrder
-from tabtransformer.table.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +43,11 @@ _MAY_PASS = (TrainingFailedError, RayError, OutageError, OSError)
 
 @dataclass
 class TrainingDriver:
-    """Restarts are made here and not by Ray Train, because the feed must go back with them."""
+    """Restarts are made here and not by Ray Train, whose rules for resuming are its own."""
 
     pipeline: Pipeline
     resources: WorkerResources
-    order: RowOrder
-    vocabulary: Vocabulary
+    shuffle: Shuffle
     first_weights: dict[str, Tensor]
     checkpoints: CheckpointManager
     on_step: OnStep
@@ -59,8 +56,6 @@ class TrainingDriver:
     def run(self) -> None:
         """Return once the last step's checkpoint is written."""
         restarts = 0
-        if self.order.windows_per_epoch > 1 and capacity.autoscales():
-            ray_internals.start_data_helpers_here()  # not beside the feed, on a GPU that is billed
         while True:
             before = self.step
             try:
@@ -98,43 +93,42 @@ class TrainingDriver:
                     log.warning(message, self.pipeline.workdir, error, OUTAGE_SECONDS // 60)
                 time.sleep(2)
 
-    def _wait_for_nodes(self) -> str | None:
-        """Return the node to read on. An autoscaler adds nodes only once workers ask for them."""
-        if not self.resources.reading_node(capacity.live_nodes()) and not capacity.autoscales():
+    def _wait_for_nodes(self) -> None:
+        """An autoscaler adds nodes only once workers ask for them."""
+        if not self.resources.fit(capacity.live_nodes()) and not capacity.autoscales():
             log.warning(
                 "%s Waiting for room for %s. To go on with fewer, stop this run and start it "
                 "again with a lower compute.workers.",
                 capacity.describe(capacity.live_nodes()),
                 self.resources,
             )
-            while not self.resources.reading_node(capacity.live_nodes()):
+            while not self.resources.fit(capacity.live_nodes()):
                 time.sleep(2)
-        return self.resources.reading_node(capacity.live_nodes())
 
     def _attempt(self) -> str:
         """Return why the workers ended, in case that was before the last step."""
-        settings, workers = self.pipeline.pretrain, self.resources.workers
+        self._wait_for_nodes()
+        self.shuffle.write(on_ray=stream)
         with ExitStack() as held:
-            feed = _start(Feed, self._wait_for_nodes(), held)(
-                self.order, self.vocabulary, settings, self.step, workers
+            here = NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=True
             )
-            feed_node = feed.node.remote()
-            progress = _start(ProgressActor, ray.get_runtime_context().get_node_id(), held)()
+            progress = ProgressActor.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
+            held.callback(ray.kill, progress)
             worker = TrainingWorker(
                 self.pipeline,
-                self.vocabulary.specs(self.pipeline.model),
-                self.order.read_held_out(self.vocabulary),
+                self.shuffle.vocabulary.specs(self.pipeline.model),
+                self.shuffle.rows,
+                self.shuffle.held_out(),
                 self.first_weights,
                 self.checkpoints,
                 self.step,
                 self.resources.cpus_per_worker,
-                feed,
                 progress,
             )
             scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-train-"))
             trainer = self._trainer(worker, scratch)
-            # This waits, so the feed has its CPU before the workers take theirs.
-            monitor = TrainingMonitor(progress, self.resources, self.on_step, ray.get(feed_node))
+            monitor = TrainingMonitor(progress, self.resources, self.on_step)
             try:
                 with monitor.running():
                     trainer.fit()
@@ -149,10 +143,10 @@ class TrainingDriver:
 
     def _trainer(self, worker: TrainingWorker, scratch: str) -> TorchTrainer:
         filesystem, folder = fs.locate(self.pipeline.path("logs", "ray-train"))
-        feed, gpu = worker.feed, self.resources.gpu
+        gpu = self.resources.gpu
         trainer = TorchTrainer(
             worker.run,
-            torch_config=torch_config(gpu, scratch, lambda: prepare(feed, gpu)),
+            torch_config=torch_config(gpu, scratch, lambda: prepare(gpu)),
             scaling_config=ScalingConfig(
                 num_workers=self.resources.workers,
                 use_gpu=self.resources.gpu,
@@ -171,15 +165,3 @@ class TrainingDriver:
         )
         ray_internals.leave_ctrl_c_alone(trainer)
         return trainer
-
-
-def _start(actor_class: Any, node: str | None, held: ExitStack) -> Any:
-    """Return a function that starts an actor, on a node if that lives, until `held` closes."""
-    strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node else "DEFAULT"
-
-    def start(*arguments: Any) -> Any:
-        actor = actor_class.options(scheduling_strategy=strategy).remote(*arguments)
-        held.callback(ray.kill, actor)
-        return actor
-
-    return start

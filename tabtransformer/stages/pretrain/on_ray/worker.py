@@ -16,8 +16,8 @@ from tabtransformer.ids import ColumnSpec
 from tabtransformer.model.isolation import lending_threads
 from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.on_ray.feed import own_batches
 from tabtransformer.stages.pretrain.on_ray.progress_actor import StepReport
+from tabtransformer.stages.pretrain.shuffled_rows import ShuffledRows
 from tabtransformer.training import distributed
 from tabtransformer.training.checkpoint import Checkpoint, History
 from tabtransformer.training.gpu_probe import check_gpu
@@ -27,13 +27,11 @@ from tabtransformer.training.loop import Metrics, pretrain
 _terminated = threading.Event()
 
 
-def prepare(feed: Any, gpu: bool) -> None:
+def prepare(gpu: bool) -> None:
     """Make SIGTERM to this worker ask all of them for a checkpoint, instead of ending it."""
     signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
     if gpu:  # an autoscaler's node may not have existed at the first check
         check_gpu(torch.device("cuda", ray.train.torch.get_device().index or 0))
-    if ray.train.get_context().get_world_rank() == 0:
-        feed.fill.remote()  # only now, or reading's tasks would decide where the workers go
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,12 @@ class TrainingWorker:
 
     pipeline: Pipeline
     columns: list[ColumnSpec]
+    rows: ShuffledRows
     held_out: np.ndarray
     first_weights: dict[str, Tensor]  # those that step 0 takes from an earlier backbone
     checkpoints: CheckpointManager
     start: int  # the step of the checkpoint to resume from, or 0
     threads: int
-    feed: Any  # the Feed actor
     progress: Any  # the ProgressActor
 
     def run(self) -> None:
@@ -86,10 +84,7 @@ class TrainingWorker:
         def wants_to_stop() -> bool:
             return report({}) or _terminated.is_set()
 
-        given = iter(lambda: ray.get(self.feed.take.remote(rank)), None)
-        share = learner.share
-        rows = slice(share.start, share.stop)
-        chunks = own_batches(given, self.start, share.total, len(self.columns), rows)
+        chunks = self.rows.batches(self.start, slice(learner.share.start, learner.share.stop))
         with lending_threads():
             pretrain(learner, chunks, self.held_out, on_step, on_checkpoint, wants_to_stop)
         ray.get(answers)

@@ -23,6 +23,13 @@ def share_of(batch_size: int, rank: int, workers: int) -> Share:
     return Share(rank * batch_size // workers, (rank + 1) * batch_size // workers, batch_size)
 
 
+def least(tensor: Tensor) -> Tensor:
+    """Take each element's minimum over all workers, in place."""
+    if dist.is_initialized():
+        dist.all_reduce(tensor, dist.ReduceOp.MIN)
+    return tensor
+
+
 def total(tensor: Tensor) -> Tensor:
     """Sum a tensor over all workers, in place."""
     if dist.is_initialized():

@@ -15,6 +15,7 @@ from tabtransformer.settings import GpuOption, Precision, PretrainSettings
 from tabtransformer.training import distributed
 from tabtransformer.training.cuda_graph import CudaGraph
 from tabtransformer.training.flat_parameters import FlatParameters
+from tabtransformer.training.hardware import Hardware
 from tabtransformer.training.precision import dtype_for
 
 WARM_UP_SHARE = 0.1
@@ -75,18 +76,17 @@ class Learner:
         self.seed = seed
         self.device = device
         self.options = options
-        self.dtype = dtype_for(device, precision, model.encoders.settings)
+        hardware = Hardware.of_all_workers(device)
+        self.dtype = dtype_for(hardware, precision, model.encoders.settings)
         self.share = distributed.share_of(
             settings.batch_size, distributed.rank(), distributed.size()
         )
-        on_gpu = device.type == "cuda"  # by its whole memory, so that a resume sums alike
-        gpu_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
-        self.parts = micro_batches(self.share, model.encoders, gpu_bytes)
+        self.parts = micro_batches(self.share, model.encoders, hardware.gpu_bytes)
         # All workers must sum in the same way, and the last has the largest share.
         largest = distributed.share_of(
             settings.batch_size, distributed.size() - 1, distributed.size()
         )
-        self.is_whole = len(micro_batches(largest, model.encoders, gpu_bytes)) == 1
+        self.is_whole = len(micro_batches(largest, model.encoders, hardware.gpu_bytes)) == 1
         for module in model.modules():
             if isinstance(module, Attention):
                 module.fused = "fused_attention" in options

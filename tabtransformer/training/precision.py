@@ -5,6 +5,7 @@ import torch
 from tabtransformer.errors import UserError
 from tabtransformer.model import kernel
 from tabtransformer.settings import ModelSettings, Precision
+from tabtransformer.training.hardware import Hardware
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,12 +20,11 @@ def choose_dtype(precision: Precision, capability: tuple[int, int] | None) -> to
             return torch.float32
         return torch.bfloat16 if capability >= (8, 0) else torch.float16
     if precision == "bf16" and capability is not None and capability < (8, 0):
-        raise UserError("This GPU has no bf16. Set compute.precision to auto or fp16.")
+        raise UserError("A worker's GPU has no bf16. Set compute.precision to auto or fp16.")
     return _DTYPES[precision]
 
 
-def dtype_for(device: torch.device, precision: Precision, model: ModelSettings) -> torch.dtype:
-    if device.type == "cpu" and precision == "auto" and kernel.libraries.bf16_pays():
+def dtype_for(hardware: Hardware, precision: Precision, model: ModelSettings) -> torch.dtype:
+    if precision == "auto" and hardware.cpu_bf16_pays:
         return torch.bfloat16 if kernel.library_for(model, torch.bfloat16) else torch.float32
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    return choose_dtype(precision, capability)
+    return choose_dtype(precision, hardware.capability)

@@ -1,6 +1,5 @@
 """Runs that earlier releases were stopped in. tests/stored has the finished ones."""
 
-
 import numpy as np
 import polars as pl
 import pytest

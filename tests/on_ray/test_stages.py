@@ -160,7 +160,8 @@ def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, mo
 
 def test_a_sentence_model_runs_in_tasks(minilm):
     model, texts = SentenceModel.fetch(minilm), remarks(6)["remark"].to_list()
-    np.testing.assert_allclose(embed_on_ray(model, texts, 6), model.embed(texts), atol=1e-5)
+    in_tasks = embed_on_ray(model, texts, 6, gpu=True)  # this Ray has none
+    np.testing.assert_allclose(in_tasks, model.embed(texts), atol=1e-5)
 
 
 def test_a_node_that_lacks_a_file_or_the_store_is_named(project):

@@ -81,4 +81,4 @@ class Growth:
         )
         for column in sorted(vocabulary.roles.keys() & self.columns):
             log.info("  New column: %s (%s)", column, vocabulary.roles[column])
-        return with_text_model(vocabulary, new, settings.text_model, start_ray)
+        return with_text_model(vocabulary, new, self.pipeline, start_ray)

@@ -3,14 +3,17 @@
 import math
 
 import numpy as np
+import ray
+import torch
 
 from tabtransformer.cluster.failures import unwrapped
 from tabtransformer.cluster.ray_data_tasks import stream
 from tabtransformer.process import console
 from tabtransformer.table.schema import Table
-from tabtransformer.table.text.sentences import SentenceModel
+from tabtransformer.table.text.sentences import SentenceModel, computing_on
 from tabtransformer.table.vocabulary.builder import Builder
 from tabtransformer.table.vocabulary.summary import Summary
+from tabtransformer.training.gpu_probe import check_gpu
 
 
 def count_on_ray(builder: Builder, table: Table, start: Summary, tasks: int) -> Summary:
@@ -28,9 +31,16 @@ def count_on_ray(builder: Builder, table: Table, start: Summary, tasks: int) -> 
     return summary
 
 
-def embed_on_ray(model: SentenceModel, texts: list[str], per_task: int) -> np.ndarray:
+def embed_on_ray(model: SentenceModel, texts: list[str], per_task: int, gpu: bool) -> np.ndarray:
+    """With `gpu`, each task takes one if Ray has any."""
+    on_gpus = gpu and ray.cluster_resources().get("GPU", 0) > 0
+
     def embed(index: int) -> np.ndarray:
-        return model.embed(texts[index * per_task : (index + 1) * per_task])
+        if on_gpus:
+            check_gpu(torch.device("cuda"))
+        with computing_on("cuda" if on_gpus else "cpu"):
+            return model.embed(texts[index * per_task : (index + 1) * per_task])
 
     with unwrapped():
-        return np.concatenate(list(stream(math.ceil(len(texts) / per_task), embed, on_gpus=True)))
+        parts = stream(math.ceil(len(texts) / per_task), embed, needs_gpu=on_gpus)
+        return np.concatenate(list(parts))

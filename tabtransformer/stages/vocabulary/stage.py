@@ -43,9 +43,10 @@ def count(builder: Builder, table: Table, start_ray: Callable[[], None]) -> Summ
 
 
 def with_text_model(
-    vocabulary: Vocabulary, summary: Summary, name: str | None, start_ray: Callable[[], None]
+    vocabulary: Vocabulary, summary: Summary, pipeline: Pipeline, start_ray: Callable[[], None]
 ) -> Vocabulary:
-    """Add that sentence model's directions to the text columns that were counted."""
+    """Add the sentence model's directions to the text columns that were counted."""
+    name = pipeline.vocabulary.text_model
 
     def embed(model: SentenceModel, texts: list[str]) -> np.ndarray:
         log.info("  Embedding %s texts with %s.", f"{len(texts):,}", name)
@@ -54,7 +55,7 @@ def with_text_model(
         start_ray()
         from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
 
-        return embed_on_ray(model, texts, TEXTS_PER_TASK)
+        return embed_on_ray(model, texts, TEXTS_PER_TASK, pipeline.compute.gpu)
 
     if name and "text" not in vocabulary.roles.values():
         log.warning("vocabulary.text_model goes unused: no column is text. List one in data.text.")
@@ -103,8 +104,7 @@ class VocabularyStage:
             rows, shards = f"{table.rows:,}", len(table.shards)
             log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
             summary = count(builder, table, ray.start)
-            name = builder.settings.text_model
-            return with_text_model(builder.build(summary), summary, name, ray.start)
+            return with_text_model(builder.build(summary), summary, self.pipeline, ray.start)
 
         show_as_current(self.pipeline, vocabulary := kept(self.pipeline, self.inputs, build))
         inferred = {c: role for c, role in vocabulary.roles.items() if c not in builder.listed}

@@ -5,7 +5,9 @@ import io
 import os
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -16,6 +18,19 @@ import numpy as np
 from tabtransformer.errors import UserError
 
 BATCH_TEXTS = 32
+
+# Left to itself, the library takes any GPU that it sees, also one that this torch cannot use.
+_device = ContextVar("device", default="cpu")
+
+
+@contextmanager
+def computing_on(device: str) -> Iterator[None]:
+    """Run this thread's sentence models on a device other than the CPU."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
 
 
 def _library() -> Any:
@@ -57,13 +72,14 @@ class SentenceModel:
         return f"text-model-{hashlib.sha256(self.archive).hexdigest()[:16]}.zip"
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Return (texts, width) vectors of length 1. It runs on a GPU if torch sees one."""
+        """Return (texts, width) vectors of length 1."""
         how = {"normalize_embeddings": True, "show_progress_bar": False}
-        return _loaded(self).encode(list(texts), batch_size=BATCH_TEXTS, **how).astype(np.float64)
+        loaded = _loaded(self, _device.get())
+        return loaded.encode(list(texts), batch_size=BATCH_TEXTS, **how).astype(np.float64)
 
 
 @lru_cache(maxsize=1)
-def _loaded(model: SentenceModel) -> Any:
+def _loaded(model: SentenceModel, device: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(io.BytesIO(model.archive)).extractall(folder)
-        return _library().SentenceTransformer(folder, local_files_only=True)
+        return _library().SentenceTransformer(folder, device=device, local_files_only=True)

@@ -12,7 +12,7 @@ from tabtransformer.config.schema import keys_of
 
 CSV_FLAGS = """--separator --header --no-header --columns --skip-rows --null-values --decimal
     --thousands --date-format --encoding --skip-after-header --quote --escape --sheet"""
-SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu {CSV_FLAGS}"
+SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu --overwrite {CSV_FLAGS}"
 COMMANDS = {  # the arguments in their order, and the flags
     "init": f"data overrides --label --unlabeled --key --output --name --preset {CSV_FLAGS}",
     **dict.fromkeys(("run", "vocab", "pretrain", "finetune", "report"), "file overrides"),

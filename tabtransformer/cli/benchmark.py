@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from tabtransformer.cli.arguments import Overrides
-from tabtransformer.errors import UserError, suggestion
+from tabtransformer.errors import REPORTED, UserError, listing, suggestion
 from tabtransformer.settings import Precision
 
 
@@ -46,12 +47,27 @@ def benchmark(
         _estimate(file, overrides or [], output, warm_ups, repeats)
 
 
+def _refuse_others_files(folder: str, stamped: str, *others: str) -> None:
+    """These files are replaced only if the first shows that a benchmark wrote them."""
+    from tabtransformer.storage import formats, fs
+
+    with suppress(*REPORTED):
+        formats.parse(fs.read(f"{folder}/{stamped}"), "benchmark", stamped)
+        return
+    if held := [name for name in (stamped, *others) if fs.info(f"{folder}/{name}").size]:
+        raise UserError(
+            f"{folder} holds no earlier benchmark, and would lose {listing(held)}. Name another."
+        )
+
+
 def _estimate(
     file: Path, overrides: list[str], output: str | None, warm_ups: int, repeats: int
 ) -> None:
     from tabtransformer.config.pipeline_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides)
+    if output:
+        _refuse_others_files(output, "estimate.json")
     from tabtransformer.profiling.estimate import estimate
     from tabtransformer.storage import formats, fs
 
@@ -84,6 +100,7 @@ def _follow_protocol(
         raise UserError(f"There is no sweep {name!r}.{suggestion(name, SWEEPS)}")
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError(f"torch {torch.__version__} sees no GPU.")
+    _refuse_others_files(output, "benchmark.json", "benchmark.md", report.PLOT)
     fs.write(probe := f"{output}/.writable", b"")
     fs.delete(probe)
     torch.set_num_threads(threads)

@@ -79,14 +79,13 @@ def schedule(
     pipeline = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
     from tabtransformer.cluster import schedule
-    from tabtransformer.cluster.cronjob_manifest import manifest
+    from tabtransformer.cluster.cronjob_manifest import manifest, write_manifest
     from tabtransformer.cluster.jobs import Jobs, jobs_address
-    from tabtransformer.storage import fs
 
     if cron is not None:
         text = manifest(pipeline, jobs_address(address), cron, image)
         if output:
-            fs.write(str(output), text.encode())
+            write_manifest(str(output), text)
         print(f"Wrote {output}" if output else text.rstrip())
         return
     if output:

@@ -68,12 +68,12 @@ def export(
     """Write a model or a backbone as ONNX, with its encoding tables and a script that uses both."""
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring import export
-    from tabtransformer.storage import fs
+    from tabtransformer.storage.claims import new_folder
 
     if (unlabeled or csv) and not fast:
         raise UserError("--unlabeled and the CSV flags go with --fast.")
     scorer, agreement = load_either(model, tracking_uri), None
-    with fs.new_folder(directory) as folder:
+    with new_folder(directory) as folder:
         if fast:
             from tabtransformer.stages.scoring.fast import distilled
             from tabtransformer.stages.scoring.stage import dialect_of

@@ -34,6 +34,9 @@ Address = Annotated[
 Gpu = Annotated[
     bool, typer.Option("--gpu", help="Run the network on a GPU; on Ray, on all of them.")
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace OUTPUT even if cells in it would be lost.")
+]
 Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="Predict the positive class from this probability on."),
@@ -57,13 +60,14 @@ def predict(
         int, typer.Option(metavar="N", min=0, help="Add each row's N main reasons.")
     ] = 0,
     gpu: Gpu = False,
+    overwrite: Overwrite = False,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
     from tabtransformer.stages.scoring.stage import Request
 
-    request = Request.of(rows, output, keep or [], csv, interval, explain, gpu)
+    request = Request.of(rows, output, keep or [], csv, interval, explain, gpu, overwrite)
     _score(_load(model, tracking_uri, threshold), request, ray, address)
 
 
@@ -113,6 +117,7 @@ def embed(
     address: Address = None,
     tracking_uri: TrackingUri = None,
     gpu: Gpu = False,
+    overwrite: Overwrite = False,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -121,7 +126,7 @@ def embed(
     from tabtransformer.scoring.model import Model
     from tabtransformer.stages.scoring.stage import Request
 
-    request = Request.of(rows, output, keep or [], csv, gpu=gpu)
+    request = Request.of(rows, output, keep or [], csv, gpu=gpu, overwrite=overwrite)
     scorer = load_either(model, tracking_uri)
     _score(scorer.backbone if isinstance(scorer, Model) else scorer, request, ray, address)
 
@@ -163,6 +168,7 @@ def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> Non
         "keep": request.keep,
         "csv": request.dialect.model_dump(),
         "gpu": request.gpu,
+        "overwrite": request.overwrite,
         **vars(request.extras),
     }
     jobs, arguments = Jobs(address), ["score-job", "scorer", json.dumps(asked)]

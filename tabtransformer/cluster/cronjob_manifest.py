@@ -98,3 +98,19 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
         },
     }
     return yaml.dump_all([config_map, cron_job], Dumper=_Dumper, sort_keys=False)
+
+
+def write_manifest(uri: str, text: str) -> None:
+    """Replace only an empty file, or an earlier manifest of the same resources."""
+    if fs.info(uri).size and _resources(fs.read(uri)) != _resources(text):
+        raise UserError(
+            f"{uri} is no earlier manifest of this pipeline, and would be lost. Name another."
+        )
+    fs.write(uri, text.encode())
+
+
+def _resources(text: str | bytes) -> list[tuple[str, str]] | None:
+    try:
+        return [(each["kind"], each["metadata"]["name"]) for each in yaml.safe_load_all(text)]
+    except (yaml.YAMLError, KeyError, TypeError):
+        return None

@@ -10,7 +10,6 @@ from tabtransformer.errors import UserError
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
-from tabtransformer.storage import fs
 
 
 def load_backbone(source: str | Path, tracking_uri: str | None = None) -> Backbone:
@@ -53,9 +52,11 @@ def load_either(source: str | Path, tracking_uri: str | None = None) -> Backbone
 
 def pull(model_uri: str, directory: str | Path, tracking_uri: str | None = None) -> str:
     """Download a version into a new or empty folder, whole or not at all. Returns its fixed URI."""
+    from tabtransformer.storage.claims import new_folder  # a served model has no boto3
+
     if os.path.isdir(model_uri):
         raise UserError(f"{model_uri} is a folder already. Pull takes models:/NAME/VERSION.")
-    with fs.new_folder(directory) as folder:
+    with new_folder(directory) as folder:
         return _download(model_uri, tracking_uri, folder)
 
 

@@ -19,20 +19,16 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.extras import Extras
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.watch import Sighting
-from tabtransformer.storage import fs
 from tabtransformer.table.arrays import as_array, plain_type
 from tabtransformer.table.files.reading import read_piece
-from tabtransformer.table.names import match
 from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import Dialect
-from tabtransformer.table.rounds import CHOSEN_BY
 from tabtransformer.table.schema import Column, Piece, Table
 from tabtransformer.table.values import Columns, ValueType, as_written
 from tabtransformer.training.gpu_probe import check_gpu
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 LEAST_ROWS = 256
-OUTPUT_NAMES = {"prediction", "embedding", "embedding_0"}  # every output has one
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ class Scoring:
         names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
         kept = pa.schema((name, common_type(name, table.columns[name])) for name in names)
         nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
-        if nested and uri.lower().endswith((".csv", ".tsv")):
+        if nested and uri.lower().endswith(output.TEXT_SUFFIXES):
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
         no_rows = np.zeros((0, len(scorer.vocabulary.names)), np.int32)
         scores = _with_extras(scorer.output_table(no_rows), scorer, extras, None, no_rows).schema
@@ -166,23 +162,9 @@ def converted(values: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _refuse_earlier_outputs(table: Table, features: Sequence[str]) -> None:
-    for name in OUTPUT_NAMES & table.columns.keys() - {*features}:
+    for name in output.FIRST_SCORES & table.columns.keys() - {*features}:
         if table.columns[name].first_gap and (held := table.columns[name].value_types):
             raise UserError(
                 f"{next(iter(held.values()))} looks like an earlier output: unlike other files of "
                 f"{table.source}, it has the column {name!r}. Move it, or name them with a glob."
             )
-
-
-def refuse_overwriting(inputs: Iterable[str], uri: str, scorer: Model | Backbone) -> None:
-    """An earlier output may be replaced, but no file of the table's rows or labels."""
-    if fs.identity(uri) in set(map(fs.identity, inputs)):
-        raise UserError(f"{uri} is also an input, and would be lost. Name another output.")
-    if not fs.is_file(uri) or (names := output.header_of(uri)) & OUTPUT_NAMES:
-        return
-    label = [scorer.target.name] if isinstance(scorer, Model) else []
-    if held := match([*label, CHOSEN_BY, *scorer.vocabulary.columns], names):
-        raise UserError(
-            f"{uri} is no earlier output: it holds {listing(held.values(), 3)}, which would be "
-            "lost. Name another output."
-        )

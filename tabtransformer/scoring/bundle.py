@@ -11,7 +11,7 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor
 
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.storage import formats, fs
 from tabtransformer.table.vocabulary import Vocabulary
 
@@ -65,7 +65,12 @@ class Bundle:
     def write(self, folder: Path) -> None:
         if _own_folder(folder) != folder:
             raise UserError(f"{folder} holds a pulled version, which would stay. Name another.")
-        for name, content in self.to_files().items():
+        files, kind = self.to_files(), self.manifest["format"]
+        if _format_in(folder) != kind and (held := [n for n in files if (folder / n).exists()]):
+            raise UserError(
+                f"{folder} holds no earlier {kind}, and would lose {listing(held)}. Name another."
+            )
+        for name, content in files.items():
             fs.write(str(folder / name), content)
 
     @classmethod
@@ -99,9 +104,11 @@ def _own_folder(folder: Path) -> Path:
     return inner if (inner := folder / IN_MLFLOW_MODEL).is_dir() else folder
 
 
-def is_backbone(folder: Path) -> bool:
+def _format_in(folder: Path) -> str | None:
     with suppress(OSError, ValueError, KeyError, TypeError):  # reading it will say what is wrong
-        return bool(
-            json.loads((_own_folder(folder) / MANIFEST).read_bytes())["format"] == "backbone"
-        )
-    return False
+        return str(json.loads((_own_folder(folder) / MANIFEST).read_bytes())["format"])
+    return None
+
+
+def is_backbone(folder: Path) -> bool:
+    return _format_in(folder) == "backbone"

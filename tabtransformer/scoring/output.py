@@ -1,8 +1,7 @@
 """A parquet, CSV or TSV file that is written a table at a time, and appears whole or not at all."""
 
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import polars as pl
 import pyarrow as pa
@@ -13,6 +12,8 @@ from tabtransformer.storage import fs
 from tabtransformer.table.files.listing import NOTE_SUFFIXES, SPARE_SUFFIXES
 from tabtransformer.table.readers.csv.dialect import Dialect
 
+TEXT_SUFFIXES = ".csv", ".tsv"
+FIRST_SCORES = {"prediction", "embedding", "embedding_0"}  # every output has one
 _FORMULA = r"^(\s*[=+@\-＝＋＠－]|[\t\r])"  # noqa: RUF001  # spreadsheets take the wide signs too
 _NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
@@ -25,16 +26,12 @@ def check_name(uri: str) -> None:
         )
 
 
-def header_of(uri: str) -> set[str]:
-    """Return a file's column names, as far as its footer or its first line shows them."""
-    filesystem, path = fs.locate(uri)
-    with filesystem.open_input_file(path) as file:
-        if not (start := file.read(1 << 16)).startswith(b"PAR1"):
-            line = start.decode("utf-8-sig", "ignore").replace("\0", "").partition("\n")[0]
-            return {name.strip("\"' \r") for name in re.split(r"[,;\t|]", line)}
-        with suppress(pa.ArrowException):
-            return set(pq.read_schema(file).names)
-    return set()
+def separator_of(uri: str, dialect: Dialect) -> str:
+    """Return the input's, unless the output's name rules it out."""
+    if uri.lower().endswith(".tsv"):
+        return "\t"
+    own = dialect.separator
+    return own if own and own != "\t" and own.isascii() else ","
 
 
 def _as_plain_text(text: pl.Series) -> pl.Series:
@@ -63,13 +60,11 @@ def _flat(table: pa.Table) -> tuple[list[str], list[pl.Series]]:
 def writing(uri: str, schema: pa.Schema, dialect: Dialect) -> Iterator[Callable[[pa.Table], None]]:
     """Text is UTF-8, with the separator and the decimal mark that the input was read with."""
     with fs.writing(uri) as file:
-        if not uri.lower().endswith((".csv", ".tsv")):
+        if not uri.lower().endswith(TEXT_SUFFIXES):
             with pq.ParquetWriter(file, schema) as writer:
                 yield writer.write_table
             return
-        separator = "\t" if uri.lower().endswith(".tsv") else dialect.separator or ","
-        if (separator == "\t" and uri.lower().endswith(".csv")) or not separator.isascii():
-            separator = ","
+        separator = separator_of(uri, dialect)
 
         def write(columns: list[pl.Series]) -> None:
             text = pl.DataFrame({str(at): column for at, column in enumerate(columns)}).write_csv(

@@ -5,15 +5,14 @@ import os
 import posixpath
 import re
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TextIO
 
 import pyarrow as pa
 from pyarrow.fs import (
+    FileInfo,
     FileSelector,
     FileSystem,
     FileType,
@@ -61,14 +60,18 @@ def plain_uri(uri: str) -> str:
     return re.sub("^s3[an]://", S3, re.sub("^file:(//)?", "", uri))
 
 
-def exists(uri: str) -> bool:
+def info(uri: str) -> FileInfo:
+    """Its `size` is None unless it is a file."""
     filesystem, path = locate(uri)
-    return bool(filesystem.get_file_info(path).type != FileType.NotFound)
+    return filesystem.get_file_info(path)
+
+
+def exists(uri: str) -> bool:
+    return bool(info(uri).type != FileType.NotFound)
 
 
 def is_file(uri: str) -> bool:
-    filesystem, path = locate(uri)
-    return bool(filesystem.get_file_info(path).is_file)
+    return bool(info(uri).is_file)
 
 
 def names_in(folder: str) -> list[str]:
@@ -112,23 +115,7 @@ def identity(uri: str) -> str:
     return uri if is_remote(uri) else os.path.realpath(uri)
 
 
-@contextmanager
-def new_folder(directory: str | Path) -> Iterator[Path]:
-    """Yield a folder to fill, which becomes a new or empty local one if the block ends well."""
-    if is_remote(str(directory)):
-        raise UserError(f"Give a local folder, not {directory}.")
-    directory = Path(directory).resolve()
-    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise UserError(f"{directory} exists and is not an empty folder. Name another one.")
-    directory.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".tabtransformer-", dir=directory.parent) as scratch:
-        (folder := Path(scratch, "new")).mkdir()
-        yield folder
-        _keep_mode(str(directory), str(folder))
-        folder.replace(directory)
-
-
-def _keep_mode(old: str, new: str) -> None:
+def keep_mode(old: str, new: str) -> None:
     with suppress(FileNotFoundError):
         shutil.copymode(old, new)
 
@@ -146,12 +133,21 @@ def _move(partial: str, uri: str) -> None:
     filesystem.move(partial, path)
 
 
+def is_partial(name: str, of: str) -> bool:
+    """Say whether `writing` gives this name to an unfinished file named `of`."""
+    return bool(re.fullmatch(rf"\.{re.escape(of)}\.[0-9a-f]{{8}}\{PARTIAL}", name))
+
+
 @contextmanager
 def writing(uri: str) -> Iterator[pa.NativeFile]:
-    """Open a file that appears under its name only once the block has ended without an error."""
-    filesystem, path = locate(uri)
-    if filesystem.get_file_info(path).type == FileType.Directory:
-        raise UserError(f"{uri} is a folder, where a file is to be written.")
+    """Open a file that appears under its name only once the block has ended without an error.
+
+    A link stays, and the file that it leads to is written.
+    """
+    filesystem, path = locate(target := identity(uri))
+    if (held := filesystem.get_file_info(path).type) not in (FileType.File, FileType.NotFound):
+        what = "a folder" if held == FileType.Directory else "a device or a pipe"
+        raise UserError(f"{uri} is {what}, where a file is to be written.")
     folder, name = posixpath.split(path)
     partial = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
     if not is_remote(uri):
@@ -159,9 +155,9 @@ def writing(uri: str) -> Iterator[pa.NativeFile]:
     try:
         with filesystem.open_output_stream(partial, compression=None) as file:
             if not is_remote(uri):  # before any content, which may be private
-                _keep_mode(path, partial)
+                keep_mode(path, partial)
             yield file
-        _move(partial, uri)
+        _move(partial, target)
     except BaseException:
         with suppress(OSError):
             filesystem.delete_file(partial)

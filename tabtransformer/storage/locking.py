@@ -1,4 +1,4 @@
-"""Locks in a work directory, so that two runs take turns. A killed run leaves none for long."""
+"""Locks on a disk or on S3, so that two runs take turns. A killed run leaves none for long."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ class Lock(Protocol):
     def take(self) -> bool:
         """Take or keep the lock. Returns False while another run has it."""
 
-    def release(self) -> None: ...
+    def release(self, remove: bool) -> None: ...
 
 
 class _FileLock:
@@ -43,7 +43,10 @@ class _FileLock:
             self._lock.acquire()
         return self._lock.is_locked
 
-    def release(self) -> None:
+    def release(self, remove: bool) -> None:
+        if remove:  # while it is held: filelock takes no lock on a file that has lost its name
+            with suppress(OSError):
+                os.unlink(self._lock.lock_file)
         self._lock.release(force=True)
 
 
@@ -69,9 +72,12 @@ class _Lease:
             time.sleep(pause)
         return self._write(content)
 
-    def release(self) -> None:
-        with suppress(UserError):  # it expires by itself
-            self._write("")
+    def release(self, remove: bool) -> None:
+        with suppress(UserError, BotoCoreError, ClientError):  # it expires by itself
+            if not remove:
+                self._write("")
+            elif self._write(f"{self._holder} leaving"):  # or it is another run's by now
+                self._client.delete_object(**self._object)
 
     def _write(self, content: str) -> bool:
         try:
@@ -116,10 +122,15 @@ class HeldLock:
 
 
 @contextmanager
-def hold(uri: str) -> Iterator[HeldLock]:
-    """Wait until no other run holds the lock at a path or s3:// URI, and hold it for the block."""
+def hold(uri: str, wait: bool = True, remove: bool = False) -> Iterator[HeldLock]:
+    """Wait until no other run holds the lock at a path or s3:// URI, and hold it for the block.
+
+    `remove` deletes its file afterwards.
+    """
     lock: Lock = _Lease(uri) if fs.is_remote(uri) else _FileLock(uri)
     if not lock.take():
+        if not wait:
+            raise UserError(f"Another run holds {uri}.")
         log.info("Waiting for another run, which holds %s.", uri)
         while not lock.take():
             time.sleep(1)
@@ -137,4 +148,4 @@ def hold(uri: str) -> Iterator[HeldLock]:
     finally:
         ended.set()
         renewing.join()
-        lock.release()
+        lock.release(remove)

@@ -30,6 +30,20 @@ def test_the_manifest_carries_the_pipeline_and_no_credentials(project, cli, monk
     assert pod["containers"][0]["args"] == ["--address", HEAD]
 
 
+def test_only_an_earlier_manifest_is_replaced(project, cli, tmp_path):
+    def schedule(output, cron="@daily"):
+        return cli("schedule", project, f"--cron={cron}", "--address", HEAD, "--output", output)
+
+    file = tmp_path / "cron.yaml"
+    assert (schedule(file)[0], schedule(file, "@hourly")[0]) == (0, 0)
+    assert "@hourly" in file.read_text()
+    file.write_text(file.read_text() + "---\nkind: Secret\nmetadata: {name: mine}\n")
+    for other in (file, project, tmp_path / "labeled.parquet"):
+        before = other.read_bytes()
+        assert "is no earlier manifest" in schedule(other)[2]
+        assert other.read_bytes() == before
+
+
 def test_the_example_is_what_its_command_writes(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     example = (ROOT / "jobs/cronjob.yaml").read_text()

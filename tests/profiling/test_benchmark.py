@@ -86,10 +86,14 @@ def test_an_estimate_times_few_of_a_wide_tables_slow_steps(cli, project, monkeyp
         ("pipeline.yaml compute.gpu_options=overlap", "need gpu: true"),
         ("pipeline.yaml compute.gpu=true compute.gpu_options=overlap,cuda_graphs", "one launch"),
         ("--output=pipeline.yaml/below", "Not a directory"),
+        ("--output=.", "would lose 'benchmark.md'"),
+        ("pipeline.yaml --output=.", "would lose 'estimate.json'"),
     ],
 )
 def test_a_mistake_is_refused_before_measuring(cli, project, monkeypatch, arguments, message):
     monkeypatch.chdir(project.parent)
+    for name in ("benchmark.md", "estimate.json"):
+        project.with_name(name).write_text("{}")
     status, output, errors = cli("benchmark", *arguments.split())
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert message in errors

@@ -95,10 +95,14 @@ def test_progress_reaches_a_log(capfd):
         ("predict model no-plan.parquet out.csv", "lacks the column 'plan'"),
         ("predict model late.csv late.csv", "is also an input"),
         ("predict model shards link.parquet", "is also an input"),
-        ("predict model shards labels.csv", "no earlier output: it holds 'Churned'"),
+        ("predict model shards labels.csv", "no earlier output"),
         ("predict model shards no-plan.parquet", "no earlier output"),
         ("embed backbone shards late.csv", "no earlier output"),
-        ("predict model shards model", "is a folder"),
+        ("predict model shards model --overwrite", "is a folder"),
+        ("predict model shards link.parquet --overwrite", "is also an input"),
+        ("predict model shards model/weights.safetensors --overwrite", "not even --overwrite"),
+        ("embed backbone shards manifest.csv --overwrite", "not even --overwrite"),
+        ("predict model shards labels.csv/", "is a file"),
         ("predict model late.csv out.csv", "'spend' holds 'lots'"),
         ("predict model shards out.xlsx", "Name the output"),
         ("predict model shards out.csv --keep=ids", "Did you mean 'id'"),
@@ -118,6 +122,7 @@ def test_a_refused_command_changes_no_file(cli, arguments, message):
     Path("out.csv").write_text("last week's scores")
     Path("labels.csv").write_text("id;Churned\r\n1;yes\r\n", "utf-16")
     Path("link.parquet").symlink_to("shards/part-000.parquet")
+    Path("manifest.csv").symlink_to("model/manifest.json")
     before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
     status, output, errors = cli(*arguments.split())
     assert (status, output, errors.count("\n"), errors[:7]) == (1, "", 1, "Error: ")
@@ -150,4 +155,10 @@ def test_a_folder_is_written_in_parts_that_resume_and_a_marker(fitted, cli, monk
     for other in ((*command, "--threshold=0.1"), command[:-1], ("embed", *command[1:])):
         assert "another model, input or flags" in cli(*other)[2]
     assert "lies in the input" in cli("predict", "model", "shards", "shards/scores/")[2]
+    assert "holds an input" in cli("embed", "model", "out/*0.parquet", "out/", "--overwrite")[2]
     assert pl.read_parquet("out/*.parquet").equals(scores)
+
+    Path("out/notes.md").write_text("mine")
+    assert cli("embed", "model", "shards/part-000.parquet", "out/", "--overwrite")[0] == 0
+    assert pl.read_parquet("out/*.parquet").shape == (150, 1)
+    assert Path("out/notes.md").exists()

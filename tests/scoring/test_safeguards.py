@@ -116,6 +116,17 @@ def test_saving_into_a_pulled_folder_is_refused(model, tmp_path):
         model.save(package(model, tmp_path / "pulled", "r", "m"))
 
 
+def test_saving_replaces_only_an_earlier_one_of_its_kind(model):
+    model.with_threshold(0.3).save("model")
+    with pytest.raises(UserError, match="holds no earlier backbone"):
+        model.backbone.save("model")
+    assert load_model("model").threshold == 0.3
+    Path("vocabulary.json").write_text("a work directory's")
+    with pytest.raises(UserError, match=r"would lose 'vocabulary\.json'"):
+        model.save(".")
+    assert sorted(os.listdir()) == ["model", "vocabulary.json"]
+
+
 def test_changed_weights_are_refused():
     weights = Path("model/weights.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))

@@ -1,6 +1,7 @@
 """Files, locks and artifacts, in a local folder and on MinIO."""
 
 import io
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from infra.stack import BUCKET
 from tabtransformer import load_backbone
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import Store
-from tabtransformer.storage import fs, locking, s3
+from tabtransformer.storage import claims, fs, locking, s3
 from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.reading import open_shard, read_table
 from tabtransformer.table.files.scan import scan
@@ -135,6 +136,33 @@ def test_runs_take_turns(folder):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add_one, range(4)))
     assert fs.read(counter) == b"4"
+
+
+def test_a_claim_clears_what_killed_commands_left_and_spares_a_live_one(folder):
+    def leave_behind(name):
+        fs.write(f"{folder}/.{name}.0123abcd{fs.PARTIAL}", b"half")
+        fs.write(f"{folder}/.{name}{claims.SCRATCH}/copy", b"rows")
+
+    fs.write(f"{folder}/.mine.partial", b"a user's")
+    for name in ("a.csv", "b.csv"):
+        leave_behind(name)
+        fs.write(f"{folder}/.{name}{claims.LOCK}", b"")
+    with claims.claim(f"{folder}/a.csv") as scratch:
+        assert fs.names_in(folder) == [f".a.csv{claims.LOCK}", ".mine.partial"]
+        fs.write(f"{scratch}/copy", b"rows")
+        with fs.writing(f"{folder}/a.csv") as file, claims.claim(f"{folder}/c.csv"):
+            file.write(fs.read(f"{scratch}/copy"))
+    assert fs.names_in(folder) == [".mine.partial", "a.csv"]
+
+
+def test_a_link_is_written_through_and_a_pipe_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to("elsewhere/file")
+    for content in (b"new", b"again"):
+        fs.write(str(tmp_path / "link"), content)
+        assert (tmp_path / "elsewhere/file").read_bytes() == content
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="a device or a pipe"):
+        fs.write(str(tmp_path / "pipe"), b"")
 
 
 def test_the_lease_of_a_frozen_run_expires_and_that_run_registers_nothing(remote, monkeypatch):

@@ -66,8 +66,9 @@ def export(
     csv: dict[str, Any],
 ) -> None:
     """Write a model or a backbone as ONNX, with its encoding tables and a script that uses both."""
-    from tabtransformer.registry.loading import load_either
+    from tabtransformer.registry.loading import load_either, with_shards_here
     from tabtransformer.scoring import export
+    from tabtransformer.scoring.model import Model
     from tabtransformer.storage.claims import new_folder
 
     if (unlabeled or csv) and not fast:
@@ -78,6 +79,8 @@ def export(
             from tabtransformer.stages.scoring.fast import distilled
             from tabtransformer.stages.scoring.stage import dialect_of
 
+            if isinstance(scorer, Model):
+                scorer = with_shards_here(scorer, model, tracking_uri)
             scorer, agreement = distilled(scorer, unlabeled, dialect_of(csv), tracking_uri)
             scorer.save(folder)
         export.export(scorer, folder)

@@ -33,6 +33,8 @@ def _entries(store: Store, pipeline: str | None) -> Iterator[Entry]:
             continue
         aliases = client.get_registered_model(model.name).aliases
         for version in paged(client.search_model_versions, f"name = {model.name!r}"):
+            if store.is_unity_catalog:  # its search gives no tags
+                version = client.get_model_version(model.name, version.version)
             tags, number, metrics = version.tags, str(version.version), {}
             if INPUTS_TAG in tags and "vocabulary" in tags:  # else it is another program's
                 with suppress(MlflowException):  # its run may have been deleted

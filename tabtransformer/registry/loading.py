@@ -1,9 +1,11 @@
 """Backbones and models from the registry or from a pulled folder. A folder needs no MLflow."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tabtransformer.errors import UserError
@@ -48,6 +50,20 @@ def load_either(source: str | Path, tracking_uri: str | None = None) -> Backbone
     with _folder(source, tracking_uri) as (folder, pinned):
         kind = Backbone if bundle.is_backbone(folder) else Model
         return kind.load(folder, pinned)
+
+
+def with_shards_here(model: Model, source: str, tracking_uri: str | None) -> Model:
+    """Return it naming the shards of the project that it was loaded from, if that has moved."""
+    from tabtransformer.registry.local_files import moved_along
+    from tabtransformer.registry.store import Store
+
+    if os.path.isdir(source) or "unlabeled" not in model.lineage:
+        return model
+    if not (database := (store := Store.for_reading(tracking_uri, source)).database):
+        return model
+    first = store.resolve(source).source
+    paths = [moved_along(path, first, database) for path in json.loads(model.lineage["unlabeled"])]
+    return replace(model, lineage=model.lineage | {"unlabeled": json.dumps(paths)})
 
 
 def pull(model_uri: str, directory: str | Path, tracking_uri: str | None = None) -> str:

@@ -13,7 +13,8 @@ from mlflow.exceptions import MlflowException
 
 from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.registry.store import Store, Version, database_path, naming_a_full_disk
+from tabtransformer.registry import local_files
+from tabtransformer.registry.store import Store, Version, naming_a_full_disk
 from tabtransformer.storage.locking import HeldLock
 
 if TYPE_CHECKING:  # `submit` opens an experiment without importing torch
@@ -73,11 +74,11 @@ class Run:
         """Log a model, then register it: a version exists only once its files and metrics do."""
         from tabtransformer.registry.packaging import package
 
-        client = self.store.client
+        client, database = self.store.client, self.store.database
+        tags = self.store.tags_of(scorer.lineage)
         logged = client.create_logged_model(
-            self.experiment_id, name.replace(".", "_"), self.id, scorer.lineage, self.params
+            self.experiment_id, name.replace(".", "_"), self.id, tags, self.params
         )
-        database = database_path(self.store.uri)
         folders = Path(tempfile.gettempdir()), *([database.parent] if database else [])
         with naming_a_full_disk(*folders), tempfile.TemporaryDirectory() as scratch:
             folder = package(scorer, Path(scratch), self.id, logged.model_id)
@@ -91,7 +92,7 @@ class Run:
         if lock:
             lock.confirm()
         version = client.create_model_version(
-            name, logged.artifact_location, self.id, scorer.lineage, model_id=logged.model_id
+            name, logged.artifact_location, self.id, tags, model_id=logged.model_id
         )
         return self.store.version_of(version)
 
@@ -102,8 +103,8 @@ class Experiment:
     def __init__(self, store: Store, name: str) -> None:
         self.store = store
         # MLflow would keep the files of an SQLite store in the current folder.
-        database = database_path(store.uri)
-        beside = str(database.with_name("mlartifacts")) if database else None
+        database = store.database
+        beside = str(database.with_name(local_files.FOLDER)) if database else None
         with store.explaining():
             if store.client.get_experiment_by_name(name) is None:
                 with _unless_it_exists():
@@ -115,6 +116,9 @@ class Experiment:
                 f"The MLflow experiment {name!r} was deleted. Restore it with `mlflow experiments "
                 f"restore --experiment-id {experiment.experiment_id}`, or choose another name."
             )
+        recorded = experiment.artifact_location
+        if database and local_files.located(recorded, database) != recorded:
+            store.correct_paths()
         self.id: str = experiment.experiment_id
 
     @classmethod
@@ -185,5 +189,5 @@ def _unless_it_exists() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # Unity Catalog's
             raise

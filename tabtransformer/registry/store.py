@@ -7,9 +7,10 @@ import re
 import shlex
 import shutil
 import socket
+import sqlite3
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from requests import RequestException
 
 from tabtransformer.errors import OutageError, UserError, suggestion
+from tabtransformer.registry import local_files
 from tabtransformer.storage import fs
 
 SQLITE = "sqlite:///"
@@ -43,6 +45,7 @@ class Version:
     tags: dict[str, str]
     artifacts: str
     model_id: str | None
+    source: str  # where its files were when it was registered
 
     @property
     def uri(self) -> str:
@@ -106,7 +109,7 @@ class Store:
     """One MLflow store. MLflow's global state is never changed."""
 
     def __init__(self, uri: str) -> None:
-        self.uri = uri
+        self.uri, self.database = uri, database_path(uri)
         self.registry_uri = os.environ.get(REGISTRY) or re.sub(
             "^databricks(?!-)", UNITY_CATALOG, uri
         )
@@ -169,7 +172,7 @@ class Store:
 
     def holding(self, model_uri: str, workdir: str) -> str:
         """Return its own URI, unless it is a work directory's and a neighbour's has the model."""
-        if database_path(self.uri) != Path(workdir, DATABASE) or os.path.isdir(model_uri):
+        if self.database != Path(workdir, DATABASE) or os.path.isdir(model_uri):
             return self.uri
         name = _parse(model_uri)[0]
         if self.latest(name):
@@ -187,6 +190,21 @@ class Store:
     @property
     def is_unity_catalog(self) -> bool:
         return self.registry_uri.startswith(UNITY_CATALOG)
+
+    def tags_of(self, lineage: Mapping[str, str]) -> dict[str, str]:
+        """Leave out what is too long for a tag. The model's own files have all of it."""
+        longest = 1000 if self.is_unity_catalog else 5000
+        return {key: value for key, value in lineage.items() if len(value) <= longest}
+
+    def correct_paths(self) -> None:
+        """Make an SQLite store that was moved or copied keep its files beside it again."""
+        assert self.database
+        try:
+            # Its own comes last, because that is where a move is noticed.
+            for file in filter(None, (database_path(self.registry_uri), self.database)):
+                local_files.correct(file, self.database)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     @property
     def how_to_open(self) -> str:
@@ -212,7 +230,7 @@ class Store:
             is_down = error.get_http_status_code() >= 500
         else:
             is_down = isinstance(error, OSError | BotoCoreError)
-        is_local = database_path(self.uri) and database_path(self.registry_uri)
+        is_local = self.database and database_path(self.registry_uri)
         kind = OutageError if is_down and not is_local else UserError
         return kind(f"Cannot use the MLflow store at {self.described}: {cause}")
 
@@ -232,8 +250,10 @@ class Store:
 
     def version_of(self, found: ModelVersion) -> Version:
         artifacts = self.client.get_model_version_download_uri(found.name, found.version)
+        if self.database:
+            artifacts = local_files.located(artifacts, self.database)
         number, tags = int(found.version), dict(found.tags)
-        return Version(found.name, number, tags, artifacts, found.model_id)
+        return Version(found.name, number, tags, artifacts, found.model_id, found.source or "")
 
     def latest(self, name: str) -> Version | None:
         with self.explaining():

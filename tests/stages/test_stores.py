@@ -1,14 +1,24 @@
-"""A registry apart from the tracking store, names for Databricks, and a disk that fills."""
+"""A registry apart from the tracking store, a moved project, Databricks, and a disk that fills."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
+from mlflow.exceptions import RestException
+from mlflow.store.entities import PagedList
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-from tabtransformer import load_model
+from tabtransformer import load_backbone, load_model
+from tabtransformer.registry.catalogue import families
+from tabtransformer.registry.loading import with_shards_here
 from tabtransformer.registry.store import Store
-from tests.support import can_unshare
+from tests.support import can_unshare, register
 
 QUICK = "report={draws: 1, baselines: [], analyses: false}", "finetune={budgets: 50, head: linear}"
 
@@ -37,6 +47,76 @@ def test_models_go_to_the_registry_that_is_set_and_under_the_names_given(
     assert Store(registry).latest("main.sales.churn-50")
     assert not Store(tracking).latest("main.sales.churn-50")
     assert Store(tracking).identity("/Shared/churn")
+
+
+def test_a_copied_project_uses_only_its_own_files(finetune, cli, tmp_path_factory, monkeypatch):
+    def contents(folder):
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    command, original = ("finetune", "pipeline.yaml", *finetune[2:]), Path.cwd()
+    assert cli(*command)[0] == 0
+    copy = shutil.copytree(original, tmp_path_factory.mktemp("copies") / "one more/my copy")
+    shutil.rmtree(original / "runs/churn/mlartifacts/models")
+    before = contents(original)
+    monkeypatch.chdir(copy)
+    _artifact_repos_cache.clear()  # as in a new process
+    database = Path("runs/churn/mlflow.db").read_bytes()
+    load_model("models:/churn-50/1")
+    assert Path("runs/churn/mlflow.db").read_bytes() == database
+    status, _, errors = cli(*command, "seed=1")
+    assert status == 0, errors
+    assert contents(original) == before
+    client = Store.for_pipeline(None, "runs/churn").client
+    for number in "12":
+        assert client.get_model_version_download_uri("churn-50", number).startswith(str(copy))
+        model = with_shards_here(load_model(uri := f"models:/churn-50/{number}"), uri, None)
+        assert json.loads(model.lineage["unlabeled"]) == [str(copy / "shards")]
+    assert {run.info.artifact_uri.startswith(str(copy)) for run in client.search_runs(["1"])} == {
+        True
+    }
+    shutil.rmtree("shards")  # as if they had always been outside the project
+    model = with_shards_here(load_model(uri := "models:/churn-50/1"), uri, None)
+    assert json.loads(model.lineage["unlabeled"]) == [str(original / "shards")]
+
+
+def test_a_database_that_moved_without_its_files_still_finds_them(tmp_path, backbone):
+    uri = register(Store.for_pipeline(None, str(tmp_path / "old")), "churn", backbone)
+    (tmp_path / "new").mkdir()
+    shutil.copy(tmp_path / "old/mlflow.db", tmp_path / "new")
+    store = Store.for_pipeline(None, str(tmp_path / "new"))
+    later = register(store, "churn", backbone)
+    assert store.resolve(later).artifacts.startswith(str(tmp_path / "new"))
+    assert load_backbone(uri, store.uri).digest == backbone.digest
+
+
+def test_unity_catalogs_replies(tmp_path, backbone, monkeypatch):
+    """A real store, which answers three calls as Unity Catalog does."""
+    store = Store.for_pipeline(None, str(tmp_path))
+    store.registry_uri, client = "databricks-uc", store.client
+    search, create = client.search_model_versions, client.create_model_version
+    client.create_registered_model("churn-backbone")
+
+    def search_without_tags(wanted):
+        found = [
+            ModelVersionSearch(v.name, v.version, v.creation_timestamp) for v in search(wanted)
+        ]
+        return PagedList(found, None)
+
+    def exists(name):
+        raise RestException({"error_code": "ALREADY_EXISTS"})
+
+    def create_with_short_tags(name, source, run_id, tags, **more):
+        if max(map(len, tags.values())) > 1000:
+            raise RestException({"error_code": "INVALID_PARAMETER_VALUE"})
+        return create(name, source, run_id, tags, **more)
+
+    monkeypatch.setattr(client, "search_model_versions", search_without_tags)
+    monkeypatch.setattr(client, "create_registered_model", exists)
+    monkeypatch.setattr(client, "create_model_version", create_with_short_tags)
+    tags = {"inputs": "i", "vocabulary": "v" * 1000}
+    uri = register(store, "churn", replace(backbone, lineage=tags | {"data": "d" * 1001}))
+    assert families(store)[uri].backbone.tags == tags
+    assert len(load_backbone(uri, store.uri).lineage["data"]) == 1001
 
 
 def test_databricks_is_refused_without_a_path_and_three_parts(finetune, cli, monkeypatch):

@@ -56,11 +56,12 @@ def test_a_finished_run_is_up_to_date_and_its_models_give_the_same_scores(
 ):
     unpack(archive, tmp_path)
     monkeypatch.chdir(tmp_path)
+    before = scored(cli, "predict", "churn-30", "finished")  # the store names another folder
     status, output, errors = cli("run", "pipeline.yaml", "workdir=finished")
     assert status == 0, errors
     assert "Vocabulary: up to date" in errors
     assert "Pretraining: up to date, as models:/churn-backbone/1" in errors
     assert "models:/churn-30/" in output
     assert Path("finished/report.html").exists()
-    scores = scored(cli, "predict", "churn-30", "finished")
-    assert_frame_equal(scores, pl.read_parquet("predict.parquet"), abs_tol=1e-4)
+    for scores in (before, scored(cli, "predict", "churn-30", "finished")):
+        assert_frame_equal(scores, pl.read_parquet("predict.parquet"), abs_tol=1e-4)

@@ -95,12 +95,12 @@ def pack(archive):
 
 
 def unpack(archive, folder):
-    """Put the project in another folder, as if it had run there."""
+    """Put the project in another folder, as if it had been moved there."""
     with tarfile.open(archive) as tar:
         tar.extractall(folder, filter="data")
     for dump in folder.glob("*/mlflow.sql"):
         with closing(sqlite3.connect(dump.with_suffix(".db"))) as connection:
-            connection.executescript(dump.read_text().replace(str(ORIGIN), str(folder)))
+            connection.executescript(dump.read_text())
 
 
 if __name__ == "__main__":

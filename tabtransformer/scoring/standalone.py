@@ -126,6 +126,8 @@ def _columns(rows: Any, names: Iterable[str]) -> dict[str, Any]:
 
 def _distinct(cells: Any) -> tuple[list[Any], np.ndarray]:
     """Return a column's distinct values, and each cell's place among them."""
+    if str(getattr(cells, "dtype", getattr(cells, "type", ""))).lower() in ("float32", "float"):
+        cells = np.asarray(cells, np.float32)  # as one of Python's floats, 0.1 would gain digits
     if hasattr(cells, "factorize") and cells.dtype != object:  # pandas
         places, values = cells.factorize(use_na_sentinel=False)
         return list(values), places

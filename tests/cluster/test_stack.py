@@ -99,7 +99,8 @@ def test_from_shards_on_s3_to_predictions(stack, project, submitted, ask, cli, t
     assert auc == pytest.approx(results["budgets"][1]["own_scores"]["pretrained"]["auc"], abs=1e-3)
     assert auc > 0.85
     fs.write(rows := f"s3://{BUCKET}/new/rows.csv", test_rows.write_csv().encode())
-    assert cli("embed", pulled, rows, result := f"s3://{BUCKET}/new/out/")[0] == 0
+    result = f"s3://{BUCKET}/new/out/"
+    assert cli("embed", pulled, rows, result)[0] == 0
     status, output, errors = ask("predict", pulled, rows, result, "--overwrite")
     assert (status, output) == (0, f"Wrote 600 rows to {result}\n"), errors
     assert fs.names_in(result) == ["_SUCCESS", "_inputs.json", "part-00000.parquet"]

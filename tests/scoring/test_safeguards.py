@@ -153,6 +153,18 @@ def test_the_exported_script_knows_each_librarys_missing_value(model, missing):
     assert (standalone.encode(rows, encoding_tables(model.vocabulary)) == expected).all()
 
 
+def test_the_exported_script_reads_each_librarys_frame(model):
+    rows = pl.concat([ROWS, ROWS.clear(1)]).drop("shop").with_columns(shop=LONG)
+    expected, tables = model.vocabulary.encode_frame(rows), encoding_tables(model.vocabulary)
+    for frame in (
+        rows,
+        rows.to_arrow(),
+        rows.to_pandas(),
+        rows.to_pandas().astype({"size": "Float32"}),
+    ):
+        assert (standalone.encode(frame, tables) == expected).all()
+
+
 def test_a_full_disk_is_not_blamed_on_the_store(backbone, cli, tmp_path, monkeypatch):
     uri = register(store := Store.for_pipeline(None, str(tmp_path)), "churn", backbone)
 

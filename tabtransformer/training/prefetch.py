@@ -15,7 +15,7 @@ CHUNKS_AHEAD = 2
 def prefetch(chunks: Iterable[np.ndarray], device: torch.device) -> Iterator[Tensor]:
     """Yield (rows, columns) batches from (steps, rows, columns) chunks that a thread fetches.
 
-    A GPU gets each chunk in one asynchronous copy from pinned memory.
+    The thread starts at once. A GPU gets each chunk in one asynchronous copy from pinned memory.
     """
     ready: queue.Queue[Tensor | Exception | None] = queue.Queue(CHUNKS_AHEAD)
     on_gpu = device.type == "cuda"
@@ -33,7 +33,11 @@ def prefetch(chunks: Iterable[np.ndarray], device: torch.device) -> Iterator[Ten
             ready.put(error)
 
     threading.Thread(target=fetch, name="prefetch", daemon=True).start()
-    while (item := ready.get()) is not None:
-        if isinstance(item, Exception):
-            raise item
-        yield from item.to(device, non_blocking=True)
+
+    def batches() -> Iterator[Tensor]:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield from item.to(device, non_blocking=True)
+
+    return batches()

@@ -102,6 +102,11 @@ class Pretraining:
                 "redone on rows from the whole table, and the earlier backbone stays usable."
             )
             return None
+        log.info(
+            "An earlier release took the first %d steps on runs of neighbouring rows. The rest "
+            "take rows from the whole table. Another seed starts over.",
+            checkpoint.step,
+        )
         self.checkpoints.save(checkpoint := replace(checkpoint, inputs=self.inputs))
         return checkpoint
 

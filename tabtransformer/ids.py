@@ -19,5 +19,16 @@ class ColumnSpec:
     is_token: bool = True  # if not, only the head takes it
 
 
+def row_hashes(ids: np.ndarray) -> np.ndarray:
+    """Return one number per row, the same for rows that a model cannot tell apart.
+
+    Models store these, so they must never change.
+    """
+    drawn = np.random.RandomState(0).randint(2**62, size=(ids.shape[1],))
+    factors = drawn.astype(np.uint64) * 2 + 1
+    mixed = (ids.astype(np.uint64) + 1) * factors
+    return ((mixed ^ (mixed >> 29)) * factors[::-1]).sum(axis=1, dtype=np.uint64)
+
+
 class IdCounts:
     """Only for opening pickles of release 0.1, which name it. See `scoring/pickles.py`."""

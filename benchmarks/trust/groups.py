@@ -5,7 +5,7 @@ import polars as pl
 
 from benchmarks.accuracy.draws import examples_of
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.evaluation.bunching import bunching_warning
+from tabtransformer.evaluation.bunching import find_bunches
 from tabtransformer.evaluation.methods import Methods
 from tabtransformer.evaluation.trials import Trials
 from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
@@ -30,9 +30,8 @@ def grouped_table(groups: int, rows: int, seed: int) -> pl.DataFrame:
 
 def _is_warned(methods: Methods, rows: Examples, frame: pl.DataFrame) -> bool:
     cells = {name: as_text(frame[name], name).fill_null("") for name in frame.columns}
-    shared = {name: float(np.mean(own.is_duplicated().to_numpy())) for name, own in cells.items()}
     columns = {name: own.to_numpy() for name, own in cells.items()}
-    return bunching_warning(methods, rows, columns, shared) is not None
+    return find_bunches(methods, rows, columns) is not None
 
 
 def groups(tables: Tables) -> Rows:

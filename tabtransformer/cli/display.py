@@ -72,6 +72,8 @@ def print_overview(overview: "Overview") -> None:
         f", counted in {overview.sampled_rows:,}" if overview.sampled_rows < overview.rows else ""
     )
     print(f"\n{overview.rows:,} rows{sampled}; {overview.labels:,} labels.")
+    if overview.positive is not None:
+        print(f"`probability` will be that of {overview.positive!r} (data.positive).")
     passes = overview.steps * overview.batch_size / overview.rows
     length = f"{overview.steps:,} steps of {overview.batch_size:,} rows ({passes:,.1f} passes)"
     if overview.seconds is None:
@@ -155,6 +157,9 @@ def print_outcome(outcome: "Outcome") -> None:
         else:
             print(f"\n{outcome.results[0].unscored}")
         print(f"\nModels:      {'  '.join(result.model for result in outcome.results)}")
+    for name in (classes := dict.fromkeys(outcome.positive.values())):
+        models = ", ".join(model for model, own in outcome.positive.items() if own == name)
+        print(f"Probability: of {name!r}" + f", in {models}" * (len(classes) > 1))
     print(f"Backbone:    {outcome.backbone}")
     if outcome.report:
         print(f"Report:      {outcome.report}")

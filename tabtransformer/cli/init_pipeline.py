@@ -16,6 +16,7 @@ from tabtransformer.config.schema import Budget, Finetune, Pipeline
 from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.evaluation.leaks import giveaways
+from tabtransformer.finetuning.label_copies import label_copies
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.profiling.estimate import rows_per_second
 from tabtransformer.profiling.sizing import learning_rate_for, size_for
@@ -23,6 +24,7 @@ from tabtransformer.storage import fs
 from tabtransformer.table.column_stats import ColumnStats, column_stats
 from tabtransformer.table.columns import ROLES
 from tabtransformer.table.columns.base import Cause, LeftOut
+from tabtransformer.table.columns.numeric import unknown_code
 from tabtransformer.table.names import match
 from tabtransformer.table.readers.csv.dialect import as_list, setting
 from tabtransformer.table.schema import Table
@@ -48,6 +50,7 @@ class Overview:
     steps: int
     batch_size: int
     seconds: float | None  # of pretraining; None if another machine will do it
+    positive: str | None
 
 
 def stock_pipelines() -> dict[str, Path]:
@@ -96,7 +99,7 @@ def write_pipeline(
 
     stats = column_stats(table)
     if labels and not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
-        own = column_stats(labels.labeled.table)
+        own = column_stats(labels.labeled.rows.tables[0])
         stats |= {name: own[held] for name, held in match(extra, own).items()}
     if ids:
         log.warning("Left out as ids: %s.", listing(ids))
@@ -117,6 +120,7 @@ def write_pipeline(
         written.pretrain.steps,
         written.pretrain.batch_size,
         seconds,
+        written.data.positive,
     )
 
 
@@ -160,14 +164,14 @@ def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
     outcomes = builder.outcomes(summary)
     vocabulary = vocabulary_from(summary.rows, outcomes)
     keys = table.require(pipeline.data.key, "data.key").values()
-    vocabulary.left_out.update(dict.fromkeys(keys, "the key"))
+    vocabulary.left_out.update({key: "the key" for key in keys if key in vocabulary.left_out})
     causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
     return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
 
 
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
     """Return what `_sample` does, for the columns that the labeled rows have too."""
-    labeled, data, target = labels.labeled.table, pipeline.data, labels.target
+    labeled, data, target = labels.labeled.rows.tables[0], pipeline.data, labels.target
     shared = match(table.columns, labeled.columns)
     if not shared:
         advice = table.explain() or labeled.explain()
@@ -208,8 +212,14 @@ def _fill_in(
     if labels:
         target = labels.target
         section["task"] = target.task
-        if target.positive is not None:
-            section["positive"] = target.classes[target.positive]
+        if target.positive is not None and (positive := labels.evident_positive()) is not None:
+            section["positive"] = target.classes[positive]
+        elif target.positive is not None:
+            log.warning(
+                "It is unclear whether `probability` is to be that of %r or of %r. Set "
+                "data.positive before you fine-tune.",
+                *target.classes,
+            )
     for role in ROLES:
         section[role] = [column for column, own in vocabulary.roles.items() if own == role]
     named = match([data.label or "", *data.key], table.columns)
@@ -233,6 +243,15 @@ def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
             listing(name for name in markers if markers[name] == marker),
             setting("null_values", marker),
         )
+    for feature in vocabulary.features:
+        if (code := unknown_code(feature)) is not None:
+            log.warning(
+                "%r holds %.0f, which counts as a number. If it means unknown, make it null or, "
+                "in a text file, give %s.",
+                feature.name,
+                code,
+                setting("null_values", f"{code:.0f}"),
+            )
 
 
 def _warn(
@@ -243,7 +262,10 @@ def _warn(
             log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
     if not labels:
         return
-    for name in giveaways(vocabulary, labels.labeled.encode(vocabulary)):
+    examples = labels.labeled.encode(vocabulary)
+    for name in dict.fromkeys(
+        [*giveaways(vocabulary, examples), *label_copies(vocabulary, examples)]
+    ):
         log.warning(
             "%r alone gives the label away. If it is not known when you predict, move it to "
             "data.ignore.",

@@ -68,7 +68,10 @@ def predict(
     from tabtransformer.stages.scoring.stage import Request
 
     request = Request.of(rows, output, keep or [], csv, interval, explain, gpu, overwrite)
-    _score(_load(model, tracking_uri, threshold), request, ray, address)
+    loaded = _load(model, tracking_uri, threshold)
+    _score(loaded, request, ray, address)
+    if (positive := loaded.target.positive_class) is not None:
+        console.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
 
 @with_csv_flags

@@ -32,6 +32,9 @@ def init(
         list[str] | None,
         typer.Option(help="DATA holds only labels, joined to the unlabeled rows by this column."),
     ] = None,
+    classes: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The label's classes. Others are refused.")
+    ] = None,
     output: Annotated[Path, typer.Option(help="The file to write.")] = Path("pipeline.yaml"),
     name: Annotated[str | None, typer.Option(help="The models' name; else DATA's.")] = None,
     preset: Annotated[str, typer.Option(help="Or single-v100, or multi-gpu.")] = "laptop",
@@ -51,6 +54,7 @@ def init(
         csv = {"unlabeled": csv}
     shards = unlabeled[0] if unlabeled and len(unlabeled) == 1 else unlabeled
     given = {"unlabeled": shards, "labeled": data, "label": label, "key": key, "csv": csv}
+    given["classes"] = classes and [name.strip() for name in classes.split(",")]
     section = {name: value for name, value in given.items() if value or name == "label"}
     if data is not None:
         section["labeled"] = data

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -33,6 +34,19 @@ def _as_budgets(value: Any) -> Any:
     return list(dict.fromkeys(budgets))
 
 
+def _as_aim(value: Any) -> Any:
+    return value if value == "auto" else as_threshold(value)
+
+
+def _as_base_rate(value: Any) -> Any:
+    shares = list(value.values()) if isinstance(value, dict) else [value]
+    with suppress(ValueError, TypeError):
+        if value is None or (shares and all(0 < float(share) < 1 for share in shares)):
+            return value
+    raise ValueError(f"give a share such as 0.05, or a map such as {{fraud: 0.05}}, not {value!r}")
+
+
+BaseRate = float | dict[str, float]
 Budget = int | Literal["all"]
 Baseline = Literal[
     "untrained",
@@ -87,13 +101,22 @@ class Data(_Section):
     time: str | None = _key(
         None, "Scores come from rows that are [later](scores.md#groups-and-time) in this column"
     )
-    relabel: dict[str, str] = _key({}, 'Labels to read as others, as in `{"Yes": "yes"}`')
-    positive: str | None = _key(None, "The class that `probability` is of; else the rarer one")
+    classes: Texts = _key((), "All of the label's [classes](data.md#classes). Others are refused")
+    relabel: dict[str, str | None] = _key(
+        {}, 'Labels to read as others, as in `{"y": "yes", "unsure": null}`'
+    )
+    positive: str | None = _key(
+        None,
+        "The class that `probability` is of; else it is [inferred](data.md#the-positive-class)",
+    )
     task: Literal["binary", "multiclass", "regression"] | None = _key(None, "Else inferred")
     categorical: Texts = _key((), "Columns of categories. Unlisted columns' roles are inferred")
     numeric: Texts = _key((), "Columns of numbers or times")
     text: Texts = _key((), "Columns of [words](text.md)")
     ignore: Texts = _key((), "Columns to leave out")
+    allow_label_copy: Texts = _key(
+        (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
+    )
     csv: Csv = Csv()
 
     @property
@@ -101,12 +124,26 @@ class Data(_Section):
         """The columns that are listed as features, by their role."""
         return {"categorical": self.categorical, "numeric": self.numeric, "text": self.text}
 
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The ignored columns, and the parts of the key that are not listed as features."""
+        listed = {name for names in self.roles.values() for name in names}
+        return (*self.ignore, *(name for name in self.key if name not in listed))
+
+    @model_validator(mode="after")
+    def _classes_fit(self) -> Self:
+        if self.classes and self.task == "regression":
+            raise ValueError("a regression has no classes; remove either classes or task")
+        if self.classes and not 1 < len(set(self.classes)) == len(self.classes):
+            raise ValueError("classes is a list of two or more different names, as in [yes, no]")
+        return self
+
     @model_validator(mode="after")
     def _each_column_has_one_role(self) -> Self:
         features = [name for names in self.roles.values() for name in set(names)]
         if self.label in features:
             raise ValueError(f"the label {self.label!r} is listed as a feature; remove it there")
-        if keys := set(self.key) & {self.label, *features}:
+        if keys := set(self.key) & {self.label, *(features if len(self.key) == 1 else ())}:
             raise ValueError(f"the key {listing(keys)} cannot also be the label or a feature")
         if self.label is not None and self.label in (*self.group, self.time):
             raise ValueError(f"the label {self.label!r} cannot also be the group or the time")
@@ -135,8 +172,16 @@ class Finetune(HeadSettings):
         "A registry URI or a pulled folder; else `models:/NAME-backbone/latest`",
         shapes_result=False,
     )
-    threshold: Annotated[Threshold | None, BeforeValidator(as_threshold)] = described(
-        None, "From which probability the model says yes, or [an aim](decisions.md#the-threshold)"
+    threshold: Annotated[Threshold | Literal["auto"] | None, BeforeValidator(_as_aim)] = described(
+        None,
+        "From which probability the model says yes, [an aim](decisions.md#the-threshold) or "
+        "`auto`; else as the last version had it",
+        shapes_result=False,  # a budget's plan settles it, and counts that
+    )
+    base_rate: Annotated[BaseRate | None, BeforeValidator(_as_base_rate)] = described(
+        None,
+        "The positive class's [share of the table](scores.md#labels-that-are-no-plain-sample), or "
+        "a map of each class to its share",
     )
 
 
@@ -145,6 +190,9 @@ class Report(_Section):
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(as_items)] = _key(
         ("untrained", "linear", "boosted_trees", "mlp"),
         "What to [compare with](report.md#baselines); `[]` for nothing",
+    )
+    find_groups: bool = _key(
+        True, "Hold out a column in which the labels [come in bunches](scores.md#groups-and-time)"
     )
     analyses: bool = _key(True, "The map, the probe, and noisy and missing values")
 

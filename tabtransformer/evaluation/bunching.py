@@ -9,7 +9,7 @@ from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.methods import Methods
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.splits import Layout
+from tabtransformer.finetuning.splits import PLAIN, Fold, Layout
 from tabtransformer.ids import UNSEEN
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.examples import Examples
@@ -27,6 +27,19 @@ class _Suspect:
     bunches: np.ndarray  # each row's
     z: float
     likeness: float  # the correlation of two labels of one bunch
+
+
+@dataclass(frozen=True)
+class Bunches:
+    column: str
+    evidence: str  # a sentence
+
+
+def _shared(cells: np.ndarray, folds: list[Fold]) -> float:
+    """Return the share of rows whose value lies on the other side of a split too."""
+    _, numbers, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    each = [np.isin(numbers[held], numbers[kept]).mean() for kept, held in folds]
+    return float(min([(counts[numbers] > 1).mean(), *each]))
 
 
 def _label_clustering(bunches: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
@@ -72,16 +85,18 @@ def _whole_bunches(bunches: np.ndarray) -> np.ndarray:
     return np.sort(order[turns < most][:FITTED_ROWS])
 
 
-def bunching_warning(
-    methods: Methods, rows: Examples, columns: Mapping[str, np.ndarray], shared: Mapping[str, float]
-) -> str | None:
-    """Return a warning if the score falls once each value of some column is held out whole.
+def find_bunches(
+    methods: Methods, rows: Examples, columns: Mapping[str, np.ndarray], layout: Layout = PLAIN
+) -> Bunches | None:
+    """Return a column for which the score falls once each of its values is held out whole.
 
     Args:
         rows: Labeled rows, in random order.
         columns: Their cells as text, also in columns that are no feature. The likelier ids first.
-        shared: By column, the share of scored rows whose value the model was fitted on too.
+        layout: Their groups and times, by which they are split already.
     """
+    folds = [] if layout.is_plain else layout.folds(rows.labels, methods.seed)
+    shared = {name: _shared(cells, folds) for name, cells in columns.items()}
     vocabulary, metric = methods.backbone.vocabulary, metrics_of(methods.target.task)[0]
     suspects = sorted(_suspects(rows.labels, columns, shared), key=lambda each: -round(each.z, 6))
     tried: list[np.ndarray] = []
@@ -108,12 +123,10 @@ def bunching_warning(
         ):  # a dozen may pass by luck
             fall = max(fall, (flattered.low - honest.low) / 3)
         if fall > NOTABLE[metric.key] * (1 if metric.key == "auc" else flattered.value):
-            return (
-                f"The score may be too good. The labeled rows are bunched in {suspect.column!r}, "
-                "and rows with the same value lie on both sides of the split. In a trial on "
-                f"{len(taken):,} labels, {metric.title} was {flattered} with a split by rows, but "
-                f"{honest} with each value held out whole. If new rows will have other values, "
-                "name that column in data.group or, for a date, in data.time."
+            return Bunches(
+                suspect.column,
+                f"In a trial on {len(taken):,} labels, {metric.title} was {flattered} with a split "
+                f"by rows, but {honest} with each value held out whole.",
             )
     return None
 

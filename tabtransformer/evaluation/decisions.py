@@ -22,11 +22,14 @@ class Flags:
     @classmethod
     def at(cls, threshold: float, rows: Predictions, positive: int) -> Self:
         is_flagged, is_positive = rows.predicted[:, positive] >= threshold, rows.labels == positive
-        recall, precision = (
-            proportion(hits[among], rows.units[among]) if among.any() else None
-            for hits, among in ((is_flagged, is_positive), (is_positive, is_flagged))
+        recall = precision = None
+        if is_positive.any():
+            recall = proportion(is_flagged[is_positive], rows.units[is_positive])
+        if is_flagged.any():
+            precision = _share(is_positive, rows, is_flagged)
+        return cls(
+            threshold, float(np.average(is_flagged, weights=rows.weights)), recall, precision
         )
-        return cls(threshold, float(is_flagged.mean()), recall, precision)
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,16 @@ class Decisions:
     @classmethod
     def of(cls, rows: Predictions, positive: int, threshold: float | None) -> Self:
         chances, is_positive = rows.predicted[:, positive], rows.labels == positive
+        weights = rows.weights
 
         def for_shares(shares: np.ndarray) -> np.ndarray:
-            return np.unique(np.quantile(chances, 1 - shares, method="lower"))[::-1]
+            found = np.quantile(chances, 1 - shares, method="inverted_cdf", weights=weights)
+            return np.unique(found)[::-1]
 
-        rate, least = float(is_positive.mean()), min(10 / len(chances), 0.5)
+        def mean(values: np.ndarray, among: np.ndarray | slice = slice(None)) -> float:
+            return float(np.average(values[among], weights=weights[among]))
+
+        rate, least = mean(is_positive), min(10 / len(chances), 0.5)
         shares = np.geomspace(max(least, rate / 10), 1, CURVE_POINTS)
         flagged = [chances >= each for each in for_shares(shares)]
         options = for_shares(np.clip(rate * np.array([0.5, 1, 2]), least, 0.9))
@@ -55,9 +63,9 @@ class Decisions:
             rate,
             Flags.at(0.5 if threshold is None else threshold, rows, positive),
             [Flags.at(float(f"{each:.2g}"), rows, positive) for each in options],
-            [float(each.mean()) for each in flagged],
-            [float(each[is_positive].mean()) for each in flagged],
-            [float(is_positive[each].mean()) for each in flagged],
+            [mean(each) for each in flagged],
+            [mean(each, is_positive) for each in flagged],
+            [mean(is_positive, each) for each in flagged],
         )
 
 
@@ -78,10 +86,13 @@ class Calibration:
         count = max(1, min(CALIBRATION_BINS, len(said) // LEAST_BIN_ROWS))
         bins = np.array_split(said.argsort(kind="stable"), count)
         observed = [
-            proportion(truth[at], rows.units[at]) if truth.dtype == bool else _mean(truth[at])
-            for at in bins
+            _share(truth, rows, at) if truth.dtype == bool else _mean(truth[at]) for at in bins
         ]
-        return cls([float(said[at].mean()) for at in bins], observed)
+        return cls([float(np.average(said[at], weights=rows.weights[at])) for at in bins], observed)
+
+
+def _share(is_hit: np.ndarray, rows: Predictions, among: np.ndarray) -> Estimate:
+    return proportion(is_hit[among], rows.units[among], rows.weights[among] / rows.weights.max())
 
 
 def _mean(values: np.ndarray) -> Estimate:

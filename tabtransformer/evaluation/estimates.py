@@ -65,13 +65,23 @@ class Predictions:
     labels: np.ndarray
     predicted: np.ndarray  # (rows, classes) probabilities, or (rows,) values
     units: np.ndarray  # each row's number, or its group's; the same in every draw and fold
+    given_weights: np.ndarray | None = None
+
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each row counts, where the table's class shares are not these rows'."""
+        return np.ones(len(self.labels)) if self.given_weights is None else self.given_weights
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.labels, self.predicted, self.units, self.weights
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.labels[rows], self.predicted[rows], self.units[rows])
+        return type(self)(*(each[rows] for each in self._arrays))
 
     @classmethod
     def joined(cls, each: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in each), strict=True)))
+        return cls(*map(np.concatenate, zip(*(part._arrays for part in each), strict=True)))
 
 
 def _won_pairs(is_positive: np.ndarray, chances: np.ndarray) -> np.ndarray:
@@ -85,7 +95,7 @@ def _won_pairs(is_positive: np.ndarray, chances: np.ndarray) -> np.ndarray:
 
 def _influences(folds: Sequence[Predictions], metric: str) -> tuple[float, np.ndarray]:
     """Return the score of some folds together, and each row's influence on it."""
-    labels, predicted, _ = vars(Predictions.joined(folds)).values()
+    labels, predicted, _, weights = Predictions.joined(folds)._arrays
     if metric == "auc":  # rows are compared within a fold, since each model has its own scale
         values, influences = [], []
         for number in np.unique(labels)[predicted.shape[1] == 2 :]:
@@ -98,8 +108,8 @@ def _influences(folds: Sequence[Predictions], metric: str) -> tuple[float, np.nd
         losses = -np.log(predicted[np.arange(len(labels)), labels].clip(min=np.finfo(float).eps))
     else:
         losses = np.abs(labels - predicted) ** (2 if metric == "rmse" else 1)
-    mean = float(losses.mean())
-    influence = (losses - mean) / len(losses)
+    mean = float(np.average(losses, weights=weights))
+    influence = weights * (losses - mean) / weights.sum()
     return (mean**0.5, influence / (2 * mean**0.5 or 1)) if metric == "rmse" else (mean, influence)
 
 
@@ -124,10 +134,13 @@ def _repeats(is_positive: np.ndarray, units: np.ndarray) -> float:
     return max(1.0, by_unit / (by_row or 1))
 
 
-def proportion(is_hit: np.ndarray, units: np.ndarray) -> Estimate:
-    """Return the share of hits, with Wilson's interval."""
-    share, z = float(is_hit.mean()), 1.645
+def proportion(
+    is_hit: np.ndarray, units: np.ndarray, weights: np.ndarray | None = None
+) -> Estimate:
+    """Return the share of hits, with Wilson's interval. A row of weight 1 counts in full."""
+    share, z = float(np.average(is_hit, weights=weights)), 1.645
     rows = len(is_hit) / _repeats(is_hit, units) if 0 < share < 1 else len(np.unique(units))
+    rows *= 1 if weights is None else weights.mean()
     middle = share + z**2 / (2 * rows)
     margin = z * math.sqrt(share * (1 - share) / rows + z**2 / (4 * rows**2))
     low, high = ((middle + side * margin) / (1 + z**2 / rows) for side in (-1, 1))

@@ -15,6 +15,7 @@ from tabtransformer.evaluation.tabnet import fit_tabnet
 from tabtransformer.evaluation.trials import Trial, Trials
 from tabtransformer.finetuning.base_rates import BaseRates, shifted
 from tabtransformer.finetuning.fit import fit_model
+from tabtransformer.finetuning.splits import PLAIN, Layout
 from tabtransformer.model.cores import map_on_cores
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -71,20 +72,28 @@ class Methods:
     unlabeled: np.ndarray | None = None
     base_rates: BaseRates | None = None  # of the file that the rows are drawn from
 
-    def model(self, train: Examples, pretrained: bool = True) -> Model:
+    def _stopping(self, train: Examples, layout: Layout) -> tuple[Examples, Examples | None]:
+        """Return a network's rows to train on and to stop early on. It splits plain rows itself."""
+        if self.validation is None and (fold := layout.for_early_stopping(train.labels, self.seed)):
+            return train.take(fold[0]), train.take(fold[1])
+        return train, self.validation
+
+    def model(self, train: Examples, layout: Layout = PLAIN, pretrained: bool = True) -> Model:
         backbone = self.backbone if pretrained else self.backbone.untrained(self.seed)
-        model = fit_model(backbone, self.target, train, self.validation, self.settings, self.seed)
+        stops_early = self.settings.kind(backbone.recipe) == "mlp"
+        rows = self._stopping(train, layout if stops_early else PLAIN)
+        model = fit_model(backbone, self.target, *rows, self.settings, self.seed)
         if self.base_rates and self.base_rates.distort(train.labels):
             offsets = self.base_rates.offsets(model.predict_encoded)
             return replace(model, link=replace(model.link, offsets=offsets))
         return model
 
-    def fit(self, method: str, train: Examples) -> baselines.Predictor:
+    def fit(self, method: str, train: Examples, layout: Layout = PLAIN) -> baselines.Predictor:
         if self.target.classes and len(np.unique(train.labels)) < len(self.target.classes):
-            return self._fit_some_classes(method, train)
+            return self._fit_some_classes(method, train, layout)
         if method in ("pretrained", "untrained"):
-            return self.model(train, method == "pretrained").predict_encoded
-        predict = self._fit_baseline(method, train)
+            return self.model(train, layout, method == "pretrained").predict_encoded
+        predict = self._fit_baseline(method, train, layout)
         if self.base_rates and self.base_rates.distort(train.labels):
             offsets = self.base_rates.offsets(predict)
             return lambda ids: shifted(predict(ids), offsets)
@@ -98,7 +107,7 @@ class Methods:
         def predicted(trial: Trial) -> np.ndarray:
             if first and trial is trials.each[0]:
                 return first(trial.test.ids)
-            return self.fit(method, trial.train)(trial.test.ids)
+            return self.fit(method, trial.train, trial.layout)(trial.test.ids)
 
         def on_one_core(trial: Trial) -> np.ndarray:
             with _thread_pools().limit(limits=1, user_api="openmp"):  # in this thread alone
@@ -111,12 +120,14 @@ class Methods:
         with _thread_pools().limit(limits=1, user_api="blas"):
             return trials.scored(map_on_cores(on_one_core, trials.each))
 
-    def _fit_some_classes(self, method: str, train: Examples) -> baselines.Predictor:
+    def _fit_some_classes(
+        self, method: str, train: Examples, layout: Layout
+    ) -> baselines.Predictor:
         """A fold by group or time may lack a class. That gets half a label's probability."""
         held, numbers = np.unique(train.labels, return_inverse=True)
         target = Target(self.target.name, [self.target.classes[c] for c in held], None)
         fewer = replace(self, target=target, validation=None, base_rates=None)
-        predict = fewer.fit(method, Examples(train.ids, numbers))
+        predict = fewer.fit(method, Examples(train.ids, numbers), layout)
 
         def predict_all(ids: np.ndarray) -> np.ndarray:
             whole = np.full((len(ids), len(self.target.classes)), 0.5 / len(numbers))
@@ -125,7 +136,7 @@ class Methods:
 
         return predict_all
 
-    def _fit_baseline(self, method: str, train: Examples) -> baselines.Predictor:
+    def _fit_baseline(self, method: str, train: Examples, layout: Layout) -> baselines.Predictor:
         vocabulary = self.backbone.vocabulary
         match method:
             case "linear":
@@ -135,8 +146,7 @@ class Methods:
             case "catboost":
                 return baselines.catboost(vocabulary, train, self.seed)
             case "tabnet":
-                return fit_tabnet(vocabulary, train, self.validation, self.seed)
+                return fit_tabnet(vocabulary, *self._stopping(train, layout), self.seed)
         classes = len(self.target.classes)
-        return fit_mlp(
-            method, vocabulary, classes, train, self.validation, self.unlabeled, self.seed
-        )
+        rows = self._stopping(train, layout)
+        return fit_mlp(method, vocabulary, classes, *rows, self.unlabeled, self.seed)

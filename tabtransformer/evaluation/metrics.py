@@ -26,7 +26,7 @@ def metrics_of(task: Task) -> tuple[Metric, Metric]:
     return _REGRESSION if task == "regression" else _CLASSIFICATION
 
 
-def score(labels: np.ndarray, predicted: np.ndarray) -> Scores:
+def score(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None) -> Scores:
     """Score (rows,) values, or (rows, classes) probabilities.
 
     AUC is the mean, over the classes present, of one against the rest.
@@ -37,5 +37,5 @@ def score(labels: np.ndarray, predicted: np.ndarray) -> Scores:
             "mae": float(mean_absolute_error(labels, predicted)),
         }
     aucs = [roc_auc_score(labels == c, predicted[:, c]) for c in np.unique(labels)]
-    loss = log_loss(labels, predicted, labels=range(predicted.shape[1]))
+    loss = log_loss(labels, predicted, sample_weight=weights, labels=range(predicted.shape[1]))
     return {"auc": float(np.mean(aucs)), "log_loss": float(loss)}

@@ -7,8 +7,10 @@ from typing import Self
 import numpy as np
 
 from tabtransformer.evaluation.estimates import Predictions, Scored
-from tabtransformer.finetuning.draws import draw, draw_order
-from tabtransformer.finetuning.splits import Layout
+from tabtransformer.finetuning.draws import draw_order, drawn_rows
+from tabtransformer.finetuning.splits import PLAIN, Layout
+from tabtransformer.scoring.fitted_rows import FittedRows
+from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.examples import Examples
 
 LEAST_SPARE_ROWS, MOST_SPARE_ROWS = 100, 20_000
@@ -18,8 +20,12 @@ CHOSEN = (
     "Those must hold two classes or more."
 )
 UNSPLIT = (
-    "The models cannot be scored: no split by data.group or data.time leaves labels that differ "
+    "The models cannot be scored: no split by group or time leaves labels that differ "
     "on both sides. Label rows of more groups or times, or set data.test."
+)
+REPEATED = (
+    "The models cannot be scored: nearly every labeled row is there more than once. Give each row "
+    "once, or name the column that tells them apart in data.key or data.group."
 )
 
 
@@ -28,6 +34,13 @@ class Trial:
     train: Examples
     test: Examples
     units: np.ndarray  # of the test rows
+    layout: Layout = PLAIN  # of the training rows
+
+    def training_on(self, rows: np.ndarray) -> Self:
+        return replace(self, train=self.train.take(rows), layout=self.layout.take(rows))
+
+    def testing_on(self, rows: np.ndarray) -> Self:
+        return replace(self, test=self.test.take(rows), units=self.units[rows])
 
 
 @dataclass(frozen=True)
@@ -44,34 +57,61 @@ class Trials:
     """Several draws of a budget, or folds."""
 
     each: list[Trial]
-    scored_on: str
+    kind: str  # of the test rows, or of the folds
     cross_validated: bool = False
     are_drawn: bool = False  # each fold trains on a draw of its own
     unscored: str = ""  # why there is no trial
+    shares: np.ndarray | None = None  # of the classes in the table, if the test rows have others
+
+    @property
+    def scored_on(self) -> str:
+        if self.cross_validated:
+            return f"{len(self.each)}-fold cross-validation{self.kind}"
+        return f"{len(self.each[0].units):,} {self.kind} rows" if self.each else "nothing"
 
     def scored(self, predicted: Iterable[np.ndarray]) -> Scored:
-        pairs = zip(self.each, predicted, strict=True)
-        trials = [Predictions(trial.test.labels, own, trial.units) for trial, own in pairs]
+        trials = [
+            Predictions(trial.test.labels, own, trial.units, self._weights(trial.test.labels))
+            for trial, own in zip(self.each, predicted, strict=True)
+        ]
         return Scored(trials, self.cross_validated, self.are_drawn)
+
+    def _weights(self, labels: np.ndarray) -> np.ndarray | None:
+        if self.shares is None:
+            return None
+        return self.shares[labels] * len(labels) / np.bincount(labels)[labels]
 
     def halved(self, in_order: bool, seed: int) -> Self:
         """Return the same test rows, for half of the labels."""
 
-        def half(train: Examples) -> Examples:
-            count = len(train.labels) // 2
-            return train.take(slice(count)) if in_order else draw(train, count, seed)
+        def half(labels: np.ndarray) -> np.ndarray:
+            count = len(labels) // 2
+            return np.arange(count) if in_order else drawn_rows(labels, count, seed)
 
-        return replace(self, each=[replace(trial, train=half(trial.train)) for trial in self.each])
+        return replace(self, each=[each.training_on(half(each.train.labels)) for each in self.each])
+
+    def without_repeats(self, vocabulary: Vocabulary) -> Self:
+        """Return them without the test rows that their trial also trains on."""
+        each = []
+        for trial in self.each:
+            fitted = FittedRows.of(vocabulary, trial.train.ids)
+            rest = trial.testing_on(np.flatnonzero(~fitted.repeated_in(vocabulary, trial.test.ids)))
+            if len(np.unique(rest.test.labels)) >= min(len(np.unique(trial.test.labels)), 2):
+                each.append(rest)
+            elif not self.cross_validated:
+                return type(self)([], "", unscored=REPEATED)
+        return (
+            replace(self, each=each)
+            if each or not self.each
+            else type(self)([], "", unscored=REPEATED)
+        )
 
     @classmethod
-    def on(cls, drawn: list[Examples], test: HeldOut) -> Self:
-        each = [Trial(train, test.rows, test.units) for train in drawn]
-        return cls(each, f"{len(test.units):,} {test.kind} rows")
-
-    @classmethod
-    def of_chosen(cls, train: Examples, test: HeldOut | None) -> Self:
+    def of_chosen(cls, train: Examples, test: HeldOut | None, layout: Layout = PLAIN) -> Self:
         """Chosen rows lie near the boundary, so a score on them would say little of the table."""
-        return cls.on([train], test) if test else cls([], "nothing", unscored=CHOSEN)
+        if test is None:
+            return cls([], "", unscored=CHOSEN)
+        return cls([Trial(train, test.rows, test.units, layout)], test.kind)
 
     @classmethod
     def plan(
@@ -81,35 +121,36 @@ class Trials:
         count: int,
         draws: int,
         seed: int,
-        layout: Layout = Layout(),  # noqa: B008  # it is frozen
+        layout: Layout = PLAIN,
     ) -> Self:
         """Unless cross-validated, the first trial trains on the registered model's own draw."""
         labels = labeled.labels
         seeds = [(seed + index) % 2**32 for index in range(draws if count < len(labels) else 1)]
-        drawn = [draw(labeled, count, each) for each in seeds]
+        drawn = [drawn_rows(labels, count, each) for each in seeds]
         if test is not None:
-            return cls.on(drawn, test)
+            whole = Trial(labeled, test.rows, test.units, layout)
+            return cls(list(map(whole.training_on, drawn)), test.kind)
         if not layout.is_plain:
             return cls.folds(labeled, layout, count, seed)
-
         spare = [draw_order(labels, each)[count : count + MOST_SPARE_ROWS] for each in seeds]
         left = labels[spare[0]]  # every draw leaves the same number of each class
         if len(left) >= LEAST_SPARE_ROWS and (labeled.is_regression or set(left) == set(labels)):
-            each = [
-                Trial(t, labeled.take(rows), rows) for t, rows in zip(drawn, spare, strict=True)
-            ]
-            return cls(each, f"{len(left):,} undrawn rows")
-        return cls.folds(drawn[0], layout, count, seed)
+            whole, pairs = (
+                Trial(labeled, labeled, np.arange(len(labels))),
+                zip(drawn, spare, strict=True),
+            )
+            return cls([whole.training_on(own).testing_on(rest) for own, rest in pairs], "undrawn")
+        return cls.folds(labeled.take(drawn[0]), layout, count, seed)
 
     @classmethod
     def folds(cls, rows: Examples, layout: Layout, count: int, seed: int) -> Self:
         """Each fold trains on at most `count` rows."""
         if not (folds := layout.folds(rows.labels, seed)):
-            return cls([], "nothing", unscored=UNSPLIT)
-        units, each = layout.units(len(rows.labels)), []
+            return cls([], "", unscored=UNSPLIT)
+        whole, each = Trial(rows, rows, layout.units(len(rows.labels)), layout), []
         for kept, held in folds:
             if len(held) > (most := MOST_SPARE_ROWS // len(folds)):
                 held = held[draw_order(rows.labels[held], seed)[:most]]
-            each.append(Trial(draw(rows.take(kept), count, seed), rows.take(held), units[held]))
-        name = f"{len(folds)}-fold cross-validation{layout.words}"
-        return cls(each, name, cross_validated=True, are_drawn=count < len(folds[0][0]))
+            own = kept[drawn_rows(rows.labels[kept], count, seed)]
+            each.append(whole.training_on(own).testing_on(held))
+        return cls(each, layout.words, cross_validated=True, are_drawn=count < len(folds[0][0]))

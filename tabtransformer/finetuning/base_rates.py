@@ -1,17 +1,26 @@
-"""Undoing what a draw does to a rare class: it holds two of each, however rare."""
+"""Class shares: noticing labels that have other ones than the table, and correcting a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy import sparse
+from scipy.special import logit, softmax
+from scipy.stats import norm
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import KFold
 
 from tabtransformer.finetuning.draws import LEAST_PER_CLASS
+from tabtransformer.ids import MISSING
+from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.examples import Examples
 
-SAMPLED_ROWS = 2000
+SAMPLED_ROWS, LEAST_ROWS = 2000, 20
 ROUNDS = 200
+FALSE_ALARMS = 0.001  # how often a plain sample lies so far from its table
+WIDE_MARGIN = 2.5  # as a ratio of odds
+PENALTY, FOLDS = 10.0, 5
 
 
 def shifted(probabilities: np.ndarray, offsets: list[float]) -> np.ndarray:
@@ -20,10 +29,11 @@ def shifted(probabilities: np.ndarray, offsets: list[float]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class BaseRates:
-    """The labeled file's class shares, and some of its rows without their labels."""
+    """The table's class shares, and some rows like the table's, without their labels."""
 
     shares: np.ndarray
     ids: np.ndarray
+    are_given: bool = False  # by the user. Otherwise they are the labeled file's
 
     @classmethod
     def of(cls, labeled: Examples, seed: int) -> Self:
@@ -31,10 +41,10 @@ class BaseRates:
         return cls(np.bincount(labeled.labels) / len(labeled.labels), labeled.ids[rows])
 
     def distort(self, drawn: np.ndarray) -> bool:
-        """Say whether a draw was forced to hold more of some class than its share."""
+        """Say whether a draw has other shares. It holds two of each class, however rare."""
         due = self.shares * len(drawn)
         held = np.bincount(drawn, minlength=len(due))
-        return bool(((due < LEAST_PER_CLASS) & (held > due + 0.25)).any())
+        return self.are_given or bool(((due < LEAST_PER_CLASS) & (held > due + 0.25)).any())
 
     def offsets(self, predict: Callable[[np.ndarray], np.ndarray]) -> list[float]:
         """Return what to add to the logits, so that the mean probabilities are the shares."""
@@ -45,3 +55,62 @@ class BaseRates:
             if np.abs(step).max() < 1e-4:
                 break
         return offsets.tolist()
+
+
+def resampled(labeled: Examples, shares: np.ndarray, rows: int, seed: int) -> np.ndarray:
+    """Return so many of the rows, with repeats, in which the classes have these shares."""
+    weights = (shares / np.bincount(labeled.labels))[labeled.labels]
+    return labeled.ids[np.random.RandomState(seed).choice(len(weights), rows, p=weights)]
+
+
+def contradicted_share(
+    vocabulary: Vocabulary, labeled: Examples, units: np.ndarray
+) -> tuple[int, float] | None:
+    """Return a class whose share among the unlabeled rows must be far from that in the labels.
+
+    A linear score for the class has a mean in each class, and one in the unlabeled rows, which
+    follows from the vocabulary's counts. Where that lies between them is the rough share that is
+    returned too. It is too unsure to correct a model with.
+
+    Args:
+        units: Each row's group, or its own number.
+    """
+    rows = np.random.RandomState(0).permutation(len(units))[:SAMPLED_ROWS]
+    (ids, labels), units = labeled.take(rows), np.unique(units[rows], return_inverse=True)[1]
+    classes = np.unique(labels)
+    if units.max() + 1 < LEAST_ROWS or len(classes) < 2:
+        return None
+    is_of = (labels[:, None] == classes).astype(float)
+    features, usual = _features(vocabulary, ids)
+    scores = np.zeros_like(is_of)  # of held-out rows, less the unlabeled rows' mean
+    for _, held_units in KFold(FOLDS).split(np.arange(units.max() + 1)):
+        is_held = np.isin(units, held_units)
+        fitted = Ridge(PENALTY).fit(features[~is_held], is_of[~is_held])
+        scores[is_held] = (features[is_held] @ fitted.coef_.T) - usual @ fitted.coef_.T
+    least_z, found = norm.isf(FALSE_ALARMS / 2 / (len(classes) - 1)), []
+    for number, own, score in zip(classes.tolist(), is_of.T, scores.T, strict=True):
+        share, gap = own.mean(), score.mean()
+        error = np.linalg.norm(np.bincount(units, score - gap)) / len(score) + 1e-12
+        apart = score[own > 0].mean() - score[own == 0].mean()
+        tells_apart = apart * np.sqrt(len(score) * share * (1 - share)) > least_z * score.std()
+        if tells_apart and abs(gap) > least_z * error:
+            implied = share - gap / apart
+            ratio = abs(logit(share) - logit(np.clip(implied, 1e-3, 1 - 1e-3)))
+            # Far outside 0 and 1, the rows differ in another way than by their classes.
+            if ratio > np.log(WIDE_MARGIN) and abs(implied - 0.5) < 0.5 + least_z * error / apart:
+                found.append((implied / share, number, float(np.clip(implied, 0, 1))))
+    return min(found)[1:] if found else None
+
+
+def _features(vocabulary: Vocabulary, ids: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """Return the rows as one-hot categories and normal scores, and the unlabeled rows' mean."""
+    parts, means = [], []
+    for feature, cells in zip(vocabulary.features, ids.T, strict=True):
+        counts = feature.id_counts
+        by_id = sparse.eye_array(len(counts), format="csr")
+        if trends := feature.trends():
+            by_id = sparse.csr_array(np.stack([*trends, np.arange(len(counts)) == MISSING], axis=1))
+        if feature.column not in vocabulary.unused:
+            parts.append(by_id[cells])
+            means.append(by_id.T @ (counts / counts.sum()))
+    return sparse.hstack(parts, format="csr", dtype=np.float64), np.concatenate(means)

@@ -32,9 +32,13 @@ def draw_order(labels: np.ndarray, seed: int) -> np.ndarray:
     return shuffled[due.argsort(kind="stable")]
 
 
-def draw(labeled: Examples, count: int, seed: int) -> Examples:
+def drawn_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Return a budget's rows, in the order that they have among all labeled rows."""
-    return labeled.take(np.sort(draw_order(labeled.labels, seed)[:count]))
+    return np.sort(draw_order(labels, seed)[:count])
+
+
+def draw(labeled: Examples, count: int, seed: int) -> Examples:
+    return labeled.take(drawn_rows(labeled.labels, count, seed))
 
 
 def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

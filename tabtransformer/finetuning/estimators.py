@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 from tabtransformer.errors import UserError, listing
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
 from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.finetuning.label_copies import describe_copies, label_copies
 from tabtransformer.finetuning.new_columns import builder_of, lacking_in, with_head_columns
 from tabtransformer.finetuning.splits import Layout
 from tabtransformer.finetuning.threshold import with_threshold
@@ -100,7 +101,7 @@ class _Estimator(BaseEstimator, ABC):
         return tags
 
     @abstractmethod
-    def _target(self, labels: pl.Series, name: str) -> Target: ...
+    def _target(self, y: Any, labels: pl.Series, name: str) -> Target: ...
 
     @default_settings()
     def fit(
@@ -136,7 +137,7 @@ class _Estimator(BaseEstimator, ABC):
             self._names = [str(key) for key in keys]
             self.feature_names_in_ = np.array(self._names, dtype=object)
         self.n_features_in_ = len(self._names)
-        target = self._target(labels, name or "y")
+        target = self._target(y, labels, name or "y")
         if (aim := as_threshold(self.threshold)) is not None:
             target.require_two_classes("A threshold")
         backbone = self._backbone(X, unlabeled, name, int(seed))
@@ -158,6 +159,8 @@ class _Estimator(BaseEstimator, ABC):
         )
         if remark := target.remark_on(train.labels, "the training data"):
             warnings.warn(remark, stacklevel=3)
+        if copies := label_copies(backbone.vocabulary, train):
+            warnings.warn(describe_copies(copies, target.name), stacklevel=3)
 
         def fitted(rows: Examples) -> Model:
             return fit_model(backbone, target, rows, held, settings, int(seed))
@@ -309,7 +312,7 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         patience: Epochs without gain that stop the `mlp` head.
         max_epochs: Of the `mlp` head.
         positive: Of two classes, the one whose probability a saved model reports. By default
-            the rarer.
+            1, true or yes; else the clearly rarer one; else `classes_[1]`.
         pretrain_steps: How long `fit` pretrains on unlabeled rows.
         categorical: The columns of categories. With no backbone, others' roles are inferred. With
             one, a listed column that it lacks goes to the head, and an unlisted one is left out.
@@ -334,6 +337,7 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
     """
 
     score = _Estimator.score  # the mixin's, which would come first, fails on a null label
+    _given_classes: np.ndarray | None = None  # in the order of the model's, which has their text
 
     def __init__(
         self,
@@ -374,13 +378,28 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         self.positive = positive
         self.threshold = threshold
 
-    def _target(self, labels: pl.Series, name: str) -> Target:
-        return Target.of_classes(labels, name, self.positive, as_given=True)
+    def _target(self, y: Any, labels: pl.Series, name: str) -> Target:
+        target = Target.of_classes(labels, name, self.positive, as_given=True)
+        self._given_classes = _as_given(y, labels, target)
+        return target
 
     @property
     def classes_(self) -> np.ndarray:
         """The label's classes, sorted, in its own type."""
-        return self.model_.classes_
+        given = self._given_classes
+        return self.model_.classes_ if given is None else np.sort(given)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's class.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+
+        Example:
+            predictions = classifier.fit(X, y).predict(new)
+        """
+        predicted, given = super().predict(X), self._given_classes
+        return predicted if given is None else given[self.model_.classes_.searchsorted(predicted)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return (rows, classes) probabilities, in the order of `classes_`.
@@ -392,7 +411,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
             chances = classifier.fit(X, y).predict_proba(new)[:, 1]
         """
         check_is_fitted(self)
-        return self.model_.predict_proba(self._named(X))
+        chances, given = self.model_.predict_proba(self._named(X)), self._given_classes
+        return chances if given is None else chances[:, given.argsort()]
 
 
 class TabTransformerRegressor(RegressorMixin, _Estimator):
@@ -410,8 +430,21 @@ class TabTransformerRegressor(RegressorMixin, _Estimator):
 
     score = _Estimator.score
 
-    def _target(self, labels: pl.Series, name: str) -> Target:
+    def _target(self, y: Any, labels: pl.Series, name: str) -> Target:
         return Target.of_values(labels, name)
+
+
+def _as_given(y: Any, labels: pl.Series, target: Target) -> np.ndarray | None:
+    """Return the classes as `y` has them, if they are objects such as the bins of `pandas.cut`."""
+    if (
+        not isinstance(target.classes[0], str)
+        or getattr(y, "ndim", 1) > 1
+        or keys_of(y) is not None
+    ):
+        return None
+    texts, cells = labels.cast(pl.String), np.asarray(y, dtype=object).ravel()
+    given = cells[np.array([texts.index_of(name) for name in target.classes])]
+    return given if len(set(map(type, given))) == 1 and not isinstance(given[0], str) else None
 
 
 def as_labels(y: Any) -> pl.Series:

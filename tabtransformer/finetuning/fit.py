@@ -14,6 +14,7 @@ from tabtransformer.model.heads import Network, new_head
 from tabtransformer.model.inference import in_batches
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
@@ -64,4 +65,5 @@ def fit_model(
         link = link.matching(torch.from_numpy(in_batches(network, some.ids)), some.labels)
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
-    return Model(backbone.vocabulary, network, target, link, lineage, uncertainty)
+    fitted = FittedRows.of(backbone.vocabulary, train.ids)
+    return Model(backbone.vocabulary, network, target, link, lineage, uncertainty, fitted=fitted)

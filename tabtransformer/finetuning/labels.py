@@ -1,81 +1,71 @@
 """A pipeline's labeled, test and validation rows, checked before any long work."""
 
 import logging
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
-from tabtransformer.config.schema import Budget, Data, Pipeline, Source
-from tabtransformer.config.sources import builder_for, scan_source
-from tabtransformer.errors import UserError
+from tabtransformer.config.schema import Budget, Data, Pipeline
+from tabtransformer.errors import UserError, listing
+from tabtransformer.finetuning.base_rates import contradicted_share
 from tabtransformer.finetuning.draws import LEAST_PER_CLASS, VALUE_STRATA, draw_order
-from tabtransformer.finetuning.labeled_table import LabeledTable, read_label
-from tabtransformer.finetuning.typos import warn_of_typos
-from tabtransformer.table.files import join
+from tabtransformer.finetuning.label_copies import describe_copies, label_copies
+from tabtransformer.finetuning.splits import Layout
+from tabtransformer.labels.held_out import fitted_rows, held_out
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.reading import refuse_unused_rounds
+from tabtransformer.labels.sources import LabelSources
 from tabtransformer.table.names import match
-from tabtransformer.table.rounds import CHOSEN_BY
-from tabtransformer.table.schema import Table
-from tabtransformer.table.target import Target
-from tabtransformer.table.values import as_text
+from tabtransformer.table.target import Target, evident_positive
+from tabtransformer.table.values import as_series, as_text
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.training.examples import Examples
 
 log = logging.getLogger(__name__)
 
 
-def shards_for(pipeline: Pipeline, labeled: Table) -> Table | None:
-    """Return the unlabeled rows, if the labels' features are to be found there."""
-    are_rounds = CHOSEN_BY in labeled.columns and pipeline.data.unlabeled
-    return scan_source(pipeline, "unlabeled") if pipeline.data.key or are_rounds else None
+def layout_of(table: LabeledTable, group: Sequence[str], time: str | None) -> Layout:
+    """A row with no group is one of its own."""
+    groups = None
+    if group:
+        alone = pl.Series([f"\x1f{place}" for place in range(len(table))], dtype=pl.String)
+        groups = table.groups(group).fill_null(alone).to_numpy()
+    return Layout(groups, table.times(time) if time else None)
 
 
-def _stands_alone(pipeline: Pipeline, table: Table, shards: Table) -> bool:
-    """Say whether a file has all the features itself, and rows that the shards lack."""
-    key = pipeline.data.key
-    if len(table.columns) == len(match([*key, pipeline.data.label or ""], table.columns)):
-        return False
-    builder = builder_for(pipeline, shards)
-    features = builder.columns
-    if len(match(features, table.columns)) < len(features):
-        features = builder.preview(shards).columns  # some may be ids or constant
-    if len(match(features, table.columns)) < len(features):
-        return False
-    if len(match(key, table.columns)) < len(key):
-        return True
-    keys = join.read_keys(table, key, shards).unique()
-    return bool((join.find_rows(shards, key, keys, table) < 0).any())
+def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -> None:
+    copies = label_copies(vocabulary, labeled)
+    allowed = match(data.allow_label_copy, copies).values()
+    if copies := [name for name in copies if name not in allowed]:
+        raise UserError(
+            f"{describe_copies(copies, data.label or '')} Put it in data.ignore or, if it is "
+            "really known when you predict, in data.allow_label_copy."
+        )
 
 
-def _shared_keys(part: LabeledTable, labeled: LabeledTable, key: tuple[str, ...]) -> int:
-    if part.table is labeled.table:
-        return int(np.isin(part.rows, labeled.rows).sum())
-    if len(match(key, part.table.columns)) < len(key):
-        return 0
-    keys = join.read_keys(part.table, key, labeled.table).gather(part.rows).unique()
-    return int(np.isin(join.find_rows(labeled.table, key, keys, part.table), labeled.rows).sum())
-
-
-def _held_apart(part: LabeledTable, labeled: LabeledTable, data: Data) -> LabeledTable:
-    """Leave out the rows that share a group with a labeled row, or that are no later than all."""
-    if not (data.group or data.time):
-        return part
-    own, theirs, reasons = part.layout(data), labeled.layout(data), {}
-    if own.groups is not None and theirs.groups is not None:
-        known = set(theirs.groups)
-        is_known = np.array([group in known for group in own.groups])
-        reasons["share their data.group with a row to be trained on"] = is_known
-    if own.times is not None and theirs.times is not None:
-        latest = np.nan_to_num(theirs.times, nan=-np.inf).max()
-        reasons["are no later in data.time than the latest labeled row"] = ~(own.times > latest)
-    is_kept = np.ones(len(part.labels), dtype=bool)
-    for reason, is_out in reasons.items():
-        if not (is_kept := is_kept & ~is_out).any():
+def _target_of(table: LabeledTable, data: Data) -> Target:
+    if not table.is_answered.any():
+        raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
+    task, named = data.task, as_text(as_series(data.classes), "classes")
+    if data.classes:
+        task = task or ("binary" if len(named) == 2 else "multiclass")
+        if absent := sorted(set(named) - set(as_text(table.answers, table.label))):
             raise UserError(
-                f"All rows of {part.source} {reason}, so they would flatter the model. Give other "
-                "rows, or leave that file out: the labeled rows are then split for you."
+                f"No row of {table.source} has the class {listing(absent)} yet. Label more rows, "
+                "or take it out of data.classes."
             )
-        if count := is_out.sum():
-            log.warning("Left %s rows of %s unscored: they %s.", f"{count:,}", part.source, reason)
-    return part.take(np.flatnonzero(is_kept))
+    target = Target.infer(table.answers, table.label, data.positive, task)
+    numbers = as_text(table.answers.unique(), table.label).drop_nulls().cast(pl.Int64, strict=False)
+    if not (numbers.has_nulls() or data.classes or target.task == "binary"):
+        took, other = "a quantity, for a regression", "classes, set data.task: multiclass"
+        if target.classes:
+            took, other = f"{len(target.classes)} classes", "a quantity, set data.task: regression"
+        log.info("The label %r holds whole numbers, taken as %s. For %s.", table.label, took, other)
+    return target
 
 
 def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
@@ -92,50 +82,32 @@ def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
 
 @dataclass(frozen=True)
 class Labels:
+    pipeline: Pipeline
     target: Target
     labeled: LabeledTable
     test: LabeledTable | None
     validation: LabeledTable | None
-    random: LabeledTable | None = None  # the rows of `select --random`, which no budget trains on
+    random: LabeledTable | None  # the rows of `select --random`, which no budget trains on
 
     @classmethod
     def read(cls, pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Self:
         data = pipeline.data
         if not data.labeled or data.label is None:
             raise UserError("Fine-tuning needs data.labeled and data.label in the pipeline file.")
-        table = scan_source(pipeline, "labeled")
-        labels = read_label(table, data.label, data)
-        target = Target.infer(labels, data.label, data.positive, data.task)
-        if target.classes:
-            warn_of_typos(table, as_text(labels, data.label))
-        if pipeline.finetune.threshold is not None:
+        sources = LabelSources(pipeline, data.label)
+        refuse_unused_rounds(sources.records, sources.tables)
+        target = _target_of(sources.labeled, data)
+        if pipeline.finetune.threshold not in (None, "auto"):
             target.require_two_classes("finetune.threshold")
-        shards = shards_for(pipeline, table)
-        labeled = LabeledTable.of(table, labels, target, data.key, shards)
-        for_budgets = _for_budgets(labeled, pipeline.seed)
-
-        def read_other(source: Source) -> LabeledTable | None:
-            if not getattr(data, source):
-                return None
-            other = scan_source(pipeline, source)
-            if {file.uri for file in other.files} & {file.uri for file in table.files}:
-                raise UserError(f"{other.source} is also in data.labeled, so it is not held out.")
-            its_labels = read_label(other, target.name, data)
-            is_alone = shards and data.key and _stands_alone(pipeline, other, shards)
-            part = LabeledTable.of(
-                other, its_labels, target, data.key, None if is_alone else shards
-            )
-            if data.key and (both := _shared_keys(part, labeled, data.key)):
-                raise UserError(f"{both:,} keys of {other.source} are also in data.labeled.")
-            return _held_apart(part, for_budgets, data)
-
-        random = None
-        if labeled.picks.is_random.any():  # they come from all times, as the chosen rows do
-            random = labeled.take(np.flatnonzero(labeled.picks.is_random))
-            random = _held_apart(random, for_budgets, data.model_copy(update={"time": None}))
-        read = cls(target, for_budgets, read_other("test"), read_other("validation"), random)
+        labeled = sources.labeled.answered(target)
+        test, validation = (
+            None if each is None else each.answered(target)
+            for each in (sources.test, sources.validation)
+        )
+        random = labeled.take(np.flatnonzero(labeled.picks.is_random)) or None
+        read = cls(pipeline, target, _for_budgets(labeled, pipeline.seed), test, validation, random)
         read.check(budgets)
-        for_budgets.layout(data)  # or refuses, before any long work
+        read.held_apart(None, quietly=True)  # or refuses, before any long work
         for part in read.tables:
             if remark := target.remark_on(part.labels, part.source):
                 log.warning("%s", remark)
@@ -144,6 +116,86 @@ class Labels:
     @property
     def tables(self) -> list[LabeledTable]:
         return [part for part in (self.labeled, self.test, self.validation, self.random) if part]
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.labeled, self.pipeline.data.group, self.pipeline.data.time)
+
+    def held_apart(self, vocabulary: Vocabulary | None, quietly: bool = False) -> Self:
+        """Return them without the test, validation and random rows that would flatter a model."""
+        data = self.pipeline.data
+        fitted, kept = fitted_rows(self.labeled, vocabulary, data.group, data.time), {}
+        for name in ("test", "validation", "random"):
+            if part := getattr(self, name):
+                rows, why_none = held_out(part, fitted, vocabulary, quietly)
+                kept[name] = rows or None
+                if why_none and name != "random":
+                    raise UserError(f"{why_none} Give other rows in data.{name}, or leave it out.")
+                if why_none and not quietly:
+                    log.warning("%s", why_none.replace("All rows", "All random rows", 1))
+        apart = replace(self, **kept)  # type: ignore[arg-type]
+        for part in (apart.test, apart.validation):
+            if self.target.classes and part and len(np.unique(part.labels)) < 2:
+                raise UserError(f"{part.source} holds one class, so it gives no AUC.")
+        return apart
+
+    def evident_positive(self) -> int | None:
+        """Of two classes, return the positive one, if the pipeline or the labels leave no doubt."""
+        rate = self.pipeline.finetune.base_rate
+        if self.pipeline.data.positive is not None:
+            return self.target.positive
+        samples = [
+            part.labels[~part.picks.is_chosen] for part in (self.labeled, self.random) if part
+        ]
+        counts = np.bincount(np.concatenate(samples), minlength=2)
+        if rate is not None:  # then the labels are no sample
+            counts = (1e6 * self.shares).astype(int) if isinstance(rate, dict) else 0 * counts
+        return evident_positive(self.target.classes, counts)
+
+    @property
+    def shares(self) -> Any:
+        """Each class's share of the table, by `finetune.base_rate`; None if that is not set."""
+        rate, target = self.pipeline.finetune.base_rate, self.target
+        if rate is None:
+            return None
+        if not isinstance(rate, dict):
+            target.require_two_classes("finetune.base_rate as one number")
+            return np.where(np.arange(2) == target.positive, rate, 1 - rate)
+        places = {target.place_of(name): share for name, share in rate.items()}
+        left = 1 - sum(places.values())
+        is_whole = len(places) == len(target.classes) and abs(left) < 0.02
+        if None in places or not (
+            is_whole or (len(places) == len(target.classes) - 1 and left > 0)
+        ):
+            raise UserError(
+                "finetune.base_rate needs shares that add up to 1, for the classes "
+                f"{listing(target.classes)}. One of them may be left out."
+            )
+        shares = np.array([places.get(number, left) for number in range(len(target.classes))])
+        return shares / shares.sum()
+
+    def check_features(self, vocabulary: Vocabulary) -> None:
+        """Refuse labels that would give a wrong model with these features."""
+        for part in self.tables:
+            part.encode(vocabulary)
+        parts = [part.encode(vocabulary) for part in (self.labeled, self.random) if part]
+        every = Examples(*map(np.concatenate, zip(*parts, strict=True)))
+        refuse_label_copies(vocabulary, every, self.pipeline.data)
+        if self.target.classes and self.shares is None:
+            self._refuse_other_shares(vocabulary)
+
+    def _refuse_other_shares(self, vocabulary: Vocabulary) -> None:
+        at = np.flatnonzero(self.labeled.picks.rounds == 0)
+        rows, units = self.labeled.encode(vocabulary).take(at), self.layout.take(at).units(len(at))
+        if len(at) and (found := contradicted_share(vocabulary, rows, units)):
+            name, implied = self.target.classes[found[0]], found[1]
+            share = float(np.mean(rows.labels == found[0]))
+            raise UserError(
+                f"{share:.0%} of the labels in {self.labeled.source} are {name!r}, but the "
+                f"unlabeled rows look as if {f'about {implied:.0%}' if implied > 0.01 else 'few'} "
+                "were. If the labels are no plain sample, every probability would be off. Give "
+                f"the table's own shares in finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
+            )
 
     @property
     def are_chosen(self) -> bool:
@@ -164,6 +216,8 @@ class Labels:
             raise UserError(
                 f"The class {classes[counts.argmin()]!r} has only {counts.min()} row(s) "
                 f"in {source}{aside}. Each class needs at least {LEAST_PER_CLASS}."
+                + " For a quantity, set data.task: regression."
+                * (len(classes) > 2 and isinstance(classes[0], Real))
             )
         for budget in budgets:
             count = len(labels) if budget == "all" else budget
@@ -185,6 +239,3 @@ class Labels:
                         f"The first {count:,} labels hold only {counts.min()} of the class "
                         f"{classes[counts.argmin()]!r}. Take that budget out of finetune.budgets."
                     )
-        for part in (self.test, self.validation):
-            if classes and part and len(np.unique(part.labels)) < 2:
-                raise UserError(f"{part.source} holds one class, so it gives no AUC.")

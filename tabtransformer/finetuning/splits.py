@@ -1,11 +1,13 @@
 """Folds of labeled rows that keep a group on one side, and that test on later rows."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
 
 from tabtransformer.finetuning.draws import strata
@@ -59,6 +61,22 @@ class Layout:
             if len(np.unique(labels[train])) > 1 and len(np.unique(labels[test])) >= least_tested
         ]
 
+    def for_early_stopping(self, labels: np.ndarray, seed: int) -> Fold | None:
+        """Return the last fold that trains on every class; None if rows may be split at random."""
+        classes = len(np.unique(labels)) if labels.dtype.kind != "f" else 0
+        folds = [] if self.is_plain else self.folds(labels, seed)
+        whole = [fold for fold in folds if len(np.unique(labels[fold[0]])) >= classes]
+        return whole[-1] if whole else None
+
+    def with_groups(self, more: np.ndarray) -> Self:
+        """Return it with the groups that keep together all rows alike in either grouping."""
+        if self.groups is None:
+            return replace(self, groups=more)
+        ours, theirs = (np.unique(each, return_inverse=True)[1] for each in (self.groups, more))
+        size = 2 * len(ours)
+        links = sparse.coo_array((np.ones(len(ours)), (ours, len(ours) + theirs)), (size, size))
+        return replace(self, groups=connected_components(links, directed=False)[1][ours])
+
     def _by_group(self, labels: np.ndarray, seed: int) -> list[Fold]:
         groups, classes = self.units(len(labels)), strata(labels)
         holding = sorted(len(np.unique(groups[classes == c])) for c in np.unique(classes))
@@ -68,6 +86,9 @@ class Layout:
         splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
         with warnings.catch_warnings(action="ignore"):  # of a class with fewer rows than folds
             return list(splitter.split(classes, classes, _pooled(groups, seed)))
+
+
+PLAIN = Layout()
 
 
 def _pooled(groups: np.ndarray, seed: int, most: int = 500) -> np.ndarray:

@@ -62,6 +62,18 @@ def threshold_for(aim: Mapping[str, float], evidence: Evidence) -> tuple[float, 
     )
 
 
+def flagging_enough(model: Model, population: np.ndarray) -> Model:
+    """Where a half flags under half the expected positives, lower it to flag that number."""
+    chances = model.predict_encoded(population)[:, model.target.positive]
+    expected, flagged = chances.sum(), (chances > 0.5).sum()
+    if flagged >= expected / 2:
+        return model
+    threshold, _ = threshold_for({"share": chances.mean()}, Evidence.expected(chances))
+    # Where most rows have one probability, no threshold flags about so many.
+    is_fair = (chances >= threshold).sum() <= 2 * expected + 1
+    return model.with_threshold(threshold) if is_fair else model
+
+
 def with_threshold(
     model: Model,
     aim: Threshold,

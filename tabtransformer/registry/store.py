@@ -291,6 +291,10 @@ class Store:
                 return self.version_of(self.client.get_model_version(name, number))
             return latest
 
+    def params_of(self, version: Version) -> dict[str, str]:
+        with self.explaining():
+            return dict(self.client.get_logged_model(version.model_id or "").params)
+
     def champion(self, name: str) -> Version | None:
         with self.explaining():
             number = self.client.get_registered_model(name).aliases.get(CHAMPION)

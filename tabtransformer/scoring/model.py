@@ -1,6 +1,6 @@
 """A fine-tuned model: all that it takes to score raw rows."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ from tabtransformer.scoring import pickles
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
+from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.scoring.intervals import Intervals
 from tabtransformer.scoring.link import Link
 from tabtransformer.settings import Recipe
@@ -30,7 +31,7 @@ from tabtransformer.table.values import Columns
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.far_values import far_cells
 
-_UNCERTAINTY = "uncertainty."
+_UNCERTAINTY, _FITTED = "uncertainty.", "fitted."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,6 +50,7 @@ class Model:
     lineage: dict[str, str]
     uncertainty: Uncertainty | None = None  # of the `gp` head, unless release 0.1 fitted it
     threshold: float | None = None  # from this probability on, the positive class is predicted
+    fitted: FittedRows = field(default_factory=FittedRows)
 
     def __post_init__(self) -> None:
         self.network.eval()
@@ -299,28 +301,36 @@ class Model:
         }
         tensors = self.uncertainty.tensors() if self.uncertainty else {}
         others = {_UNCERTAINTY + name: tensor for name, tensor in tensors.items()}
+        manifest["fitted"], tensors = self.fitted.stored()
+        others |= {_FITTED + name: tensor for name, tensor in tensors.items()}
         return Bundle(manifest, self.vocabulary, self.network.state_dict() | others)
 
     @classmethod
     @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
-        names = [name for name in weights if name.startswith(_UNCERTAINTY)]
-        tensors = {name.removeprefix(_UNCERTAINTY): weights.pop(name) for name in names}
+        tensors = _pop_all(weights, _UNCERTAINTY)
         uncertainty = Uncertainty.from_tensors(tensors) if tensors else None
+        fitted = FittedRows.from_stored(manifest.get("fitted", {}), _pop_all(weights, _FITTED))
+        if "fitted" not in manifest and uncertainty:  # in format 2, only the head has its rows
+            fitted = FittedRows.of(vocabulary, uncertainty.labeled.numpy())
         link = Link(**manifest["link"])
         network = _network_for(manifest, vocabulary, weights, link.outputs)
         network.load_state_dict(weights)
         target, lineage = Target(**manifest["target"]), manifest["lineage"]
-        return cls(
-            vocabulary, network, target, link, lineage, uncertainty, manifest.get("threshold")
-        )
+        threshold = manifest.get("threshold")
+        return cls(vocabulary, network, target, link, lineage, uncertainty, threshold, fitted)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.state_of(self._to_bundle())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(vars(self._from_bundle(pickles.pop_bundle(state, "model"))))
+
+
+def _pop_all(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    names = [name for name in weights if name.startswith(prefix)]
+    return {name.removeprefix(prefix): weights.pop(name) for name in names}
 
 
 def _network_for(

@@ -40,6 +40,14 @@ def _as_plain_text(text: pl.Series) -> pl.Series:
     return ("'" + text).zip_with(runs.fill_null(False), text)
 
 
+def without_apostrophes(cells: pl.Series) -> pl.Series:
+    """Undo `_as_plain_text`."""
+    if cells.dtype != pl.String:
+        return cells
+    bare = cells.str.strip_prefix("'")
+    return bare.zip_with(bare.str.contains(_FORMULA).fill_null(False), cells)
+
+
 def _flat(table: pa.Table) -> tuple[list[str], list[pl.Series]]:
     """Return the names, and columns that CSV can hold: an embedding gets one per number."""
     names, columns = [], []

@@ -26,6 +26,7 @@ from tabtransformer.stages.vocabulary.stage import VocabularyStage, show_as_curr
 from tabtransformer.storage import locking
 from tabtransformer.table.columns.categorical import CategoricalCounter
 from tabtransformer.table.schema import Table
+from tabtransformer.table.target import ClassValue
 from tabtransformer.table.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Outcome:
     backbone: str
     results: list[BudgetResult] = field(default_factory=list)
     report: str | None = None
+    positive: dict[str, ClassValue] = field(default_factory=dict)  # by each model's name
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -68,8 +70,9 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
             growth = _growth(pipeline, table, parent)
             vocabulary = growth.build(ray.start) if growth else parent.vocabulary
             show_as_current(pipeline, vocabulary)
-        for part in labels.tables if labels else ():
-            part.encode(vocabulary)
+        if labels:
+            labels.check_features(vocabulary)
+            labels.held_apart(vocabulary, quietly=True)
         pretraining = Pretraining(pipeline, table, vocabulary, parent)
 
         def already_done() -> Outcome | None:
@@ -198,15 +201,18 @@ def _report(context: FinetuneContext, models: list[BudgetModel]) -> Outcome:
     written, page = write_report(context, models), context.pipeline.path(PAGE)
     for warning in written.findings.warnings if written.findings else ():
         log.warning("%s", warning)
-    return Outcome(context.experiment.store, context.methods.backbone.source, written.budgets, page)
+    classes = {model.plan.name: model.plan.target.positive_class for model in models}
+    positive = {name: own for name, own in classes.items() if own is not None}
+    store, backbone = context.experiment.store, context.methods.backbone.source
+    return Outcome(store, backbone, written.budgets, page, positive)
 
 
 def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels | None) -> None:
     """Refuse what does not fit the columns which, going by a sample, will be features."""
     builder, table = stage.builder, stage.table
     for part in labels.tables if labels else ():
-        if not part.table.columns.keys() >= set(builder.columns):
-            part.table.require(builder.preview(table).columns, "a feature, unless in data.ignore")
+        if not part.features.keys() >= set(builder.columns):
+            part.require(builder.preview(table).columns, "a feature, unless in data.ignore")
     has_categories = any(isinstance(each, CategoricalCounter) for each in builder.counters.values())
     if not pipeline.model.numeric_tokens and not has_categories:
         token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

@@ -7,7 +7,15 @@ from typing import Any, Literal
 from tabtransformer.errors import UserError
 
 Format = Literal[
-    "vocabulary", "checkpoint", "backbone", "model", "encoding", "output", "result", "benchmark"
+    "vocabulary",
+    "checkpoint",
+    "backbone",
+    "model",
+    "encoding",
+    "output",
+    "result",
+    "benchmark",
+    "round",
 ]
 
 VERSIONS: dict[Format, int] = {
@@ -19,6 +27,7 @@ VERSIONS: dict[Format, int] = {
     "output": 1,
     "result": 2,
     "benchmark": 1,
+    "round": 2,  # a round of version 1 has no record, only its file
 }
 
 

@@ -104,6 +104,11 @@ class Table:
     def files(self) -> list[File]:
         return [shard.file for shard in self.shards]
 
+    @property
+    def flat_columns(self) -> list[str]:
+        """All that hold no nested or binary values."""
+        return [n for n, own in self.columns.items() if ValueType.NESTED not in own.value_types]
+
     def file_of(self, row: int) -> File:
         ends = list(accumulate(piece.rows for piece in self.row_groups))
         return self.row_groups[bisect_right(ends, row)].shard.file

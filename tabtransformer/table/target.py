@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 import polars as pl
+from scipy.special import bdtr
 
 from tabtransformer.errors import UserError, listing
 from tabtransformer.table.values import as_numbers, as_series, as_text
@@ -13,6 +14,10 @@ MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
 LARGEST_VALUE = 1e100
 WILD_GAP = 10  # a label so many times as far from the median as the next one is suspect
+
+YES, NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
+# A class is clearly the rarer if its share is below this, beyond a chance of so much.
+RARER_SHARE, RARER_CHANCE = 0.45, 0.01
 
 ClassValue = str | int | float | bool
 Task = Literal["binary", "multiclass", "regression"]
@@ -63,7 +68,7 @@ class Target:
         positive: ClassValue | None = None,
         as_given: bool = False,
     ) -> Self:
-        """Find the classes. Of two, the positive one is by default the rarer.
+        """Find the classes. Of two, the positive one is by default `evident_positive`, or the last.
 
         `as_given` keeps the spaces around text, for code that compares predictions with labels.
         """
@@ -97,8 +102,10 @@ class Target:
                 f"case. Spell them alike, or set data.relabel, as in {{{alike[0]!r}: ...}}."
             )
         if positive is None:
-            rarer = int(found["len"][1] <= found["len"][0])
-            return cls(name, classes, rarer if len(classes) == 2 else None)
+            if len(classes) > 2:
+                return cls(name, classes, None)
+            evident = evident_positive(classes, found["len"].to_numpy())
+            return cls(name, classes, 1 if evident is None else evident)
         index = found["text"].index_of(as_text(as_series([positive]), name).item())
         if index is None or len(classes) > 2:
             raise UserError(
@@ -106,6 +113,10 @@ class Target:
                 f"{name!r} has the classes {listing(classes)}."
             )
         return cls(name, classes, index)
+
+    @property
+    def positive_class(self) -> ClassValue | None:
+        return None if self.positive is None else self.classes[self.positive]
 
     def require_two_classes(self, what: str) -> None:
         if self.positive is None:
@@ -159,6 +170,19 @@ class Target:
             )
         numbers = text.drop_nulls().replace_strict(known, range(len(known)), return_dtype=pl.Int64)
         return text.is_not_null().to_numpy(), numbers.cast(pl.Int64).to_numpy()
+
+
+def evident_positive(classes: list[ClassValue], counts: np.ndarray) -> int | None:
+    """Of two classes, return the one that says yes, or else the clearly rarer one, if any.
+
+    `counts` are those in a plain sample of the table.
+    """
+    says_yes = as_text(as_series(classes), "").str.to_lowercase().is_in(list(YES))
+    if says_yes.sum() == 1:
+        return int(says_yes[1])
+    fewer, rows = int(counts.min()), int(counts.sum())
+    is_clear = fewer < RARER_SHARE * rows and 2 * bdtr(fewer, rows, 0.5) < RARER_CHANCE
+    return int(counts.argmin()) if is_clear else None
 
 
 def is_quantity(labels: pl.Series, name: str) -> bool:

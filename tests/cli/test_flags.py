@@ -46,7 +46,7 @@ SPELLINGS = {  # the file's content, and the flags that read it
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    fitted = TabTransformerClassifier(head="linear").fit(ROWS, ROWS["churned"]).model_
+    fitted = TabTransformerClassifier(head="linear").fit(ROWS[:30], ROWS["churned"][:30]).model_
     fitted.save(folder := tmp_path_factory.mktemp("model"))
     return folder
 

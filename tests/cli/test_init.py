@@ -144,7 +144,7 @@ def test_labels_by_key_are_the_shards_rows_with_those_labels(cli):
     assert ids.tolist() == vocabulary.encode_frame(ROWS[::-7]).tolist()
     assert labels.tolist() == (LABELS["churned"] == "yes").to_list()
     LABELS[:40].write_csv("test.csv")
-    with pytest.raises(UserError, match=r"40 keys of .* are also in data\.labeled"):
+    with pytest.raises(UserError, match=r"All rows of .* are among those that the model is"):
         Labels.read(load_pipeline("pipeline.yaml", ["data.test=test.csv"]), ())
 
 
@@ -153,7 +153,7 @@ def test_a_key_of_two_columns(cli, tmp_path):
     write_shards(tmp_path / "pairs", [rows.drop("churned").cast({"a": pl.Float64})])
     labels = rows[::9].select("a", "b", "churned")
     assert init(cli, labels, "--unlabeled=pairs", "--key=a", "--key=b")[0] == 0
-    found = Labels.read(load_pipeline("pipeline.yaml"), ()).labeled.rows
+    found = Labels.read(load_pipeline("pipeline.yaml"), ()).labeled.rows.rows
     assert found.tolist() == list(range(0, 2000, 9))
 
 
@@ -163,9 +163,20 @@ def test_a_key_of_two_columns(cli, tmp_path):
         (LABELS, "", "give it as --key"),
         (LABELS.cast({"key": int}), "--key=key", "leading zeros"),
         (LABELS, "--key=kye", "Did you mean 'key'"),
-        (ROWS[:300].select("plan", "churned"), "--key=plan", "different labels"),
+        (
+            pl.concat(
+                [
+                    LABELS,
+                    LABELS[:1].with_columns(
+                        churned=pl.lit("yes" if LABELS["churned"][0] == "no" else "no")
+                    ),
+                ]
+            ),
+            "--key=key",
+            "in row 2 of",
+        ),
         (pl.DataFrame({"plan": ["pro", "team"], "churned": [0, 1]}), "--key=plan", "more than one"),
-        (ROWS[:3].with_columns(churned=pl.Series(["no", "yes", "Yes"])), "", "only in letter case"),
+        (ROWS[:3].with_columns(churned=pl.Series(["no", "yes", "Yes"])), "", "another spelling"),
         (ROWS[:3].with_columns(churned=pl.Series(["0", "1", "NA"])), "", "--null-values NA"),
         (LABELS, "--separator=;;", "one character"),
         (LABELS, "--encoding=klingon", "'klingon' is unknown"),

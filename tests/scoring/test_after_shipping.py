@@ -115,7 +115,7 @@ def test_evaluate_counts_a_group_once_and_refuses_mistakes(cli, backbone):
         return float(high) - float(low)
 
     assert width("--group=id") > 3 * width()
-    rows.write_parquet("new.parquet")
+    rows.with_columns(pl.col("spend") * 2).write_parquet("new.parquet")
     for flag, words in {
         "--label=z": "lacks the column 'z'",
         "--by=id": "at most 50 values",

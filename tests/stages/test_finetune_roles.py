@@ -48,7 +48,9 @@ def test_listed_columns_that_the_backbone_lacks_are_counted_where_they_are(fit, 
     rows = remarks(300).with_columns(mood=pl.col("angry").cast(str))
     remarks(900, seed=5).write_parquet("shards.parquet")
     listed = "data.text=remark", "data.categorical=[mood, gone]", "data.unlabeled=shards.parquet"
-    model = fit(*listed, "data.label=angry", "finetune.head=gp", rows=rows)
+    model = fit(
+        *listed, "data.label=angry", "finetune.head=gp", "data.allow_label_copy=mood", rows=rows
+    )
     counts = {each.name: each.id_counts.sum() for each in model.vocabulary.features}
     assert (counts["remark (text 01)"], counts["mood"]) == (900, 300)
     assert model.predict(rows).tolist() == rows["angry"].to_list()
@@ -69,13 +71,18 @@ def test_another_backbone_in_the_same_folder_gives_another_model(fit, backbone):
     assert not np.allclose(fit().predict_proba(ROWS), first.predict_proba(ROWS))
 
 
-def test_the_probability_keeps_its_class_when_the_other_becomes_the_rarer(fit, caplog):
-    mostly_yes = pl.concat([ROWS.filter(churned="yes"), ROWS.filter(churned="no")[:40]])
-    assert fit().target.positive == fit(rows=mostly_yes).target.positive == 1
-    ROWS.write_csv("held.csv")
-    assert fit("data.positive=no", "data.validation=held.csv").target.positive == 0
-    assert "now gets the other class's" in caplog.text
-    assert load_model("models:/churn-100@champion").target.positive == 1
+def test_a_registered_name_keeps_its_positive_class(fit, caplog):
+    rows = ROWS.with_columns(pl.col("churned").replace({"yes": "gone", "no": "kept"}))
+    even = pl.concat([rows.filter(churned="gone")[:55], rows.filter(churned="kept")[:55]])
+    with pytest.raises(ValueError, match=r"'gone' or of 'kept'\?.*Set data\.positive"):
+        fit("finetune.base_rate=0.25", rows=even)
+    assert fit(rows=rows).target.positive_class == "gone"
+    assert fit("finetune.base_rate={gone: 0.8}", rows=even).target.positive_class == "gone"
+    assert fit("finetune.base_rate=0.1", rows=even).predict_proba(ROWS)[:, 0].mean() < 0.2
+    customers(100, seed=9).with_columns(churned=rows["churned"][:100]).write_csv("held.csv")
+    flipped = fit("data.positive=kept", "data.validation=held.csv", rows=rows)
+    assert (flipped.target.positive, "has been that of the other class" in caplog.text) == (1, True)
+    assert load_model("models:/churn-100@champion").target.positive_class == "gone"
 
 
 def test_scoring_warns_of_the_mark_that_meant_missing(fit, cli):

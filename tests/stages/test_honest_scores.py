@@ -44,15 +44,18 @@ def auc(results):
     return results["budgets"][-1]["own_intervals"]["pretrained"]["auc"]
 
 
-def test_a_label_that_is_a_coin_toss_per_group_scores_a_half_or_gets_a_warning(finetune, untrained):
+def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained):
     results, errors = finetune(GROUPED, untrained, "label")
-    assert auc(results)["low"] > 0.8
+    assert auc(results)["low"] < 0.5 < auc(results)["high"]
     assert "bunched in 'customer'" in errors
     assert "bunched in &#39;customer&#39;" in Path("runs/t/report.html").read_text()
+    GROUPED[200:].write_parquet("test.parquet")
+    results, errors = finetune(GROUPED[:200], untrained, "label", "data.test=test.parquet")
+    assert (auc(results)["value"] < 0.7, "share their customer" in errors) == (True, True)
+    assert auc(finetune(GROUPED, untrained, "label", "report.find_groups=false")[0])["low"] > 0.8
     results, errors = finetune(GROUPED, untrained, "label", "data.group=customer")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
     assert "bunched" not in errors
-    assert results["budgets"][0]["model"] == "models:/t-all/1"
 
 
 def test_rows_of_one_day_are_bunched_and_time_tests_on_later_ones(finetune, untrained):
@@ -89,7 +92,7 @@ def test_a_test_file_loses_the_rows_that_would_flatter(finetune, untrained):
     )
 
 
-def test_a_rare_class_keeps_its_rate_and_a_silent_model_is_named(finetune, backbone):
+def test_a_rare_class_keeps_its_rate_and_is_flagged(finetune, backbone):
     rows = customers(5000).with_columns(y=pl.int_range(5000) % 400 == 0)
     results, errors = finetune(
         rows, backbone, "y", "finetune.budgets=50", "report.baselines=linear"
@@ -97,7 +100,8 @@ def test_a_rare_class_keeps_its_rate_and_a_silent_model_is_named(finetune, backb
     assert load_model("models:/t-50/1").predict_proba(rows)[:, 1].mean() == pytest.approx(
         0.0026, rel=0.3
     )
-    assert "never predicts True" in errors
+    assert 6 <= load_model("models:/t-50/1").predict(rows).sum() <= 26
+    assert "to flag as many rows as it expects" in errors
     assert results["budgets"][0]["scores"]["linear"]["log_loss"] < 0.03
     assert results["budgets"][0]["positives"] == 11
 
@@ -116,7 +120,9 @@ def test_a_threshold_is_stored_and_test_rows_do_not_choose_it(finetune, backbone
     assert flags["recall"]["value"] > 0.7
     finetune(rows, backbone, "churned", "finetune.threshold=0.25")
     assert load_model("models:/t-all/2").threshold == 0.25
-    assert "has the threshold 0.25, but the new" in finetune(rows, backbone, "churned")[1]
+    assert "0.25, as the last version had it" in finetune(rows[1:], backbone, "churned")[1]
+    finetune(rows[1:], backbone, "churned", "finetune.threshold=auto")
+    assert [load_model(f"models:/t-all/{n}").threshold for n in (3, 4)] == [0.25, None]
 
 
 def test_with_a_key_a_whole_test_file_needs_no_row_in_the_shards(finetune, backbone):
@@ -128,4 +134,37 @@ def test_with_a_key_a_whole_test_file_needs_no_row_in_the_shards(finetune, backb
         test.write_csv("test.csv")
         assert finetune(labeled, backbone, "churned", *keys)[0]["budgets"][0]["rows"] == 250
     rows[50:].write_csv("test.csv")
-    assert "10 keys of" in finetune(labeled, backbone, "churned", *keys, status=1)[1]
+    assert finetune(labeled, backbone, "churned", *keys)[0]["budgets"][0]["rows"] == 440
+
+
+def test_rows_that_were_exported_twice_do_not_score_themselves(finetune, backbone):
+    rows = customers(150).with_columns(y=np.random.RandomState(0).rand(150) < 0.5)
+    results, _ = finetune(pl.concat([rows, rows]), backbone, "y", "report.find_groups=false")
+    assert auc(results)["low"] < 0.5
+    assert results["budgets"][0]["rows"] < 100
+
+
+def test_the_contest_and_evaluate_leave_out_the_champions_own_rows(finetune, backbone, cli):
+    first, second, new = customers(300, seed=1).iter_slices(100)
+    finetune(first, backbone, "churned")
+    pl.concat([first, new]).write_csv("held.csv")
+    errors = finetune(second, backbone, "churned", "data.validation=held.csv")[1]
+    assert "on 100 validation labels" in errors
+    output = cli("evaluate", "models:/t-all/1", "held.csv")[1]
+    assert output.split("All rows")[1].split()[0] == "100"
+
+
+def test_balanced_labels_are_refused_and_then_scored_as_the_table_would_be(finetune, backbone):
+    table = customers(4000, seed=5)
+    rate, rows = (table["churned"] == "yes").mean(), table.group_by("churned").head(100)
+    errors = finetune(rows, backbone, "churned", status=1)[1]
+    assert "50% of the labels" in errors
+    assert "finetune.base_rate" in errors
+    results, _ = finetune(rows, backbone, "churned", f"finetune.base_rate={rate}")
+    model, decisions = load_model("models:/t-all/1"), results["findings"]["decisions"]
+    assert model.predict_proba(table)[:, 1].mean() == pytest.approx(rate, abs=0.02)
+    assert decisions["rate"] == pytest.approx(rate)
+    precision = (table.filter(model.predict(table) == "yes")["churned"] == "yes").mean()
+    assert (
+        decisions["flags"]["precision"]["low"] < precision < decisions["flags"]["precision"]["high"]
+    )

@@ -96,7 +96,7 @@ def test_other_test_rows_are_scored_anew_with_no_new_model(project, store, cli):
 
 
 def test_a_regression_from_labels_to_report_and_predictions(project, store, cli, test_rows):
-    relabel(project, 1000 * pl.col("spend").log())
+    relabel(project, 1000 * pl.col("spend").log() + 20 * (pl.col("region") % 2))
     status, output, errors = cli("finetune", project, "finetune.budgets=80", "report.draws=1")
     assert status == 0, errors
     assert re.search(r"RMSE.*Ridge regression", output, re.DOTALL)

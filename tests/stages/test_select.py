@@ -11,7 +11,6 @@ import pytest
 
 from tabtransformer import load_model
 from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.finetuning.typos import likely_typos
 from tabtransformer.stages.finetune.context import FinetuneContext, read_labels
 from tests.support import customers, fill_in, write_shards
 
@@ -108,15 +107,15 @@ def test_the_workbook_keeps_text_as_text_and_offers_the_known_classes(start, sel
     book = openpyxl.load_workbook("labels/2.xlsx")
     header, first, *_ = book["rows"].rows
     cells = {name.value: cell for name, cell in zip(header, first, strict=True)}
-    assert list(cells)[:2] == ["id", "churned"]
-    assert cells.keys() == {*ROWS.columns, "_round", "_order", "_chosen_by", "_row"}
+    assert list(cells)[:3] == ["id", "_label_id", "churned"]
+    assert cells.keys() == {*ROWS.columns, "_round", "_order", "_chosen_by", "_label_id"}
     assert (cells["note"].data_type, cells["id"].value[:2], cells["churned"].value) == (
         "s",
         "00",
         None,
     )
     (validation,) = book["rows"].data_validations.dataValidation
-    assert (str(validation.sqref), validation.formula1) == ("B2:B6", "classes!$A$1:$A$2")
+    assert (str(validation.sqref), validation.formula1) == ("C2:C6", "classes!$A$1:$A$2")
     assert [row[0].value for row in book["classes"].rows] == ["no", "yes"]
     assert "'=HYPERLINK" in Path("labels/1.csv").read_text()
 
@@ -159,54 +158,78 @@ def test_it_goes_on_from_earlier_labels_and_outlives_new_shards(start, select, b
     assert (context().labeled.ids[30:] == expected).all(), "found by key, or by their own cells"
 
 
-def test_an_experts_slips_are_named(start, select, cli):
+def test_named_classes_give_the_first_round_a_drop_down_that_takes_no_other(start, select):
+    start("--classes=no, yes")
+    select("1.xlsx", "--count=5", fill=False)
+    book = openpyxl.load_workbook("labels/1.xlsx")
+    (validation,) = book["rows"].data_validations.dataValidation
+    assert validation.errorStyle in (None, "stop")
+    assert [row[0].value for row in book["classes"].rows] == ["no", "yes"]
+
+
+def test_a_round_that_would_go_unused_is_refused(start, select, cli):
     start()
     select("1.csv", "--count=20")
-    select("2.csv", "--count=5", "--random=5")
-    second = pl.read_csv("labels/2.csv", infer_schema=False)
-
-    def said(rows):
-        rows.write_csv("labels/2.csv")
-        Path("labels/3.csv").unlink(missing_ok=True)
-        return "".join(cli("select", "pipeline.yaml", "--count=1", "--output=labels/3.csv")[1:])
-
-    assert "differ only in letter case" in said(second.with_columns(churned=pl.lit("No")))
-    assert "2.csv, _round or _chosen_by is missing" in said(second.drop("_chosen_by"))
-    assert "2.csv lies among rounds but lacks" in said(second[:, :-4])
-    second.with_columns(churned=None).write_csv("labels/2-blank.csv")
-    assert "were handed out and have no label" not in said(second)
+    errors = cli("select", "pipeline.yaml", "--count=5", "--output=elsewhere/2.csv")[2]
+    assert "data.labeled would not include" in errors
+    away = select("2.csv", "--count=10")[1]
+    Path("labels/2.csv").rename("2.csv")
+    assert not set(away) & set(select("3.csv", "--count=30", "--random=300")[1])
+    assert "Round 2 was written as 2.csv, but no file" in cli("finetune", "pipeline.yaml")[2]
 
 
-def test_a_misspelt_class_is_named_with_its_file(start, select, cli):
+def test_random_rows_can_be_trained_on_but_chosen_ones_never_score(start, select, cli):
     start()
-    select("1.csv", "--count=40")
-    select("2.csv", "--count=5", "--random=10")
-    second = pl.read_csv("labels/2.csv", infer_schema=False)
-    for places, status in (([0, 1], 0), ([14], 1)):
-        misspelt = second["churned"].clone().scatter(places, "yse")
-        second.with_columns(misspelt).write_csv("labels/2.csv")
-        found, _, errors = cli("finetune", "pipeline.yaml", QUICK)
-        assert (found, "2.csv. Did you mean 'yes'?" in errors) == (status, True)
-    assert "apart from the random ones" in errors
-    assert "Did you mean" in cli("select", "pipeline.yaml", "--count=1", "--output=labels/3.csv")[2]
-
-    second.with_columns(_chosen_by=pl.lit("model")).write_csv("labels/2.csv")
-    assert len(context().labeled.ids) == 55
+    select("1.csv", "--count=20", "--random=10")
+    rows = pl.read_csv("labels/1.csv", infer_schema=False)
+    rows.with_columns(_chosen_by=pl.lit("model")).write_csv("labels/1.csv")
+    assert len(context().labeled.ids) == 30
+    rows.with_columns(_chosen_by=pl.lit("random")).write_csv("labels/1.csv")
+    assert "the model chose that row" in cli("finetune", "pipeline.yaml")[2]
 
 
 @pytest.mark.parametrize(
-    ("counts", "typos"),
+    "keys", [["data.time=day"], ["data.group=shop"], ["data.time=day", "data.group=shop"]]
+)
+def test_every_random_row_may_score_under_group_and_time(start, select, keys):
+    rows = ROWS.with_columns(day=pl.int_range(1500) // 15, shop=pl.int_range(1500) % 47)
+    write_shards(Path("shards"), rows.drop("churned").iter_slices(400))
+    start(*keys)
+    select("1.csv", "--count=20", "--random=15")
+    select("2.csv", "--count=20", "--random=15")
+    labels = context().labels
+    assert len(labels.random) == 30
+    chosen, random = (
+        each.cells(["day", "shop"], lambda b, n: b[n]) for each in (labels.labeled, labels.random)
+    )
+    assert (chosen[0].max() < 80 <= random[0].min()) == ("data.time=day" in keys)
+    assert set(chosen[1]).isdisjoint(random[1]) == ("data.group=shop" in keys)
+
+
+def test_random_rows_repeat_as_the_tables_do_in_every_round(start, select):
+    idle = pl.concat([ROWS[:1]] * 1200).drop("id")
+    rows = pl.concat([idle, ROWS[1200:].drop("id")]).drop("churned")
+    write_shards(Path("shards"), rows.iter_slices(400))
+    start()
+    for name in ("1.csv", "2.csv"):
+        found = select(name, "--count=10", "--random=150")[1]
+        assert found[10:].count(ROWS["id"][0]) == pytest.approx(120, abs=15)
+
+
+@pytest.mark.parametrize(
+    "csv",
     [
-        ({"no": 30, "yes": 12, "yse": 2, "n": 1}, {"yse": "yes", "n": "no"}),
-        ({"fraud": 2, "no fraud": 200}, {}),
-        ({"type_a": 30, "type_b": 30, "type_c": 2}, {}),
-        ({"low": 30, "medium": 30, "high": 2}, {}),
-        ({"1": 30, "2": 30, "10": 2}, {}),
-        ({"likely": 30, "unlikely": 20, "never": 25}, {}),
+        "{quote: none}",
+        "{separator: ;, decimal: ',', encoding: cp1252}",
+        "{skip_rows: 2, columns: [a, b]}",
     ],
 )
-def test_a_rare_class_is_a_typo_only_of_one_common_class(counts, typos):
-    assert likely_typos(counts) == typos
+def test_a_round_is_read_back_whatever_the_users_files_need(start, select, csv):
+    start()
+    for name in ("1.csv", "2.tsv", "3.xlsx"):
+        said = select(name, "--count=3", f"data.csv.labeled={csv}", fill=False)[0]
+    assert "6 rows were handed out" in said
+    assert len(list(Path("labels/_rounds").iterdir())) == 3
 
 
 def test_a_regression(start, cli):
@@ -215,7 +238,9 @@ def test_a_regression(start, cli):
         name = f"labels/{number}.parquet"
         status, output, errors = cli("select", "pipeline.yaml", "--count=12", f"--output={name}")
         assert status == 0, errors
-        pl.read_parquet(name).with_columns(churned=pl.col("spend") * 2).write_parquet(name)
+        pl.read_parquet(name).with_columns(
+            churned=pl.col("spend") * 2 + pl.col("region") % 2 * 3
+        ).write_parquet(name)
     assert "12 labels so far, from " in output
     assert cli("finetune", "pipeline.yaml")[0] == 0
     predicted = load_model("models:/churn-all/latest").predict(ROWS)

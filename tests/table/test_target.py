@@ -8,7 +8,11 @@ from tabtransformer.table.values import as_series
 @pytest.mark.parametrize(
     ("labels", "positive", "classes", "index"),
     [
-        (["b", "a", "b", " b", "", None], None, ["a", "b"], 0),
+        (["b", "a", "b", " b", "", None], None, ["a", "b"], 1),
+        (["a"] * 5 + ["b"] * 25, None, ["a", "b"], 0),
+        (["a"] * 4800 + ["b"] * 5200, None, ["a", "b"], 1),
+        (["Yes"] * 25 + ["no"] * 5, None, ["Yes", "no"], 0),
+        ([1] * 25 + [0] * 5, None, [0, 1], 1),
         ([10, 9, 10, 9], None, [9, 10], 1),
         ([True, False, False], "False", [False, True], 0),
         ([0.0, 1.0, 1.0], "1", [0.0, 1.0], 1),

@@ -15,10 +15,9 @@ from tabtransformer.finetuning.gp.embeddings import embedded
 from tabtransformer.finetuning.selection.selector import MOST_COUNT, Selector
 from tabtransformer.finetuning.selection.shortlist import (
     Shortlist,
-    first_distinct,
-    row_hashes,
     size_for,
 )
+from tabtransformer.ids import row_hashes
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
@@ -70,16 +69,12 @@ def shortlist_of(
     )
 
 
-def choose(
-    selector: Selector, shortlist: Shortlist, count: int, random: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the chosen rows' positions, best first, and those of `random` plain random ones."""
+def choose(selector: Selector, shortlist: Shortlist, count: int) -> np.ndarray:
+    """Return the chosen rows' positions, best first."""
     if not shortlist.pool_rows:
         raise UserError("No row is left to choose: each is like one that is labeled or handed out.")
-    plain = first_distinct(shortlist.plain, row_hashes(shortlist.ids), random)
     rows = embedded(selector.backbone.encoders, shortlist.ids)
-    picked = selector.pick(shortlist, rows, count, plain) if count else []
-    return shortlist.positions[picked], shortlist.positions[plain]
+    return shortlist.positions[selector.pick(shortlist, rows, count, np.zeros(0, dtype=int))]
 
 
 @default_settings()
@@ -129,7 +124,7 @@ def select_rows(
     shortlist = shortlist_of(
         selector, ids, np.arange(len(ids)), row_hashes(seen), size_for(count), random
     )
-    chosen = choose(selector, shortlist, count)[0]
+    chosen = choose(selector, shortlist, count)
     if len(chosen) < count:
         warnings.warn(
             f"Only {len(chosen)} rows are left that differ from the others.", stacklevel=3

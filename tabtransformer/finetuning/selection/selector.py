@@ -14,7 +14,8 @@ from tabtransformer.finetuning.gp.basis import Rows
 from tabtransformer.finetuning.gp.embeddings import basis_for, embedded
 from tabtransformer.finetuning.gp.posterior import Posterior, Sites
 from tabtransformer.finetuning.gp.prior import Prior, trained_network
-from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes
+from tabtransformer.finetuning.selection.shortlist import Shortlist
+from tabtransformer.ids import row_hashes
 from tabtransformer.model.gp_features import Design
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone

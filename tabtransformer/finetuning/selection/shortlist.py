@@ -5,15 +5,9 @@ from typing import Self
 
 import numpy as np
 
+from tabtransformer.ids import row_hashes
+
 SHORTLISTED = 800  # of each sort, at least
-
-
-def row_hashes(ids: np.ndarray) -> np.ndarray:
-    """Return one number per row, the same for rows that a model cannot tell apart."""
-    drawn = np.random.RandomState(0).randint(2**62, size=(ids.shape[1],))
-    factors = drawn.astype(np.uint64) * 2 + 1
-    mixed = (ids.astype(np.uint64) + 1) * factors
-    return ((mixed ^ (mixed >> 29)) * factors[::-1]).sum(axis=1, dtype=np.uint64)
 
 
 def size_for(count: int) -> int:

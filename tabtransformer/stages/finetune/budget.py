@@ -12,19 +12,23 @@ from tabtransformer.config.schema import Budget
 from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.trials import Trials
 from tabtransformer.finetuning.gp.prior import weights_digest
-from tabtransformer.finetuning.threshold import with_threshold
+from tabtransformer.finetuning.threshold import flagging_enough, with_threshold
+from tabtransformer.labels.held_out import fitted_rows
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.model import Model
+from tabtransformer.settings import Threshold
 from tabtransformer.stages.finetune.context import FinetuneContext
-from tabtransformer.stages.finetune.positive_class import keeping_positive, tag_of
+from tabtransformer.stages.finetune.positive_class import keeping_positive, positive_of, tag_of
+from tabtransformer.stages.finetune.threshold_aim import AIM_TAG, aim_for
 from tabtransformer.stages.identity import fingerprint, shaping_settings, snapshot_of
 from tabtransformer.storage import formats
 from tabtransformer.storage.locking import HeldLock
 
 log = logging.getLogger(__name__)
 
+METHOD = 3  # raise it when the same labels and settings would give another model
 LONGEST_TAG = 5000  # that every MLflow store takes
 
 
@@ -61,18 +65,38 @@ class BudgetPlan:
             self.lineage["unused_columns"] = ", ".join(unused)
         if (rates := methods.base_rates) and rates.distort(self.drawn.labels):
             self.lineage["base_rates"] = fingerprint(rates.shares, rates.ids)
-        if isinstance(context.pipeline.finetune.threshold, dict):
+        data, store = context.pipeline.data, context.experiment.store
+        self.target = keeping_positive(methods.target, self.name, store, data.positive is not None)
+        self.aim = self._aim()
+        if self.aim is not None:
+            settings["finetune.threshold"] = self.aim
+        if self.target.positive is not None:
+            self.lineage[AIM_TAG] = json.dumps(self.aim)
+        if isinstance(self.aim, dict):
             folds = (rows for fold in self._threshold_folds for rows in fold)
-            self.lineage["threshold_rows"] = fingerprint(context.population, *folds)
-        is_chosen = context.pipeline.data.positive is not None
-        store = context.experiment.store
-        self.target = keeping_positive(methods.target, self.name, store, is_chosen)
+            self.lineage["threshold_rows"] = fingerprint(self._population, *folds)
+        self.layout = context.layout.take(self.drawn_rows)
+        splits_itself = settings["finetune.head"] == "mlp" and not validation
+        if splits_itself and (
+            fold := self.layout.for_early_stopping(self.drawn.labels, methods.seed)
+        ):
+            self.lineage["stopped_on"] = fingerprint(*fold)
+        own = context.labels.labeled.take(self.drawn_rows)
+        self.fitted_rows = fitted_rows(own, backbone.vocabulary, data.group, data.time)
+        names, hashes = self.fitted_rows.stored()
         self.inputs = formats.digest(
-            self.lineage, settings, asdict(self.target), fingerprint(*validation or ())
+            METHOD,
+            self.lineage,
+            settings,
+            asdict(self.target),
+            fingerprint(*validation or ()),
+            names,
+            fingerprint(hashes["keys"].numpy(), hashes["groups"].numpy()),
         )
-        source = context.labels.labeled.source
-        self.lineage |= {INPUTS_TAG: self.inputs, "data": source, "label": methods.target.name}
-        self.lineage |= snapshot_of(context.labels.labeled.origin) | tag_of(self.target)
+        self.lineage |= {INPUTS_TAG: self.inputs, "data": own.source, "label": methods.target.name}
+        self.lineage |= tag_of(self.target)
+        for table in own.lines.tables:
+            self.lineage |= snapshot_of(table)
         if unlabeled := context.pipeline.data.unlabeled:  # for `export --fast`
             csv = context.pipeline.data.csv.of("unlabeled").model_dump_json(exclude_defaults=True)
             shards = {"unlabeled": json.dumps(unlabeled), "unlabeled_csv": csv}
@@ -90,35 +114,46 @@ class BudgetPlan:
             return []
         return context.layout.take(self.drawn_rows).folds(self.drawn.labels, context.pipeline.seed)
 
-    def _fit(self) -> Model:
-        context, methods = self.context, self.context.methods
-        model = methods.model(self.drawn)
-        model = replace(model, target=self.target, lineage=model.lineage | self.lineage)
-        if (aim := context.pipeline.finetune.threshold) is not None:
-            rows = context.population, self.drawn, self._threshold_folds
-            model, warning = with_threshold(model, aim, *rows, partial(methods.fit, "pretrained"))
-            log.info("  it says yes from a probability of %.3g", model.threshold)
-            model = replace(model, lineage=model.lineage | {"threshold": f"{model.threshold:.6g}"})
-        elif self.target.positive is not None:
-            chances = model.predict_encoded(context.population[:2000])[:, self.target.positive]
-            warning = model.remark_on_flags(len(chances), (chances > 0.5).sum(), chances.sum())
-        else:
-            return model
-        if warning:
-            log.warning("%s: %s", self.name, warning)
-        return model
+    def _aim(self) -> Threshold | None:
+        if self.target.positive is None:
+            return None
+        store = self.context.experiment.store
+        latest = store.latest(self.name)
+        is_alike = latest and positive_of(latest, self.target, store) == self.target.positive
+        return aim_for(self.context.pipeline.finetune, latest if is_alike else None, store)
 
-    def _warn_if_threshold_is_dropped(self) -> None:
-        if self.context.pipeline.finetune.threshold is not None:
-            return
-        latest = self.context.experiment.store.latest(self.name)
-        if latest and "threshold" in latest.tags:
-            log.warning(
-                "%s has the threshold %s, but the new version gets none. To keep one, put "
-                "finetune.threshold in the pipeline file.",
-                latest.uri,
-                latest.tags["threshold"],
+    @property
+    def _population(self) -> np.ndarray:
+        is_a_share = isinstance(self.aim, dict) and "share" in self.aim
+        if is_a_share and self.context.pipeline.data.unlabeled:
+            return self.context.shard_rows
+        return self.context.population
+
+    def _fit(self) -> Model:
+        methods = self.context.methods
+        model = methods.model(self.drawn, self.layout)
+        lineage = model.lineage | self.lineage
+        model = replace(model, target=self.target, lineage=lineage, fitted=self.fitted_rows)
+        if self.aim is not None:
+            rows = self._population, self.drawn, self._threshold_folds
+            model, warning = with_threshold(
+                model, self.aim, *rows, partial(methods.fit, "pretrained")
             )
+            if warning:
+                log.warning("%s: %s", self.name, warning)
+        elif self.target.positive is not None:
+            model = flagging_enough(model, self._population)
+        if model.threshold is None:
+            return model
+        why = "to flag as many rows as it expects"
+        if self.aim is not None:
+            is_given = self.context.pipeline.finetune.threshold is not None
+            why = f"for finetune.threshold {self.aim}" + ", as the last version had it" * (
+                not is_given
+            )
+        positive = self.target.positive_class
+        log.info("  it predicts %r from a probability of %.3g, %s", positive, model.threshold, why)
+        return replace(model, lineage=lineage | {"threshold": f"{model.threshold:.6g}"})
 
     def run(self) -> AbstractContextManager[Run]:
         return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
@@ -133,7 +168,6 @@ class BudgetPlan:
             log.info("Fine-tuning on %s labels: up to date, as %s.", self.budget, found.version.uri)
             return found
         log.info("Fine-tuning %s on %d labels.", self.lineage["backbone"], self.count)
-        self._warn_if_threshold_is_dropped()
         with self.run() as run:
             model = self._fit()
             version = run.register(self.name, model, lock=lock)
@@ -156,7 +190,7 @@ class BudgetModel:
         """The registered model, unless cross-validation holds out a part of its draw."""
         trials = self.plan.trials
         if trials.cross_validated:
-            return self.plan.context.methods.model(trials.each[0].train)
+            return self.plan.context.methods.model(trials.each[0].train, trials.each[0].layout)
         return self.model
 
     @cached_property

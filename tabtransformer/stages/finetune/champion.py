@@ -2,8 +2,11 @@
 
 import logging
 
+import numpy as np
+
 from tabtransformer.evaluation.estimates import Predictions, Scored
 from tabtransformer.evaluation.metrics import metrics_of
+from tabtransformer.labels.held_out import held_out
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.store import Version
 from tabtransformer.stages.finetune.budget import BudgetModel
@@ -52,10 +55,16 @@ def _challenge(challenger: BudgetModel, champion: Version) -> tuple[bool, str]:
         return False, f"{champion.uri} predicts another label or other classes; {by_hand}"
     if new.target.positive != old.target.positive:
         return False, f"{champion.uri} gives the probability of the other class; {by_hand}"
-    if match(old.vocabulary.columns, validation.table.columns).keys() < {*old.vocabulary.columns}:
+    if match(old.vocabulary.columns, validation.features).keys() < {*old.vocabulary.columns}:
         return False, f"data.validation lacks a feature of {champion.uri}; {by_hand}"
-    metric = metrics_of(new.target.task)[0]
-    units = validation.layout(context.pipeline.data).units(len(validation.labels))
+    if len(
+        match(needed := [*old.fitted.group, *filter(None, [old.fitted.time])], validation.columns)
+    ) < len(set(needed)):
+        return False, f"data.validation lacks the group or the time of {champion.uri}; {by_hand}"
+    validation, why_none = held_out(validation, old.fitted, old.vocabulary)
+    if why_none or len(np.unique(validation.labels)) < 2:
+        return False, f"too few rows of data.validation are new to {champion.uri}; {by_hand}"
+    metric, units = metrics_of(new.target.task)[0], context.units_of(validation)
     predictions = (m.predict_encoded(validation.encode(m.vocabulary).ids) for m in (new, old))
     ours, theirs = (
         Scored([Predictions(validation.labels, each, units)]).estimate(metric.key)

@@ -28,7 +28,7 @@ def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
     flags_a_share = (
         "share" in aim if isinstance(aim := pipeline.finetune.threshold, dict) else False
     )
-    if not on_any_node or data.key or flags_a_share:
+    if not on_any_node or data.key or flags_a_share or pipeline.finetune.base_rate:
         sources += data.unlabeled
     local = [path for path in (*sources, pipeline.workdir) if not fs.is_remote(path)]
     if not fs.is_remote(pipeline.workdir) and not os.path.isdir(pipeline.workdir):

@@ -30,6 +30,7 @@ def methods_to_compare(context: FinetuneContext) -> Methods:
 def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     """Return, for each method to score, a digest of all that its scores depend on."""
     rows = [fingerprint(*trial.train, *trial.test, trial.units) for trial in plan.trials.each]
+    rows = [f"{each} {plan.trials.kind}" for each in rows]
     unlabeled = "" if methods.unlabeled is None else fingerprint(methods.unlabeled)
     return {
         method: formats.digest(plan.inputs, rows, unlabeled if method in NEED_UNLABELED else "")
@@ -55,7 +56,9 @@ def compare(model: BudgetModel, methods: Methods) -> BudgetResult:
             continue
         log.info("  scoring at %s labels: %s", plan.budget, title(method, methods.target.task))
         scored = model.scored if method == "pretrained" else methods.scored(method, trials)
-        each[method] = [score(trial.labels, trial.predicted) for trial in scored.trials]
+        each[method] = [
+            score(trial.labels, trial.predicted, trial.given_weights) for trial in scored.trials
+        ]
         intervals[method] = {m.key: scored.estimate(m.key) for m in metrics}
         own_intervals[method] = {m.key: scored.own.estimate(m.key) for m in metrics}
         difference = model.scored.minus(scored, ranking.key)

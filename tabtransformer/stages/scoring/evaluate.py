@@ -13,14 +13,16 @@ from tabtransformer.errors import UserError
 from tabtransformer.evaluation.decisions import Flags
 from tabtransformer.evaluation.estimates import Estimate, Predictions, Scored
 from tabtransformer.evaluation.metrics import metrics_of
-from tabtransformer.finetuning.labeled_table import LabeledTable, read_label
+from tabtransformer.finetuning.labels import layout_of
+from tabtransformer.labels.held_out import held_out
+from tabtransformer.labels.label_files import LabelFiles
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.reading import LabelReader
 from tabtransformer.process import console
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.watch import Sighting, Watch
-from tabtransformer.table.files.reading import read_piece
-from tabtransformer.table.files.scan import scan
 from tabtransformer.table.readers.csv.dialect import Dialect
-from tabtransformer.table.schema import Table
+from tabtransformer.table.target import Target
 from tabtransformer.table.values import written_text
 
 log = logging.getLogger(__name__)
@@ -49,23 +51,20 @@ def evaluate(
     group: Sequence[str],
 ) -> list[Slice]:
     """Return all rows' scores, then those of each value of the column `by`."""
-    target, data = model.target, Data(group=tuple(group))
+    target = model.target
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
-        table = scan([source], dialect, copies)
-        model.vocabulary.check(table)
-        table.require(group, "given to --group")
-        table.require([by] if by else [], "given to --by")
-        labels = read_label(table, label or target.name, data)
-        labeled = LabeledTable.of(table, labels, target, (), None)
+        files = LabelFiles.find([source], dialect, copies)
+        reader = LabelReader(label or target.name, Data(), lambda: None, lambda table: True)
+        labeled = _new_to(model, _answered(reader.read(files), target))
+        labeled.require(group, "given to --group")
+        labeled.require([by] if by else [], "given to --by")
         (values,) = labeled.cells([by], written_text) if by else (None,)
         if values is not None and (count := values.n_unique()) > MOST_SLICES:
             raise UserError(f"--by takes at most {MOST_SLICES} values, but {by!r} has {count:,}.")
-        if labeled.picks.is_chosen.any():
-            log.warning("`select` chose rows of %s, so their score is not the table's.", source)
-        if remark := target.remark_on(labeled.labels, table.source):
+        if remark := target.remark_on(labeled.labels, source):
             log.warning("%s", remark)
-        units = labeled.layout(data).units(len(labeled.rows))
-        rows = Predictions(labeled.labels, _predicted(model, table)[labeled.rows], units)
+        units = layout_of(labeled, group or model.fitted.group, None).units(len(labeled))
+        rows = Predictions(labeled.labels, _predicted(model, labeled), units)
     slices = [_slice(model, None, rows)]
     if values is not None:
         values = values.fill_null("(empty)")
@@ -75,19 +74,37 @@ def evaluate(
     return slices
 
 
-def _predicted(model: Model, table: Table) -> np.ndarray:
-    vocabulary, parts = model.vocabulary, []
-    watch = Watch(vocabulary)
-    with console.progress("Scoring rows", table.rows, log_seconds=10) as show:
-        for piece in table.row_groups:
-            for batch in read_piece(piece, vocabulary.columns):
-                ids = vocabulary.encode(batch)
-                watch.add(Sighting.of(vocabulary, piece.shard.file, batch, ids))
-                parts.append(model.predict_encoded(ids))
-                show(sum(map(len, parts)))
+def _answered(table: LabeledTable, target: Target) -> LabeledTable:
+    if not table.is_answered.any():
+        raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
+    return table.answered(target)
+
+
+def _new_to(model: Model, table: LabeledTable) -> LabeledTable:
+    fitted = model.fitted
+    table.require(fitted.group, "the model's data.group, by which its own rows are left out")
+    table.require(
+        [fitted.time] if fitted.time else [], "the model's data.time, to score later rows"
+    )
+    rows, why_none = held_out(table, fitted, model.vocabulary)
+    if why_none:
+        raise UserError(f"{why_none} Give other rows.")
+    return rows
+
+
+def _predicted(model: Model, table: LabeledTable) -> np.ndarray:
+    vocabulary, places, parts = model.vocabulary, [], []
+    watch, ids = Watch(vocabulary), table.encode(vocabulary).ids
+    with console.progress("Scoring rows", len(table), log_seconds=10) as show:
+        for at, batch in table.batches(vocabulary.columns):
+            file = table.lines.tables[table.lines.numbers[at[0]]].file_of(table.lines.rows[at[0]])
+            watch.add(Sighting.of(vocabulary, file, batch, ids[at]))
+            places.append(at)
+            parts.append(model.predict_encoded(ids[at]))
+            show(sum(map(len, parts)))
     for warning in watch.warnings(table.source):
         log.warning("%s", warning)
-    return np.concatenate(parts)
+    return np.concatenate(parts)[np.concatenate(places).argsort()]
 
 
 def _slice(model: Model, value: str | None, rows: Predictions) -> Slice:

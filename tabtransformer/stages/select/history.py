@@ -8,17 +8,14 @@ import numpy as np
 import polars as pl
 from scipy.stats import spearmanr
 
-from tabtransformer.config.schema import Pipeline, Source
-from tabtransformer.config.sources import has_labels, scan_source
+from tabtransformer.config.schema import Data
 from tabtransformer.finetuning.gp.embeddings import embedded
-from tabtransformer.finetuning.labeled_table import LabeledTable, locate, read_label
+from tabtransformer.finetuning.labels import refuse_label_copies
 from tabtransformer.finetuning.selection.rows import numbered
 from tabtransformer.finetuning.selection.selector import Selector
-from tabtransformer.finetuning.selection.shortlist import row_hashes
-from tabtransformer.finetuning.typos import warn_of_typos
-from tabtransformer.table.rounds import Picks
-from tabtransformer.table.schema import Table
-from tabtransformer.table.values import as_text
+from tabtransformer.ids import row_hashes
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.sources import LabelSources
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.training.examples import Examples
 
@@ -32,57 +29,41 @@ class History:
     rounds: np.ndarray  # of each of those
     classes: list[str]
     label_type: pl.DataType
-    handed_out: np.ndarray  # the hashes of rows that must not be offered
-    last_round: int = 0
-    random: int = 0
-    skipped: int = 0
+    training: LabeledTable  # all rows but the random ones, also those with no label yet
+    handed_out: np.ndarray  # the hashes of rows whose like must not be chosen
+    taken: np.ndarray  # the positions of all these rows in the shards
+    last_round: int
+    random: int
+    skipped: int
 
     @classmethod
-    def read(cls, pipeline: Pipeline, label: str, shards: Table, vocabulary: Vocabulary) -> Self:
-        data, no_ids = pipeline.data, np.zeros((0, len(vocabulary.features)), dtype=np.int32)
-
-        def encoded(table: Table, labels: pl.Series, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
-            """Return the places of the labels that have a row, and those rows' ids."""
-            features, rows = locate(table, labels, picks, data.key, shards)
-            if not len(at := np.flatnonzero(rows >= 0)):
-                return at, no_ids
-            found = LabeledTable(table, label, features, rows[at], at, picks, at)
-            return at, found.encode(vocabulary).ids
-
-        def held_out(source: Source) -> np.ndarray:
-            table = scan_source(pipeline, source)
-            return encoded(table, read_label(table, label, data), Picks.read(table))[1]
-
-        sources: tuple[Source, ...] = "test", "validation"
-        others = [no_ids, *(held_out(source) for source in sources if getattr(data, source))]
-        if not has_labels(pipeline):
-            nothing = np.zeros(0, dtype=np.int64)
-            hashes = row_hashes(np.concatenate(others))
-            return cls(Examples(no_ids, nothing), nothing, [], pl.String(), hashes)
-
-        table = scan_source(pipeline, "labeled")
-        labels, picks = read_label(table, label, data, may_be_empty=True), Picks.read(table)
-        at, ids = encoded(table, labels, picks)
-        texts = as_text(labels, label)
-        is_skipped = texts.is_null().to_numpy() & (picks.rounds > 0)
-        is_skipped &= (
-            ~picks.names.is_in(picks.names.gather(at).implode()).fill_null(False).to_numpy()
-        )
-        marks = pl.Series(np.where(is_skipped, "skipped", ""))
-        hashes = row_hashes(np.concatenate([ids, encoded(table, marks, picks)[1], *others]))
-        numbers, classes = numbered(labels.gather(at), label, data.task)
-        if classes:
-            warn_of_typos(table, texts)
+    def read(cls, sources: LabelSources, data: Data, vocabulary: Vocabulary, draws: bool) -> Self:
+        """Only a round that `draws` random rows needs the position of a row with no key."""
+        table = sources.reader.with_unanswered(sources.labeled, sources.records)
+        table = table.take(np.flatnonzero(table.is_answered | (table.picks.rounds > 0)))
+        others = [each.take(np.flatnonzero(each.is_answered)) for each in sources.tables[1:]]
+        ids, picks = table.encode(vocabulary).ids, table.picks
+        at = np.flatnonzero(table.is_answered)
+        task = "multiclass" if data.classes else data.task
+        numbers, classes = np.zeros(0, dtype=np.int64), []  # type: ignore[var-annotated]
+        if len(at):
+            numbers, classes = numbered(table.answers.gather(at), table.label, task)
+            refuse_label_copies(vocabulary, Examples(ids[at], numbers), data)
         trains = ~picks.is_random[at]
+        seen = [ids[~picks.is_random], *(each.encode(vocabulary).ids for each in others)]
+        by_cells = draws or bool(picks.is_random.any())
+        positions = np.concatenate([each.in_shards(by_cells) for each in (table, *others)])
         return cls(
-            Examples(ids[trains], numbers[trains]),
-            picks.rounds[at][trains],
-            classes,
-            labels.dtype,
-            hashes,
-            int(picks.rounds.max(initial=0)),
-            int((~trains).sum()),
-            int(is_skipped.sum()),
+            known=Examples(ids[at[trains]], numbers[trains]),
+            rounds=picks.rounds[at[trains]],
+            classes=classes,
+            label_type=table.answers.dtype,
+            training=table.take(np.flatnonzero(~picks.is_random)),
+            handed_out=row_hashes(np.concatenate(seen)),
+            taken=np.unique(positions[positions >= 0]),
+            last_round=int(picks.rounds.max(initial=0)),
+            random=int((~trains).sum()),
+            skipped=len(table) - len(at),
         )
 
     def standing(self, selector: Selector, sample: np.ndarray, seed: int) -> Iterator[str]:

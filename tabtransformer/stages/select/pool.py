@@ -11,6 +11,7 @@ from tabtransformer.finetuning.selection.selector import Selector
 from tabtransformer.finetuning.selection.shortlist import Shortlist
 from tabtransformer.model.isolation import default_settings
 from tabtransformer.process import console
+from tabtransformer.stages.select.sides import Sides
 from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.schema import Piece, Table
 
@@ -25,6 +26,7 @@ class Pool:
 
     selector: Selector
     handed_out: np.ndarray
+    sides: Sides
     size: int
     seed: tuple[int, ...]
     share: float  # of the rows that are looked at
@@ -33,9 +35,11 @@ class Pool:
         vocabulary = self.selector.backbone.vocabulary
         random = np.random.RandomState([*self.seed, *divmod(start, 2**32)])
         batch_rows = max(BATCH_CELLS // len(vocabulary.features), 1)
-        for batch in read_piece(piece, vocabulary.columns, batch_rows):
+        names = list(dict.fromkeys([*vocabulary.columns, *self.sides.columns]))
+        for batch in read_piece(piece, names, batch_rows):
             rows = len(batch[vocabulary.columns[0]])
-            at = np.flatnonzero(random.rand(rows) < self.share)
+            may_choose = self.sides.of_rows(batch, start + np.arange(rows))[0]
+            at = np.flatnonzero((random.rand(rows) < self.share) & may_choose)
             ids = vocabulary.encode({name: values.take(at) for name, values in batch.items()})
             yield shortlist_of(self.selector, ids, start + at, self.handed_out, self.size, random)
             start += rows
@@ -50,6 +54,7 @@ def shortlist_table(
     selector: Selector,
     table: Table,
     handed_out: np.ndarray,
+    sides: Sides,
     size: int,
     seed: tuple[int, ...],
     start_ray: Callable[[], None],
@@ -57,7 +62,7 @@ def shortlist_table(
     """A large table goes to Ray. The result is the same either way."""
     vocabulary = selector.backbone.vocabulary
     share = SENTENCE_ROWS / table.rows if vocabulary.attachments else 1
-    pool, features = Pool(selector, handed_out, size, seed, share), len(vocabulary.features)
+    pool, features = Pool(selector, handed_out, sides, size, seed, share), len(vocabulary.features)
     tasks, start = [], 0
     for pieces in table.tasks(max(CELLS_PER_TASK // features, 1)):
         starts = start + np.cumsum([0, *(piece.rows for piece in pieces)])

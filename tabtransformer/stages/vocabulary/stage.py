@@ -9,7 +9,8 @@ import numpy as np
 
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.config.schema import Pipeline
-from tabtransformer.config.sources import builder_for, scan_source
+from tabtransformer.config.sources import builder_for
+from tabtransformer.labels.sources import label_files
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.stages import identity
 from tabtransformer.storage import fs
@@ -91,7 +92,7 @@ class VocabularyStage:
         self.builder = builder = builder_for(pipeline, table)
         # A slip in data.ignore would let a column through. It may name one that only labels have.
         if unknown := set(data.ignore) - {data.label, *match(data.ignore, table.columns)}:
-            elsewhere = scan_source(pipeline, "labeled").columns if data.labeled else {}
+            elsewhere = label_files(pipeline, "labeled").columns if data.labeled else ()
             table.require(sorted(unknown - set(elsewhere)), "listed in data.ignore")
         table.warn_of_gaps(builder.columns)
         builder.warn(table)

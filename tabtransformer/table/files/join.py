@@ -1,57 +1,95 @@
-"""Finding, by key, the shards' rows that a file of labels is about."""
+"""Finding a table's rows by their key or by their cells, and reading rows by their number."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
 
-from tabtransformer.errors import UserError
 from tabtransformer.table.files.reading import read_piece, read_table
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import Columns, ValueType, as_series, as_text, as_written
 
+ABSENT, AMBIGUOUS = -1, -2  # in place of a row's number
 _BETWEEN = " \x1f"  # the parts of a key of several columns
 
 
-def _batches_of_keys(table: Table, key: Sequence[str], other: Table) -> Iterator[pl.Series]:
-    """A part that is text in either table is taken as it is written, not as a number."""
-    texts = {
+def text_parts(key: Sequence[str], *tables: Table) -> set[str]:
+    """A part that is text in any of these tables is taken as it is written, not as a number."""
+    return {
         name
-        for each in (table, other)
-        for name, held in each.require(key, "data.key").items()
-        if ValueType.TEXT in each.columns[held].value_types
+        for table in tables
+        for name, held in table.require(key, "data.key").items()
+        if ValueType.TEXT in table.columns[held].value_types
     }
-    for batch in read_table(table, key):
-        cells = (as_written(batch, name) if name in texts else batch[name] for name in key)
-        parts = [as_text(as_series(part), key[i]).alias(str(i)) for i, part in enumerate(cells)]
-        yield pl.select(pl.concat_str(parts, separator=_BETWEEN)).to_series()
 
 
-def read_keys(table: Table, key: Sequence[str], shards: Table) -> pl.Series:
+def keys_in(batch: Columns, key: Sequence[str], texts: set[str]) -> pl.Series:
     """Return each row's key, spelled as a category is; null if any part of it is missing."""
-    return pl.concat(_batches_of_keys(table, key, shards))
+    cells = (as_written(batch, name) if name in texts else batch[name] for name in key)
+    return joined([as_text(as_series(part), name) for part, name in zip(cells, key, strict=True)])
 
 
-def find_rows(shards: Table, key: Sequence[str], wanted: pl.Series, table: Table) -> np.ndarray:
-    """Return the shards' row number for each key of `table`, or -1. Memory follows `wanted`."""
-    rows, start = np.full(len(wanted), -1), 0
-    places = pl.DataFrame({"key": wanted}).with_row_index("place").drop_nulls()
-    for keys in _batches_of_keys(shards, key, table):
-        found = pl.DataFrame({"key": keys}).with_row_index("row").join(places, on="key")
-        place = found["place"].to_numpy()
-        again = found["place"].is_duplicated() | pl.Series(rows[place] >= 0)
-        if again.any():
-            raise UserError(
-                f"The key {shown(found['key'].filter(again)[0])!r} is in more than one row of "
-                f"{shards.source}, so its label fits no single row. Add a column to data.key."
-            )
-        rows[place] = start + found["row"].to_numpy().astype(np.int64)
-        start += len(keys)
-    return rows
+def joined(parts: Sequence[pl.Series]) -> pl.Series:
+    named = [part.alias(str(place)) for place, part in enumerate(parts)]
+    return pl.select(pl.concat_str(named, separator=_BETWEEN)).to_series()
 
 
 def shown(key: str | None) -> str:
     return (key or "").replace(_BETWEEN, ", ")
+
+
+def find_keys(shards: Table, key: Sequence[str], wanted: pl.Series, texts: set[str]) -> np.ndarray:
+    """Return each key's row number in the shards, ABSENT or AMBIGUOUS. Memory follows `wanted`."""
+    rows, start = np.full(len(wanted), ABSENT), 0
+    places = pl.DataFrame({"key": wanted}).with_row_index("place").drop_nulls()
+    for batch in read_table(shards, key):
+        keys = keys_in(batch, key, texts)
+        found = pl.DataFrame({"key": keys}).with_row_index("row").join(places, on="key")
+        place = found["place"].to_numpy()
+        again = found["place"].is_duplicated().to_numpy() | (rows[place] != ABSENT)
+        rows[place] = np.where(again, AMBIGUOUS, start + found["row"].to_numpy().astype(np.int64))
+        start += len(keys)
+    return rows
+
+
+def content_hashes(batch: Columns, names: Sequence[str], shards: Table) -> np.ndarray:
+    """Return a number per row, the same for the same cells in any type. It is never stored."""
+    cells = {}
+    for place, name in enumerate(names):
+        values = as_series(batch[name])
+        if shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
+            cells[str(place)] = values.cast(pl.Float64, strict=False).fill_nan(None)
+        elif shards.columns[name].value_types.keys() == {ValueType.TIME}:
+            cells[str(place)] = values.cast(pl.String).str.replace("T", " ").str.replace(_ZEROS, "")
+        else:
+            cells[str(place)] = as_text(values, name)
+    return pl.DataFrame(cells).hash_rows().to_numpy()
+
+
+_ZEROS = r"( 00:00:00)?(\.0+)?(Z|\+00:00)?$"  # in which spellings of one time differ
+
+
+def find_contents(
+    shards: Table, names: Sequence[str], wanted: np.ndarray, taken: np.ndarray
+) -> np.ndarray:
+    """Return a row number or ABSENT for each of some `content_hashes`.
+
+    Where rows repeat, each gets another of them, and none gets one that is `taken`.
+    """
+    rows, start, waiting = np.full(len(wanted), ABSENT), 0, defaultdict(deque)  # type: ignore[var-annotated]
+    for place, each in enumerate(wanted.tolist()):
+        waiting[each].append(place)
+    for batch in read_table(shards, names):
+        hashes = content_hashes(batch, names, shards)
+        is_wanted = np.isin(hashes, wanted[rows == ABSENT])
+        for at in np.setdiff1d(np.flatnonzero(is_wanted), taken - start).tolist():
+            if places := waiting[int(hashes[at])]:
+                rows[places.popleft()] = start + at
+        if rows.min() >= 0:
+            break
+        start += len(hashes)
+    return rows
 
 
 def read_rows(table: Table, names: Sequence[str], rows: np.ndarray) -> Iterator[Columns]:

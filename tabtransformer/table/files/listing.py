@@ -4,6 +4,7 @@ import logging
 import posixpath
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import accumulate
 from urllib.parse import unquote
 
@@ -26,6 +27,10 @@ SPARE_SUFFIXES = (*workbook.SUFFIXES, ".numbers", ".json", ".zip")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
+class NoFilesError(UserError):
+    """A source names nothing that holds rows."""
+
+
 def list_files(
     sources: Sequence[str], with_workbooks: bool = False, quietly: bool = False
 ) -> list[File]:
@@ -37,9 +42,37 @@ def list_files(
     for source in sources:
         files = sorted(_expand(source, with_workbooks, quietly), key=lambda file: file.uri)
         if not files:
-            raise UserError(f"There are no parquet, CSV or other files of rows in {source}.")
+            raise NoFilesError(f"There are no parquet, CSV or other files of rows in {source}.")
         found |= {file.uri: file for file in files}
     return list(found.values())
+
+
+def folder_of(source: str) -> str:
+    """Return the folder that a source's files lie in or below."""
+    if fs.is_file(source):
+        return posixpath.dirname(source)
+    wildcard = None if fs.exists(source) else re.search(r"[*?[]", source)
+    return source[: wildcard.start()].rpartition("/")[0] if wildcard else source.rstrip("/")
+
+
+def would_list(source: str, uri: str) -> bool:
+    """Say whether a new file would be among a source's."""
+    folder = folder_of(source)
+    pattern, root = source[len(folder) :].strip("/"), fs.identity(folder or ".")
+    return fs.identity(uri) == fs.identity(source) or _selects(root, pattern, fs.identity(uri))
+
+
+def _selects(root: str, pattern: str, uri: str) -> bool:
+    """A glob selects the files that it matches, and all in the folders that it matches."""
+    names = uri[len(root) :].strip("/").split("/")
+    if not f"{uri}/".startswith(f"{root}/") or any(map(_is_bookkeeping, names)):
+        return False
+    return not pattern or any(map(_glob(pattern).match, accumulate(names, "{}/{}".format)))
+
+
+@cache
+def _glob(pattern: str) -> re.Pattern[str]:
+    return re.compile(glob_translate(pattern))
 
 
 def _expand(source: str, with_workbooks: bool, quietly: bool) -> list[File]:
@@ -50,20 +83,14 @@ def _expand(source: str, with_workbooks: bool, quietly: bool) -> list[File]:
         if path.endswith(IcebergReader.suffixes):
             return iceberg.live_files(scheme + path)
         return [File(scheme + path, info.size, info.mtime_ns, ())]
-    root, pattern = path, None
+    root, pattern = path, ""
     if info.type != FileType.Directory:
         if not (wildcard := re.search(r"[*?[]", path)):
-            raise UserError(f"{source} does not exist.")
+            raise NoFilesError(f"{source} does not exist.")
         root = path[: wildcard.start()].rpartition("/")[0]
-        pattern = re.compile(glob_translate(path[len(root) + 1 :]))
+        pattern = path[len(root) + 1 :]
 
-    def selects(uri: str) -> bool:
-        """A glob selects the files that it matches, and all in the folders that it matches."""
-        names = uri[len(scheme + root) :].strip("/").split("/")
-        if not f"{uri}/".startswith(f"{scheme}{root}/") or any(map(_is_bookkeeping, names)):
-            return False
-        return not pattern or any(map(pattern.match, accumulate(names, "{}/{}".format)))
-
+    selects = partial(_selects, scheme + root, pattern)
     infos = filesystem.get_file_info(FileSelector(root, True, recursive=True))
     by_uri = {scheme + info.path: info for info in infos if info.type == FileType.File}
     files = [_file(uri, info, root) for uri, info in by_uri.items() if selects(uri)]

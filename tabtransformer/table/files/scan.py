@@ -14,7 +14,7 @@ from tabtransformer.errors import UserError, listing
 from tabtransformer.table.files.listing import list_files
 from tabtransformer.table.files.reading import open_shard
 from tabtransformer.table.readers import reader_for
-from tabtransformer.table.readers.base import Findings
+from tabtransformer.table.readers.base import File, Findings
 from tabtransformer.table.readers.csv import cells
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Column, Piece, Shard, Table
@@ -26,14 +26,13 @@ COPIES = "_copies"  # a folder of shards is listed without it
 MOST_WARNINGS = 10
 
 
-def scan(
-    sources: Sequence[str],
-    dialect: Dialect | None = None,
-    workdir: str = ".",
-    with_workbooks: bool = False,
-) -> Table:
+def scan(sources: Sequence[str], dialect: Dialect | None = None, workdir: str = ".") -> Table:
     """List the shards and read all their footers. Other formats are copied below `workdir`."""
-    files, dialect = list_files(sources, with_workbooks), dialect or Dialect()
+    return scan_files(list_files(sources), ", ".join(sources), dialect or Dialect(), workdir)
+
+
+def scan_files(files: Sequence[File], source: str, dialect: Dialect, workdir: str) -> Table:
+    """`source` is what messages call the table."""
     folder = f"{workdir.rstrip('/')}/{COPIES}"
     with ThreadPoolExecutor(16) as pool:
         readers = list(pool.map(partial(reader_for, dialect=dialect), files))
@@ -51,7 +50,7 @@ def scan(
     _refuse_strangers(filled or footers[:1])
     pieces = [piece for footer in filled for piece in footer.pieces]
     return Table(
-        source=", ".join(sources),
+        source=source,
         shards=[footer.shard for footer in filled],
         row_groups=pieces,
         columns=_columns(filled or footers),

@@ -43,11 +43,11 @@ def reader_for(file: File, dialect: Dialect) -> Reader:
     return next(reader(dialect) for reader in READERS if reader.recognises(start))
 
 
-def first_bytes(uri: str) -> bytes:
+def first_bytes(uri: str, count: int = signatures.FIRST_BYTES) -> bytes:
     """A file that is named as compressed is unpacked."""
     filesystem, path = fs.locate(uri)
     try:
         with filesystem.open_input_stream(path) as stream:
-            return bytes(stream.read(signatures.FIRST_BYTES))
+            return bytes(stream.read(count))
     except OSError as error:
         raise UserError(f"Cannot read {uri}: {error}") from error

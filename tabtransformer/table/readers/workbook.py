@@ -2,6 +2,8 @@
 
 import csv
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from tabtransformer.errors import UserError, listing, suggestion
@@ -30,9 +32,7 @@ class WorkbookReader(CsvReader):
     def open(self, file: File, warnings: list[str]) -> tuple[Text, Dialect]:
         import python_calamine as calamine
 
-        try:
-            book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(fs.read(file.uri)))
-            sheets = [s for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
+        with _opened(file.uri) as (book, sheets):
             visible = [s.name for s in sheets if s.visible == calamine.SheetVisibleEnum.Visible]
             if self.dialect.sheet is None:
                 filled = [name for name in visible if book.get_sheet_by_name(name).height]
@@ -45,8 +45,6 @@ class WorkbookReader(CsvReader):
             else:
                 name = _find(self.dialect.sheet, [s.name for s in sheets], visible, file.uri)
             rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-        except calamine.CalamineError as error:
-            raise UserError(f"Cannot read {file.uri} as a workbook: {error}.") from error
         text = Text(f"{file.uri} (sheet {name!r})", lambda _: map(self._line, rows), is_sheet=True)
         return text, self.dialect.but(separator=",", quote='"', escape=None, encoding="utf-8")
 
@@ -58,6 +56,24 @@ class WorkbookReader(CsvReader):
                 cells[place] = cells[place].replace(".", self.dialect.decimal)
         csv.writer(line := io.StringIO()).writerow(cells)
         return line.getvalue()
+
+
+def first_rows(uri: str, count: int) -> dict[str, list[list[Any]]]:
+    """Return the first rows of each sheet, by its name."""
+    with _opened(uri) as (book, sheets):
+        return {s.name: book.get_sheet_by_name(s.name).to_python(False, count) for s in sheets}
+
+
+@contextmanager
+def _opened(uri: str) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield the workbook, and its sheets of cells."""
+    import python_calamine as calamine
+
+    try:
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(fs.read(uri)))
+        yield book, [s for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
+    except calamine.CalamineError as error:
+        raise UserError(f"Cannot read {uri} as a workbook: {error}.") from error
 
 
 def _find(wanted: str, names: list[str], visible: list[str], uri: str) -> str:

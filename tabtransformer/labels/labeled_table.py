@@ -1,0 +1,347 @@
+"""Labels with the rows that they are about, wherever each of those lies."""
+
+import logging
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from tabtransformer.errors import UserError, listing
+from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
+from tabtransformer.labels.rounds import Line, where
+from tabtransformer.scoring.output import without_apostrophes
+from tabtransformer.table.files import join
+from tabtransformer.table.files.row_names import find_named
+from tabtransformer.table.names import lacking, match
+from tabtransformer.table.schema import Column, Table
+from tabtransformer.table.target import Target
+from tabtransformer.table.values import (
+    WRITTEN,
+    Columns,
+    ValueType,
+    as_numbers,
+    as_series,
+    as_text,
+    written_text,
+)
+from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.table.vocabulary.drift import Unseen, count_ids, differences, indented
+from tabtransformer.training.examples import Examples
+
+log = logging.getLogger(__name__)
+
+MOST_LOST = 0.1  # of a class's rows. With more, those that are left would give a skewed model
+
+
+@dataclass(frozen=True)
+class Places:
+    """For each label, one row of one of some tables."""
+
+    tables: list[Table]
+    numbers: np.ndarray  # of its table
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, rows: np.ndarray) -> Self:
+        return cls([table], np.zeros(len(rows), dtype=int), rows)
+
+    @classmethod
+    def joined(cls, each: Sequence[Self]) -> Self:
+        tables = list({id(table): table for part in each for table in part.tables}.values())
+        number_of = {id(table): number for number, table in enumerate(tables)}
+        numbers = [np.array([number_of[id(t)] for t in p.tables], int)[p.numbers] for p in each]
+        none = np.zeros(0, dtype=int)
+        return cls(
+            tables,
+            np.concatenate([none, *numbers]),
+            np.concatenate([none, *(p.rows for p in each)]),
+        )
+
+    def take(self, at: np.ndarray) -> Self:
+        return type(self)(self.tables, self.numbers[at], self.rows[at])
+
+    def by_table(self) -> Iterator[tuple[Table, np.ndarray]]:
+        """Yield each table that is in use with its labels' places, in the order of its rows."""
+        for number in np.unique(self.numbers).tolist():
+            at = np.flatnonzero(self.numbers == number)
+            yield self.tables[number], at[self.rows[at].argsort(kind="stable")]
+
+    def describe(self, at: int) -> str:
+        return where(self.tables[self.numbers[at]], int(self.rows[at]))
+
+
+@dataclass(frozen=True)
+class Picks:
+    """How `select` handed out each label's row. Other labels are of round 0, and have no id."""
+
+    label_ids: np.ndarray
+    rounds: np.ndarray
+    orders: np.ndarray  # within the round
+    is_random: np.ndarray
+    row_names: np.ndarray
+
+    @classmethod
+    def none(cls, count: int) -> Self:
+        blank, zeros = np.full(count, None), np.zeros(count, dtype=int)
+        return cls(blank, zeros, zeros, zeros > 0, blank)
+
+    @classmethod
+    def of(cls, lines: Sequence[Line]) -> Self:
+        types = {
+            "label_id": object,
+            "round": int,
+            "order": int,
+            "is_random": bool,
+            "row_name": object,
+        }
+        return cls(*(np.array([getattr(each, n) for each in lines], t) for n, t in types.items()))
+
+    @classmethod
+    def joined(cls, each: Sequence[Self]) -> Self:
+        parts = [cls.none(0), *each]
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+    def take(self, at: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, each.name)[at] for each in fields(self)))
+
+    @property
+    def is_chosen(self) -> np.ndarray:
+        return (self.rounds > 0) & ~self.is_random
+
+
+def _is_record(table: Table) -> bool:
+    return posixpath.basename(posixpath.dirname(table.source)) == FOLDER
+
+
+@dataclass(frozen=True)
+class LabeledTable:
+    source: str
+    label: str
+    answers: pl.Series  # as they were given; null for a row that was skipped
+    lines: Places  # where each was given
+    rows: Places  # where its features are: in the shards, in a round's record, or on its own line
+    picks: Picks
+    key: tuple[str, ...]
+    shards: Callable[[], Table | None]  # they are scanned only if they are needed
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0))  # see `answered`
+    _encoded: dict[str, tuple[np.ndarray, Unseen]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def take(self, at: np.ndarray) -> Self:
+        return replace(
+            self,
+            answers=self.answers.gather(at),
+            lines=self.lines.take(at),
+            rows=self.rows.take(at),
+            picks=self.picks.take(at),
+            labels=self.labels[at] if len(self.labels) else self.labels,
+            _encoded={key: (ids[at], unseen) for key, (ids, unseen) in self._encoded.items()},
+        )
+
+    @property
+    def is_answered(self) -> np.ndarray:
+        return as_text(self.answers, self.label).is_not_null().to_numpy()
+
+    def answered(self, target: Target) -> Self:
+        """Return the rows that have a label, with their class numbers or values as `labels`."""
+        has_label, labels = target.encode(self.answers, self.source)
+        if skipped := len(self) - len(labels):
+            log.warning("Left out %s rows of %s with no label.", f"{skipped:,}", self.source)
+        return replace(self.take(np.flatnonzero(has_label)), labels=labels)
+
+    @property
+    def fingerprint(self) -> list[str]:
+        """Changes when a file of its labels does."""
+        return [table.fingerprint for table in self.lines.tables]
+
+    @property
+    def features(self) -> dict[str, Column]:
+        """The columns that its rows have, or may get from the shards."""
+        tables = [table for table, _ in self.rows.by_table()]
+        if any(map(_is_record, tables)) and (shards := self.shards()):
+            tables.append(shards)
+        return _columns_of(tables)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """Those that were there when the labels were given."""
+        return _columns_of([t for own in (self.rows, self.lines) for t, _ in own.by_table()])
+
+    def require(self, names: Sequence[str], wanted_as: str) -> None:
+        if len(match(names, self.columns)) < len(set(names)):
+            held = self.features | self.columns
+            if absent := [name for name in names if name not in match(names, held)]:
+                raise UserError(lacking(self.source, absent, held, wanted_as))
+
+    def in_shards(self, by_cells: bool = True) -> np.ndarray:
+        """Return each row's number in the shards as they are now; below 0 if it is not there."""
+        found, shards = np.full(len(self), join.ABSENT), self.shards()
+        if shards is None or not len(self):
+            return found
+        found = find_named(shards, pl.Series(self.picks.row_names.tolist(), dtype=pl.String))
+        for table, at in self.rows.by_table():
+            found[at] = self.rows.rows[at] if table is shards else found[at]
+        if self.key and len(lost := np.flatnonzero(found < 0)):
+            texts = join.text_parts(self.key, shards)
+            if (keys := self.take(lost).keys(texts)).null_count() < len(keys):
+                found[lost] = join.find_keys(shards, self.key, keys, texts)
+        return self._by_cells(shards, found) if by_cells else found
+
+    def _by_cells(self, shards: Table, found: np.ndarray) -> np.ndarray:
+        """Rounds that have the same columns are looked for in one pass."""
+        flat = [name for name in shards.flat_columns if name not in (self.label, *OWN_COLUMNS)]
+        passes: dict[tuple[str, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
+        for table, at in self.rows.by_table():
+            if len(at := at[found[at] < 0]) and (names := tuple(match(flat, table.columns))):
+                batches = join.read_rows(table, names, self.rows.rows[at])
+                hashes = np.concatenate([join.content_hashes(b, names, shards) for b in batches])
+                passes.setdefault(names, []).append((at, hashes))
+        for names, parts in passes.items():
+            at, hashes = map(np.concatenate, zip(*parts, strict=True))
+            found[at] = join.find_contents(shards, names, hashes, found[found >= 0])
+        return found
+
+    def _added(self, names: Sequence[str]) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return, for the columns that the shards have gained since a round, each row's cells.
+
+        The first result says which rows lack such a column and are no longer in the shards.
+        """
+        lacks = np.zeros(len(self), dtype=bool)
+        for table, at in self.rows.by_table():
+            lacks[at] = _is_record(table) and len(match(names, table.columns)) < len(names)
+        if not lacks.any() or (shards := self.shards()) is None:
+            return lacks, {}
+        rows = np.full(len(self), join.ABSENT)
+        rows[lacks] = self.take(np.flatnonzero(lacks)).in_shards()
+        spelled, is_found = match(names, shards.columns), rows >= 0
+        if not (spelled and is_found.any()):
+            return lacks, {}
+        copied = copy_rows(shards, list(spelled.values()), rows[is_found])
+        places = pl.Series(is_found.cumsum() - 1).set(pl.Series(~is_found), None).to_arrow()
+        cells = {name: copied[name].take(places).combine_chunks() for name in copied.column_names}
+        return lacks & ~is_found, cells | {name: cells[own] for name, own in spelled.items()}
+
+    def batches(
+        self, names: Sequence[str], added: dict[str, Any] | None = None
+    ) -> Iterator[tuple[np.ndarray, Columns]]:
+        """Yield some labels' places with their rows' cells. A column that a row lacks is null."""
+        added = self._added(names)[1] if added is None else added
+        for table, at in self.rows.by_table():
+            gained = [n for n in added if not match([n.removeprefix(WRITTEN)], table.columns)]
+            for batch in join.read_rows(table, names, self.rows.rows[at]):
+                here, at = np.split(at, [len(batch[names[0]])])
+                if CHOSEN_BY in table.columns:  # a round's own cells
+                    batch = {name: without_apostrophes(as_series(c)) for name, c in batch.items()}
+                yield here, {**batch, **{name: added[name].take(here) for name in gained}}
+
+    def cells(self, names: Sequence[str], read: Callable[[Columns, str], Any]) -> list[pl.Series]:
+        """Return these columns, from the rows or else from the labels' own files.
+
+        `read` converts one column of a batch.
+        """
+        of_rows = match(names, _columns_of([table for table, _ in self.rows.by_table()]))
+        on_lines = [name for name in match(names, self.columns) if name not in of_rows]
+        found = {}
+        for table, own in (
+            (self, [name for name in names if name not in on_lines]),
+            (replace(self, rows=self.lines), on_lines),
+        ):
+            batches = list(table.batches(own)) if own else []
+            order = np.concatenate([np.zeros(0, int), *(at for at, _ in batches)]).argsort()
+            for name in own:
+                parts = [pl.Series(read(batch, name)) for _, batch in batches]
+                found[name] = (
+                    pl.concat(parts).gather(order) if parts else pl.Series(dtype=pl.String)
+                )
+        return [found[name] for name in names]
+
+    def keys(self, texts: set[str] | None = None, key: Sequence[str] | None = None) -> pl.Series:
+        """Return each row's key; null where it has none. `texts` is that of `join.keys_in`."""
+        key = self.key if key is None else key
+        if not key or len(match(key, self.columns)) < len(key):
+            return pl.repeat(None, len(self), dtype=pl.String, eager=True)
+        if texts is None:
+            held = match(key, self.columns)
+            texts = {n for n in key if ValueType.TEXT in self.columns[held[n]].value_types}
+        batches = list(self.batches(key, added={}))
+        order = np.concatenate([at for at, _ in batches]).argsort()
+        return pl.concat(join.keys_in(batch, key, texts) for _, batch in batches).gather(order)
+
+    def groups(self, names: Sequence[str], wanted_as: str = "data.group") -> pl.Series:
+        """Return each row's group as text; null where it has none."""
+        self.require(names, wanted_as)
+        return join.joined(self.cells(names, written_text))
+
+    def times(self, name: str) -> np.ndarray:
+        """Return each row's `data.time`; NaN where it has none."""
+        self.require([name], "data.time")
+        for table, _ in self.rows.by_table():
+            for own in match([name], table.columns).values():
+                table.refuse_non_numbers(own)
+        (times,) = self.cells([name], lambda batch, n: as_numbers(as_series(batch[n]), n))
+        return times.cast(pl.Float64).to_numpy()
+
+    def encode(self, vocabulary: Vocabulary) -> Examples:
+        return Examples(self._read_once(vocabulary)[0], self.labels)
+
+    def _read_once(self, vocabulary: Vocabulary) -> tuple[np.ndarray, Unseen]:
+        if vocabulary.digest not in self._encoded:
+            ids, unseen = np.zeros((len(self), len(vocabulary.features)), np.int32), Unseen()
+            for at, columns in self.feature_batches(vocabulary):
+                ids[at] = vocabulary.encode(columns)
+                unseen.note(vocabulary, columns, ids[at])
+            self._encoded[vocabulary.digest] = ids, unseen
+        return self._encoded[vocabulary.digest]
+
+    def feature_batches(self, vocabulary: Vocabulary) -> Iterator[tuple[np.ndarray, Columns]]:
+        """Return `batches` of a vocabulary's columns, or refuse rows that lack one."""
+        names = vocabulary.columns
+        for table, _ in self.rows.by_table():
+            held = table.columns
+            if {*match([self.label], held).values()} & {*match(names, held).values()}:
+                raise UserError(f"The label {self.label!r} is a feature of the backbone.")
+            if not _is_record(table):
+                vocabulary.check(table)
+            elif len(match(names, held)) < len(names):
+                vocabulary.check(self.shards() or table)
+        is_lost, added = self._added(names)
+        if is_lost.any() and len(self.labels):
+            tables = [table for table, _ in self.take(np.flatnonzero(is_lost)).rows.by_table()]
+            new = listing(n for n in names if not all(match([n], t.columns) for t in tables))
+            self.refuse_many_lost(
+                is_lost,
+                f"were handed out before the shards had {new}, and are not found in them now",
+                f"Put {new} in data.ignore or, if the rows are there, name their data.key.",
+            )
+            log.warning(
+                "%d labeled rows are no longer in the shards, so lack %s.", is_lost.sum(), new
+            )
+        return self.batches(names, added)
+
+    def refuse_many_lost(self, is_lost: np.ndarray, cause: str, remedy: str) -> None:
+        """Rows seldom leave a table at random: those of one class, such as churners, go first."""
+        classes = as_text(self.answers, self.label).rank("dense").fill_null(0).to_numpy()
+        lost = np.append(np.bincount(classes, is_lost), is_lost.sum())
+        if (lost > np.maximum(MOST_LOST * np.append(np.bincount(classes), len(self)), 1)).any():
+            raise UserError(
+                f"{is_lost.sum():,} of the {len(self):,} labeled rows of {self.source} {cause}. "
+                f"That is too many for a fair model. {remedy}"
+            )
+
+    def warn_if_unlike(self, vocabulary: Vocabulary) -> None:
+        """Rows that `select` handed out are meant to be."""
+        ids, unseen = self._read_once(vocabulary)
+        counts = count_ids(vocabulary, ids[self.picks.rounds == 0])
+        if found := differences(vocabulary, counts, unseen):
+            lines = indented(found.values())
+            log.warning("The rows of %s look unlike the unlabeled ones:%s", self.source, lines)
+
+
+def _columns_of(tables: Sequence[Table]) -> dict[str, Column]:
+    """Of a column that several have, the first table's is taken."""
+    return {name: column for table in reversed(tables) for name, column in table.columns.items()}

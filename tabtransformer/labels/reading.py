@@ -1,0 +1,229 @@
+"""Reading a source of labels: each of them once, on its own row, or a refusal."""
+
+import logging
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from tabtransformer.config.schema import Data
+from tabtransformer.errors import UserError, listing
+from tabtransformer.labels.label_files import LabelFiles, one_type, read_label
+from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places
+from tabtransformer.labels.records import FOLDER, OWN_COLUMNS, Record
+from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
+from tabtransformer.storage import fs
+from tabtransformer.table.files import join
+from tabtransformer.table.files.reading import read_table
+from tabtransformer.table.names import match
+from tabtransformer.table.readers.base import File
+from tabtransformer.table.schema import Table
+from tabtransformer.table.values import as_text, written_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelReader:
+    label: str
+    data: Data
+    shards: Callable[[], Table | None]
+    has_features: Callable[[Table], bool]  # then a file's rows need not be in the shards
+
+    def read(self, files: LabelFiles, more_records: Sequence[Record] = ()) -> LabeledTable:
+        """Return every row of the files, also those with no label."""
+        records, parts, others = [*files.records, *more_records], [], []
+        for table in files.rounds:
+            table.require([self.label], "the label")
+            lines = read_round(table, self.label, records, self.data.key, self.shards)
+            parts.append(self._of_round(table, lines))
+        for file in files.others:
+            if found := self._round_without_ids(files, file, records):
+                parts.append(found)
+            else:
+                others.append(file)
+        if others:
+            parts.insert(0, self._of_others(files.scan(others)))
+        return _once_each(self._joined(files.source, parts))
+
+    def _round_without_ids(
+        self, files: LabelFiles, file: File, records: Sequence[Record]
+    ) -> LabeledTable | None:
+        if not (records and fs.exists(posixpath.join(posixpath.dirname(file.uri), FOLDER))):
+            return None
+        table = files.scan([file])
+        if not (table.rows and match([self.label], table.columns)):
+            return None
+        lines = recognised(table, self.label, records, self.data.key)
+        return self._of_round(table, lines) if lines else None
+
+    def with_unanswered(self, table: LabeledTable, records: Sequence[Record]) -> LabeledTable:
+        """Add the rows that were handed out, and are in no file."""
+        parts, seen = [table], set(table.picks.label_ids.tolist())
+        for record in records:
+            rows = np.flatnonzero([each not in seen for each in record.label_ids])
+            places, lines = (
+                Places.of(record.rows, rows),
+                [line_of(record, r) for r in rows.tolist()],
+            )
+            blank = pl.repeat(None, len(rows), dtype=pl.String, eager=True)
+            parts.append(self._table(record.uri, blank, places, places, Picks.of(lines)))
+        return self._joined(table.source, parts)
+
+    def _table(
+        self, source: str, answers: pl.Series, lines: Places, rows: Places, picks: Picks
+    ) -> LabeledTable:
+        own = answers, lines, rows, picks
+        return LabeledTable(source, self.label, *own, self.data.key, self.shards)
+
+    def _joined(self, source: str, parts: Sequence[LabeledTable]) -> LabeledTable:
+        return self._table(
+            source,
+            one_type([part.answers for part in parts]),
+            Places.joined([part.lines for part in parts]),
+            Places.joined([part.rows for part in parts]),
+            Picks.joined([part.picks for part in parts]),
+        )
+
+    def _on_own_lines(self, table: Table, picks: Picks) -> LabeledTable:
+        places = Places.of(table, np.arange(table.rows))
+        answers = read_label(table, self.label, self.data.relabel)
+        return self._table(table.source, answers, places, places, picks)
+
+    def _of_round(self, table: Table, lines: list[Line]) -> LabeledTable:
+        read = self._on_own_lines(table, Picks.of(lines))
+        if not read.is_answered.any():
+            _refuse_labels_elsewhere(table, self.label, lines)
+        places = [
+            Places.of(line.table or table, np.array([line.row if line.table else at]))
+            for at, line in enumerate(lines)
+        ]
+        read = replace(read, rows=Places.joined(places))
+        has_row = np.array([line.table is not None for line in lines], dtype=bool)
+        is_filler = ~has_row & ~read.is_answered & (read.picks.rounds == 0)
+        lost = read.take(np.flatnonzero(~has_row & ~is_filler))
+        if len(lost) and self.data.key and self.shards():
+            lost = self._by_key(lost, table, each_by_itself=True)
+        return self._joined(table.source, [read.take(np.flatnonzero(has_row)), lost])
+
+    def _of_others(self, table: Table) -> LabeledTable:
+        name = table.require([self.label], "the label")[self.label]
+        # The shards themselves may be the source of labels, and only the newer ones have them.
+        if (gap := table.columns[name].first_gap) and table.source != ", ".join(
+            self.data.unlabeled
+        ):
+            raise UserError(
+                f"{gap} lacks the column {self.label!r}, which other files of {table.source} have. "
+                "If it was renamed, name it so again. If that file has no labels, move it away."
+            )
+        read = self._on_own_lines(table, Picks.none(table.rows))
+        return self._by_key(read, table, each_by_itself=False) if self.data.key else read
+
+    def _by_key(self, read: LabeledTable, table: Table, each_by_itself: bool) -> LabeledTable:
+        """Return it with its rows in the shards. A file that has all features may keep its own."""
+        key, shards = self.data.key, self.shards()
+        if shards is None:
+            raise UserError("data.key joins the labels to data.unlabeled, which is not set.")
+        if len(match(key, table.columns)) < len(key) and self.has_features(table):
+            return read
+        texts = join.text_parts(key, table, shards)
+        keys, is_answered = read.keys(texts), read.is_answered
+        rows = join.find_keys(shards, key, keys, texts)
+        is_lost = (rows < 0) & is_answered
+        if is_lost.any() and self.has_features(table):
+            if not each_by_itself:
+                return read
+            found = np.flatnonzero(rows >= 0)
+            joined = replace(read.take(found), rows=Places.of(shards, rows[found]))
+            return self._joined(read.source, [joined, read.take(np.flatnonzero(rows < 0))])
+        if len(twice := keys.filter(is_answered & (rows == join.AMBIGUOUS))):
+            raise UserError(
+                f"The key {join.shown(twice[0])!r} is in more than one row of {shards.source}, so "
+                "its label fits no single row. Add a column to data.key."
+            )
+        if is_lost.any():
+            examples = listing(map(join.shown, keys.filter(is_lost)[:3]))
+            zeros = (
+                "Keys are compared as text, so check for leading zeros that a spreadsheet dropped."
+            )
+            if rows.max() < 0:
+                raise UserError(
+                    f"No key of {table.source}, such as {examples}, is in {shards.source}. {zeros}"
+                )
+            read.take(np.flatnonzero(is_answered)).refuse_many_lost(
+                is_lost[is_answered],
+                f"have keys, such as {examples}, that are not in {shards.source}",
+                f"{zeros} Or add those rows to the shards, or delete their labels.",
+            )
+            message = "Left out %s labels of %s whose keys, such as %s, are not in the shards."
+            log.warning(message, f"{is_lost.sum():,}", table.source, examples)
+        found = np.flatnonzero(rows >= 0)
+        return replace(read.take(found), rows=Places.of(shards, rows[found]))
+
+
+def _refuse_labels_elsewhere(table: Table, label: str, lines: list[Line]) -> None:
+    """A round with no label is still with its expert, unless they have added a column."""
+    if not (handed_out := next((line.table for line in lines if line.table), None)):
+        return
+    known = match([label, *OWN_COLUMNS, *handed_out.columns], table.columns).values()
+    for name in sorted(table.columns.keys() - {*known}):
+        if any(written_text(batch, name).count() for batch in read_table(table, [name])):
+            raise UserError(
+                f"In {table.source}, {label!r} is empty, but the new column {name!r} is filled. If "
+                f"those are the labels, move them to {label!r}. If not, delete that column."
+            )
+
+
+def _once_each(table: LabeledTable) -> LabeledTable:
+    """Keep one line per row: one with a label, and of a round rather than of another file."""
+    label_ids = pl.Series(table.picks.label_ids.tolist(), dtype=pl.String)
+    identities = "id " + label_ids
+    if table.key and label_ids.has_nulls():
+        keys = "key " + table.keys() + _own_contents(table)
+        is_keyed = keys.is_in(keys.filter(label_ids.is_null()).implode()).fill_null(False)
+        identities = keys.zip_with(is_keyed, identities)
+    if identities.null_count() == len(table):
+        return table
+    lines = pl.DataFrame(
+        {
+            "row": identities,
+            "answer": as_text(table.answers, table.label),
+            "is_other": table.picks.rounds == 0,
+            "is_random": table.picks.is_random,
+        }
+    ).with_row_index("at")
+    answers = lines.drop_nulls().unique(["row", "answer"], keep="first", maintain_order=True)
+    if len(twice := answers.filter(pl.col("row").is_duplicated()).sort("row", "at")):
+        first, second = (
+            f"{answer!r} in {table.lines.describe(at)}"
+            for at, answer in twice["at", "answer"][:2].rows()
+        )
+        raise UserError(f"One row has different labels: {first}, and {second}. Make them agree.")
+    ranked = lines.sort(pl.col("answer").is_null(), "is_other", "is_random", "at")
+    kept = ranked.filter(pl.col("row").is_null() | pl.col("row").is_first_distinct())
+    return table.take(np.sort(kept["at"].to_numpy()))
+
+
+def _own_contents(table: LabeledTable) -> pl.Series:
+    """Tell apart the rows that bring their own features: their key may repeat."""
+    contents = np.zeros(len(table), dtype=np.uint64)
+    for own, at in table.rows.by_table():
+        if any(own is each for each in table.lines.tables) and not table.picks.rounds[at].any():
+            names = [name for name in own.flat_columns if name != table.label]
+            batches = join.read_rows(own, names, table.rows.rows[at])
+            contents[at] = np.concatenate([join.content_hashes(b, names, own) for b in batches])
+    return pl.Series(contents).cast(pl.String).str.pad_start(21)
+
+
+def refuse_unused_rounds(records: Sequence[Record], tables: Sequence[LabeledTable]) -> None:
+    """Refuse if no line of these tables is of some round."""
+    seen = {label_id for table in tables for label_id in table.picks.label_ids.tolist()}
+    for record in records:
+        if seen.isdisjoint(record.label_ids):
+            raise UserError(
+                f"Round {record.number} was written as {record.file}, but no file of "
+                f"{tables[0].source} has its rows, so its labels would go unused. Put that file "
+                f"back, or list it in data.labeled. To give the round up, delete {record.uri}."
+            )

@@ -1,0 +1,212 @@
+"""Reading a round: which of the rows that were handed out each of its lines is about."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import polars as pl
+
+from tabtransformer.errors import UserError
+from tabtransformer.labels import cells
+from tabtransformer.labels.records import (
+    AT_RANDOM,
+    BY_MODEL,
+    CHOSEN_BY,
+    FOLDER,
+    LABEL_ID,
+    ORDER,
+    OWN_COLUMNS,
+    ROUND,
+    ROW,
+    Record,
+)
+from tabtransformer.table.files.reading import read_table
+from tabtransformer.table.files.row_names import find_named
+from tabtransformer.table.names import match
+from tabtransformer.table.schema import Table
+from tabtransformer.table.values import written_text
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row of a round's file."""
+
+    label_id: str | None = None  # None for a row that someone added
+    round: int = 0
+    order: int = 0
+    is_random: bool = False
+    row_name: str | None = None
+    table: Table | None = None  # that has its features, unless only the line itself has
+    row: int = -1
+
+
+def line_of(record: Record, row: int, is_trained_on: bool = False) -> Line:
+    is_random = row >= record.chosen and not is_trained_on
+    own = record.label_ids[row], record.number, row + 1, is_random, record.row_names[row]
+    return Line(*own, record.rows, row)
+
+
+def where(table: Table, row: int) -> str:
+    """Name a row of a table for its user, who counts the header too."""
+    file = table.file_of(row)
+    for piece in table.row_groups:
+        if piece.shard.file == file:
+            break
+        row -= piece.rows
+    name = table.source if len(table.shards) == 1 and file.uri in table.source else file.uri
+    header = 0 if piece.shard.parquet_uri == file.uri else 1 + table.dialect.skip_rows
+    return f"row {row + 1 + header} of {name}"
+
+
+def _text(table: Table, name: str) -> list[str | None]:
+    parts = [written_text(batch, name).str.to_lowercase() for batch in read_table(table, [name])]
+    return pl.concat(parts).to_list() if parts else []
+
+
+def read_round(
+    table: Table,
+    label: str,
+    records: Sequence[Record],
+    key: Sequence[str],
+    shards: Callable[[], Table | None],
+) -> list[Line]:
+    """Return a line for each of the file's rows, or refuse if any may be about another row."""
+    if not table.rows:
+        return []
+    if LABEL_ID in table.columns:
+        lines = _by_label_id(table, label, records)
+    elif ROW in table.columns or not (lines := recognised(table, label, records, key)):
+        lines = _without_record(table, shards())
+    _refuse_moved_cells(table, label, lines, key)
+    return lines
+
+
+def _by_label_id(table: Table, label: str, records: Sequence[Record]) -> list[Line]:
+    known = {each: (own, row) for own in records for row, each in enumerate(own.label_ids)}
+    label_ids, labels = _text(table, LABEL_ID), _text(table, label)
+    if not any(label_ids) and any(labels):
+        _refuse_unknown(table, 0, None)
+    lines, typed = [], zip(*(_text(table, n) for n in (ROUND, ORDER, CHOSEN_BY)), strict=True)
+    for at, (label_id, (number, order, chosen_by)) in enumerate(zip(label_ids, typed, strict=True)):
+        if label_id not in known:
+            if label_id or labels[at]:
+                _refuse_unknown(table, at, label_id)
+            lines.append(Line())
+            continue
+        record, row = known[label_id]
+        # These three lie at the far end, where a sort may have left them behind.
+        is_own = (number, order) == (str(record.number), str(row + 1))
+        if is_own and chosen_by == AT_RANDOM and row < record.chosen:
+            raise UserError(
+                f"In {where(table, at)}, {CHOSEN_BY} is {AT_RANDOM!r}, but the model chose that "
+                f"row, so it cannot score a model. Change it back to {BY_MODEL!r}."
+            )
+        lines.append(line_of(record, row, is_trained_on=is_own and chosen_by == BY_MODEL))
+    return lines
+
+
+def _refuse_unknown(table: Table, at: int, label_id: str | None) -> NoReturn:
+    if label_id is None:
+        raise UserError(
+            f"In {where(table, at)}, there is a label but no {LABEL_ID}, which says what row it is "
+            "about. Restore that cell. Labels of other rows belong in a file of their own."
+        )
+    raise UserError(
+        f"In {where(table, at)}, {LABEL_ID} is {label_id!r}, which no round has. If the cell was "
+        f"changed, restore it. If the file was moved, bring the folder {FOLDER} along. If that is "
+        f"lost, delete the column {LABEL_ID}: the rows are then taken by their key or their cells."
+    )
+
+
+def _compared(table: Table, other: Table, label: str, key: Sequence[str]) -> list[str]:
+    """Return the key, and the first other columns that both tables have."""
+    hidden = {*OWN_COLUMNS, *match([label], other.columns).values()}
+    names = [
+        *match(key, other.columns),
+        *(name for name in other.flat_columns if name not in hidden),
+    ]
+    return list(match(list(dict.fromkeys(names)), table.columns))[: cells.COMPARED_COLUMNS]
+
+
+def recognised(
+    table: Table, label: str, records: Sequence[Record], key: Sequence[str]
+) -> list[Line]:
+    """Return the lines of a round that has lost its ids, by their cells; none if it is no round."""
+    stem = posixpath.basename(table.files[0].uri).partition(".")[0]
+    for record in (each for each in records if table.rows <= len(each.label_ids)):
+        names = _compared(table, record.rows, label, key)
+        typed = cells.cells_of(table, names, np.arange(table.rows))
+        given = cells.cells_of(record.rows, names, np.arange(record.rows.rows))
+        rows, are_distinct = cells.matching_rows(typed, given)
+        found = [row for row in rows if row is not None]
+        is_named = stem == record.file.partition(".")[0] or CHOSEN_BY in table.columns
+        if len(found) > table.rows / 2 and (are_distinct or is_named):
+            if len(found) < table.rows:
+                raise UserError(
+                    f"{table.source} has lost the column {LABEL_ID} of round {record.number}, and "
+                    f"{where(table, rows.index(None))} is like none of its rows. Restore it."
+                )
+            return [line_of(record, row) for row in found]
+    return []
+
+
+def _without_record(table: Table, shards: Table | None) -> list[Line]:
+    """The file itself says how each row was chosen and, in format 1, where it is in the shards."""
+    numbers, orders, choosers, names = (_text(table, n) for n in (ROUND, ORDER, CHOSEN_BY, ROW))
+    rows = np.full(table.rows, -1)
+    if shards:
+        rows = find_named(shards, pl.Series(names, dtype=pl.String))
+    lines = []
+    each = zip(numbers, orders, choosers, names, rows.tolist(), strict=True)
+    for at, (number, order, chosen_by, name, row) in enumerate(each):
+        if not (number or chosen_by or name):
+            lines.append(Line())
+            continue
+        if not (
+            number and number.isdecimal() and int(number) and chosen_by in (BY_MODEL, AT_RANDOM)
+        ):
+            raise UserError(
+                f"In {where(table, at)}, {ROUND} or {CHOSEN_BY} is missing or changed. They say "
+                f"whether a row may be trained on. Restore the round, and {BY_MODEL!r} or "
+                f"{AT_RANDOM!r}."
+            )
+        place = int(order) if order and order.isdecimal() else 0
+        label_id = name or (f"r{number}-{place}" if place else None)
+        found = (shards, row) if row >= 0 else (None, -1)
+        lines.append(Line(label_id, int(number), place, chosen_by == AT_RANDOM, name, *found))
+    return lines
+
+
+def _refuse_moved_cells(table: Table, label: str, lines: list[Line], key: Sequence[str]) -> None:
+    """An expert reads a line's cells, so its label is right only if those are its own row's."""
+    by_table = defaultdict(list)
+    for at, line in enumerate(lines):
+        if line.table:
+            by_table[id(line.table)].append(at)
+    for places in by_table.values():
+        first = lines[places[0]]
+        assert first.table
+        rows = np.array([lines[at].row for at in places])
+        # All of a record's rows, since a line may have the cells of one that was deleted.
+        known = np.arange(first.table.rows) if ROW not in table.columns else np.unique(rows)
+        names = _compared(table, first.table, label, key)
+        typed = cells.cells_of(table, names, np.array(places))
+        given, own = cells.cells_of(first.table, names, known), known.searchsorted(rows).tolist()
+        column = ROW if ROW in table.columns else LABEL_ID
+        wrong = cells.wrong_key(typed, given, own, [name for name in key if name in names])
+        if wrong is not None:
+            cause = f"In {where(table, places[wrong])}, the key is not that of its {column}."
+        elif moved := cells.moved_line(typed, given, own):
+            cause = (
+                f"In {where(table, places[moved[0]])}, {moved[1]!r} is that of another {column}."
+            )
+        else:
+            continue
+        also = f", and set {CHOSEN_BY} to {BY_MODEL!r}" if column == ROW else ""
+        raise UserError(
+            f"{cause} Were only some columns sorted or moved? Undo that. Or, if each label is "
+            f"right for the cells beside it, delete the column {column}{also}."
+        )

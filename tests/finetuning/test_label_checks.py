@@ -1,0 +1,110 @@
+"""Copies of the label, shares that the table contradicts, and rows that a model has seen."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from tabtransformer import TabTransformerClassifier
+from tabtransformer.evaluation import methods
+from tabtransformer.finetuning.base_rates import contradicted_share
+from tabtransformer.finetuning.label_copies import label_copies
+from tabtransformer.finetuning.splits import Layout
+from tabtransformer.finetuning.threshold import flagging_enough
+from tabtransformer.scoring.fitted_rows import FittedRows
+from tabtransformer.settings import HeadSettings
+from tabtransformer.table.target import Target
+from tabtransformer.training.examples import Examples
+from tests.support import customers, vocabulary_of
+
+ROWS = customers(4000, seed=4)
+CHURNED = (ROWS["churned"] == "yes").to_numpy().astype(int)
+NOISE = np.random.RandomState(0).randn(len(ROWS))
+AMOUNT = np.exp(NOISE).round(2)
+
+
+@pytest.mark.parametrize(
+    ("labels", "column", "rows", "is_copy"),
+    [
+        (CHURNED, np.where(CHURNED, "closed", "open"), 60, True),
+        (CHURNED, np.where(CHURNED, 1.5, np.nan), 60, True),
+        (CHURNED, np.where(NOISE > 1, np.nan, 1 - CHURNED), 100, True),
+        (CHURNED, CHURNED ^ (np.arange(len(ROWS)) == 7), 400, True),
+        (CHURNED, CHURNED, 8, False),
+        (CHURNED, CHURNED ^ (NOISE > 1.5), 400, False),
+        (CHURNED, np.where(CHURNED, "a", np.where(NOISE > 0, "b", "c")), 400, False),
+        (AMOUNT, -100 * np.log(AMOUNT), 30, True),
+        (AMOUNT, AMOUNT, 4000, True),
+        (AMOUNT * CHURNED, AMOUNT * CHURNED, 200, True),
+        (AMOUNT, AMOUNT * np.exp(0.1 * NOISE[::-1]), 200, False),
+        (AMOUNT, AMOUNT > 1, 200, False),
+    ],
+)
+def test_a_copy_of_the_label_is_found_in_any_coding(labels, column, rows, is_copy):
+    frame = ROWS.drop("churned").with_columns(other=pl.Series(column, nan_to_null=True))
+    vocabulary = vocabulary_of(frame)
+    labeled = Examples(vocabulary.encode_frame(frame[:rows]), labels[:rows])
+    assert label_copies(vocabulary, labeled) == ["other"] * is_copy
+
+
+def test_the_estimator_warns_of_a_copy(backbone):
+    with pytest.warns(UserWarning, match="'autopay' matches the label 'y' one to one"):
+        TabTransformerClassifier(backbone, head="linear").fit(
+            ROWS[:60], ROWS["autopay"][:60].to_list()
+        )
+
+
+def test_only_labels_that_are_no_plain_sample_contradict_the_table(backbone):
+    labeled = Examples(backbone.vocabulary.encode_frame(ROWS), CHURNED)
+    for seed in range(30):
+        at = np.random.RandomState(seed).permutation(len(ROWS))[: (30, 200, 1000)[seed % 3]]
+        assert contradicted_share(backbone.vocabulary, labeled.take(at), at) is None
+    at = np.r_[np.flatnonzero(CHURNED)[:120], np.flatnonzero(1 - CHURNED)[:80]]
+    number, share = contradicted_share(backbone.vocabulary, labeled.take(at), at)
+    assert (number, share) == (1, pytest.approx(CHURNED.mean(), abs=0.08))
+
+
+@pytest.mark.parametrize("columns", [None, ["spend"], ["plan", "region", "tenure"], ["plan"]])
+def test_rows_that_are_alike_by_chance_are_no_repeats(columns):
+    frame = ROWS.select(columns or pl.exclude("churned"))
+    if columns is None:  # most customers are idle
+        frame = frame[np.where(NOISE > 0.5, np.arange(len(ROWS)), 0)]
+    vocabulary = vocabulary_of(frame)
+    ids = vocabulary.encode_frame(frame)
+    fitted = FittedRows.of(vocabulary, ids[:200])
+    assert fitted.repeated_in(vocabulary, ids[200:1000]).sum() <= 8
+    assert fitted.repeated_in(vocabulary, ids[:200][::-1]).all()
+    if columns is None:
+        is_repeated = fitted.repeated_in(vocabulary, ids[100:400])
+        assert is_repeated.tolist() == [*(NOISE[100:200] > 0.5), *[False] * 200]
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_the_mlp_head_stops_early_on_other_groups_or_later_rows(backbone, monkeypatch, by_time):
+    monkeypatch.setattr(methods, "fit_model", lambda _, __, train, held, *rest: (train, held))
+    days = np.arange(200) // 5
+    layout = Layout(times=days.astype(float)) if by_time else Layout(days)
+    target, settings = Target("y", [0, 1], 1), HeadSettings(head="mlp")
+    train, held = methods.Methods(backbone, target, settings, 0).model(
+        Examples(days[:, None], CHURNED[:200]), layout
+    )
+    assert not set(train.ids[:, 0]) & set(held.ids[:, 0])
+    assert not by_time or train.ids.max() < held.ids.min()
+
+
+def test_a_model_that_cannot_tell_rows_apart_is_not_made_to_flag_them_all(backbone):
+    model = TabTransformerClassifier(backbone).fit(ROWS[:100], np.arange(100) % 20 == 0).model_
+    ids = backbone.vocabulary.encode_frame(ROWS[:1000])
+    assert model.threshold is None
+    assert flagging_enough(model, ids).threshold < 0.5
+    assert flagging_enough(model, ids[[0] * 1000]).threshold is None
+
+
+def test_labels_from_cut_come_back_as_its_intervals(backbone):
+    rows = ROWS[:200].to_pandas()
+    bands = pd.cut(rows["spend"] + NOISE[:200] / 5, [-5, 2, 10, 1000])
+    classifier = TabTransformerClassifier(backbone, head="linear").fit(rows, bands.rename("band"))
+    assert classifier.classes_.tolist() == list(bands.cat.categories)
+    predicted = classifier.predict(rows)
+    assert (predicted == classifier.classes_[classifier.predict_proba(rows).argmax(axis=1)]).all()
+    assert classifier.score(rows, bands) == np.mean(predicted == np.asarray(bands)) > 0.7

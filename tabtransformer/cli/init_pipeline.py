@@ -271,4 +271,4 @@ def _warn(
             "data.ignore.",
             name,
         )
-    labels.labeled.warn_if_unlike(vocabulary)
+    labels.labeled.check_likeness(vocabulary)

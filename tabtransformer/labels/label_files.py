@@ -1,5 +1,6 @@
 """Telling the rounds among some files of labels from the others, and reading their label column."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from tabtransformer.labels.records import CHOSEN_BY, LABEL_ID, ROUND, Record, re
 from tabtransformer.table.files.listing import NoFilesError, folder_of, list_files, would_list
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.files.scan import scan_files
+from tabtransformer.table.names import match
 from tabtransformer.table.readers import first_bytes, reader_for, workbook
 from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import Dialect
@@ -20,8 +22,10 @@ from tabtransformer.table.readers.csv.reader import CsvReader
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import ValueType, as_series, as_text, as_written
 
+log = logging.getLogger(__name__)
+
 _MARKS = {LABEL_ID, CHOSEN_BY, ROUND}  # any of these columns makes a file a round
-_HEADER_LINES = 10  # an expert may have put a title above the header
+HEADER_LINES = 10  # an expert may have put a title above the header
 _HEADER_BYTES = 1 << 18
 
 
@@ -36,7 +40,12 @@ class LabelFiles:
 
     @classmethod
     def find(
-        cls, sources: Sequence[str], dialect: Dialect, workdir: str, next_round: str | None = None
+        cls,
+        sources: Sequence[str],
+        label: str,
+        dialect: Dialect,
+        workdir: str,
+        next_round: str | None = None,
     ) -> Self:
         """The source that the file `next_round` will lie in may be empty."""
         held = [
@@ -55,9 +64,13 @@ class LabelFiles:
         folders = {*map(folder_of, sources), *(posixpath.dirname(file.uri) for file in files)}
         records = records_in([*folders, *([posixpath.dirname(next_round)] if next_round else [])])
         of_rounds = {file.uri for file, each in zip(files, dialects, strict=True) if each}
-        # Among rounds, a workbook is a file of labels like any other.
-        listed = list_files(held, with_workbooks=bool(rounds or records))
+        listed = list_files(held, with_workbooks=True)
         others = [file for file in listed if file.uri not in of_rounds]
+        if not records and len(books := list(filter(_is_workbook, others))) < len(others):
+            notes = [file for file in books if not sheets_with(label, file)]  # on the other files
+            others = [file for file in others if file not in notes]
+            for file in notes:
+                log.warning("Left out %s, which has no column %r.", file.uri, label)
         return cls(", ".join(sources), rounds, others, records, dialect, workdir)
 
     @property
@@ -68,6 +81,18 @@ class LabelFiles:
     def scan(self, files: Sequence[File]) -> Table:
         source = files[0].uri if self.rounds and len(files) == 1 else self.source
         return scan_files(files, source, self.dialect, self.workdir)
+
+
+def _is_workbook(file: File) -> bool:
+    return file.uri.lower().endswith(workbook.SUFFIXES)
+
+
+def sheets_with(label: str, file: File) -> list[str]:
+    """Return the sheets of a workbook whose first rows name the label."""
+    sheets = workbook.first_rows(file.uri, HEADER_LINES).items()
+    return [
+        name for name, rows in sheets if match([label], (str(c).strip() for r in rows for c in r))
+    ]
 
 
 def _round_dialects(file: File, dialect: Dialect, workdir: str) -> list[Dialect]:
@@ -81,12 +106,12 @@ def _round_dialects(file: File, dialect: Dialect, workdir: str) -> list[Dialect]
     if isinstance(reader, workbook.WorkbookReader):
         return [
             plain.but(sheet=sheet, skip_rows=line)
-            for sheet, rows in workbook.first_rows(file.uri, _HEADER_LINES).items()
+            for sheet, rows in workbook.first_rows(file.uri, HEADER_LINES).items()
             for line in [at for at, row in enumerate(rows) if _MARKS.intersection(row)][:1]
         ]
     if type(reader) is CsvReader:
         start = first_bytes(file.uri, _HEADER_BYTES).decode(dialect.encoding, "ignore")
-        for line, text in enumerate(start.splitlines()[:_HEADER_LINES]):
+        for line, text in enumerate(start.splitlines()[:HEADER_LINES]):
             if separator := _separator_beside_mark(text):
                 return [plain.but(separator=separator, skip_rows=line)]
         return []

@@ -10,9 +10,11 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.errors import UserError, listing
+from tabtransformer.ids import UNSEEN
 from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
 from tabtransformer.labels.rounds import Line, where
 from tabtransformer.scoring.output import without_apostrophes
+from tabtransformer.table.columns.categorical import Categorical
 from tabtransformer.table.files import join
 from tabtransformer.table.files.row_names import find_named
 from tabtransformer.table.names import lacking, match
@@ -290,13 +292,13 @@ class LabeledTable:
         return Examples(self._read_once(vocabulary)[0], self.labels)
 
     def _read_once(self, vocabulary: Vocabulary) -> tuple[np.ndarray, Unseen]:
-        if vocabulary.digest not in self._encoded:
+        if (key := f"{vocabulary.digest} {vocabulary.null_values}") not in self._encoded:
             ids, unseen = np.zeros((len(self), len(vocabulary.features)), np.int32), Unseen()
             for at, columns in self.feature_batches(vocabulary):
                 ids[at] = vocabulary.encode(columns)
                 unseen.note(vocabulary, columns, ids[at])
-            self._encoded[vocabulary.digest] = ids, unseen
-        return self._encoded[vocabulary.digest]
+            self._encoded[key] = ids, unseen
+        return self._encoded[key]
 
     def feature_batches(self, vocabulary: Vocabulary) -> Iterator[tuple[np.ndarray, Columns]]:
         """Return `batches` of a vocabulary's columns, or refuse rows that lack one."""
@@ -333,9 +335,20 @@ class LabeledTable:
                 f"That is too many for a fair model. {remedy}"
             )
 
-    def warn_if_unlike(self, vocabulary: Vocabulary) -> None:
-        """Rows that `select` handed out are meant to be."""
+    def check_likeness(self, vocabulary: Vocabulary) -> None:
+        """Rows that `select` handed out are meant to be. Respelled categories are refused."""
         ids, unseen = self._read_once(vocabulary)
+        for place, feature in enumerate(vocabulary.features):
+            if isinstance(feature, Categorical) and (example := unseen.examples.get(feature.name)):
+                usual = feature.id_counts[UNSEEN] / feature.id_counts.sum()
+                share = np.mean(ids[:, place] == UNSEEN)
+                if share > usual + MOST_LOST and (known := feature.respelled(example)):
+                    raise UserError(
+                        f"In {self.source}, {feature.name!r} has {example!r} where the unlabeled "
+                        f"rows have {known!r}, and {share:.0%} of its cells are unknown so. A "
+                        "model would not apply what it learns of them. Spell them alike, or join "
+                        "the labels to the shards with data.key."
+                    )
         counts = count_ids(vocabulary, ids[self.picks.rounds == 0])
         if found := differences(vocabulary, counts, unseen):
             lines = indented(found.values())

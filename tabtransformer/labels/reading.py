@@ -10,7 +10,7 @@ import polars as pl
 
 from tabtransformer.config.schema import Data
 from tabtransformer.errors import UserError, listing
-from tabtransformer.labels.label_files import LabelFiles, one_type, read_label
+from tabtransformer.labels.label_files import LabelFiles, one_type, read_label, sheets_with
 from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places
 from tabtransformer.labels.records import FOLDER, OWN_COLUMNS, Record
 from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
@@ -19,6 +19,8 @@ from tabtransformer.table.files import join
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.names import match
 from tabtransformer.table.readers.base import File
+from tabtransformer.table.readers.csv.dialect import setting
+from tabtransformer.table.readers.workbook import WorkbookReader
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import as_text, written_text
 
@@ -118,6 +120,9 @@ class LabelReader:
                 f"{gap} lacks the column {self.label!r}, which other files of {table.source} have. "
                 "If it was renamed, name it so again. If that file has no labels, move it away."
             )
+        for shard in table.shards if table.dialect.sheet is None else ():
+            if isinstance(shard.reader, WorkbookReader):
+                _refuse_several_sheets(shard.file, self.label)
         read = self._on_own_lines(table, Picks.none(table.rows))
         return self._by_key(read, table, each_by_itself=False) if self.data.key else read
 
@@ -161,6 +166,14 @@ class LabelReader:
             log.warning(message, f"{is_lost.sum():,}", table.source, examples)
         found = np.flatnonzero(rows >= 0)
         return replace(read.take(found), rows=Places.of(shards, rows[found]))
+
+
+def _refuse_several_sheets(file: File, label: str) -> None:
+    if len(held := sheets_with(label, file)) > 1:
+        raise UserError(
+            f"{file.uri} has {label!r} on the sheets {listing(held)}, and only one is read. Put "
+            f"the labels on one sheet, or give {setting('sheet', 'NAME')}."
+        )
 
 
 def _refuse_labels_elsewhere(table: Table, label: str, lines: list[Line]) -> None:

@@ -71,7 +71,9 @@ def _files_of(table: LabeledTable) -> set[str]:
 def label_files(pipeline: Pipeline, source: Source, next_round: str | None = None) -> LabelFiles:
     paths, dialect = getattr(pipeline.data, source), pipeline.data.csv.of(source)
     try:
-        return LabelFiles.find(paths, dialect, pipeline.workdir, next_round)
+        return LabelFiles.find(
+            paths, pipeline.data.label or "", dialect, pipeline.workdir, next_round
+        )
     except NoFilesError as error:
         if source != "labeled" or next_round:
             raise

@@ -62,6 +62,7 @@ def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
         "unseen": UNSEEN,
         "first_level": FIRST_VALUE,
         "longest_category": LONGEST_CATEGORY,
+        "null_values": vocabulary.null_values if vocabulary.takes_marks else [],
         "features": [feature.exported() for feature in vocabulary.shipped().features],
     }
 

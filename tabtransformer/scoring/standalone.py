@@ -147,6 +147,21 @@ def _plain_numbers(cells: Any) -> np.ndarray | None:
     return numbers.astype(float, copy=False) if numbers.dtype.kind in "iuf" else None
 
 
+def _unmarked(cells: Any, marks: list[str]) -> Any:
+    """Return a column with None for what meant missing in the model's own files."""
+
+    def spelled(value: Any) -> Any:
+        with suppress(ValueError):
+            return float(str(value))
+        return str(value).strip()
+
+    if not marks:
+        return cells
+    (values, places), missing = _distinct(cells), set(map(spelled, marks))
+    kept = [None if spelled(value) in missing else value for value in values]
+    return [kept[place] for place in places]
+
+
 def _levels(numbers: np.ndarray, cuts: list[float], encoding: Mapping[str, Any]) -> np.ndarray:
     levels = encoding["first_level"] + np.searchsorted(cuts, numbers, side="right")
     return np.where(np.isnan(numbers), encoding["missing"], levels)
@@ -191,6 +206,7 @@ def encode(rows: Any, encoding: Mapping[str, Any]) -> np.ndarray:
     """Return the graph's input: (rows, features) ids."""
     names = dict.fromkeys(f["column"] for f in encoding["features"] if f["column"] is not None)
     columns = _columns(rows, names)
+    columns = {name: _unmarked(own, encoding["null_values"]) for name, own in columns.items()}
     ids = np.empty((len(encoding["features"]), len(next(iter(columns.values())))), dtype=np.int64)
     for place, own in enumerate(_ids(columns, encoding)):
         ids[place] = own

@@ -135,6 +135,16 @@ def find_mark(values: pl.Series, marks: Sequence[str]) -> str | None:
     return next(found, None)
 
 
+def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
+    """Return them with null for each of these marks for missing."""
+    if find_mark(values, marks) is None:
+        return values
+    text = values.cast(pl.String).str.strip_chars()
+    numbers, own = (x.cast(pl.Float64, strict=False) for x in (text, pl.Series(marks)))
+    is_mark = text.is_in(list(marks)) | numbers.is_in(own.drop_nulls().to_list()).fill_null(False)
+    return pl.select(pl.when(~is_mark).then(values)).to_series().alias("")
+
+
 def as_numbers(values: pl.Series, name: str) -> np.ndarray:
     """Return float64 with NaN for missing. Times give seconds; with no zone they count as UTC."""
     return read_numbers(values, name)[0]

@@ -82,10 +82,10 @@ def test_an_accent_in_a_name_may_be_stored_either_way(cli, tmp_path):
 
 
 def test_it_warns_of_labeled_rows_unlike_the_unlabeled(cli):
-    rows = ROWS[:60].with_columns(pl.col("plan").str.to_uppercase(), pl.col("spend") * 100)
+    rows = ROWS[:60].with_columns(pl.col("plan") + " 2", pl.col("spend") * 100)
     errors = init(cli, rows.with_columns(tenure=None), "--unlabeled=shards")[2]
     assert errors.count("\n  '") == 3
-    assert re.search(r"'plan' is rare or unseen in 100% .* the model knows '[a-z]+'", errors)
+    assert re.search(r"'plan' is rare or unseen in 100% .* '[a-z]+ 2'", errors)
     assert "'spend' tends to be higher" in errors
     assert (
         f"'tenure' is missing in 100% of them, against {ROWS['tenure'].is_null().mean():.0%}"

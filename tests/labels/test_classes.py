@@ -10,6 +10,7 @@ from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning.labels import Labels
 from tabtransformer.labels.classes import likely_typos
+from tests.support import write_workbook
 
 USUAL = ["yes"] * 10 + ["no"] * 20
 
@@ -71,6 +72,17 @@ def test_a_file_that_lost_its_label_column_is_no_file_of_skipped_rows(read):
     pl.DataFrame({"x": range(30), "y": USUAL}).write_csv("labels/a.csv")
     pl.DataFrame({"x": range(30), "answer": USUAL}).write_csv("labels/b.csv")
     with pytest.raises(UserError, match=r"b\.csv lacks the column 'y'"):
+        read([])
+
+
+def test_a_workbook_of_labels_counts_beside_other_files_but_only_with_one_sheet(read):
+    pl.DataFrame({"x": range(30), "y": USUAL}).write_csv("labels/a.csv")
+    sheet = [["x", "y"], [1, "yes"], [2, "no"]]
+    write_workbook("labels/b.xlsx", march=sheet)
+    write_workbook("labels/notes.xlsx", about=[["Column", "Meaning"], ["x", "months"]])
+    assert len(read([]).labeled) == 32
+    write_workbook("labels/b.xlsx", march=sheet, april=sheet)
+    with pytest.raises(UserError, match="on the sheets 'march', 'april'"):
         read([])
 
 

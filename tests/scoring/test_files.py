@@ -68,11 +68,12 @@ def test_a_spreadsheet_comes_back_as_one_with_no_formula(fitted, cli):
 
 def test_unseen_cells_are_counted_per_column_with_their_likely_cause(cli):
     ROWS.with_columns(pl.col("plan").replace("pro", "PRO"), region=99).write_csv("new.csv")
-    assert cli("predict", "model", "new.csv", "out.csv")[2].splitlines()[-3:] == [
+    assert cli("predict", "model", "new.csv", "out.csv")[2].splitlines()[-4:] == [
         "Cells with a rare or unseen category:",
         "  region: 500, such as '99'",
         f"  plan: {(ROWS['plan'] == 'pro').sum()}, such as 'PRO': the model knows 'pro', so check "
         "letter case, spaces and leading zeros",
+        "`probability` is that of 'yes'.",
     ]
 
 

@@ -1,5 +1,7 @@
 """What a pipeline says of its columns and classes holds for the registered model."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -36,11 +38,15 @@ def fit(tmp_path, monkeypatch, backbone):
 
 
 def test_an_ignored_column_of_the_backbone_is_not_used(fit, caplog):
-    model = fit("data.ignore=[plan, tenur]", "data.categorical=spend", rows=ROWS.drop("plan"))
+    with pytest.raises(
+        ValueError, match=r"'tenur', which is no column here\. Did you mean 'tenure"
+    ):
+        fit("data.ignore=tenur")
+    model = fit("data.ignore=[plan, zip]", "data.categorical=spend", rows=ROWS.drop("plan"))
     assert (model.predict_proba(ROWS) == model.predict_proba(ROWS.drop("plan"))).all()
     exported = standalone.encode(ROWS.drop("plan").to_dicts(), encoding_tables(model.vocabulary))
     assert (exported == model.vocabulary.encode_frame(ROWS)).all()
-    assert "'tenur', which is no column here. Did you mean 'tenure'?" in caplog.text
+    assert "'zip', which is no column here" in caplog.text
     assert "data.categorical lists 'spend'" in caplog.text
 
 
@@ -85,13 +91,22 @@ def test_a_registered_name_keeps_its_positive_class(fit, caplog):
     assert load_model("models:/churn-100@champion").target.positive_class == "gone"
 
 
-def test_scoring_warns_of_the_mark_that_meant_missing(fit, cli):
+def test_the_mark_that_meant_missing_still_does_wherever_the_model_scores(fit, cli):
     marked = ROWS.with_columns(pl.col("tenure").fill_null(-999))
-    model = fit("data.csv.null_values=['-999.0']", rows=marked)
-    with pytest.warns(UserWarning, match="'tenure' holds -999.0, which meant missing"):
-        model.predict(marked)
-    _, _, errors = cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet")
-    assert "--null-values -999.0" in errors
-    cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet", "--null-values=-999.0")
+    model = fit("data.csv.null_values=['-999.0', '?']", rows=marked)
+    expected = model.vocabulary.encode_frame(ROWS.with_columns(plan=None))
+    marked = marked.with_columns(plan=pl.lit(" ?"))
+    assert (model.vocabulary.encode_frame(marked) == expected).all()
+    assert (standalone.encode(marked, encoding_tables(model.vocabulary)) == expected).all()
+    errors = cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet")[2]
+    assert "-999" not in errors
     scores = pl.read_parquet("out.parquet")["probability"]
     np.testing.assert_allclose(scores, model.predict_proba(ROWS)[:, 1], atol=1e-6)
+    stored = replace(model.vocabulary, takes_marks=False)
+    with pytest.warns(UserWarning, match=r"holds .*, which meant missing"):
+        assert (stored.encode_frame(marked) != expected).any()
+
+
+def test_labeled_rows_whose_categories_were_respelled_are_refused(fit):
+    with pytest.raises(ValueError, match="where the unlabeled rows have"):
+        fit(rows=ROWS.with_columns(pl.col("plan").str.to_titlecase()))

@@ -91,6 +91,7 @@ class BudgetPlan:
             asdict(self.target),
             fingerprint(*validation or ()),
             names,
+            backbone.vocabulary.null_values,
             fingerprint(hashes["keys"].numpy(), hashes["groups"].numpy()),
         )
         self.lineage |= {INPUTS_TAG: self.inputs, "data": own.source, "label": methods.target.name}

@@ -134,7 +134,7 @@ class FinetuneContext:
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
         vocabulary, layout = backbone.vocabulary, labels.layout
         labels.check_features(vocabulary)
-        labels.labeled.warn_if_unlike(vocabulary)
+        labels.labeled.check_likeness(vocabulary)
         labels = labels.held_apart(vocabulary)
         methods = Methods(backbone, labels.target, pipeline.finetune, pipeline.seed)
         if found := FoundGroups.of(labels, replace(methods, settings=HeadSettings(head="gp"))):

@@ -29,8 +29,9 @@ def with_roles(backbone: Backbone, data: Data, others: Iterable[str]) -> Backbon
         log.info("The model won't use %s, though the backbone has them.", listing(ignored))
     known = {*columns, *vocabulary.left_out, *others}
     for name in sorted(set(data.ignore) - match(data.ignore, known).keys()):
-        hint = suggestion(name, known)
-        log.warning("data.ignore lists %r, which is no column here.%s", name, hint)
+        if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
+            raise UserError(f"data.ignore lists {name!r}, which is no column here.{hint}")
+        log.warning("data.ignore lists %r, which is no column here.", name)
     roles = vocabulary.roles
     for role, names in data.roles.items():
         held = match(names, columns)
@@ -42,7 +43,9 @@ def with_roles(backbone: Backbone, data: Data, others: Iterable[str]) -> Backbon
                 backbone.source,
             )
     marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
-    vocabulary = replace(vocabulary.without(ignored), null_values=tuple(sorted(marks)))
+    vocabulary = replace(
+        vocabulary.without(ignored), null_values=tuple(sorted(marks)), takes_marks=True
+    )
     return replace(backbone, vocabulary=vocabulary)
 
 

@@ -53,7 +53,7 @@ def evaluate(
     """Return all rows' scores, then those of each value of the column `by`."""
     target = model.target
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
-        files = LabelFiles.find([source], dialect, copies)
+        files = LabelFiles.find([source], label or target.name, dialect, copies)
         reader = LabelReader(label or target.name, Data(), lambda: None, lambda table: True)
         labeled = _new_to(model, _answered(reader.read(files), target))
         labeled.require(group, "given to --group")

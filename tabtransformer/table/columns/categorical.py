@@ -142,14 +142,17 @@ class Categorical(Feature):
             return f"is rare or unseen {shares}"
         return f"is rare or unseen {shares}, {self.describe_unseen(unseen_example)}"
 
-    def describe_unseen(self, example: str) -> str:
-        """Add the known value that a spreadsheet may have turned into the example."""
+    def respelled(self, unseen: str) -> str | None:
+        """Return the known value that a spreadsheet may have turned into this one."""
 
         def bare(value: str) -> str:
             return " ".join(value.casefold().split()).lstrip("0")
 
+        return next((value for value in self.values if bare(value) == bare(unseen)), None)
+
+    def describe_unseen(self, example: str) -> str:
         text = super().describe_unseen(example)
-        if known := next((value for value in self.values if bare(value) == bare(example)), None):
+        if known := self.respelled(example):
             text += f": the model knows {known!r}, so check letter case, spaces and leading zeros"
         return text
 

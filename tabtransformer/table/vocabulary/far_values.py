@@ -118,6 +118,6 @@ def far_cells(vocabulary: Vocabulary, columns: Columns) -> Iterator[FarCells]:
     read = set(vocabulary.columns)
     for place, feature in enumerate(vocabulary.features):
         if feature.column in read and (known := KnownRange.of(feature)):
-            values = feature.parse(columns[feature.column], feature.column)
+            values = feature.parse(vocabulary.cells_of(columns, feature.column), feature.column)
             if len(rows := np.flatnonzero(excess := known.excess(values))):
                 yield FarCells(place, known, rows, excess[rows], float(values[rows[0]]))

@@ -9,6 +9,8 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
+import pyarrow as pa
 
 from tabtransformer.ids import MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings
@@ -18,7 +20,7 @@ from tabtransformer.table.columns.base import Feature
 from tabtransformer.table.columns.ignored import Ignored
 from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.schema import Table
-from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark
+from tabtransformer.table.values import WRITTEN, Columns, as_series, find_mark, without_marks
 
 
 def _no_file(name: str) -> bytes:
@@ -34,6 +36,8 @@ class Vocabulary:
     null_values: tuple[str, ...] = ()  # what meant missing in the files that a model was fitted on
     # From the digest of its content to the one that it had before it was `shipped`.
     known_as: dict[str, str] = field(default_factory=dict)
+    # Whether `null_values` are encoded as missing. A model of format 2 keeps its scores, and warns.
+    takes_marks: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -125,13 +129,19 @@ class Vocabulary:
         ids = np.full((len(self.features), rows), MISSING, dtype=np.int32)
         for (column, _), places in self._parsed_together.items() if rows else ():
             parse = self.features[places[0]].parse
-            parsed = parse(columns[column], column)
+            parsed = parse(self.cells_of(columns, column), column)
             for place in places:
                 own, feature = ids[place], self.features[place]
                 own[:] = feature.encode(parsed)
                 if WRITTEN + column in columns and (unseen := own == UNSEEN).any():
                     own[unseen] = feature.encode(parse(columns[WRITTEN + column], column))[unseen]
         return np.ascontiguousarray(ids.T)
+
+    def cells_of(self, columns: Columns, name: str) -> pl.Series | pa.Array:
+        """Return a column, in which what meant missing in training is null."""
+        if not (self.takes_marks and self.null_values):
+            return columns[name]
+        return without_marks(as_series(columns[name]), self.null_values)
 
     def encode_frame(self, frame: Any) -> np.ndarray:
         """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
@@ -142,8 +152,8 @@ class Vocabulary:
         return ids
 
     def marks_in(self, columns: Columns) -> dict[str, str]:
-        """Return, for each column that holds one of `null_values`, that value."""
-        names = self.columns if self.null_values else ()
+        """Return, for each column in which one of `null_values` counts as a value, that one."""
+        names = self.columns if self.null_values and not self.takes_marks else ()
         found = {name: find_mark(as_series(columns[name]), self.null_values) for name in names}
         return {name: mark for name, mark in found.items() if mark}
 
@@ -165,7 +175,7 @@ class Vocabulary:
 
         head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
         head |= {"unused": self.unused, "null_values": self.null_values}
-        head |= {"known_as": self.known_as}
+        head |= {"known_as": self.known_as, "takes_marks": self.takes_marks}
         features = ",\n".join(
             f"    {{\n{block(f.stored(), ' ' * 6)}\n    }}" for f in self.features
         )
@@ -179,8 +189,8 @@ class Vocabulary:
         document, read = formats.parse(text, "vocabulary", source), cache(read)
         features = [feature_from(each).with_attachments(read) for each in document["features"]]
         unused, null_values = (tuple(document.get(key, ())) for key in ("unused", "null_values"))
-        known_as = document.get("known_as", {})
-        return cls(document["rows"], features, document["left_out"], unused, null_values, known_as)
+        later = document.get("known_as", {}), document.get("takes_marks", False)
+        return cls(document["rows"], features, document["left_out"], unused, null_values, *later)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"json": self.to_json()} | self.attachments

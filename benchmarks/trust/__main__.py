@@ -7,7 +7,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import markdown, with_tables
-from benchmarks.trust import drift, explanations, groups, intervals, thresholds, verdicts
+from benchmarks.trust import drift, explanations, groups, intervals, refusals, thresholds, verdicts
 from benchmarks.trust.tables import Tables
 
 PAGE = Path(__file__).parents[2] / "docs/trust.md"
@@ -16,6 +16,7 @@ STUDIES = {
     "values": intervals.values,
     "winners": verdicts.winners,
     "groups": groups.groups,
+    "refusals": refusals.refusals,
     "recall": thresholds.recall,
     "explanations": explanations.explanations,
     "drift": drift.drift,

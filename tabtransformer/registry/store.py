@@ -293,7 +293,8 @@ class Store:
 
     def params_of(self, version: Version) -> dict[str, str]:
         with self.explaining():
-            return dict(self.client.get_logged_model(version.model_id or "").params)
+            run_id = self.client.get_model_version(version.name, str(version.number)).run_id
+            return dict(self.client.get_run(run_id).data.params) if run_id else {}
 
     def champion(self, name: str) -> Version | None:
         with self.explaining():

@@ -1,0 +1,2 @@
+name: t
+data: {unlabeled: shards, labeled: labels, label: y, task: regression}

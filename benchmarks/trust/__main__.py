@@ -7,13 +7,28 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import markdown, with_tables
-from benchmarks.trust import drift, explanations, groups, intervals, refusals, thresholds, verdicts
+from benchmarks.trust import (
+    amounts,
+    classes,
+    drift,
+    explanations,
+    groups,
+    intervals,
+    refusals,
+    thresholds,
+    verdicts,
+)
 from benchmarks.trust.tables import Tables
 
 PAGE = Path(__file__).parents[2] / "docs/trust.md"
 STUDIES = {
     "auc": intervals.auc,
     "values": intervals.values,
+    "probabilities": intervals.probabilities,
+    "segments": amounts.segments,
+    "skewed": amounts.skewed,
+    "generated-classes": classes.generated_classes,
+    "real-classes": classes.real_classes,
     "winners": verdicts.winners,
     "groups": groups.groups,
     "refusals": refusals.refusals,

@@ -4,11 +4,14 @@ import pickle
 from functools import partial
 
 import numpy as np
+import polars as pl
+from scipy.special import softmax
 
 from benchmarks.accuracy.draws import encoded, examples_of, predictions
 from benchmarks.accuracy.recipe import stamp
 from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
+from benchmarks.trust.tasks import generated
 from tabtransformer import TabTransformerRegressor
 from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.methods import Methods
@@ -77,3 +80,33 @@ def values(tables: Tables) -> Rows:
             low, high = model.predict_interval(rows).T
             covered[at, number] = ((low <= truth) & (truth <= high)).mean()
         yield f"{table}, {label}", *(f"{share:.0%}" for share in covered.mean(axis=1))
+
+
+def _chances(classes: int, rows: pl.DataFrame) -> np.ndarray:
+    """Each class has linear effects, a threshold and an interaction."""
+    x = rows.to_numpy()
+    terms = np.c_[x[:, :4], 2 * (x[:, 4] > 0.5), (x[:, 0] > 0) * x[:, 5]]
+    return softmax(0.7 * terms @ np.random.RandomState(classes).randn(6, classes), axis=1)
+
+
+def _by_chance(
+    classes: int, random: np.random.RandomState, count: int
+) -> tuple[pl.DataFrame, np.ndarray]:
+    rows = pl.DataFrame(random.randn(count, 8))
+    return rows, (_chances(classes, rows).cumsum(axis=1) < random.rand(count, 1)).sum(axis=1)
+
+
+def probabilities(tables: Tables) -> Rows:
+    yield "Classes", "Labels", "Covered", "Mean width"
+    for classes, budgets in {2: (200, 1000, 3000, 10_000), 3: (200, 3000), 20: (200, 1000)}.items():
+        task = generated("", partial(_by_chance, classes), tables)
+        for budget in budgets:
+            found = []
+            for number in range(4 if budget < 1000 else 1):
+                model = task.model(task.draw(budget, number))
+                low, high = model.predict_interval(task.scored).T
+                own = model.predict(task.scored) if classes > 2 else 0
+                truth = _chances(classes, task.scored)[np.arange(len(low)), own]
+                found.append([((low <= truth) & (truth <= high)).mean(), (high - low).mean()])
+            covered, width = np.mean(found, axis=0)
+            yield str(classes), f"{budget:,}", f"{covered:.0%}", f"{width:.2f}"

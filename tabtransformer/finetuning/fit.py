@@ -2,16 +2,15 @@
 
 import copy
 
-import torch
+import numpy as np
 from torch import nn
 
 from tabtransformer.errors import UserError
 from tabtransformer.finetuning import gp
-from tabtransformer.finetuning.draws import draw_order, for_early_stopping
+from tabtransformer.finetuning.draws import for_early_stopping
 from tabtransformer.finetuning.linear import fit_linear
 from tabtransformer.finetuning.skew import fit_values
 from tabtransformer.model.heads import Network, new_head
-from tabtransformer.model.inference import in_batches
 from tabtransformer.model.isolation import reproducible_sums
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.fitted_rows import FittedRows
@@ -19,10 +18,9 @@ from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
 from tabtransformer.table.target import Target
+from tabtransformer.table.wild_labels import are_mistakes
 from tabtransformer.training.examples import Examples
 from tabtransformer.training.supervised import train_network
-
-MATCHED_ROWS = 10_000
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
@@ -31,6 +29,10 @@ def refuse_leak(backbone: Backbone, label: str) -> None:
             f"The label {label!r} is a feature of the backbone {backbone.source}. "
             "Pretrain again with data.label set, which leaves it out."
         )
+
+
+def _sound(values: Examples) -> Examples:
+    return values.take(np.flatnonzero(~are_mistakes(values.labels)))
 
 
 @reproducible_sums()
@@ -44,13 +46,15 @@ def fit_model(
 ) -> Model:
     """Fit a head on a copy of the backbone. Only the `mlp` head tunes it, and uses `validation`."""
     kind, encoders = settings.kind(backbone.recipe), copy.deepcopy(backbone.encoders)
-    link, uncertainty = Link.of(len(target.classes), train.labels).floored(train.labels), None
+    fitted = FittedRows.of(backbone.vocabulary, train.ids)
+    if not target.classes:
+        train, validation = _sound(train), validation and _sound(validation)
+    link, uncertainty = Link.of(len(target.classes), train.labels), None
     head: nn.Module
     if kind == "gp" and link.classes:
         head, uncertainty = gp.Fit.of(backbone, train, link.classes, seed).head()
     elif kind == "gp":
-        link, fit = fit_values(backbone, train, seed)
-        head, uncertainty = fit.head()
+        link, head, uncertainty = fit_values(backbone, train, seed)
     elif kind == "linear":
         head = fit_linear(encoders, link.standardise(train), settings.C)
     else:
@@ -60,10 +64,8 @@ def fit_model(
         held = link.standardise(validation) if validation else None
         parts = for_early_stopping(link.standardise(train), held, seed)
         train_network(network, *parts, settings, seed)
-    if link.shift is not None and len(train.ids) > gp.MOST_ROWS:  # all rows leave less noise
-        some = train.take(draw_order(train.labels, seed)[:MATCHED_ROWS])
-        link = link.matching(torch.from_numpy(in_batches(network, some.ids)), some.labels)
+    if kind != "gp" and not link.classes:
+        link = link.floored(train.labels, link.predict(network.eval(), train.ids))
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
-    fitted = FittedRows.of(backbone.vocabulary, train.ids)
     return Model(backbone.vocabulary, network, target, link, lineage, uncertainty, fitted=fitted)

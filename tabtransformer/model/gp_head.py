@@ -31,9 +31,11 @@ class GaussianProcessHead(nn.Module):
     """(rows, width) embeddings and (rows, columns) ids -> (rows, outputs).
 
     The sum of a linear function of the embeddings, a value per id of each column, and the row's
-    similarity to each anchor under each sample of rates. With several outputs, each is one class's
-    probit against the rest, and the head returns its log chance.
+    similarity to each anchor under each sample of rates. With two classes, each output is a
+    probit, and the head returns its log chance. So it is with more in format 2 and before.
     """
+
+    PER_OUTPUT = "weight", "bias", "per_id", "coefficients"  # the outputs are linear in these
 
     weight: Tensor  # (width, outputs)
     bias: Tensor  # (outputs,)
@@ -44,8 +46,9 @@ class GaussianProcessHead(nn.Module):
     coefficients: Tensor  # (samples, anchors, outputs)
     starts: Tensor
 
-    def __init__(self, columns: Sequence[ColumnSpec], **tensors: Tensor) -> None:
+    def __init__(self, columns: Sequence[ColumnSpec], has_probits: bool, **tensors: Tensor) -> None:
         super().__init__()
+        self.has_probits = has_probits
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.contiguous())
         starts = np.cumsum([0, *(len(column.counts) for column in columns)])[:-1]
@@ -55,7 +58,7 @@ class GaussianProcessHead(nn.Module):
         return self.outputs(self.latent(embeddings, ids))
 
     def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
-        """Return (rows, outputs) probits, or standardised values."""
+        """Return (rows, outputs) probits, logits, or what a regression's link takes."""
         if torch.compiler.is_compiling() or not ids.is_cpu or not self._compiled:
             return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
         by_id = nn.functional.embedding_bag(ids + self.starts, self.per_id, mode="sum")
@@ -82,6 +85,5 @@ class GaussianProcessHead(nn.Module):
             latent = latent + similarity(met, anchors, rates) @ coefficients
         return latent
 
-    @staticmethod
-    def outputs(latent: Tensor) -> Tensor:
-        return latent if latent.shape[1] == 1 else torch.special.log_ndtr(latent)
+    def outputs(self, latent: Tensor) -> Tensor:
+        return torch.special.log_ndtr(latent) if self.has_probits else latent

@@ -44,20 +44,23 @@ class Uncertainty:
         return linear + torch.einsum("s,sro->ro", self.interactions[output], similar)
 
     @torch.no_grad()
-    def deviation(self, encoders: Encoders, output: int) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return a function from embeddings and ids to one output's (rows,) standard deviations."""
+    def deviation(self, encoders: Encoders, output: int) -> Callable[..., Tensor]:
+        """Return a function from embeddings and ids to one output's (rows,) standard deviations.
+
+        It also takes a factor on each row's noise.
+        """
         embedded = torch.from_numpy(in_batches(encoders, self.labeled.numpy()))
         labeled = self.features(by_token(encoders, embedded), self.labeled)
         covariance = self._covariance(output, labeled, labeled) + self.label_noise[output].diag()
         root = torch.linalg.cholesky(covariance.double())
         constant = self.bias[output] + self.interactions[output].sum()
 
-        def at(embeddings: Tensor, ids: Tensor) -> Tensor:
+        def at(embeddings: Tensor, ids: Tensor, unsure: Tensor | float) -> Tensor:
             rows = self.features(by_token(encoders, embeddings), ids)
             cross = self._covariance(output, labeled, rows).double()
             explained = torch.linalg.solve_triangular(root, cross, upper=False).square().sum(dim=0)
             prior = rows.features.square() @ self.variances[output] + constant
-            variance = (prior - explained).clamp(min=0) + self.noise[output]
+            variance = (prior - explained).clamp(min=0) + self.noise[output] * unsure**2
             return (self.factor[output] * variance).sqrt().float()
 
         return at

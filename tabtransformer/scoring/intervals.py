@@ -34,8 +34,9 @@ class Intervals:
 
         def with_deviation(batch: Tensor) -> Tensor:
             embeddings = self.encoders(batch)
-            parts = self.head.latent(embeddings, batch), deviation(embeddings, batch).unsqueeze(1)
-            return torch.cat(parts, dim=1)
+            latent = self.head.latent(embeddings, batch)
+            unsure = 1.0 if self.link.tilt is None else self.link.unsureness(latent)
+            return torch.cat([latent, deviation(embeddings, batch, unsure).unsqueeze(1)], dim=1)
 
         both = torch.from_numpy(in_batches(with_deviation, ids)).double()
         errors = norm() if self.link.classes else t(FREEDOM)

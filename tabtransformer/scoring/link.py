@@ -11,6 +11,19 @@ from torch import Tensor
 from tabtransformer.model.inference import in_batches
 from tabtransformer.training.examples import Examples
 
+EXCEPTIONS = 0.02  # so small a share of the labels, or one, does not change how others are treated
+UNSURENESS = 0.15, 4.0
+
+
+def _are_exceptions(are_such: np.ndarray) -> bool:
+    return bool(are_such.sum() <= max(len(are_such) >= 10, EXCEPTIONS * len(are_such)))
+
+
+def _logarithms(labels: np.ndarray, shift: float) -> np.ndarray:
+    """A label that is too low for one counts as the lowest of the others."""
+    lowest = 0 if shift else labels[labels > 0].min(initial=max(labels.max(), 1e-300))
+    return np.log(labels.clip(min=lowest) + shift)
+
 
 @dataclass(frozen=True)
 class Link:
@@ -24,6 +37,9 @@ class Link:
     shift: float | None = None  # if there is one, the network learns log(value + shift)
     gain: float = 1.0  # from the exponential of an expected log to an expected value
     ceiling: float | None = None  # no expected value is higher
+    # With a tilt, a second output is the row's `unsureness`, with which its gain's log rises at
+    # this slope. A third is a factor on that gain.
+    tilt: float | None = None
 
     @classmethod
     def of(cls, classes: int, labels: np.ndarray) -> Self:
@@ -31,40 +47,38 @@ class Link:
             return cls(classes)
         return cls(0, float(labels.mean()), float(labels.std()) or 1.0)
 
-    def floored(self, labels: np.ndarray) -> Self:
-        """Where no label is negative, no value will be."""
-        return (
-            self
-            if self.classes or labels.min() < 0
-            else replace(self, floor=float(labels.min()) / 2)
-        )
+    def floored(self, labels: np.ndarray, predicted: np.ndarray) -> Self:
+        """Where hardly a label is negative, no value will be, unless the model finds those rows."""
+        is_negative, is_below = labels < 0, predicted < 0
+        are_found = (is_negative & is_below).sum() > 1 and labels[is_below].mean() < 0
+        if are_found or not _are_exceptions(is_negative):
+            return self
+        return replace(self, floor=float(labels[~is_negative].min()) / 2)
 
     @classmethod
     def logarithmic(cls, labels: np.ndarray) -> Self:
-        """No label may be negative."""
-        shift = 0.0 if labels.min() > 0 else float(np.median(labels[labels > 0])) / 2
-        link = cls.of(0, np.log(labels + shift)).floored(labels)
+        """Some label must be positive."""
+        needs_shift = not (_are_exceptions(labels == 0) and _are_exceptions(labels < 0))
+        shift = float(np.median(labels[labels > 0])) / 2 if needs_shift else 0.0
+        link = cls.of(0, _logarithms(labels, shift))
         return replace(link, shift=shift, ceiling=1.25 * float(labels.max()))
-
-    def matching(self, outputs: Tensor, labels: np.ndarray) -> Self:
-        """Return a logarithmic link under which these outputs have the labels' mean."""
-        assert self.shift is not None
-        medians = replace(self, floor=None).median(outputs.double()) + self.shift
-        return replace(self, gain=float((labels.mean() + self.shift) / medians.mean()))
 
     @property
     def outputs(self) -> int:
-        return self.classes or 1
+        return self.classes or (1 if self.tilt is None else 3)
 
     def standardise(self, examples: Examples) -> Examples:
         if self.classes:
             return examples
-        values = examples.labels
-        if self.shift is not None:
-            values = np.log(values + self.shift)
+        values = examples.labels if self.shift is None else _logarithms(examples.labels, self.shift)
         return Examples(examples.ids, (values - self.mean) / self.spread)
 
-    def median(self, outputs: Tensor, gain: float = 1.0) -> Tensor:
+    @staticmethod
+    def unsureness(outputs: Tensor) -> Tensor:
+        """Return how far a row's label strays, as a multiple of how far the usual row's does."""
+        return outputs[:, 1].clamp(*UNSURENESS)
+
+    def median(self, outputs: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """Undo `standardise`."""
         values = self.mean + self.spread * outputs
         if self.shift is not None:
@@ -78,7 +92,12 @@ class Link:
         """(rows, outputs) -> (rows, classes) probabilities, or (rows,) values."""
         if self.classes:
             return self.logits(outputs).softmax(dim=1)
-        values = self.median(outputs[:, 0].double(), self.gain)
+        outputs, gain = outputs.double(), self.gain
+        if self.tilt is None:
+            values = self.median(outputs[:, 0], gain)
+        else:
+            by_row = (self.tilt * (self.unsureness(outputs) - 1)).exp() * outputs[:, 2]
+            values = self.median(outputs[:, 0], gain * by_row)
         return values if self.ceiling is None else values.clamp(max=self.ceiling)
 
     def score(self, outputs: Tensor, number: int) -> Tensor:

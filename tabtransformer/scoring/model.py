@@ -292,6 +292,8 @@ class Model:
         manifest = formats.stamp("model")
         if isinstance(self.network, Network):
             manifest |= describe_encoders(self.network.encoders)
+            if isinstance(self.network.head, GaussianProcessHead):
+                manifest["probits"] = self.network.head.has_probits
         manifest |= {
             "head": self.network.head_kind,
             "target": asdict(self.target),
@@ -344,4 +346,5 @@ def _network_for(
         return Network(encoders, kind, new_head(kind, encoders, outputs))
     # Its shapes depend on the labeled rows.
     own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
-    return Network(encoders, kind, GaussianProcessHead(vocabulary.specs(encoders.settings), **own))
+    columns, has_probits = vocabulary.specs(encoders.settings), manifest.get("probits", outputs > 1)
+    return Network(encoders, kind, GaussianProcessHead(columns, has_probits, **own))

@@ -34,7 +34,7 @@ def test_the_stored_head_is_the_posterior_mean(backbone, test_rows, outputs, sig
     basis, design, posterior = fitted(backbone, rows, np.sign(targets) if signs else targets, signs)
     tensors = exact.head_tensors(basis, design, posterior, signs)
     columns = backbone.vocabulary.specs(backbone.encoders.settings)
-    head = GaussianProcessHead(columns, conditions=basis.conditions, **tensors)
+    head = GaussianProcessHead(columns, outputs > 1, conditions=basis.conditions, **tensors)
     ids = backbone.vocabulary.encode_frame(test_rows)
     mean = posterior.at(basis.design(embedded(backbone.encoders, ids)), design)[0].T
     mean = mean * posterior.probit_scale() if signs else mean

@@ -48,7 +48,7 @@ def test_every_library_gives_the_plain_similarities(seed, anchors, outputs, rows
         "per_id": torch.zeros(21, outputs),
     }
     head = GaussianProcessHead(
-        [ColumnSpec(np.ones(n), np.arange(n)) for n in sizes], **tensors, **zeros
+        [ColumnSpec(np.ones(n), np.arange(n)) for n in sizes], outputs > 1, **tensors, **zeros
     )
     ids = torch.randint(9, (rows, 3), generator=random) % torch.tensor(sizes)
     plain = head.latent_of(torch.zeros(rows, 1), head.id_values(ids), holds(conditions, ids))

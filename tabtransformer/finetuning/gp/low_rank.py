@@ -5,6 +5,7 @@ MacKay's evidence update, and can give single ids an effect of their own.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -78,18 +79,30 @@ class Features:
         }
 
 
+class Solution(NamedTuple):
+    """Each has the outputs as its last dimension, once they are stacked."""
+
+    weights: Tensor
+    per_id: Tensor
+    left_out: Tensor  # the function at each row, about as it would be without that row's label
+    variance: Tensor  # of that, on average
+    noise: Tensor  # of a regression's label
+
+
 def head_tensors(
-    features: Features, ids: np.ndarray, targets: Tensor, signs: bool
-) -> tuple[dict[str, Tensor], float | None]:
-    """`targets` is (outputs, rows). A regression also gives its expected squared error."""
+    features: Features, ids: np.ndarray, targets: Tensor, signs: bool, noises: Tensor
+) -> tuple[dict[str, Tensor], Solution]:
+    """`targets` is (outputs, rows). `noises` has a factor on each row's noise, 1 on average."""
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
         matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
-    solver = _Solver(matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes)
-    noise = None if signs else features.noise
-    weights, per_id, errors = zip(*(solver.fit(target, noise) for target in targets), strict=True)
-    tensors = features.fold(torch.stack(weights, dim=1))
-    return tensors | {"per_id": tensors["per_id"] + torch.stack(per_id, dim=1)}, errors[0]
+    solver = _Solver(
+        matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes, noises
+    )
+    each = (solver.fit(target, None if signs else features.noise) for target in targets)
+    solution = Solution(*(torch.stack(parts, dim=-1) for parts in zip(*each, strict=True)))
+    tensors = features.fold(solution.weights)
+    return tensors | {"per_id": tensors["per_id"] + solution.per_id}, solution
 
 
 @dataclass(frozen=True)
@@ -98,14 +111,15 @@ class _Solver:
     groups: Tensor  # (features,)
     ids: Tensor  # (rows, columns)
     sizes: list[int]  # each column's number of ids
+    noises: Tensor  # (rows,)
 
-    def fit(self, target: Tensor, noise: float | None) -> tuple[Tensor, Tensor, float | None]:
-        """Return one output's weights, its ids' effects and its error. Signs have no noise."""
+    def fit(self, target: Tensor, noise: float | None) -> Solution:
+        """Fit one output. Signs have no noise."""
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:
                 return probit_slopes(target, latent)
-            return (target - latent) / noise, torch.full_like(latent, 1 / noise)
+            return (target - latent) / (noise * self.noises), 1 / (noise * self.noises)
 
         weights = torch.zeros(len(self.groups), dtype=torch.float64)
         scales = torch.ones(int(self.groups.max()) + 1, dtype=torch.float64)
@@ -126,14 +140,25 @@ class _Solver:
             scales = squares / (self.groups.bincount(determined) + 1)
             if noise is not None:
                 free = max(len(target) - float(determined.sum()), 1)
-                noise = LEAST_NOISE + float((target - latent).square().sum()) / free
+                noise = LEAST_NOISE + float(((target - latent).square() / self.noises).sum()) / free
+            variance = torch.zeros(len(target))
             for cells, effect in zip(self.ids.T, effects, strict=True):
-                change = _id_effects(cells, *slopes(latent), effect) - effect
-                effect += change
+                better, unsure = _id_effects(cells, *slopes(latent), effect)
+                effect += (change := better - effect)
                 latent += change[cells]
-        # Generalised cross-validation: the labels' noise, plus the weights' own error.
-        error = None if noise is None else noise * len(target) / free
-        return weights.float(), torch.cat(effects), error
+                variance += unsure[cells]
+        chunks, single = self.matrix.split(CHUNK_ROWS), covariance.float()
+        variance += torch.cat([(rows @ single * rows).sum(dim=1) for rows in chunks])
+        slope, curvature = slopes(latent)
+        variance /= (1 - curvature * variance).clamp(min=0.05)  # without the row's own label
+        left_out = latent - slope * variance
+        return Solution(
+            weights.float(),
+            torch.cat(effects),
+            left_out,
+            variance.mean(),
+            torch.tensor(noise or 0.0),
+        )
 
     def _gram(self, curvature: Tensor) -> Tensor:
         gram = torch.zeros(len(self.groups), len(self.groups), dtype=torch.float64)
@@ -143,11 +168,14 @@ class _Solver:
         return gram
 
 
-def _id_effects(cells: Tensor, slope: Tensor, curvature: Tensor, effects: Tensor) -> Tensor:
-    """Return a Newton step's effect per id, under the variance with the highest evidence."""
+def _id_effects(
+    cells: Tensor, slope: Tensor, curvature: Tensor, effects: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a Newton step's effect per id and its variance, under the likeliest prior."""
     information = cells.bincount(curvature, len(effects))
     pull = cells.bincount(slope, len(effects)) + information * effects
     variances = ID_VARIANCES.unsqueeze(1)
     shrinkage = 1 + variances * information
     evidence = (variances * pull.square() / shrinkage - shrinkage.log()).sum(dim=1)
-    return (variances * pull / shrinkage)[evidence.argmax()]
+    best = evidence.argmax()
+    return (variances * pull / shrinkage)[best], (variances / shrinkage)[best]

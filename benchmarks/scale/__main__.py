@@ -151,12 +151,12 @@ def sorted_lake(folder: Path) -> str:
     return markdown.table(("Seed", "Daily shards", "The same rows shuffled", "Ratio"), rows)
 
 
-def the_feed(folder: Path) -> str:
-    table = tables.write(folder, 50_000_000, 50)
+def the_feed(named: dict[str, Path]) -> str:
     with embedded_ray(cpus=local_cores()):
         from benchmarks.scale import feed
 
-        return feed.limits(table, build_vocabulary(table))
+        rows = [[name, *feed.measure(at, build_vocabulary(at))] for name, at in named.items()]
+    return markdown.table(feed.HEADER, rows)
 
 
 def main() -> None:
@@ -188,7 +188,7 @@ def main() -> None:
         "scoring": lambda: scoring.growth(next(iter(named().values()))),
         "wide": wide.growth,
         "busy": busy.shares,
-        "feed": lambda: the_feed(options.folder),
+        "feed": lambda: the_feed(named()),
         "public": lambda: public.scoring(options.data, options.work),
         "whole": lambda: whole.beside_others(options.data, options.work, options.autogluon),
     }

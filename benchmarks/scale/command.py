@@ -17,7 +17,7 @@ class Finished:
     log: str
 
 
-def _memory(process: psutil.Process) -> int:
+def memory(process: psutil.Process) -> int:
     """Sum proportional set sizes, so that a page which processes share counts once."""
     total = 0
     with suppress(psutil.Error):
@@ -38,7 +38,7 @@ def run(*arguments: object, weigh_every: float | None = None) -> Finished:
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(process.stdout.read)
         while weigh_every and process.poll() is None:
-            peak = max(peak, _memory(process))
+            peak = max(peak, memory(process))
             with suppress(TimeoutError):
                 reading.result(weigh_every)
     if process.wait():

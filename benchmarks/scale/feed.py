@@ -1,36 +1,58 @@
-"""How quickly the rows are shuffled, and how quickly stand-in workers read their shares."""
+"""The time and memory that shuffling takes, and how quickly a worker reads its share."""
 
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
+from benchmarks.scale.command import memory
 from tabtransformer.cluster.ray_data_tasks import stream
-from tabtransformer.profiling import markdown
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.stages.pretrain.shuffle import Shuffle
+from tabtransformer.stages.pretrain.shuffled_rows import ShuffledRows
 from tabtransformer.table.files.scan import scan
-from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary import Vocabulary
 
-WORKERS, ROWS_EACH, WINDOW_ROWS = (8, 64), 2048, 1 << 20
+WORKERS, ROWS_EACH, WINDOW_ROWS = 64, 2048, 1 << 20
+HEADER = (
+    "Shuffling",
+    "For 3,000 steps of 192 rows, s",
+    "For a whole pass, s",
+    "Its peak GB",
+    "Its files, GB",
+    "A worker reads, million rows a CPU second",
+)
 
 
-def _measure(table: Table, vocabulary: Vocabulary, workers: int) -> list[str]:
-    """One pass. The last worker stands for all."""
-    size = workers * ROWS_EACH
-    settings = PretrainSettings(steps=table.rows // size, batch_size=size, shuffle_rows=WINDOW_ROWS)
+def _written(shuffle: Shuffle) -> tuple[float, int]:
+    """Return the seconds, and the peak memory of this process and Ray's."""
+    began, peak = time.perf_counter(), 0
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(shuffle.write, stream)
+        while not wait([writing], 0.5).done:
+            peak = max(peak, memory(psutil.Process()))
+    writing.result()
+    return time.perf_counter() - began, peak
+
+
+def _reading_rate(rows: ShuffledRows) -> float:
+    """One worker stands for all."""
+    began = time.process_time()
+    steps = sum(map(len, rows.batches(0, slice(0, ROWS_EACH))))
+    return steps * ROWS_EACH / (time.process_time() - began)
+
+
+def measure(folder: Path, vocabulary: Vocabulary) -> list[str]:
+    table, short, size = scan([str(folder)]), PretrainSettings(), WORKERS * ROWS_EACH
+    whole = replace(short, steps=table.rows // size, batch_size=size, shuffle_rows=WINDOW_ROWS)
     with tempfile.TemporaryDirectory() as workdir:
-        shuffle = Shuffle.of(workdir, "", table, vocabulary, 0, settings)
-        began = time.perf_counter()
-        shuffle.write(on_ray=stream)
-        shuffled = shuffle.rows.order.used_rows / (time.perf_counter() - began)
-        began = time.process_time()
-        steps = sum(map(len, shuffle.rows.batches(0, slice(size - ROWS_EACH, size))))
-        read = steps * ROWS_EACH / (time.process_time() - began)
-    return [str(workers), f"{shuffled / 1e6:.1f}", f"{read / 1e6:.1f}"]
-
-
-def limits(folder: Path, vocabulary: Vocabulary) -> str:
-    table = scan([str(folder)])
-    header = ("Workers", "Shuffled here", "Per CPU second of a worker, its own rows")
-    return markdown.table(header, [_measure(table, vocabulary, workers) for workers in WORKERS])
+        few, _ = _written(Shuffle.of(workdir, "short", table, vocabulary, 0, short))
+        seconds, peak = _written(
+            shuffle := Shuffle.of(workdir, "whole", table, vocabulary, 0, whole)
+        )
+        rate = _reading_rate(shuffle.rows)
+    sizes = (f"{each / 1e9:.2f}" for each in (peak, shuffle.rows.size))
+    return [f"{few:.0f}", f"{seconds:.0f}", *sizes, f"{rate / 1e6:.0f}"]

@@ -211,8 +211,8 @@ def _check_features(pipeline: Pipeline, stage: VocabularyStage, labels: Labels |
     """Refuse what does not fit the columns which, going by a sample, will be features."""
     builder, table = stage.builder, stage.table
     for part in labels.tables if labels else ():
-        if not part.features.keys() >= set(builder.columns):
-            part.require(builder.preview(table).columns, "a feature, unless in data.ignore")
+        lacking = builder.features_lacking_in(part.features, table)
+        part.require(lacking, "a feature, unless in data.ignore")
     has_categories = any(isinstance(each, CategoricalCounter) for each in builder.counters.values())
     if not pipeline.model.numeric_tokens and not has_categories:
         token_positions(builder.preview(table).specs(pipeline.model), pipeline.model)  # or refuses

@@ -86,3 +86,12 @@ def test_a_preview_and_a_sample_of_ids_have_every_day_of_a_sorted_file(tmp_path)
     assert (len(ids), len(np.unique(ids[:1000]))) == (5000, 50)
     assert (ids == sample_ids(table, vocabulary, 5000, seed=1)).all()
     assert (ids != sample_ids(table, vocabulary, 5000, seed=2)).mean() > 0.9
+
+
+def test_a_column_that_only_varies_late_in_a_file_counts_as_a_feature(tmp_path):
+    row = pl.int_range(500_000)
+    rows = pl.select(plan=row % 3, late=row > 450_000, constant=1, id=pl.format("c{}", row))
+    table = scan([write_shards(tmp_path, [rows], row_group_size=500_000)])
+    builder = Builder.for_table(table, VocabularySettings())
+    assert builder.features_lacking_in(["PLAN"], table) == ["late"]
+    assert builder.features_lacking_in(rows.columns, table) == []

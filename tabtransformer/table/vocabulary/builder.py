@@ -1,7 +1,7 @@
 """From a table's schema to each column's kind, and from the columns' counts to the vocabulary."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +12,7 @@ from tabtransformer.settings import VocabularySettings
 from tabtransformer.table.columns import KINDS
 from tabtransformer.table.columns.base import Cause, ColumnCounter, Feature, LeftOut
 from tabtransformer.table.columns.categorical import CategoricalCounter
-from tabtransformer.table.files.picked import read_picked
+from tabtransformer.table.files.picked import read_sample
 from tabtransformer.table.limits import MOST_FEATURES
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Piece, Table
@@ -105,7 +105,7 @@ class Builder:
         """`start` comes from `screen`. It saves work, and changes no result."""
         start = start or Summary(0, self.counters)
         names = start.open_columns
-        batches = (batch for piece in pieces if names for batch in read_picked(piece, names))
+        batches = read_sample(pieces, names) if names else ()
         chosen = (
             {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
             for batch in batches
@@ -139,6 +139,13 @@ class Builder:
     def preview(self, table: Table) -> Vocabulary:
         """Build from a sample, quickly and in this process. Small tables are read whole."""
         return self.build(self.summarise(table.sample()))
+
+    def features_lacking_in(self, held: Iterable[str], table: Table) -> list[str]:
+        """Return the columns beyond `held` that, going by a sample, are no ids and not constant."""
+        present = match(self.columns, held)
+        lacking = {name: each for name, each in self.counters.items() if name not in present}
+        found = self.outcomes(self.summarise(table.sample(), Summary(0, lacking))).values()
+        return list(dict.fromkeys(each.column for each in found if isinstance(each, Feature)))
 
     def count(self, columns: Mapping[str, pa.Array]) -> Summary:
         return Summary(0, self.counters).adding([{name: columns[name] for name in self.columns}])

@@ -7,29 +7,29 @@ import numpy as np
 import pyarrow as pa
 
 from tabtransformer.table.arrays import as_array
-from tabtransformer.table.files.picked import read_picked
-from tabtransformer.table.files.reading import BATCH_ROWS
+from tabtransformer.table.files.picked import Batch, batch_rows_for, read_picked, read_sample
 from tabtransformer.table.schema import Piece, Table
 from tabtransformer.table.vocabulary import Vocabulary
 
-BATCH_CELLS = 1 << 23
 JOINED_ROWS = 16_384
-
-Batch = dict[str, pa.Array]
 
 
 def sample_ids(table: Table, vocabulary: Vocabulary, rows: int, seed: int) -> np.ndarray:
     """Return the (rows, features) ids of a fair sample of about so many rows, in random order."""
-    ids = np.concatenate(list(encoded(table.sample(rows, seed), vocabulary)))
+    batches = read_sample(table.sample(rows, seed), vocabulary.columns)
+    ids = np.concatenate(list(_encoded(batches, vocabulary)))
     return ids[np.random.RandomState(seed).permutation(len(ids))]
 
 
 def encoded(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     """Yield the ids of the pieces' rows, in order, a bounded number of cells at a time."""
-    names = vocabulary.columns
-    size = min(BATCH_ROWS, BATCH_CELLS // len(names))
-    batches = (batch for piece in pieces for batch in read_picked(piece, names, size))
-    return map(vocabulary.encode, _joined(batches, min(size, JOINED_ROWS)))
+    names, size = vocabulary.columns, batch_rows_for(vocabulary.columns)
+    return _encoded((b for piece in pieces for b in read_picked(piece, names, size)), vocabulary)
+
+
+def _encoded(batches: Iterable[Batch], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
+    enough = min(batch_rows_for(vocabulary.columns), JOINED_ROWS)
+    return map(vocabulary.encode, _joined(batches, enough))
 
 
 def _joined(batches: Iterable[Batch], enough: int) -> Iterator[Batch]:

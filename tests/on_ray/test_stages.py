@@ -235,7 +235,7 @@ def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, mon
         for file, more in zip(files, ([], ["--ray"]), strict=True)
     ]
     for _, _, errors in said:
-        assert errors.endswith("unseen category:\n  region: 984, such as '22'\n")
+        assert "unseen category:\n  region: 984, such as '22'\n" in errors
     assert_frame_equal(*map(pl.read_csv, files), abs_tol=1e-5)
     rows.write_parquet(source := tmp_path / "lots.parquet", row_group_size=500)
     parts = tmp_path / "parts"

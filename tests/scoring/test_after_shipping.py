@@ -68,6 +68,11 @@ def test_a_broken_file_is_named_among_sorted_ones(cli, order, change):
     assert re.fullmatch(r"'spend' .*part-004.parquet", line)
 
 
+def test_files_sorted_by_a_rare_value_are_no_drift(cli):
+    rows = ROWS.sort(pl.col("region") == 31, maintain_order=True)
+    assert "drifted" not in predict(cli, rows[:540], rows[540:1080], rows[1080:])
+
+
 @pytest.mark.parametrize("command", ["predict", "embed", "evaluate"])
 def test_far_numbers_are_counted(cli, command):
     def said(rows):

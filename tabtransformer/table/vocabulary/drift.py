@@ -16,6 +16,7 @@ LEAST_EMPTY_ROWS = 10
 MOST_NAMED = 8
 EMPTY = "so it has gone empty"
 TAILS = (0.002, 0.01, 0.03)  # shares of the rows at each end of a column of numbers
+LEAST_SORTED = 0.03  # a surplus of this share of all rows is not made up for by a slight shift
 
 
 @dataclass
@@ -122,7 +123,11 @@ class FileDrift:
     def differences(self, unseen: Unseen) -> dict[str, str]:
         found = differences(self.vocabulary, self.counts, unseen, are_new=True)
         mostly_odd = {name for name, odd in self._odd.items() if len(odd) > self._files / 2}
-        are_sorted = bool(mostly_odd - found.keys())
+        are_sorted = any(
+            name in mostly_odd or _is_made_up_for(odd, *self._binned(name, self.counts))
+            for name, odd in self._odd.items()
+            if name not in found
+        )
         for name, odd in self._odd.items():
             if are_sorted:
                 odd = _unexplained(odd, *self._binned(name, self.counts), name in mostly_odd)
@@ -151,19 +156,36 @@ def _heap(known: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, float]:
     return (own - due) * is_heaped, float(clarities.max())
 
 
+def _in_heap(
+    file: _OddFile, known: np.ndarray, counts: np.ndarray, rows: int
+) -> tuple[float, float, float]:
+    """Return so many rows' due in a file's heap, the counts' surplus, and that of chance."""
+    share = (known[is_heaped := file.surplus > 0].sum() + 1) / (known.sum() + 2)
+    due = share * rows
+    by_chance = 3 * np.sqrt(due * (1 - share) * (1 + rows / known.sum()))
+    return due, counts[is_heaped].sum() - due, by_chance
+
+
+def _is_made_up_for(odd: list[_OddFile], known: np.ndarray, whole: np.ndarray) -> bool:
+    """Say whether the other files plainly lack the rows that the oddest has too many of."""
+    file = max(odd, key=lambda file: file.clarity)
+    _, surplus, by_chance = _in_heap(file, known, whole, whole.sum())
+    own = file.surplus.sum()
+    return bool(own - surplus > max(own / 2, by_chance, LEAST_SORTED * whole.sum()))
+
+
 def _unexplained(
     odd: list[_OddFile], known: np.ndarray, whole: np.ndarray, is_sort_column: bool
 ) -> list[_OddFile]:
     """Return the files whose surplus all files together still have, the clearest first."""
     rows, found = whole.sum(), []
     for file in sorted(odd, key=lambda file: -file.clarity):
-        share = (known[is_heaped := file.surplus > 0].sum() + 1) / (known.sum() + 2)
-        due, least = share * rows, file.surplus.sum() / 2
+        due, surplus, by_chance = _in_heap(file, known, whole, rows)
+        least = file.surplus.sum() / 2
         if EMPTY not in file.how:
-            by_chance = 3 * np.sqrt(due * (1 - share) * (1 + rows / known.sum()))
             # Every file has a heap in the sort column, so a slight shift of the whole meets one.
             least = max(least, by_chance, due * is_sort_column)
-        if whole[is_heaped].sum() - due > least or (EMPTY in file.how and not is_sort_column):
+        if surplus > least or (EMPTY in file.how and not is_sort_column):
             found.append(file)
             whole = whole - file.surplus
     return found

@@ -30,6 +30,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Return the known word that is most like this one, for an example in a message."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    return by_lower_case.get(
+        next(iter(get_close_matches(word.lower(), by_lower_case, 1, 0)), ""), ""
+    )
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote a few items for a message, and count the rest."""
     quoted = [repr(item) for item in items]

@@ -73,7 +73,7 @@ def print_overview(overview: "Overview") -> None:
     )
     print(f"\n{overview.rows:,} rows{sampled}; {overview.labels:,} labels.")
     if overview.positive is not None:
-        print(f"`probability` will be that of {overview.positive!r} (data.positive).")
+        print(f"`probability` will be that of {overview.positive!r}. data.positive names another.")
     passes = overview.steps * overview.batch_size / overview.rows
     length = f"{overview.steps:,} steps of {overview.batch_size:,} rows ({passes:,.1f} passes)"
     if overview.seconds is None:

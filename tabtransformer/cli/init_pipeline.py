@@ -28,6 +28,7 @@ from tabtransformer.table.columns.numeric import unknown_code
 from tabtransformer.table.names import match
 from tabtransformer.table.readers.csv.dialect import as_list, setting
 from tabtransformer.table.schema import Table
+from tabtransformer.table.target import ClassValue
 from tabtransformer.table.vocabulary import Vocabulary
 from tabtransformer.table.vocabulary.builder import remarks, vocabulary_from
 
@@ -50,7 +51,7 @@ class Overview:
     steps: int
     batch_size: int
     seconds: float | None  # of pretraining; None if another machine will do it
-    positive: str | None
+    positive: ClassValue | None
 
 
 def stock_pipelines() -> dict[str, Path]:
@@ -105,6 +106,7 @@ def write_pipeline(
         log.warning("Left out as ids: %s.", listing(ids))
     _warn(pipeline, vocabulary, stats, labels)
     _warn_of_markers(table, vocabulary)
+    positive = _positive_class(labels, vocabulary) if labels else None
     # A path that was typed as absolute stays so.
     change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -120,7 +122,7 @@ def write_pipeline(
         written.pretrain.steps,
         written.pretrain.batch_size,
         seconds,
-        written.data.positive,
+        positive,
     )
 
 
@@ -172,7 +174,7 @@ def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
     """Return what `_sample` does, for the columns that the labeled rows have too."""
     labeled, data, target = labels.labeled.rows.tables[0], pipeline.data, labels.target
-    shared = match(table.columns, labeled.columns)
+    shared = match(table.columns, labels.labeled.features)
     if not shared:
         advice = table.explain() or labeled.explain()
         raise UserError(f"{labeled.source} and {table.source} share no column.{advice}")
@@ -185,7 +187,7 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
             "row a label is about, give it as --key."
         )
     listed = {name for names in data.roles.values() for name in names}
-    labeled.require(sorted(listed), "listed as a feature")
+    labels.labeled.require(sorted(listed), "listed as a feature")
     ignoring = data.model_copy(update={"ignore": (*data.ignore, *absent)})
     vocabulary, ids = _sample(pipeline.model_copy(update={"data": ignoring}), table)
     left_out = vocabulary.left_out
@@ -212,14 +214,6 @@ def _fill_in(
     if labels:
         target = labels.target
         section["task"] = target.task
-        if target.positive is not None and (positive := labels.evident_positive()) is not None:
-            section["positive"] = target.classes[positive]
-        elif target.positive is not None:
-            log.warning(
-                "It is unclear whether `probability` is to be that of %r or of %r. Set "
-                "data.positive before you fine-tune.",
-                *target.classes,
-            )
     for role in ROLES:
         section[role] = [column for column, own in vocabulary.roles.items() if own == role]
     named = match([data.label or "", *data.key], table.columns)
@@ -232,6 +226,21 @@ def _fill_in(
     if not budgets or int(budgets[-1]) < count < int(Finetune.budgets[-1]):
         budgets.append("all")
     document["finetune"].setdefault("budgets", budgets)
+
+
+def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None:
+    """It is only shown. In the file, it would overrule a registered name's, or a base rate."""
+    target = labels.target
+    if doubt := labels.doubt_of_shares(vocabulary):
+        log.warning("%s", doubt)
+    if target.positive is None or doubt:
+        return None
+    if (positive := labels.evident_positive()) is None:
+        message = (
+            "It is unclear whether `probability` is to be that of %r or of %r. Set data.positive."
+        )
+        log.warning(message, *target.classes)
+    return None if positive is None else target.classes[positive]
 
 
 def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:

@@ -134,6 +134,11 @@ class Data(_Section):
     def _classes_fit(self) -> Self:
         if self.classes and self.task == "regression":
             raise ValueError("a regression has no classes; remove either classes or task")
+        if both := set(self.classes) & set(self.csv.of("labeled").null_values):
+            raise ValueError(
+                f"{listing(both)} is a class, but csv.null_values would skip its rows. Move it to "
+                "csv.unlabeled.null_values, which holds for the features alone"
+            )
         if self.classes and not 1 < len(set(self.classes)) == len(self.classes):
             raise ValueError("classes is a list of two or more different names, as in [yes, no]")
         return self

@@ -25,7 +25,7 @@ UNSPLIT = (
 )
 REPEATED = (
     "The models cannot be scored: nearly every labeled row is there more than once. Give each row "
-    "once, or name the column that tells them apart in data.key or data.group."
+    "once, or set data.group to a column that its copies share."
 )
 
 

@@ -64,7 +64,10 @@ def resampled(labeled: Examples, shares: np.ndarray, rows: int, seed: int) -> np
 
 
 def contradicted_share(
-    vocabulary: Vocabulary, labeled: Examples, units: np.ndarray
+    vocabulary: Vocabulary,
+    labeled: Examples,
+    units: np.ndarray,
+    is_sample: np.ndarray | None = None,
 ) -> tuple[int, float] | None:
     """Return a class whose share among the unlabeled rows must be far from that in the labels.
 
@@ -74,11 +77,13 @@ def contradicted_share(
 
     Args:
         units: Each row's group, or its own number.
+        is_sample: Which rows claim to be a plain sample; else all. The others only teach the score.
     """
     rows = np.random.RandomState(0).permutation(len(units))[:SAMPLED_ROWS]
     (ids, labels), units = labeled.take(rows), np.unique(units[rows], return_inverse=True)[1]
     classes = np.unique(labels)
-    if units.max() + 1 < LEAST_ROWS or len(classes) < 2:
+    is_sample = np.ones(len(rows), dtype=bool) if is_sample is None else is_sample[rows]
+    if len(np.unique(units[is_sample])) < LEAST_ROWS or len(classes) < 2:
         return None
     is_of = (labels[:, None] == classes).astype(float)
     features, usual = _features(vocabulary, ids)
@@ -89,15 +94,18 @@ def contradicted_share(
         scores[is_held] = (features[is_held] @ fitted.coef_.T) - usual @ fitted.coef_.T
     least_z, found = norm.isf(FALSE_ALARMS / 2 / (len(classes) - 1)), []
     for number, own, score in zip(classes.tolist(), is_of.T, scores.T, strict=True):
-        share, gap = own.mean(), score.mean()
-        error = np.linalg.norm(np.bincount(units, score - gap)) / len(score) + 1e-12
+        sampled, count = score[is_sample], is_sample.sum()
+        share, gap = (own[is_sample].sum() + 0.5) / (count + 1), sampled.mean()
+        error = np.linalg.norm(np.bincount(units[is_sample], sampled - gap)) / count + 1e-12
         apart = score[own > 0].mean() - score[own == 0].mean()
-        tells_apart = apart * np.sqrt(len(score) * share * (1 - share)) > least_z * score.std()
+        tells_apart = apart * np.sqrt(len(score) * own.var()) > least_z * score.std()
         if tells_apart and abs(gap) > least_z * error:
             implied = share - gap / apart
             ratio = abs(logit(share) - logit(np.clip(implied, 1e-3, 1 - 1e-3)))
-            # Far outside 0 and 1, the rows differ in another way than by their classes.
-            if ratio > np.log(WIDE_MARGIN) and abs(implied - 0.5) < 0.5 + least_z * error / apart:
+            # Far outside 0 and 1, the rows differ in another way than by their classes. But chosen
+            # rows lie near the boundary, and so make the classes seem closer.
+            is_possible = abs(implied - 0.5) < 0.5 + least_z * error / apart or not is_sample.all()
+            if ratio > np.log(WIDE_MARGIN) and is_possible:
                 found.append((implied / share, number, float(np.clip(implied, 0, 1))))
     return min(found)[1:] if found else None
 

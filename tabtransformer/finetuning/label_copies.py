@@ -27,6 +27,7 @@ def label_copies(vocabulary: Vocabulary, labeled: Examples) -> list[str]:
         is_ordered, is_filled = labeled.is_regression and bool(feature.trends()), cells != MISSING
         # Being empty may itself be the coding, or the copy may have gaps.
         chances = [_of_pairing(cells, labels), _of_pairing(cells[is_filled], labels[is_filled])]
+        chances.append(_of_pairing(is_filled, labels))
         if is_ordered:
             chances.append(_of_order(cells[is_filled], labels[is_filled]))
         if min(chances) < most:

@@ -144,10 +144,10 @@ class Labels:
         rate = self.pipeline.finetune.base_rate
         if self.pipeline.data.positive is not None:
             return self.target.positive
-        samples = [
-            part.labels[~part.picks.is_chosen] for part in (self.labeled, self.random) if part
-        ]
-        counts = np.bincount(np.concatenate(samples), minlength=2)
+        counts = np.bincount(self.labeled.labels[self.labeled.picks.rounds == 0], minlength=2)
+        counts = counts * counts.all()  # a list of known cases is no sample
+        if self.random:
+            counts = counts + np.bincount(self.random.labels, minlength=2)
         if rate is not None:  # then the labels are no sample
             counts = (1e6 * self.shares).astype(int) if isinstance(rate, dict) else 0 * counts
         return evident_positive(self.target.classes, counts)
@@ -178,24 +178,33 @@ class Labels:
         """Refuse labels that would give a wrong model with these features."""
         for part in self.tables:
             part.encode(vocabulary)
-        parts = [part.encode(vocabulary) for part in (self.labeled, self.random) if part]
-        every = Examples(*map(np.concatenate, zip(*parts, strict=True)))
-        refuse_label_copies(vocabulary, every, self.pipeline.data)
-        if self.target.classes and self.shares is None:
-            self._refuse_other_shares(vocabulary)
+        refuse_label_copies(vocabulary, self._all_labels(vocabulary), self.pipeline.data)
+        if doubt := self.doubt_of_shares(vocabulary):
+            raise UserError(doubt)
 
-    def _refuse_other_shares(self, vocabulary: Vocabulary) -> None:
-        at = np.flatnonzero(self.labeled.picks.rounds == 0)
-        rows, units = self.labeled.encode(vocabulary).take(at), self.layout.take(at).units(len(at))
-        if len(at) and (found := contradicted_share(vocabulary, rows, units)):
-            name, implied = self.target.classes[found[0]], found[1]
-            share = float(np.mean(rows.labels == found[0]))
-            raise UserError(
-                f"{share:.0%} of the labels in {self.labeled.source} are {name!r}, but the "
-                f"unlabeled rows look as if {f'about {implied:.0%}' if implied > 0.01 else 'few'} "
-                "were. If the labels are no plain sample, every probability would be off. Give "
-                f"the table's own shares in finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
-            )
+    def _all_labels(self, vocabulary: Vocabulary) -> Examples:
+        parts = [part.encode(vocabulary) for part in (self.labeled, self.random) if part]
+        return Examples(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def doubt_of_shares(self, vocabulary: Vocabulary) -> str | None:
+        """Say so if the labels that `select` did not hand out have other shares than the table."""
+        is_sample = self.labeled.picks.rounds == 0
+        if not (self.target.classes and self.shares is None and is_sample.any()):
+            return None
+        rows, units = self._all_labels(vocabulary), self.layout.units(len(is_sample))
+        random = np.arange(len(rows.labels) - len(units))
+        units, is_sample = np.append(units, len(units) + random), np.append(is_sample, random < 0)
+        if not (found := contradicted_share(vocabulary, rows, units, is_sample)):
+            return None
+        name, share = self.target.classes[found[0]], np.mean(rows.labels[is_sample] == found[0])
+        implied = f"about {found[1]:.0%}" if found[1] > 0.01 else "few"
+        return (
+            f"{share:.0%} of the labels in {self.labeled.source}"
+            + ", apart from the rounds," * (not is_sample.all())
+            + f" are {name!r}, but the unlabeled rows look as if {implied} were. If the labels "
+            "are no plain sample, every probability would be off. Give the table's own shares in "
+            f"finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
+        )
 
     @property
     def are_chosen(self) -> bool:

@@ -1,6 +1,7 @@
 """Telling a label's classes from stray answers, such as `y`, `?` or `unsure`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import NoReturn
@@ -9,9 +10,9 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.config.schema import Data
-from tabtransformer.errors import UserError, listing
+from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.labels.labeled_table import LabeledTable
-from tabtransformer.table.target import MOST_CLASSES, NO, YES, is_quantity
+from tabtransformer.table.target import MOST_CLASSES, NO, YES, ClassValue, is_quantity
 from tabtransformer.table.values import as_series, as_text
 
 RARER_BY = 4  # a typo has at most a quarter of the rows of the class that was meant
@@ -26,18 +27,28 @@ def with_named_classes(table: LabeledTable, data: Data) -> LabeledTable:
     """Return it with its answers spelled as `data.classes` has them, or refuse any other."""
     if not data.classes:
         return table
-    texts, named = as_text(table.answers, table.label), as_text(as_series(data.classes), "classes")
-    folded = named.str.to_lowercase()
-    spelled = texts.str.to_lowercase().replace_strict(
-        folded.filter(folded.is_unique()), named.filter(folded.is_unique()), default=texts
-    )
-    if len(strays := spelled.filter(~spelled.is_in(named.implode()))):
-        at = int((spelled == strays[0]).arg_true()[0])
+    table, at = spelled_as(table, data.classes)
+    if at is not None:
+        stray = as_text(table.answers, table.label)[at]
         raise UserError(
-            f"In {table.lines.describe(at)}, {table.label!r} is {texts[at]!r}, but data.classes "
-            f"has only {listing(data.classes)}. {_remedy(texts[at], named[0])}"
+            f"In {table.lines.describe(at)}, {table.label!r} is {stray!r}, but data.classes has "
+            f"only {listing(data.classes)}. {_remedy(stray, nearest(stray, data.classes))}"
         )
-    return table if spelled.equals(texts) else replace(table, answers=spelled)
+    return table
+
+
+def spelled_as(
+    table: LabeledTable, classes: Sequence[ClassValue]
+) -> tuple[LabeledTable, int | None]:
+    """Return it with these classes' letter case, and the place of any other answer."""
+    texts, named = as_text(table.answers, table.label), as_text(as_series(list(classes)), "classes")
+    is_single = (folded := named.str.to_lowercase()).is_unique()
+    spelled = texts.str.to_lowercase().replace_strict(
+        folded.filter(is_single), named.filter(is_single), default=texts
+    )
+    strays = (~spelled.is_in(named.implode())).arg_true()
+    table = table if spelled.equals(texts) else replace(table, answers=spelled)
+    return table, strays[0] if len(strays) else None
 
 
 def _remedy(stray: str, meant: str) -> str:
@@ -56,7 +67,7 @@ def refuse_stray_answers(table: LabeledTable, data: Data) -> None:
 
     def refuse(stray: str, cause: str, meant: str | None = None) -> NoReturn:
         others = [name for name in counts if name != stray]
-        meant = meant or next(iter(get_close_matches(stray, others, cutoff=0)), "CLASS")
+        meant = meant or nearest(stray, others)
         place = table.lines.describe(int((texts == stray).arg_true()[0]))
         raise UserError(
             f"In {place}, {table.label!r} is {stray!r}, {cause}. {_remedy(stray, meant)}"

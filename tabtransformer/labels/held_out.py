@@ -9,6 +9,7 @@ import polars as pl
 
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.scoring.fitted_rows import FittedRows, text_hashes
+from tabtransformer.table.names import match
 from tabtransformer.table.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,15 @@ def value_hashes(texts: pl.Series) -> np.ndarray:
     plain = texts.str.replace_all(_LEADING_ZEROS, "${1}${2}")
     hashes = np.append(0, text_hashes(plain.drop_nulls().unique().sort()))
     return hashes[plain.rank("dense").fill_null(0).to_numpy()]
+
+
+def _is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return (hashes != 0) & np.isin(hashes, known)
+
+
+def with_bunches(fitted: FittedRows, table: LabeledTable, column: str) -> FittedRows:
+    """Add a column in which the labels were found to come in bunches."""
+    return replace(fitted, bunched_in=column, bunches=value_hashes(table.bunches([column])[0]))
 
 
 def fitted_rows(
@@ -43,21 +53,23 @@ def unfit_to_score(
     table: LabeledTable, fitted: FittedRows, vocabulary: Vocabulary | None
 ) -> dict[str, np.ndarray]:
     """Return, for each reason that some rows would flatter the model, which those are."""
-    is_fitted, is_known = np.zeros((2, len(table)), dtype=bool)
-    for theirs, ours in (
-        (fitted.label_ids, text_hashes(table.picks.label_ids)),
-        (fitted.keys, value_hashes(table.keys(key=fitted.key))),
-    ):
-        is_fitted |= (ours != 0) & np.isin(ours, theirs)
-        is_known |= (ours != 0) & bool(len(theirs) and theirs.all())
+    label_ids, keys = text_hashes(table.picks.label_ids), value_hashes(table.keys(key=fitted.key))
+    is_fitted = _is_among(label_ids, fitted.label_ids) | _is_among(keys, fitted.keys)
+    # Two ids are two rows. Two keys need not be, after a spreadsheet.
+    is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
     reasons["were chosen by `select`, so they are no sample of the table"] = table.picks.is_chosen
     if fitted.group:
-        groups = value_hashes(table.groups(fitted.group))
-        is_shared = (groups != 0) & np.isin(groups, fitted.groups)
+        is_shared = _is_among(value_hashes(table.groups(fitted.group)), fitted.groups)
         reasons[f"share their {' and '.join(fitted.group)} with a fitted row"] = is_shared
+    if fitted.bunched_in and match([fitted.bunched_in], table.columns):
+        (bunches,) = table.bunches([fitted.bunched_in])
+        is_shared = _is_among(value_hashes(bunches), fitted.bunches) & ~table.picks.is_random
+        reasons[
+            f"share their {fitted.bunched_in} with a fitted row, and labels are bunched in it"
+        ] = is_shared
     if fitted.time and fitted.latest is not None:
         is_early = ~(table.times(fitted.time) > fitted.latest)
         reasons[f"are no later in {fitted.time} than the latest fitted row"] = is_early

@@ -9,18 +9,29 @@ from dataclasses import dataclass
 from typing import Self
 
 import polars as pl
+from pyarrow.fs import FileSelector
 
-from tabtransformer.labels.records import CHOSEN_BY, LABEL_ID, ROUND, Record, records_in
+from tabtransformer.labels.records import (
+    CHOSEN_BY,
+    FOLDER,
+    LABEL_ID,
+    ROUND,
+    ROW,
+    Record,
+    records_in,
+)
+from tabtransformer.storage import fs
 from tabtransformer.table.files.listing import NoFilesError, folder_of, list_files, would_list
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.files.scan import scan_files
 from tabtransformer.table.names import match
 from tabtransformer.table.readers import first_bytes, reader_for, workbook
 from tabtransformer.table.readers.base import File
+from tabtransformer.table.readers.csv import cells
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.readers.csv.reader import CsvReader
 from tabtransformer.table.schema import Table
-from tabtransformer.table.values import ValueType, as_series, as_text, as_written
+from tabtransformer.table.values import ValueType, as_series, as_text, as_written, without_marks
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +64,9 @@ class LabelFiles:
         ]
         files = list_files(held, with_workbooks=True, quietly=True)
         with ThreadPoolExecutor(16) as pool:
-            dialects = list(pool.map(lambda file: _round_dialects(file, dialect, workdir), files))
+            dialects = list(
+                pool.map(lambda file: _round_dialects(file, label, dialect, workdir), files)
+            )
         rounds = [
             scan_files(
                 [file], file.uri + (f" ({own.sheet})" if len(each) > 1 else ""), own, workdir
@@ -62,6 +75,7 @@ class LabelFiles:
             for own in each
         ]
         folders = {*map(folder_of, sources), *(posixpath.dirname(file.uri) for file in files)}
+        folders.update(folder for source in sources for folder in _with_rounds(source))
         records = records_in([*folders, *([posixpath.dirname(next_round)] if next_round else [])])
         of_rounds = {file.uri for file, each in zip(files, dialects, strict=True) if each}
         listed = list_files(held, with_workbooks=True)
@@ -83,6 +97,19 @@ class LabelFiles:
         return scan_files(files, source, self.dialect, self.workdir)
 
 
+def _with_rounds(source: str) -> set[str]:
+    """Return the folders below a source that had one of its rounds, which may be gone."""
+    if fs.is_file(source):
+        return set()
+    filesystem, path = fs.locate(folder_of(source))
+    scheme = fs.S3 if fs.is_remote(source) else ""
+    found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
+    parts = (f"{scheme}{info.path}".rpartition(f"/{FOLDER}/") for info in found)
+    return {
+        at for at, _, name in parts if at and would_list(source, f"{at}/{name.rsplit('.', 2)[0]}")
+    }
+
+
 def _is_workbook(file: File) -> bool:
     return file.uri.lower().endswith(workbook.SUFFIXES)
 
@@ -95,7 +122,7 @@ def sheets_with(label: str, file: File) -> list[str]:
     ]
 
 
-def _round_dialects(file: File, dialect: Dialect, workdir: str) -> list[Dialect]:
+def _round_dialects(file: File, label: str, dialect: Dialect, workdir: str) -> list[Dialect]:
     """Return how to read each round in a file; none if it is no round.
 
     A round's layout is the product's own, or a spreadsheet's, and not that of the user's files.
@@ -104,11 +131,16 @@ def _round_dialects(file: File, dialect: Dialect, workdir: str) -> list[Dialect]
     marks = "decimal", "thousands", "encoding", "null_values"
     plain = Dialect(**{key: getattr(dialect, key) for key in marks})
     if isinstance(reader, workbook.WorkbookReader):
-        return [
-            plain.but(sheet=sheet, skip_rows=line)
+        headers = {
+            plain.but(sheet=sheet, skip_rows=line): rows[line]
             for sheet, rows in workbook.first_rows(file.uri, HEADER_LINES).items()
             for line in [at for at, row in enumerate(rows) if _MARKS.intersection(row)][:1]
+        }
+        # Beside a round, a sheet that has no ids and no label is the expert's own summary.
+        whole = [
+            own for own, row in headers.items() if match([label, LABEL_ID, ROW], map(str, row))
         ]
+        return whole or list(headers)
     if type(reader) is CsvReader:
         start = first_bytes(file.uri, _HEADER_BYTES).decode(dialect.encoding, "ignore")
         for line, text in enumerate(start.splitlines()[:HEADER_LINES]):
@@ -134,12 +166,20 @@ def read_label(table: Table, label: str, relabel: Mapping[str, str | None]) -> p
     labels = one_type(
         [as_series(as_written(batch, name) if is_text else batch[name]) for batch in read]
     )
-    if relabel and (text := as_text(labels, name)).is_in(list(relabel)).any():
-        return text.replace(dict(relabel))
-    table.refuse_doubt(name)
-    if labels.dtype == pl.String and column.value_types.keys() == {ValueType.BOOLEAN}:
+    labels = without_marks(labels, table.dialect.null_values)  # parquet has no other way to say so
+    types, text = set(column.value_types), as_text(labels if relabel else labels[:0], name)
+    if relabeled := {old: new for old, new in relabel.items() if old in text}:
+        labels = text.replace(relabeled)
+        if any(relabeled.values()):
+            return labels
+        # Answers were only skipped, which must not change the others' type.
+        found = cells.patterns_of(labels.drop_nulls().alias("value").value_counts())
+        types = {cells.infer_type(found).value_type or ValueType.TEXT}
+    else:
+        table.refuse_doubt(name)
+    if labels.dtype == pl.String and types == {ValueType.BOOLEAN}:
         return as_text(labels, name) == "true"
-    if labels.dtype == pl.String and column.value_types.keys() == {ValueType.NUMBER}:
+    if labels.dtype == pl.String and types == {ValueType.NUMBER}:
         whole = labels.cast(pl.Int64, strict=False)
         return whole if whole.null_count() == labels.null_count() else labels.cast(pl.Float64)
     return labels

@@ -279,6 +279,18 @@ class LabeledTable:
         self.require(names, wanted_as)
         return join.joined(self.cells(names, written_text))
 
+    def bunches(self, names: Sequence[str]) -> list[pl.Series]:
+        """Return these columns as text, with a time as its day."""
+        columns = self.columns
+        spelled = match(names, columns)
+
+        def read(batch: Columns, name: str) -> pl.Series:
+            text = as_text(as_series(batch[name]), name)
+            is_time = name in spelled and ValueType.TIME in columns[spelled[name]].value_types
+            return text.str.head(len("2026-01-31")) if is_time else text
+
+        return self.cells(names, read)
+
     def times(self, name: str) -> np.ndarray:
         """Return each row's `data.time`; NaN where it has none."""
         self.require([name], "data.time")

@@ -47,7 +47,7 @@ class LabelReader:
             else:
                 others.append(file)
         if others:
-            parts.insert(0, self._of_others(files.scan(others)))
+            parts.insert(0, self._of_others(files.scan(others), files.records))
         return _once_each(self._joined(files.source, parts))
 
     def _round_without_ids(
@@ -96,8 +96,7 @@ class LabelReader:
 
     def _of_round(self, table: Table, lines: list[Line]) -> LabeledTable:
         read = self._on_own_lines(table, Picks.of(lines))
-        if not read.is_answered.any():
-            _refuse_labels_elsewhere(table, self.label, lines)
+        _refuse_labels_elsewhere(table, as_text(read.answers, self.label), self.label, lines)
         places = [
             Places.of(line.table or table, np.array([line.row if line.table else at]))
             for at, line in enumerate(lines)
@@ -110,7 +109,7 @@ class LabelReader:
             lost = self._by_key(lost, table, each_by_itself=True)
         return self._joined(table.source, [read.take(np.flatnonzero(has_row)), lost])
 
-    def _of_others(self, table: Table) -> LabeledTable:
+    def _of_others(self, table: Table, records: Sequence[Record]) -> LabeledTable:
         name = table.require([self.label], "the label")[self.label]
         # The shards themselves may be the source of labels, and only the newer ones have them.
         if (gap := table.columns[name].first_gap) and table.source != ", ".join(
@@ -124,7 +123,30 @@ class LabelReader:
             if isinstance(shard.reader, WorkbookReader):
                 _refuse_several_sheets(shard.file, self.label)
         read = self._on_own_lines(table, Picks.none(table.rows))
-        return self._by_key(read, table, each_by_itself=False) if self.data.key else read
+        if not self.data.key:
+            return read
+        answers, read = self._of_handed_out(read, [r for r in records if r.label == self.label])
+        if not len(read):
+            return answers
+        return self._joined(
+            table.source, [self._by_key(read, table, each_by_itself=False), answers]
+        )
+
+    def _of_handed_out(
+        self, read: LabeledTable, records: Sequence[Record]
+    ) -> tuple[LabeledTable, LabeledTable]:
+        """Return the lines that answer a round by key, as a labelling tool's do, and the others."""
+        none = np.zeros(0, dtype=int)
+        if not records:
+            return read.take(none), read
+        given = self.with_unanswered(read.take(none), records)
+        texts = set(self.data.key)
+        row_of = {key: row for row, key in enumerate(given.keys(texts)) if key is not None}
+        rows = np.array([row_of.get(key, -1) for key in read.keys(texts)], dtype=int)
+        at, own = np.flatnonzero(rows >= 0), given.take(rows[rows >= 0])
+        return replace(read.take(at), rows=own.rows, picks=own.picks), read.take(
+            np.flatnonzero(rows < 0)
+        )
 
     def _by_key(self, read: LabeledTable, table: Table, each_by_itself: bool) -> LabeledTable:
         """Return it with its rows in the shards. A file that has all features may keep its own."""
@@ -176,21 +198,31 @@ def _refuse_several_sheets(file: File, label: str) -> None:
         )
 
 
-def _refuse_labels_elsewhere(table: Table, label: str, lines: list[Line]) -> None:
-    """A round with no label is still with its expert, unless they have added a column."""
-    if not (handed_out := next((line.table for line in lines if line.table), None)):
+def _refuse_labels_elsewhere(
+    table: Table, answers: pl.Series, label: str, lines: list[Line]
+) -> None:
+    """Refuse a column that the expert has added, if it has answers for rows that lack one."""
+    handed_out = next((line.table for line in lines if line.table), None)
+    if handed_out is None or not answers.has_nulls():
         return
     known = match([label, *OWN_COLUMNS, *handed_out.columns], table.columns).values()
-    for name in sorted(table.columns.keys() - {*known}):
-        if any(written_text(batch, name).count() for batch in read_table(table, [name])):
+    given = answers.drop_nulls().str.to_lowercase()
+    are_numbers = not given.cast(pl.Float64, strict=False).has_nulls()
+    for name in sorted(set(table.flat_columns) - {*known}):
+        cells = pl.concat(written_text(batch, name) for batch in read_table(table, [name]))
+        cells = cells.filter(answers.is_null()).drop_nulls().str.to_lowercase()
+        are_like = cells.is_in(given.implode())
+        if are_numbers:
+            are_like = cells.cast(pl.Float64, strict=False).is_not_null()
+        if len(cells) and (not len(given) or are_like.sum() >= len(cells) / 2):
             raise UserError(
-                f"In {table.source}, {label!r} is empty, but the new column {name!r} is filled. If "
-                f"those are the labels, move them to {label!r}. If not, delete that column."
+                f"In {table.source}, the new column {name!r} is filled where {label!r} is empty. "
+                f"If those are labels, move them to {label!r}. If not, delete that column."
             )
 
 
 def _once_each(table: LabeledTable) -> LabeledTable:
-    """Keep one line per row: one with a label, and of a round rather than of another file."""
+    """Keep one line per row, that of a round if there is one, with the label that any line has."""
     label_ids = pl.Series(table.picks.label_ids.tolist(), dtype=pl.String)
     identities = "id " + label_ids
     if table.key and label_ids.has_nulls():
@@ -214,9 +246,11 @@ def _once_each(table: LabeledTable) -> LabeledTable:
             for at, answer in twice["at", "answer"][:2].rows()
         )
         raise UserError(f"One row has different labels: {first}, and {second}. Make them agree.")
-    ranked = lines.sort(pl.col("answer").is_null(), "is_other", "is_random", "at")
+    ranked = lines.sort("is_other", pl.col("answer").is_null(), "is_random", "at")
     kept = ranked.filter(pl.col("row").is_null() | pl.col("row").is_first_distinct())
-    return table.take(np.sort(kept["at"].to_numpy()))
+    kept = kept.join(answers.select("row", answered="at"), on="row", how="left").sort("at")
+    given = table.answers.gather(kept["answered"].fill_null(kept["at"]))
+    return replace(table.take(kept["at"].to_numpy()), answers=given)
 
 
 def _own_contents(table: LabeledTable) -> pl.Series:

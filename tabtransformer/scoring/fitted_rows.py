@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy.stats import poisson
 from torch import Tensor
 
 from tabtransformer.ids import row_hashes
 from tabtransformer.table.vocabulary import Vocabulary
 
 COMMON = 5  # so many rows alike may be a kind of row that the table often has
+FALSE_ALARMS = 0.001  # even if the number that chance gives was estimated a third too low
 FINE_LEVELS, STEPS, MOST_MOVED = 50, 5, 50_000
 
 
@@ -37,8 +39,10 @@ class FittedRows:
     label_ids: np.ndarray = field(default_factory=_no_hashes)
     keys: np.ndarray = field(default_factory=_no_hashes)
     groups: np.ndarray = field(default_factory=_no_hashes)
+    bunches: np.ndarray = field(default_factory=_no_hashes)
     key: tuple[str, ...] = ()
     group: tuple[str, ...] = ()
+    bunched_in: str | None = None  # a group that was found, and not named
     time: str | None = None
     latest: float | None = None  # of the rows' times
 
@@ -66,7 +70,7 @@ class FittedRows:
         if not is_common.all():
             by_chance = max(by_chance, _near_misses(vocabulary, ids, self.contents[others]))
         is_repeated = np.zeros(len(ids), dtype=bool)
-        is_repeated[at[~is_common]] = (~is_common).sum() > by_chance + 3 * by_chance**0.5
+        is_repeated[at[~is_common]] = (~is_common).sum() > poisson.isf(FALSE_ALARMS, 1.5 * by_chance + 1e-12)
         return is_repeated
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

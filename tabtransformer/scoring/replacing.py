@@ -18,7 +18,12 @@ import pyarrow.parquet as pq
 from tabtransformer.errors import UserError, listing
 from tabtransformer.scoring.batch import Scoring
 from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.output import FIRST_SCORES, TEXT_SUFFIXES, separator_of
+from tabtransformer.scoring.output import (
+    FIRST_SCORES,
+    TEXT_SUFFIXES,
+    separator_of,
+    without_apostrophes,
+)
 from tabtransformer.storage import fs
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.names import match
@@ -112,7 +117,7 @@ def _cells(batches: Iterable[Columns], names: Iterable[str]) -> list[_Cells]:
     found = [(name, _Cells()) for name in names]
     for batch in batches:
         for name, cells in found:
-            cells.add(written_text(batch, name))
+            cells.add(without_apostrophes(written_text(batch, name)))
     return [cells for _, cells in found]
 
 

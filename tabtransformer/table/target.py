@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from scipy.special import bdtr
 
-from tabtransformer.errors import UserError, listing
+from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.table.values import as_numbers, as_series, as_text
 
 MOST_CLASSES = 100
@@ -166,7 +166,7 @@ class Target:
             raise UserError(
                 f"In {source}, {self.name!r} holds {listing(unknown)}, but the labeled rows have "
                 f"only {listing(self.classes)}. To read one as another, set data.relabel to a map "
-                f"such as {{{unknown[0]!r}: {str(self.classes[0])!r}}}."
+                f"such as {{{unknown[0]!r}: {nearest(unknown[0], known)!r}}}."
             )
         numbers = text.drop_nulls().replace_strict(known, range(len(known)), return_dtype=pl.Int64)
         return text.is_not_null().to_numpy(), numbers.cast(pl.Int64).to_numpy()

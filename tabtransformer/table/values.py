@@ -137,7 +137,7 @@ def find_mark(values: pl.Series, marks: Sequence[str]) -> str | None:
 
 def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
     """Return them with null for each of these marks for missing."""
-    if find_mark(values, marks) is None:
+    if not marks or find_mark(values, marks) is None:
         return values
     text = values.cast(pl.String).str.strip_chars()
     numbers, own = (x.cast(pl.Float64, strict=False) for x in (text, pl.Series(marks)))

@@ -30,6 +30,7 @@ AMOUNT = np.exp(NOISE).round(2)
         (CHURNED, np.where(CHURNED, 1.5, np.nan), 60, True),
         (CHURNED, np.where(NOISE > 1, np.nan, 1 - CHURNED), 100, True),
         (CHURNED, CHURNED ^ (np.arange(len(ROWS)) == 7), 400, True),
+        (CHURNED, np.where(CHURNED, NOISE, np.nan), 60, True),
         (CHURNED, CHURNED, 8, False),
         (CHURNED, CHURNED ^ (NOISE > 1.5), 400, False),
         (CHURNED, np.where(CHURNED, "a", np.where(NOISE > 0, "b", "c")), 400, False),
@@ -62,6 +63,7 @@ def test_only_labels_that_are_no_plain_sample_contradict_the_table(backbone):
     at = np.r_[np.flatnonzero(CHURNED)[:120], np.flatnonzero(1 - CHURNED)[:80]]
     number, share = contradicted_share(backbone.vocabulary, labeled.take(at), at)
     assert (number, share) == (1, pytest.approx(CHURNED.mean(), abs=0.08))
+    assert contradicted_share(backbone.vocabulary, labeled.take(at), at, CHURNED[at] == 1)[0] == 1
 
 
 @pytest.mark.parametrize("columns", [None, ["spend"], ["plan", "region", "tenure"], ["plan"]])

@@ -61,6 +61,23 @@ def test_named_classes_take_any_letter_case_and_nothing_else(read):
         read([USUAL, ["no"]], "data.classes=[no, yes, gold]")
 
 
+def test_skipping_an_answer_keeps_the_classes_type(read):
+    labels = read([["1", "0"] * 5, ["unsure", "1"]], "data.relabel={unsure: null}")
+    assert labels.target.classes == [0, 1]
+
+
+def test_a_mark_for_missing_is_no_label_in_parquet_either_and_no_class(read):
+    pl.DataFrame({"x": range(30), "y": [-999, *range(29)]}).write_parquet("labels/a.parquet")
+    assert read([], "data.csv.null_values=-999").labeled.labels.min() == 0
+    with pytest.raises(UserError, match="'None' is a class, but"):
+        read([], "data.csv.null_values=None", "data.classes=[None, Mild]")
+
+
+def test_a_list_of_known_cases_does_not_say_which_class_is_rare(read):
+    pl.DataFrame({"x": range(100), "y": "fraud"}).write_csv("labels/known.csv")
+    assert read([["fraud", "ok"] * 5]).evident_positive() is None
+
+
 def test_a_second_class_may_come_late_and_whole_numbers_say_their_task(read, caplog):
     assert read([["no"] * 5, USUAL]).target.classes == ["no", "yes"]
     with caplog.at_level("INFO"):

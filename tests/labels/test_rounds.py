@@ -179,11 +179,32 @@ def test_two_labels_of_one_row_are_refused_with_both_places(start):
         read()
 
 
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_answers_by_key_in_another_file_keep_how_their_rows_were_picked(start, is_returned):
+    rounds = start()
+    pl.concat(map(answered, rounds)).select("id", "y").write_csv("labels/answers.csv")
+    if not is_returned:
+        for path in ("labels/1.csv", "labels/2.csv", "shards/part-000.parquet"):
+            Path(path).unlink()
+    assert_on_own_rows(read(), *by_kind(*rounds))
+
+
+def test_a_round_that_left_its_subfolder_is_missed(start):
+    first, second = map(answered, start())
+    save(first, second)
+    record = next(Path("labels/_rounds").glob("2.csv.*"))
+    Path("labels/team/_rounds").mkdir(parents=True)
+    record.rename(Path("labels/team/_rounds", record.name))
+    Path("labels/2.csv").unlink()
+    with pytest.raises(UserError, match="Round 2 was written as"):
+        read()
+
+
 def test_every_sheet_that_holds_a_rounds_rows_counts(start):
     first, second = map(answered, start())
     save(first)
     Path("labels/2.csv").unlink()
-    sheets = {"notes": [["call me"]], "hard": second[:5], "rows": second[5:]}
+    sheets = {"notes": [["_chosen_by", "count"], ["model", 10]], "hard": second[:5], "rows": second[5:]}
     write_workbook(
         "labels/2.xlsx",
         **{n: s if n == "notes" else [s.columns, *s.rows()] for n, s in sheets.items()},
@@ -196,6 +217,7 @@ def test_every_sheet_that_holds_a_rounds_rows_counts(start):
     [
         (lambda rows: rows.rename({"y": "answer"}), "2.csv lacks the column 'y'"),
         (lambda rows: rows.with_columns(answer="y", y=None), "the new column 'answer' is filled"),
+        (lambda rows: rows.with_columns(rows["y"].scatter([1, 2], None), answer="y"), "'answer' is"),
         (lambda rows: rows.with_columns(rows["_label_id"].scatter(1, None)), "a label but no _lab"),
         (lambda rows: rows.with_columns(rows["_label_id"].scatter(1, "r9")), "which no round has"),
     ],

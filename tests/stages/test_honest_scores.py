@@ -44,7 +44,7 @@ def auc(results):
     return results["budgets"][-1]["own_intervals"]["pretrained"]["auc"]
 
 
-def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained):
+def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained, cli):
     results, errors = finetune(GROUPED, untrained, "label")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
     assert "bunched in 'customer'" in errors
@@ -52,6 +52,9 @@ def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained
     GROUPED[200:].write_parquet("test.parquet")
     results, errors = finetune(GROUPED[:200], untrained, "label", "data.test=test.parquet")
     assert (auc(results)["value"] < 0.7, "share their customer" in errors) == (True, True)
+    assert "labels are bunched in it" in cli("evaluate", "models:/t-all/latest", "test.parquet")[2]
+    chosen = GROUPED[:200].with_columns(_round=1, _chosen_by=pl.lit("model"))
+    assert finetune(chosen, untrained, "label", "data.test=test.parquet")[0]["budgets"][0]["rows"] < 20
     assert auc(finetune(GROUPED, untrained, "label", "report.find_groups=false")[0])["low"] > 0.8
     results, errors = finetune(GROUPED, untrained, "label", "data.group=customer")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
@@ -150,6 +153,7 @@ def test_the_contest_and_evaluate_leave_out_the_champions_own_rows(finetune, bac
     pl.concat([first, new]).write_csv("held.csv")
     errors = finetune(second, backbone, "churned", "data.validation=held.csv")[1]
     assert "on 100 validation labels" in errors
+    pl.concat([first, new]).with_columns(pl.col("churned").str.to_titlecase()).write_csv("held.csv")
     output = cli("evaluate", "models:/t-all/1", "held.csv")[1]
     assert output.split("All rows")[1].split()[0] == "100"
 

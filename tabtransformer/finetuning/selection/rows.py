@@ -72,7 +72,10 @@ def shortlist_of(
 def choose(selector: Selector, shortlist: Shortlist, count: int) -> np.ndarray:
     """Return the chosen rows' positions, best first."""
     if not shortlist.pool_rows:
-        raise UserError("No row is left to choose: each is like one that is labeled or handed out.")
+        raise UserError(
+            "No row is left to choose: each is like one that is labeled or handed out or, with "
+            "data.group or data.time, is kept for scoring."
+        )
     rows = embedded(selector.backbone.encoders, shortlist.ids)
     return shortlist.positions[selector.pick(shortlist, rows, count, np.zeros(0, dtype=int))]
 

@@ -13,7 +13,7 @@ from tabtransformer.evaluation.estimates import Scored
 from tabtransformer.evaluation.trials import Trials
 from tabtransformer.finetuning.gp.prior import weights_digest
 from tabtransformer.finetuning.threshold import flagging_enough, with_threshold
-from tabtransformer.labels.held_out import fitted_rows
+from tabtransformer.labels.held_out import fitted_rows, with_bunches
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
 from tabtransformer.registry.store import Version
@@ -83,6 +83,8 @@ class BudgetPlan:
             self.lineage["stopped_on"] = fingerprint(*fold)
         own = context.labels.labeled.take(self.drawn_rows)
         self.fitted_rows = fitted_rows(own, backbone.vocabulary, data.group, data.time)
+        if found := context.found_groups:
+            self.fitted_rows = with_bunches(self.fitted_rows, own, found.column)
         names, hashes = self.fitted_rows.stored()
         self.inputs = formats.digest(
             METHOD,
@@ -96,6 +98,8 @@ class BudgetPlan:
         )
         self.lineage |= {INPUTS_TAG: self.inputs, "data": own.source, "label": methods.target.name}
         self.lineage |= tag_of(self.target)
+        if data.relabel:  # for `evaluate`
+            self.lineage["relabel"] = json.dumps(data.relabel)
         for table in own.lines.tables:
             self.lineage |= snapshot_of(table)
         if unlabeled := context.pipeline.data.unlabeled:  # for `export --fast`

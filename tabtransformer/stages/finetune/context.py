@@ -102,7 +102,7 @@ class FinetuneContext:
         else:
             draws, seed = self.pipeline.report.draws, self.pipeline.seed
             trials = Trials.plan(self.labeled, self.held_out, count, draws, seed, self.layout)
-        if self.held_out is None and not self.pipeline.data.key:
+        if self.held_out is None:
             trials = trials.without_repeats(self.methods.backbone.vocabulary)
         return replace(trials, shares=None if trials.kind == "random" else self.labels.shares)
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import polars as pl
 
 from tabtransformer.evaluation.bunching import SCREENED_ROWS, find_bunches
 from tabtransformer.evaluation.methods import Methods
 from tabtransformer.finetuning.labels import Labels
+from tabtransformer.labels.held_out import held_out, with_bunches
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.records import OWN_COLUMNS
+from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.table.names import match
-from tabtransformer.table.values import Columns, ValueType, as_series, as_text
+from tabtransformer.table.values import ValueType
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,15 @@ class FoundGroups:
     def of(cls, labels: Labels, methods: Methods) -> Self | None:
         """Only the labeled rows have a say. Random rows are a sample, whatever the bunches."""
         pipeline, data = labels.pipeline, labels.pipeline.data
-        if labels.are_chosen or not pipeline.report.find_groups:
+        is_exposed = labels.test or labels.validation or not labels.are_chosen
+        if not (is_exposed and pipeline.report.find_groups):
             return None
         at = np.random.RandomState(pipeline.seed).permutation(len(labels.labeled))[:SCREENED_ROWS]
         rows = labels.labeled.take(at)
         skipped = match([rows.label, *OWN_COLUMNS, *data.group, data.time or ""], rows.columns)
         names = [n for n, own in rows.columns.items() if ValueType.NESTED not in own.value_types]
-        cells = _cells(rows, [name for name in names if name not in skipped.values()])
+        names = [name for name in names if name not in skipped.values()]
+        cells = dict(zip(names, rows.bunches(names), strict=True))
         # The likelier ids first: those that hold no fractions.
         ordered = sorted(cells, key=lambda name: cells[name].str.contains(r"\.\d").any())
         columns = {name: cells[name].fill_null("").to_numpy() for name in ordered}
@@ -48,30 +51,17 @@ class FoundGroups:
         )
 
     def groups_of(self, table: LabeledTable) -> np.ndarray:
-        return _cells(table, [self.column])[self.column].fill_null("").to_numpy()
+        return table.bunches([self.column])[0].fill_null("").to_numpy()
 
     def held_apart(self, labels: Labels) -> Labels:
         """Return them without the test and validation rows of a labeled group."""
-        known, kept = pl.Series(self.groups_of(labels.labeled)).unique().implode(), {}
+        fitted, kept = with_bunches(FittedRows(), labels.labeled, self.column), {}
         for name in ("test", "validation"):
-            if (part := getattr(labels, name)) and match([self.column], part.columns):
-                is_known = pl.Series(self.groups_of(part)).is_in(known).to_numpy()
-                rest = part.take(np.flatnonzero(~is_known))
+            if part := getattr(labels, name):
+                rest, why_none = held_out(part, fitted, None)
                 kept[name] = rest if len(np.unique(rest.labels)) > 1 else None
-                if count := len(part) - len(kept[name] or ()):
-                    message = "Left %s rows of %s unscored: they share their %s with a fitted row."
-                    log.warning(message, f"{count:,}", part.source, self.column)
+                if not kept[name]:
+                    log.warning(
+                        "%s", why_none or f"Too few rows of {part.source} are left to score."
+                    )
         return replace(labels, **kept)  # type: ignore[arg-type]
-
-
-def _cells(table: LabeledTable, names: list[str]) -> dict[str, pl.Series]:
-    """Return these columns as text, with a time as its day."""
-    columns = table.columns
-    spelled = match(names, columns)
-
-    def read(batch: Columns, name: str) -> pl.Series:
-        text = as_text(as_series(batch[name]), name)
-        is_time = ValueType.TIME in columns[spelled[name]].value_types
-        return text.str.head(len("2026-01-31")) if is_time else text
-
-    return dict(zip(names, table.cells(names, read), strict=True))

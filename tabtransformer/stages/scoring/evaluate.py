@@ -1,5 +1,6 @@
 """`evaluate`: a model's scores on a file of labeled rows."""
 
+import json
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.config.schema import Data
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.evaluation.decisions import Flags
 from tabtransformer.evaluation.estimates import Estimate, Predictions, Scored
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.finetuning.labels import layout_of
+from tabtransformer.labels.classes import spelled_as
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.label_files import LabelFiles
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -51,10 +53,10 @@ def evaluate(
     group: Sequence[str],
 ) -> list[Slice]:
     """Return all rows' scores, then those of each value of the column `by`."""
-    target = model.target
+    target, data = model.target, Data(relabel=json.loads(model.lineage.get("relabel", "{}")))
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
         files = LabelFiles.find([source], label or target.name, dialect, copies)
-        reader = LabelReader(label or target.name, Data(), lambda: None, lambda table: True)
+        reader = LabelReader(label or target.name, data, lambda: None, lambda table: True)
         labeled = _new_to(model, _answered(reader.read(files), target))
         labeled.require(group, "given to --group")
         labeled.require([by] if by else [], "given to --by")
@@ -77,6 +79,12 @@ def evaluate(
 def _answered(table: LabeledTable, target: Target) -> LabeledTable:
     if not table.is_answered.any():
         raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
+    table, at = spelled_as(table, target.classes) if target.classes else (table, None)
+    if at is not None:
+        raise UserError(
+            f"In {table.lines.describe(at)}, {table.label!r} is {table.answers[at]!r}, but the "
+            f"model has only the classes {listing(target.classes)}. Correct or empty that cell."
+        )
     return table.answered(target)
 
 

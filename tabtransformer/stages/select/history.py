@@ -30,6 +30,7 @@ class History:
     classes: list[str]
     label_type: pl.DataType
     training: LabeledTable  # all rows but the random ones, also those with no label yet
+    scoring: list[LabeledTable]  # the random, test and validation rows
     handed_out: np.ndarray  # the hashes of rows whose like must not be chosen
     taken: np.ndarray  # the positions of all these rows in the shards
     last_round: int
@@ -59,6 +60,7 @@ class History:
             classes=classes,
             label_type=table.answers.dtype,
             training=table.take(np.flatnonzero(~picks.is_random)),
+            scoring=[table.take(np.flatnonzero(picks.is_random)), *others],
             handed_out=row_hashes(np.concatenate(seen)),
             taken=np.unique(positions[positions >= 0]),
             last_round=int(picks.rounds.max(initial=0)),

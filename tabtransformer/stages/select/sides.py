@@ -1,5 +1,6 @@
 """Which rows a round may choose to train on, and which it may draw at random to score on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tabtransformer.config.schema import Data
 from tabtransformer.errors import UserError
-from tabtransformer.labels.held_out import fitted_rows, value_hashes
+from tabtransformer.labels.held_out import fitted_rows, held_out, value_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.table.files import join
@@ -28,14 +29,32 @@ class Sides:
     group: tuple[str, ...]
     time: str | None
     first_late: float  # the time from which rows are for scoring
+    first_scored: float  # of the rows that are there to score on already
+    scored_groups: np.ndarray  # of those rows
     fitted: FittedRows  # the rows to train on so far
 
     @classmethod
-    def of(cls, shards: Table, data: Data, training: LabeledTable, taken: np.ndarray) -> Self:
+    def of(
+        cls,
+        shards: Table,
+        data: Data,
+        training: LabeledTable,
+        scoring: Sequence[LabeledTable],
+        taken: np.ndarray,
+    ) -> Self:
+        """`scoring` has the random, test and validation rows, which no new choice may spoil."""
         group = data.group if len(match(data.group, shards.columns)) == len(data.group) else ()
         time = next(iter(match([data.time], shards.columns).values()), None) if data.time else None
         fitted = fitted_rows(training, None, group, time) if len(training) else FittedRows()
-        return cls(taken, group, time, _first_late(shards, time) if time else np.inf, fitted)
+        first_scored, groups = np.inf, np.zeros(0, dtype=np.int64)
+        for table in filter(len, scoring):
+            rows = held_out(table, fitted, None, quietly=True)[0]
+            if time and len(rows):
+                first_scored = min(first_scored, np.nan_to_num(rows.times(time), nan=np.inf).min())
+            if group and len(rows):
+                groups = np.union1d(groups, value_hashes(rows.groups(group)))
+        first_late = _first_late(shards, time) if time else np.inf
+        return cls(taken, group, time, first_late, first_scored, groups[groups != 0], fitted)
 
     @property
     def columns(self) -> list[str]:
@@ -51,12 +70,16 @@ class Sides:
             times = as_numbers(as_series(batch[self.time]), self.time)
             is_late = times >= self.first_late
             is_later = times > (-np.inf if self.fitted.latest is None else self.fitted.latest)
-            may_choose, may_draw = may_choose & ~is_late, may_draw & is_late & is_later
+            may_choose, may_draw = (
+                may_choose & ~(is_late | (times >= self.first_scored)),
+                may_draw & is_late & is_later,
+            )
         if self.group:
             groups = value_hashes(join.joined([written_text(batch, name) for name in self.group]))
             is_kept = np.where(groups == 0, positions, groups) % PARTS == 0
             is_kept &= (groups == 0) | ~np.isin(groups, self.fitted.groups)
-            may_choose, may_draw = may_choose & ~is_kept, may_draw & is_kept
+            may_choose = may_choose & ~is_kept & ~np.isin(groups, self.scored_groups)
+            may_draw = may_draw & is_kept
         return may_choose, may_draw
 
     def draw(self, shards: Table, count: int, random: np.random.RandomState) -> np.ndarray:

@@ -56,7 +56,7 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         sources = LabelSources(pipeline, label, output, shards)
         history = History.read(sources, pipeline.data, backbone.vocabulary, draws=random > 0)
         seed = pipeline.seed, history.last_round + 1
-        sides = Sides.of(shards, pipeline.data, history.training, history.taken)
+        sides = Sides.of(shards, pipeline.data, history.training, history.scoring, history.taken)
         plain = sides.draw(shards, random, np.random.RandomState(seed))
         selector = Selector.of(backbone, history.known, pipeline.seed)
         if not count:

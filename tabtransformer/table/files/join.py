@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
+from tabtransformer.table.arrays import as_array
 from tabtransformer.table.files.reading import read_piece, read_table
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import Columns, ValueType, as_series, as_text, as_written
@@ -102,5 +103,5 @@ def read_rows(table: Table, names: Sequence[str], rows: np.ndarray) -> Iterator[
         for batch in read_piece(piece, names) if len(mine) else ():
             length = len(batch[names[0]])
             if len(taken := mine[mine < length]):
-                yield {name: values.take(taken) for name, values in batch.items()}
+                yield {name: as_array(values).take(taken) for name, values in batch.items()}
             mine = mine[len(taken) :] - length

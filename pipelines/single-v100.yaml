@@ -19,5 +19,5 @@ finetune:
 compute:
   workers: 1
   gpu: true
-  cpus_per_worker: 2  # the other six read and encode
+  cpus_per_worker: 2
   precision: auto  # on a V100, fp16 with loss scaling

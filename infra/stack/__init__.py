@@ -22,7 +22,7 @@ from tabtransformer.cluster import embedded
 HOST = "127.0.0.1"
 BUCKET = "tabtransformer"
 NODES = ("node-1", "node-2")
-CPUS_PER_NODE = 3  # logical: one node alone has room for two workers and their reading
+CPUS_PER_NODE = 3  # logical: one node alone has room for three workers
 USUAL_PORTS = {"minio": 9000, "mlflow": 5000, "jobs": 8265, "gcs": 6379}
 OBJECT_STORE_BYTES = 1 << 30
 

@@ -40,21 +40,19 @@ class _Numbered(ray.data.Datasource):
         return [ray.data.ReadTask(partial(_run, self._work, i), about) for i in range(self._count)]
 
 
-def stream(
-    count: int, work: Callable[[int], Result], on_gpus: bool = False, needs_gpu: bool = False
-) -> Iterator[Result]:
+def stream(count: int, work: Callable[[int], Result], needs_gpu: bool = False) -> Iterator[Result]:
     """Run `work` on 0 to `count` in parallel, and yield its results in that order.
 
-    Each task takes a GPU if it `needs_gpu` or, with `on_gpus`, if Ray has any. Tasks read their own
-    row groups: Ray's parquet reader would settle a schema of its own from the first few files.
+    Each task takes a GPU if it `needs_gpu`. Tasks read their own row groups: Ray's parquet
+    reader would settle a schema of its own from the first few files.
     """
     cores, shared = real_cores(), ray.put(work)
-    gpus = int(ray.cluster_resources().get("GPU", 0)) if on_gpus or needs_gpu else 0
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if needs_gpu else 0
     dataset = ray.data.read_datasource(
         _Numbered(count, shared),
         override_num_blocks=count,
         compute=ray.data.TaskPoolStrategy(size=gpus or cores),
-        num_gpus=int(needs_gpu or gpus > 0),
+        num_gpus=int(needs_gpu),
         runtime_env={"env_vars": TASK_ENVIRONMENT},
     )
     context = dataset.context

@@ -57,11 +57,7 @@ class LabelSources:
             match([*data.key, data.label or ""], table.columns)
         ):
             return False
-        builder = builder_for(self.pipeline, shards)
-        features = builder.columns
-        if len(match(features, table.columns)) < len(features):
-            features = builder.preview(shards).columns  # some may be ids or constant
-        return len(match(features, table.columns)) == len(features)
+        return not builder_for(self.pipeline, shards).features_lacking_in(table.columns, shards)
 
 
 def _files_of(table: LabeledTable) -> set[str]:

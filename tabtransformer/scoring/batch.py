@@ -24,6 +24,7 @@ from tabtransformer.table.files.reading import read_piece
 from tabtransformer.table.readers.base import File
 from tabtransformer.table.readers.csv.dialect import Dialect
 from tabtransformer.table.schema import Column, Piece, Table
+from tabtransformer.table.text.sentences import computing_on
 from tabtransformer.table.values import Columns, ValueType, as_written
 from tabtransformer.training.gpu_probe import check_gpu
 
@@ -120,11 +121,11 @@ class Scoring:
 
     def _score(self, read: tuple[File, Columns]) -> Scored:
         (file, batch), vocabulary = read, self.scorer.vocabulary
-        ids = vocabulary.encode(batch)
+        scorer = self._on_device  # first, since that checks the GPU
+        with computing_on(self.device):
+            ids = vocabulary.encode(batch)
         kept = [converted(as_written(batch, field.name), field) for field in self.kept]
-        scores = _with_extras(
-            self._on_device.output_table(ids), self.scorer, self.extras, batch, ids
-        )
+        scores = _with_extras(scorer.output_table(ids), self.scorer, self.extras, batch, ids)
         tally = Tally(len(ids), Sighting.of(vocabulary, file, batch, ids))
         if "probability" in self.scores.names:
             chances = scores["probability"].to_numpy()

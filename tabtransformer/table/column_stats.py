@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tabtransformer.table.files.reading import read_piece
+from tabtransformer.table.files.picked import read_sample
 from tabtransformer.table.schema import Table
 from tabtransformer.table.values import ValueType, as_numbers, as_series, written_text
 
@@ -28,7 +28,7 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
     flat = [name for name in held if ValueType.NESTED not in held[name]]
     for start in range(0, len(flat), COLUMNS_AT_ONCE):
         parts: dict[str, list[pl.Series]] = {n: [] for n in flat[start : start + COLUMNS_AT_ONCE]}
-        for batch in (batch for piece in pieces for batch in read_piece(piece, list(parts))):
+        for batch in read_sample(pieces, list(parts)):
             for name in parts:
                 if held[name] & {ValueType.TEXT, ValueType.BOOLEAN}:
                     text = written_text(batch, name)

@@ -17,7 +17,6 @@ def map_on_ray(
     work: Callable[[int], Iterable[Result]],
     count: int,
     held: ExitStack,
-    on_gpus: bool,
     needs_gpu: bool,
 ) -> Iterator[Result]:
     """Yield the tasks' results in order. Ray runs until `held` closes."""
@@ -35,5 +34,5 @@ def map_on_ray(
     from tabtransformer.cluster.ray_data_tasks import stream
 
     held.enter_context(unwrapped())
-    streamed = stream(count, lambda index: list(work(index)), on_gpus, needs_gpu)
+    streamed = stream(count, lambda index: list(work(index)), needs_gpu)
     return (each for results in streamed for each in results)

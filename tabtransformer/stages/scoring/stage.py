@@ -90,9 +90,9 @@ def score_files(
         table = scan([request.rows], request.dialect, scratch)
         scoring = Scoring.plan(scorer, table, request.keep, output, request.extras)
         scoring = replace(scoring, device=GPU) if request.gpu else scoring
-        on_gpus, run = bool(scorer.vocabulary.attachments), None  # a sentence model gains by them
+        run = None
         if on_ray:
-            run = partial(map_on_ray, held=held, on_gpus=on_gpus, needs_gpu=request.gpu)
+            run = partial(map_on_ray, held=held, needs_gpu=request.gpu)
         write = _write_parts if in_parts else _write_file
         tallies = held.enter_context(closing(write(scoring, table, request, run)))
         watch, done, flagged, expected = Watch(scorer.vocabulary), 0, 0, 0.0

@@ -12,7 +12,7 @@ from tabtransformer.labels.held_out import fitted_rows, held_out, value_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.table.files import join
-from tabtransformer.table.files.picked import read_picked
+from tabtransformer.table.files.picked import read_sample
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
@@ -111,7 +111,7 @@ class Sides:
 
 def _first_late(shards: Table, time: str) -> float:
     shards.refuse_non_numbers(time)
-    batches = (batch for piece in shards.sample() for batch in read_picked(piece, [time]))
+    batches = read_sample(shards.sample(), [time])
     times = np.concatenate([as_numbers(as_series(batch[time]), time) for batch in batches])
     if len(distinct := np.unique(known := times[~np.isnan(times)])) < 2:
         raise UserError(f"data.time is {time!r}, which has under two values in {shards.source}.")

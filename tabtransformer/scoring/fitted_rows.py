@@ -70,7 +70,9 @@ class FittedRows:
         if not is_common.all():
             by_chance = max(by_chance, _near_misses(vocabulary, ids, self.contents[others]))
         is_repeated = np.zeros(len(ids), dtype=bool)
-        is_repeated[at[~is_common]] = (~is_common).sum() > poisson.isf(FALSE_ALARMS, 1.5 * by_chance + 1e-12)
+        is_repeated[at[~is_common]] = (~is_common).sum() > poisson.isf(
+            FALSE_ALARMS, 1.5 * by_chance + 1e-12
+        )
         return is_repeated
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

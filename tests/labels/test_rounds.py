@@ -204,7 +204,11 @@ def test_every_sheet_that_holds_a_rounds_rows_counts(start):
     first, second = map(answered, start())
     save(first)
     Path("labels/2.csv").unlink()
-    sheets = {"notes": [["_chosen_by", "count"], ["model", 10]], "hard": second[:5], "rows": second[5:]}
+    sheets = {
+        "notes": [["_chosen_by", "count"], ["model", 10]],
+        "hard": second[:5],
+        "rows": second[5:],
+    }
     write_workbook(
         "labels/2.xlsx",
         **{n: s if n == "notes" else [s.columns, *s.rows()] for n, s in sheets.items()},
@@ -217,7 +221,10 @@ def test_every_sheet_that_holds_a_rounds_rows_counts(start):
     [
         (lambda rows: rows.rename({"y": "answer"}), "2.csv lacks the column 'y'"),
         (lambda rows: rows.with_columns(answer="y", y=None), "the new column 'answer' is filled"),
-        (lambda rows: rows.with_columns(rows["y"].scatter([1, 2], None), answer="y"), "'answer' is"),
+        (
+            lambda rows: rows.with_columns(rows["y"].scatter([1, 2], None), answer="y"),
+            "'answer' is",
+        ),
         (lambda rows: rows.with_columns(rows["_label_id"].scatter(1, None)), "a label but no _lab"),
         (lambda rows: rows.with_columns(rows["_label_id"].scatter(1, "r9")), "which no round has"),
     ],

@@ -16,9 +16,11 @@ from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.finetuning.selection.selector import Selector
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
+from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.stages import pipeline as stages
 from tabtransformer.stages.select import pool
+from tabtransformer.stages.select.sides import Sides
 from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
 from tabtransformer.table.files.scan import scan
 from tabtransformer.table.row_order import RowOrder
@@ -145,17 +147,18 @@ def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, mo
         backbone.vocabulary.encode_frame(rows), (rows["churned"] == "yes").to_numpy() * 1
     )
     selector, started = Selector.of(backbone, labeled, 0), []
+    sides = Sides(np.arange(10), (), None, np.inf, np.inf, np.zeros(0), FittedRows())
     monkeypatch.setattr(pool, "CELLS_PER_TASK", 8000)
 
     def shortlist():
         found = pool.shortlist_table(
-            selector, table, np.zeros(0, np.uint64), 50, (0, 1), lambda: started.append(1)
+            selector, table, np.zeros(0, np.uint64), sides, 50, (0, 1), lambda: started.append(1)
         )
         return found.positions.tolist(), found.pool_rows
 
     here = shortlist()
     monkeypatch.setattr(pool, "MOST_CELLS_HERE", 0)
-    assert (shortlist(), started, here[1]) == (here, [1], 3000)
+    assert (shortlist(), started, here[1]) == (here, [1], 2990)
 
 
 def test_a_sentence_model_runs_in_tasks(minilm):

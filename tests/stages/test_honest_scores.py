@@ -54,7 +54,9 @@ def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained
     assert (auc(results)["value"] < 0.7, "share their customer" in errors) == (True, True)
     assert "labels are bunched in it" in cli("evaluate", "models:/t-all/latest", "test.parquet")[2]
     chosen = GROUPED[:200].with_columns(_round=1, _chosen_by=pl.lit("model"))
-    assert finetune(chosen, untrained, "label", "data.test=test.parquet")[0]["budgets"][0]["rows"] < 20
+    assert (
+        finetune(chosen, untrained, "label", "data.test=test.parquet")[0]["budgets"][0]["rows"] < 20
+    )
     assert auc(finetune(GROUPED, untrained, "label", "report.find_groups=false")[0])["low"] > 0.8
     results, errors = finetune(GROUPED, untrained, "label", "data.group=customer")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]

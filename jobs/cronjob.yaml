@@ -47,6 +47,7 @@ data:
       - 500
       backbone: null
       threshold: null
+      base_rate: null
     report:
       draws: 1
       baselines:

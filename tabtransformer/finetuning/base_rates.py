@@ -96,7 +96,9 @@ def contradicted_share(
     for number, own, score in zip(classes.tolist(), is_of.T, scores.T, strict=True):
         sampled, count = score[is_sample], is_sample.sum()
         share, gap = (own[is_sample].sum() + 0.5) / (count + 1), sampled.mean()
-        error = np.linalg.norm(np.bincount(units[is_sample], sampled - gap)) / count + 1e-12
+        error = np.linalg.norm(np.bincount(units[is_sample], sampled - gap)) / count
+        # A small sample that happens to lack a class also understates its own error.
+        error = max(error, score.std() / count**0.5, 1e-12)
         apart = score[own > 0].mean() - score[own == 0].mean()
         tells_apart = apart * np.sqrt(len(score) * own.var()) > least_z * score.std()
         if tells_apart and abs(gap) > least_z * error:

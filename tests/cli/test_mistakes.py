@@ -93,7 +93,8 @@ def test_init_writes_a_pipeline_and_never_overwrites_one(folder, cli):
     assert "not in the labeled rows" in output
     pipeline = load_pipeline("new/p.yaml")
     data = pipeline.data
-    assert (data.unlabeled, data.positive) == ((str(folder / "shards"),), "yes")
+    assert data.unlabeled == (str(folder / "shards"),)
+    assert "`probability` will be that of 'yes'" in output
     assert (data.categorical, data.numeric) == (("autopay", "region"), ("spend", "tenure"))
     assert (data.ignore, pipeline.finetune.budgets) == (("plan",), (50, 200, "all"))
     assert_one_message(cli("init", *arguments), "exists already")

@@ -74,7 +74,7 @@ def watch(tmp_path):
 
 def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(project, watch):
     """One story, because each start of Ray takes most of a minute."""
-    arguments = [project, "recipe=paper", "pretrain.steps=400", "pretrain.log_every=40"]
+    arguments = [project, "recipe=paper", "pretrain.steps=1200", "pretrain.log_every=40"]
     moments = (lambda run: len(run.seen) >= 3, lambda run: "step 40/" in run.errors.read_text())
     for moment in moments:  # while Ray starts, then while a worker trains
         run = watch(*RUN, *arguments, "compute.workers=1")
@@ -101,7 +101,6 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(projec
     assert "models:/churn-200/1" in output
     assert run.survivors() == []
     ours = ("Starting Ray", "Vocabulary", "Pretraining", "Fine-tuning", "Registered", "  ")
-    ours += ("Warning: churn-200: The model never predicts",)  # after three epochs
     assert [line for line in errors.splitlines() if not line.startswith(ours)] == []
 
     calls = trace.read_text(errors="replace")

@@ -255,8 +255,8 @@ def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
     for feature in vocabulary.features:
         if (code := unknown_code(feature)) is not None:
             log.warning(
-                "%r holds %.0f, which counts as a number. If it means unknown, make it null or, "
-                "in a text file, give %s.",
+                "%r holds %.0f, which counts as a number. If it means unknown, make it null. For "
+                "text files and workbooks, but not parquet, %s does that.",
                 feature.name,
                 code,
                 setting("null_values", f"{code:.0f}"),

@@ -30,7 +30,7 @@ def init(
     ] = None,
     key: Annotated[
         list[str] | None,
-        typer.Option(help="DATA holds only labels, joined to the unlabeled rows by this column."),
+        typer.Option(help="The column that names a row. With it, DATA needs only the labels."),
     ] = None,
     classes: Annotated[
         str | None, typer.Option(metavar="A,B", help="The label's classes. Others are refused.")

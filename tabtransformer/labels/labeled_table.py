@@ -332,9 +332,9 @@ class LabeledTable:
                 f"were handed out before the shards had {new}, and are not found in them now",
                 f"Put {new} in data.ignore or, if the rows are there, name their data.key.",
             )
-            log.warning(
-                "%d labeled rows are no longer in the shards, so lack %s.", is_lost.sum(), new
-            )
+            message = "%d labeled row(s), the first in %s, are no longer in the shards, so lack %s."
+            first = self.lines.describe(int(is_lost.argmax()))
+            log.warning(message, is_lost.sum(), first, new, extra={"once": True})
         return self.batches(names, added)
 
     def refuse_many_lost(self, is_lost: np.ndarray, cause: str, remedy: str) -> None:

@@ -22,7 +22,17 @@ stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 class _Handler(logging.Handler):
+    """A record with `extra={"once": True}` is shown only the first time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "once", False):
+            if record.getMessage() in self._shown:
+                return
+            self._shown.add(record.getMessage())
         if record.levelno >= logging.WARNING:
             stderr.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
         else:

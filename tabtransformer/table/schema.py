@@ -189,6 +189,7 @@ class Table:
                     len(self.shards),
                     name,
                     column.first_gap,
+                    extra={"once": True},
                 )
 
     def sample(self, rows: int = SAMPLE_ROWS, seed: int = 0) -> list[Piece]:

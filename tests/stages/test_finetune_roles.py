@@ -107,6 +107,13 @@ def test_the_mark_that_meant_missing_still_does_wherever_the_model_scores(fit, c
         assert (stored.encode_frame(marked) != expected).any()
 
 
+def test_a_mark_that_parquet_rows_hold_stays_the_value_that_the_model_learned(fit):
+    marked = ROWS.with_columns(pl.col("tenure").fill_null(-999))
+    marked.write_parquet("labeled.parquet")
+    model = fit("data.csv.null_values=['-999', '?']", "data.labeled=labeled.parquet")
+    assert model.vocabulary.null_values == ("?",)
+
+
 def test_labeled_rows_whose_categories_were_respelled_are_refused(fit):
     with pytest.raises(ValueError, match="where the unlabeled rows have"):
         fit(rows=ROWS.with_columns(pl.col("plan").str.to_titlecase()))

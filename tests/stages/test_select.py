@@ -198,7 +198,8 @@ def test_every_random_row_may_score_under_group_and_time(start, select, keys):
     select("1.csv", "--count=20", "--random=15")
     later = rows[:900].with_columns(pl.col("day") + 100, pl.col("spend") * 1.01)
     later.drop("churned").write_parquet("shards/part-9.parquet")
-    select("2.csv", "--count=20", "--random=15")
+    said = select("2.csv", "--count=20", "--random=15")[0]
+    assert ("To choose later ones" in said) == ("data.time=day" in keys)
     labels = context().labels
     assert len(labels.random) == 30
     chosen, random = (

@@ -23,7 +23,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import HeadSettings
 from tabtransformer.stages.finetune.groups import FoundGroups
 from tabtransformer.stages.finetune.positive_class import with_positive
-from tabtransformer.stages.finetune.roles import with_new_columns, with_roles
+from tabtransformer.stages.finetune.roles import with_marks, with_new_columns, with_roles
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
 from tabtransformer.table.vocabulary.sampling import sample_ids
@@ -132,6 +132,7 @@ class FinetuneContext:
     def open(cls, pipeline: Pipeline, labels: Labels, backbone_uri: str) -> Self:
         experiment = Experiment.of(pipeline)
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
+        backbone = with_marks(backbone, pipeline.data, labels.labeled)
         vocabulary, layout = backbone.vocabulary, labels.layout
         labels.check_features(vocabulary)
         labels.labeled.check_likeness(vocabulary)

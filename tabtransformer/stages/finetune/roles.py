@@ -13,6 +13,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.table.columns.text import Text
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
+from tabtransformer.table.values import as_series, find_mark
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,21 @@ def with_roles(backbone: Backbone, data: Data, others: Iterable[str]) -> Backbon
                 listing(unlike),
                 backbone.source,
             )
+    return replace(backbone, vocabulary=vocabulary.without(ignored))
+
+
+def with_marks(backbone: Backbone, data: Data, labeled: LabeledTable) -> Backbone:
+    """Return it with the marks that meant missing in the pipeline's files, for scoring.
+
+    They are settings of text files. One that the labeled rows still hold, as rows of parquet may,
+    is a value to the backbone and to the head alike.
+    """
     marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
-    vocabulary = replace(
-        vocabulary.without(ignored), null_values=tuple(sorted(marks)), takes_marks=True
-    )
+    names = backbone.vocabulary.columns
+    for _, batch in labeled.batches(names) if marks else ():
+        for cells in (as_series(batch[name]) for name in names):
+            marks = {mark for mark in marks if not find_mark(cells, [mark])}
+    vocabulary = replace(backbone.vocabulary, null_values=tuple(sorted(marks)), takes_marks=True)
     return replace(backbone, vocabulary=vocabulary)
 
 

@@ -16,7 +16,7 @@ from tabtransformer.table.files.picked import read_sample
 from tabtransformer.table.files.reading import read_table
 from tabtransformer.table.names import match
 from tabtransformer.table.schema import Table
-from tabtransformer.table.values import Columns, as_numbers, as_series, written_text
+from tabtransformer.table.values import Columns, ValueType, as_numbers, as_series, written_text
 
 PARTS = 5  # one of so many parts of the time, and of the groups, is kept for scoring
 
@@ -59,6 +59,21 @@ class Sides:
     @property
     def columns(self) -> list[str]:
         return [*self.group, *filter(None, [self.time])]
+
+    def describe(self, shards: Table) -> str | None:
+        """Say which times are kept from the choice."""
+        if not self.time:
+            return None
+        cut = min(self.first_late, self.first_scored)
+        is_date = ValueType.TIME in shards.columns[self.time].value_types
+        shown = np.datetime64(int(cut), "s") if is_date else f"{cut:g}"
+        text = f"Rows are chosen from before {self.time} {shown}, so that later ones can score."
+        if self.first_scored < self.first_late:
+            text += (
+                " To choose later ones, train on the earlier random rows: change their _chosen_by "
+                "to model."
+            )
+        return text
 
     def taking(self, positions: np.ndarray) -> Self:
         return replace(self, taken=np.union1d(self.taken, positions))

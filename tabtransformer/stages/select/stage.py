@@ -73,5 +73,7 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         if rows < count + random:
             log.warning("Only %d rows are left to hand out.", rows)
         write_round(pipeline, label, shards, history, chosen, plain, output)
-    standing = history.standing(selector, sample, pipeline.seed)
-    return Round(history.last_round + 1, rows, len(plain), label, output, list(standing))
+    standing = [*history.standing(selector, sample, pipeline.seed)]
+    if count and (cut := sides.describe(shards)):
+        standing.append(cut)
+    return Round(history.last_round + 1, rows, len(plain), label, output, standing)

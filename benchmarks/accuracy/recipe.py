@@ -33,6 +33,10 @@ MODULES["selection"] = (
     *MODULES["default"],
     *("finetuning.selection.selector", "finetuning.selection.shortlist"),
 )
+# Those that only a label of several classes meets, or only a regression.
+_CLASSES = tuple(f"finetuning.gp.{name}" for name in ("blend", "shared_prior", "softmax"))
+_VALUES = "finetuning.skew", "scoring.link", "table.wild_labels"
+OF_TABLE = {"diabetes130": _CLASSES, "diamonds": _VALUES, "employee_salaries": _VALUES}
 
 
 def _constants(modules: Iterable[str]) -> set[tuple[str, Any]]:
@@ -45,14 +49,16 @@ def _constants(modules: Iterable[str]) -> set[tuple[str, Any]]:
     }
 
 
-def stamp(family: Family) -> str:
+def stamp(family: Family, table: str = "") -> str:
     """Return a digest of a family's default settings, its constants and its learned prior."""
     recipe: Recipe = "paper" if family == "paper" else "default"
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
     sections = () if family == "baseline" else ("model", "pretrain", "finetune")
     settings = shaping_settings(pipeline, "vocabulary", *sections)
-    weights = prior.weights_digest() if family in ("default", "selection") else ""
-    return formats.digest(REVISION, settings, sorted(_constants(MODULES[family])), weights)
+    modules, weights = MODULES[family], ""
+    if family in ("default", "selection"):
+        modules, weights = (*modules, *OF_TABLE.get(table, ())), prior.weights_digest()
+    return formats.digest(REVISION, settings, sorted(_constants(modules)), weights)
 
 
 def backbone_stamp(pipeline: Pipeline) -> str:

@@ -32,13 +32,14 @@ class Results:
         """Return None unless the present recipe measured it."""
         scores = self._stored(table, budget, number).get(method, {})
         measured_by = scores.pop("recipe", None)
-        if measured_by == stamp(self.study.methods[method].family) or (scores and self.any_recipe):
+        is_current = measured_by == stamp(self.study.methods[method].family, table)
+        if is_current or (scores and self.any_recipe):
             return {metric: float(value) for metric, value in scores.items()}
         return None
 
     def write(self, table: str, budget: str, number: int, method: str, scores: Scores) -> None:
         own = {metric: round(value, 5) for metric, value in scores.items()}
-        stamped = {"recipe": stamp(self.study.methods[method].family), **own}
+        stamped = {"recipe": stamp(self.study.methods[method].family, table), **own}
         content = json.dumps(self._stored(table, budget, number) | {method: stamped}) + "\n"
         fs.write(str(self._path(table, budget, number)), content.encode())
 

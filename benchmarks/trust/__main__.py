@@ -35,6 +35,7 @@ STUDIES = {
     "recall": thresholds.recall,
     "explanations": explanations.explanations,
     "drift": drift.drift,
+    "far": drift.far,
 }
 
 

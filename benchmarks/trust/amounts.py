@@ -12,7 +12,7 @@ from tabtransformer.evaluation.baselines import linear
 
 DRAWS = {50: 10, 500: 4, 3000: 1}
 SEGMENTS = "Segment", "Others"
-# The method was chosen on the first tables, and is judged on the others.
+# The method was chosen on the first tables, and is judged on the others. See docs/trust.md.
 COLUMNS = {
     "validation": (
         ("diamonds", "price"),
@@ -32,6 +32,9 @@ COLUMNS = {
         ("census_income_kdd", "wage per hour"),
         ("attrition", "MonthlyIncome"),
         ("htru2", "meandmsnr"),
+        ("spambase", "capital_run_length_total"),
+        ("clothing_reviews", "PositiveFeedbackCount"),
+        ("shrutime", "Age"),
     ),
 }
 KINDS = ("Many zeros", "Unequal spreads", "Refunds", "Log-normal", "Additive", "A steep trend")

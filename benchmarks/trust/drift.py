@@ -2,18 +2,22 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
+from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
 from tabtransformer.finetuning.in_memory_backbone import vocabulary_of
 from tabtransformer.table.columns import ROLES
 from tabtransformer.table.frames import frame_columns
 from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import Unseen, count_ids, differences
+from tabtransformer.table.vocabulary.drift import FileDrift, Unseen, count_ids, differences
+from tabtransformer.table.vocabulary.far_values import far_cells
 
 CHANGED_COLUMNS, CHANGED_ROWS = 4, 500  # of each role, in each table
+FILES = 12
 
 
 def _drifted(vocabulary: Vocabulary, rows: pl.DataFrame) -> set[str]:
@@ -28,14 +32,36 @@ def _other_mix(cells: pl.Series) -> pl.Series:
     return cells.clone().scatter(at, second)
 
 
-def drift(tables: Tables) -> Rows:
-    fired: dict[str, list[bool]] = defaultdict(list)
+def _by_file(vocabulary: Vocabulary, files: list[pl.DataFrame]) -> dict[str, str]:
+    found = FileDrift(vocabulary)
+    for number, rows in enumerate(files):
+        found.add(
+            f"{number}.csv", count_ids(vocabulary, vocabulary.encode_frame(rows)), Unseen(), ()
+        )
+    return found.differences(Unseen())
+
+
+def _vocabularies(tables: Tables) -> Iterator[tuple[Split, dict[str, list[str]], Vocabulary]]:
     for table in json.loads((tables.source / "tables.json").read_text()):
         split = tables.split(table)
         train = split.rows("train").drop(split.spec["label"], *split.text_columns)
         roles = {role: split.spec[role] for role in ROLES if role in split.spec}
         vocabulary = vocabulary_of(frame_columns(train, train.columns), table, **roles)
+        yield split, roles, vocabulary
+
+
+def drift(tables: Tables) -> Rows:
+    fired: dict[str, list[bool]] = defaultdict(list)
+    for split, roles, vocabulary in _vocabularies(tables):
         rows = split.rows(tables.scored)
+        numbers = [name for name in roles["numeric"] if rows[name].dtype.is_numeric()]
+        for order in (*numbers[:2], *roles["categorical"][:2]):
+            files = list(rows.sort(order, maintain_order=True).iter_slices(-(-len(rows) // FILES)))
+            fired["None: sorted files"].append(bool(_by_file(vocabulary, files)))
+            for name in numbers[2:3]:
+                files[2] = files[2].with_columns(pl.col(name).cast(float) * 100)
+                is_named = "in 2.csv" in _by_file(vocabulary, files).get(name, "")
+                fired["A number times 100, in one of the sorted files"].append(is_named)
         fired["None: whole files"].append(bool(_drifted(vocabulary, rows)))
         for start in range(0, min(len(rows), 500) - 49, 50):
             fired["None: 50 rows at a time"].append(bool(_drifted(vocabulary, rows[start:][:50])))
@@ -57,3 +83,24 @@ def drift(tables: Tables) -> Rows:
     yield "Change", "Cases", "Warned"
     for change, each in sorted(fired.items()):
         yield change, str(len(each)), str(np.sum(each))
+
+
+def far(tables: Tables) -> Rows:
+    found: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, int))
+    for split, roles, vocabulary in _vocabularies(tables):
+        rows = split.rows(tables.scored)
+        numbers = pl.col([name for name in roles["numeric"] if rows[name].dtype.is_numeric()])
+        cases = {
+            "The table's own": rows,
+            "100 times a column's largest": rows[:1].with_columns(
+                rows.select(numbers.max() * 100.0)
+            ),
+            "-999": rows[:1].with_columns(numbers.cast(float).fill_null(0) * 0 - 999),
+        }
+        for name, each in cases.items():
+            cells = far_cells(vocabulary, frame_columns(each, vocabulary.columns))
+            count = len(each) * each.select(numbers).width
+            found[name] += [count, sum(len(own.rows) for own in cells)]
+    yield "Numbers", "Cells", "Counted as far"
+    for name, counts in found.items():
+        yield name, *(f"{count:,}" for count in counts)

@@ -98,11 +98,11 @@ def _by_chance(
 
 def probabilities(tables: Tables) -> Rows:
     yield "Classes", "Labels", "Covered", "Mean width"
-    for classes, budgets in {2: (200, 1000, 3000, 10_000), 3: (200, 3000), 20: (200, 1000)}.items():
+    for classes, budgets in {2: (200, 1000, 3000, 20_000), 3: (200, 3000), 20: (200, 1000)}.items():
         task = generated("", partial(_by_chance, classes), tables)
         for budget in budgets:
             found = []
-            for number in range(4 if budget < 1000 else 1):
+            for number in range(8 if budget < 1000 else 3 if budget < 10_000 else 1):
                 model = task.model(task.draw(budget, number))
                 low, high = model.predict_interval(task.scored).T
                 own = model.predict(task.scored) if classes > 2 else 0

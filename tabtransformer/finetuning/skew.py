@@ -23,7 +23,7 @@ from tabtransformer.training.examples import Examples
 LEAST_SKEW, MOST_NEGATIVE = 0.75, 0.25
 # A few large values decide a squared error. So the logarithm's may be somewhat larger, and more so
 # the more likely it makes the labels: then it gets small values and the intervals right.
-TOLERANCE, PER_NAT = 1.1, 0.3
+TOLERANCE, PER_NAT = 1.03, 0.3
 TILT_STEPS = 12
 
 
@@ -40,16 +40,15 @@ def fit_values(
     """Where the values are skewed and few are negative, try both, and judge by left-out rows."""
     if len(train.ids) > (rows := exact_rows(0)):
         train = train.take(draw_order(train.labels, seed))
-    labels, links = train.labels, [Link.of(0, train.labels)]
-    if _is_skewed(labels):
-        links.append(Link.logarithmic(labels))
-    best, chosen = None, links[0]
-    if len(links) > 1:
-        plain, best = (_fitted(backbone, train.take(slice(rows)), link) for link in links)
-        tolerance = TOLERANCE + PER_NAT * np.clip(plain.surprise - best.surprise, 0, 1)
-        best, chosen = (best, links[1]) if best.error < tolerance * plain.error else (plain, chosen)
-    if best is None or len(labels) > rows:
-        best = _fitted(backbone, train, chosen)
+    link, best = Link.of(0, train.labels), None
+    if _is_skewed(train.labels):
+        part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels)
+        best, other = _fitted(backbone, part, link), _fitted(backbone, part, logarithmic)
+        tolerance = TOLERANCE + PER_NAT * np.clip(best.surprise - other.surprise, 0, 1)
+        if other.error < tolerance * best.error:
+            link, best = logarithmic, other
+    if best is None or len(train.ids) > rows:
+        best = _fitted(backbone, train, link)
     return best.link, head_of(backbone, _side_by_side(best.parts)), best.parts[0].uncertainty
 
 

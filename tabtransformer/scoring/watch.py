@@ -74,7 +74,8 @@ class Watch:
             )
             yield (
                 "Cells far outside the known range, which count as its nearer end. If one means "
-                f"missing, make it null:{indented(lines)}"
+                "missing, make it null. If they are new, as later dates are, pretrain and "
+                f"fine-tune again:{indented(lines)}"
             )
         for name, mark in self.unseen.marks.items():
             yield (

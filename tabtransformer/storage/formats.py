@@ -19,11 +19,11 @@ Format = Literal[
 ]
 
 VERSIONS: dict[Format, int] = {
-    "vocabulary": 2,
+    "vocabulary": 3,
     "checkpoint": 1,
-    "backbone": 2,
-    "model": 2,
-    "encoding": 2,
+    "backbone": 3,
+    "model": 3,
+    "encoding": 3,
     "output": 1,
     "result": 2,
     "benchmark": 1,

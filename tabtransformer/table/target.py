@@ -9,11 +9,11 @@ from scipy.special import bdtr
 
 from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.table.values import as_numbers, as_series, as_text
+from tabtransformer.table.wild_labels import are_mistakes, are_wild
 
 MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
 LARGEST_VALUE = 1e100
-WILD_GAP = 10  # a label so many times as far from the median as the next one is suspect
 
 YES, NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
 # A class is clearly the rarer if its share is below this, beyond a chance of so much.
@@ -132,19 +132,16 @@ class Target:
 
     def remark_on(self, labels: np.ndarray, source: str) -> str | None:
         """Name a regression's labels that lie far beyond all the others."""
-        if self.classes or len(labels) < 10:
+        if self.classes or not (is_wild := are_wild(labels)).any():
             return None
-        distances = np.abs(labels - np.median(labels))
-        order = distances.argsort(kind="stable")
-        far = distances[order][-max(len(labels) // 10, 2) - 1 :]
-        if not len(gaps := np.flatnonzero((far[1:] > WILD_GAP * far[:-1]) & (far[:-1] > 0))):
-            return None
-        others, wild = np.split(labels[order], [len(labels) - len(far) + gaps[0] + 1])
+        others, wild = labels[~is_wild], labels[is_wild]
+        effect = "They are fitted on, and may distort the model. If they are typos, mend them."
+        if are_mistakes(labels).any():
+            effect = "A lone one or a code is not fitted on. If it is a typo, mend it."
         values = ", ".join(f"{value:.12g}" for value in np.unique(wild)[:5])
         return (
             f"In {source}, the label {self.name!r} is {values} in {len(wild):,} of {len(labels):,} "
-            f"rows, but from {others.min():.6g} to {others.max():.6g} in all others. That will "
-            "distort the model. If it is a typo or means missing, mend it or leave it empty."
+            f"rows, but from {others.min():.6g} to {others.max():.6g} in all others. {effect}"
         )
 
     def place_of(self, value: ClassValue) -> int | None:

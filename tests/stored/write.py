@@ -65,6 +65,14 @@ def main(folder):
         "binary-gp": (TabTransformerClassifier(backbone, threshold=0.3), labeled["churned"]),
         "grouped-gp": (TabTransformerRegressor(wide), (labeled["spend"] / 100 + 0.01).alias("y")),
         "text-gp": (TabTransformerClassifier(backbone, text=["remark"]), labeled["angry"]),
+        "multiclass-gp": (
+            TabTransformerClassifier(backbone),
+            np.digitize(labeled["tenure"], [15, 30]),
+        ),
+        "skewed-gp": (
+            TabTransformerRegressor(backbone),
+            (labeled["tenure"] / 12).exp().alias("y") / 100,
+        ),
         "multiclass-mlp": (TabTransformerClassifier(paper), np.digitize(labeled["spend"], [2, 9])),
         "regression-linear": (
             TabTransformerRegressor(backbone, head="linear"),

@@ -1,4 +1,4 @@
-import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,15 +39,38 @@ def test_an_interrupted_trial_measures_only_the_rest_and_what_is_stale(
         trial("--trial=first")
     trial("--trial=first")
     assert measured == [0, 1, 1, 2]
-    last = tmp_path / "trials/first/s/t/50-2.json"
-    assert json.loads(last.read_text()) == {
-        "pretrained": {"recipe": recipe.stamp("default"), "auc": 0.04}
-    }
-    last.write_text(json.dumps({"pretrained": {"recipe": "an earlier one", "auc": 0.04}}))
+    stored, stamp = tmp_path / "trials/first/s.csv", recipe.stamp("default")
+    assert stored.read_text().splitlines() == [
+        "table,method,budget,draw,recipe,auc",
+        f"t,pretrained,50,0,{stamp},0.01",
+        f"t,pretrained,50,1,{stamp},0.03",
+        f"t,pretrained,50,2,{stamp},0.04",
+    ]
+    stored.write_text(stored.read_text().replace(f"2,{stamp}", "2,an earlier one"))
     trial("--trial=first")
     assert measured[4:] == [2]
     trial("--trial=second", "--against=first")  # 6, 7 and 8 against 1, 3 and 5
     assert "50 labels: +4.0 on 1 tables" in capsys.readouterr().out
+
+
+def test_results_that_are_written_at_once_are_all_kept_and_sorted(tmp_path):
+    budgets = "50", "200", "all"
+    results = Results(Study("s", ("a", "b"), budgets, 1, STUDIES["core"].methods), tmp_path)
+    scores = {"b": {"rmse": 2.0}, "a": {"auc": 0.1234567}}
+
+    def write(table):
+        for budget in reversed(budgets):
+            results.write(table, budget, 0, "linear", scores[table])
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, scores))
+    stamp = recipe.stamp("baseline")
+    assert results.path.read_text().splitlines() == [
+        "table,method,budget,draw,recipe,auc,rmse",
+        *(f"a,linear,{budget},0,{stamp},0.12346," for budget in budgets),
+        *(f"b,linear,{budget},0,{stamp},,2.0" for budget in budgets),
+    ]
+    assert list(tmp_path.iterdir()) == [results.path]
 
 
 @pytest.mark.parametrize("study", STUDIES)

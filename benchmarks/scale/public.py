@@ -1,6 +1,5 @@
 """On the core tables: the head's share of scoring, and the distilled model beside CatBoost."""
 
-import copy
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from tabtransformer import TabTransformerClassifier
 from tabtransformer.finetuning.distillation import distil
 from tabtransformer.profiling import markdown
 from tabtransformer.scoring import export, standalone
-from tabtransformer.scoring.model import Model
 
 SLOW_ROWS, FAST_ROWS, TURNS = 2048, 100_000, 5
 
@@ -35,15 +33,6 @@ def _rates(rows: int, *calls: Callable[[], object]) -> list[float]:
     return [rows / min(own) for own in seconds]
 
 
-def _as_in_0_1(model: Model) -> Model:
-    """Return the same function, with the 16 similarities that release 0.1 stored."""
-    older = copy.deepcopy(model)
-    head = older.network.get_submodule("head")
-    head.rates = head.get_buffer("rates").repeat(8, 1)
-    head.coefficients = head.get_buffer("coefficients").repeat(8, 1, 1) / 8
-    return older
-
-
 def _measure(split: Split) -> tuple[list[str], list[str]]:
     backbone, label, train = short_backbone(split), split.spec["label"], split.rows("labels/500-0")
     model = (
@@ -53,9 +42,9 @@ def _measure(split: Split) -> tuple[list[str], list[str]]:
     )
     test = split.rows("test")
     rows = test.sample(FAST_ROWS, with_replacement=True, seed=0).drop(label)
-    scorers = backbone.embed, model.predict_proba, _as_in_0_1(model).predict_proba
-    encoders, *rates = _rates(SLOW_ROWS, *(partial(each, rows[:SLOW_ROWS]) for each in scorers))
-    head = [split.table, f"{encoders:,.0f}", *(f"{rate / encoders:.0%}" for rate in rates)]
+    scorers = backbone.embed, model.predict_proba
+    encoders, whole = _rates(SLOW_ROWS, *(partial(each, rows[:SLOW_ROWS]) for each in scorers))
+    head = [split.table, f"{encoders:,.0f}", f"{whole / encoders:.0%}"]
 
     fast = distil(model, encoded(split, backbone, "train").ids)[0]
     aucs = (100 * roc_auc_score(test[label], m.predict_proba(test)[:, 1]) for m in (model, fast))
@@ -75,6 +64,6 @@ def scoring(source: Path, work: Path) -> str:
     torch.set_num_threads(1)
     with threadpool_limits(1):
         heads, students = zip(*(_measure(Split(name, source, work)) for name in CORE), strict=True)
-    first = "Table", "Encoders, rows/s", "The model", "With the 16 similarities of 0.1"
+    first = "Table", "Encoders, rows/s", "The model"
     second = "Table", "AUC", "Distilled", "`load_model`", "`score.py`", "CatBoost"
     return f"{markdown.table(first, heads)}\n\n{markdown.table(second, students)}"

@@ -88,7 +88,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml setup.py constraints.txt $(wildcard tabtransformer/model/kernel/*.[ch]) | $(BIN)/python
+.venv/.installed: pyproject.toml setup.py constraints.txt $(wildcard tabtransformer/backbone/kernel/*.[ch]) | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 

@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-KERNEL = "tabtransformer/model/kernel"
+KERNEL = "tabtransformer/backbone/kernel"
 COMMON = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared"]
 TARGETS = {"portable": []}
 if platform.machine() == "x86_64":

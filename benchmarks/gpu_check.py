@@ -17,13 +17,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tabtransformer.backbone.checkpoint import Checkpoint
+from tabtransformer.backbone.ids import FIRST_VALUE, ColumnSpec
+from tabtransformer.backbone.learner import Learner
+from tabtransformer.backbone.loop import Metrics, pretrain
+from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.errors import UserError
-from tabtransformer.ids import FIRST_VALUE, ColumnSpec
-from tabtransformer.model.pretraining import PretrainingModel
 from tabtransformer.settings import GpuOption, ModelSettings, Precision, PretrainSettings
-from tabtransformer.training.checkpoint import Checkpoint
-from tabtransformer.training.learner import Learner
-from tabtransformer.training.loop import Metrics, pretrain
 
 CPU = torch.device("cpu")
 TITLES: dict[Precision, str] = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16, as on a V100"}

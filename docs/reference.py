@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from tabtransformer.config.schema import keys_of
+from tabtransformer.pipeline.config import keys_of
 from tabtransformer.settings import PAPER
 
 PAGE = Path(__file__).with_name("configuration.md")

@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tabtransformer.migrations import serve_old_modules
+
 if TYPE_CHECKING:
     from tabtransformer.finetuning.estimators import (
         TabTransformerClassifier,
         TabTransformerRegressor,
     )
-    from tabtransformer.finetuning.selection.rows import select_rows
+    from tabtransformer.finetuning.select import select_rows
     from tabtransformer.registry.loading import load_backbone, load_model
 
 __version__ = "0.2.0"
@@ -20,14 +22,16 @@ __all__ = [
     "select_rows",
 ]
 
-# Imported on first use, so that `--help` is quick and `model` and `training` need only torch.
+# Imported on first use, so that `--help` is quick and `backbone` needs only torch.
 _HOMES = {
     "TabTransformerClassifier": "finetuning.estimators",
     "TabTransformerRegressor": "finetuning.estimators",
     "load_backbone": "registry.loading",
     "load_model": "registry.loading",
-    "select_rows": "finetuning.selection.rows",
+    "select_rows": "finetuning.select",
 }
+
+serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,12 @@
 """The settings that shape a result. Defaults are `recipe: default`; `PAPER` holds the differences.
 
-These are plain dataclasses so that training needs no pydantic. `config` enforces the bounds.
-Pickles of release 0.1 name this module, so it must not move.
+These are plain dataclasses so that training needs no pydantic. `Pipeline` enforces the bounds.
 """
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 Recipe = Literal["default", "paper"]
@@ -42,17 +41,10 @@ def as_threshold(given: Any) -> Threshold | None:
 def described(default: Any, description: str, **metadata: Any) -> Any:
     """Return a field, with its line in docs/configuration.md.
 
-    Args:
-        metadata: pydantic's bounds, such as `ge=1`, and:
-            `shapes_result=False`, for a setting that changes no result;
-            `as_in_0_1=VALUE`, for a later setting whose default is not what release 0.1 did.
+    `metadata` has pydantic's bounds, such as `ge=1`, and `shapes_result=False` for a setting that
+    changes no result.
     """
     return field(default=default, metadata={"description": description, **metadata})
-
-
-def value_in_0_1(setting: Field[Any]) -> Any:
-    """Return the value of a later setting that gives the behaviour of release 0.1."""
-    return setting.metadata.get("as_in_0_1", setting.default)
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,6 @@ class ModelSettings:
     attention: Literal["auto", "full", "grouped"] = described(
         "auto",
         f"`auto` is [grouped](method.md#wide-tables) above {MOST_FULL} tokens",
-        as_in_0_1="full",
     )
 
     def __post_init__(self) -> None:
@@ -100,13 +91,6 @@ class ModelSettings:
         if self.attention != "auto":
             return self
         return replace(self, attention="grouped" if tokens > MOST_FULL else "full")
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        """A setting that is newer than the stored network must not change it."""
-        return cls(
-            **{setting.name: value_in_0_1(setting) for setting in fields(cls)} | dict(stored)
-        )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tabtransformer.cluster import embedded
+from tabtransformer.cluster import session
 from tabtransformer.registry import store
 from tests import support
 
@@ -38,7 +38,7 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     ORT_DISABLE_TELEMETRY="1",
     RAY_AUTH_TOKEN=secrets.token_hex(32),  # Ray reads one token per process
-    **embedded.LEAN,  # for the stack's nodes too, which share two cores with other tests
+    **session.LEAN,  # for the stack's nodes too, which share two cores with other tests
 )
 _paths = [str(support.ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))

@@ -12,17 +12,17 @@ import polars as pl
 import pytest
 import torch
 
-from tabtransformer.ids import FIRST_VALUE
-from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.backbone.ids import FIRST_VALUE
+from tabtransformer.backbone.learner import Learner
+from tabtransformer.backbone.loop import pretrain
+from tabtransformer.backbone.objectives import PretrainingModel
+from tabtransformer.data.frames import frame_columns, schema_of
+from tabtransformer.data.sources import scan
+from tabtransformer.features.builder import Builder
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, ModelSettings, PretrainSettings, VocabularySettings
-from tabtransformer.table.columns.categorical import Categorical
-from tabtransformer.table.columns.numeric import Numeric
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.frames import frame_columns, schema_of
-from tabtransformer.table.vocabulary.builder import Builder
-from tabtransformer.training.learner import Learner
-from tabtransformer.training.loop import pretrain
 
 ROOT = Path(__file__).parents[1]
 SMALL = ModelSettings(width=16, layers=1, heads=2)

@@ -11,7 +11,7 @@ import yaml
 
 from infra import check, lowest, stack
 from tabtransformer import __version__
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.pipeline.config_file import load_pipeline
 
 ROOT = check.ROOT
 DOCKERFILE = (ROOT / "infra/Dockerfile").read_text().replace("\\\n", "")

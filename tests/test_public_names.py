@@ -8,7 +8,7 @@ import typer
 
 import tabtransformer
 from tabtransformer.cli import app
-from tabtransformer.config.schema import keys_of
+from tabtransformer.pipeline.config import keys_of
 
 CSV_FLAGS = """--separator --header --no-header --columns --skip-rows --null-values --decimal
     --thousands --date-format --encoding --skip-after-header --quote --escape --sheet"""

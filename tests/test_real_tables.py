@@ -9,12 +9,12 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.sources import scan_source
-from tabtransformer.stages.vocabulary.stage import VocabularyStage
-from tabtransformer.table.files import reading
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.vocabulary.sampling import sample_ids
+from tabtransformer.data import reading
+from tabtransformer.data.sources import scan
+from tabtransformer.features.vocabulary import sample_ids
+from tabtransformer.pipeline.config import scan_source
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 ROWS = customers(600)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import zipfile
 
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.pipeline.config_file import load_pipeline
 from tests.support import ROOT, customers, python
 
 

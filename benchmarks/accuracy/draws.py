@@ -11,16 +11,15 @@ import torch
 
 from benchmarks.accuracy.splits import Split
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
+from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.evaluation.baselines import category_positions, tree_features
-from tabtransformer.evaluation.methods import Methods
+from tabtransformer.evaluation.comparison import Methods
 from tabtransformer.evaluation.metrics import Scores, score
-from tabtransformer.model.heads import Network
-from tabtransformer.model.inference import in_batches
+from tabtransformer.heads.base import Network
+from tabtransformer.labels.target import Examples, Target
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.target import Target
-from tabtransformer.training.examples import Examples
 
 Scored = Literal["test", "validation"]
 

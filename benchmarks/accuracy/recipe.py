@@ -4,38 +4,31 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, Literal
 
-from tabtransformer import ids
-from tabtransformer.config.schema import Pipeline
-from tabtransformer.finetuning.gp import prior
+from tabtransformer.backbone import ids
+from tabtransformer.heads.gp import prior
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.identity import shaping_settings
 from tabtransformer.settings import Recipe
-from tabtransformer.stages.identity import shaping_settings
 from tabtransformer.storage import formats
 
 REVISION = 1  # raise it when code changes the scores, and no setting or constant does
 
 # The modules whose constants shape a backbone, and those that shape what is fitted on it.
-PRETRAINING = (
-    *("table.columns.categorical", "table.columns.histogram", "table.columns.numeric"),
-    *("model.embedding", "model.mlm", "model.pretraining"),
-)
+_COUNTING = "features.kinds.categorical", "features.kinds.numeric"
+PRETRAINING = (*_COUNTING, "backbone.encoder", "backbone.objectives")
 Family = Literal["default", "paper", "baseline", "selection"]
 MODULES: dict[Family, tuple[str, ...]] = {
     "default": (
         *PRETRAINING,
-        *("table.columns.text", "table.text.directions", "table.text.sample", "table.text.terms"),
-        "finetuning.gp",
-        *(f"finetuning.gp.{name}" for name in ("basis", "low_rank", "posterior", "prior")),
+        *("features.kinds.text", "features.terms"),
+        *(f"heads.gp.{name}" for name in ("fit", "basis", "low_rank", "posterior", "prior")),
     ),
-    "paper": (*PRETRAINING, "finetuning.draws", "training.supervised", "evaluation.mlp_baselines"),
-    "baseline": (*PRETRAINING[:3], "evaluation.baselines"),
+    "paper": (*PRETRAINING, "labels.splits", "heads.mlp", "evaluation.baselines"),
+    "baseline": (*_COUNTING, "evaluation.baselines"),
 }
-MODULES["selection"] = (
-    *MODULES["default"],
-    *("finetuning.selection.selector", "finetuning.selection.shortlist"),
-)
+MODULES["selection"] = (*MODULES["default"], "finetuning.select")
 # Those that only a label of several classes meets, or only a regression.
-_CLASSES = tuple(f"finetuning.gp.{name}" for name in ("blend", "shared_prior", "softmax"))
-_VALUES = "finetuning.skew", "scoring.link", "table.wild_labels"
+_CLASSES, _VALUES = ("heads.gp.multiclass",), ("heads.base", "labels.target")
 OF_TABLE = {"diabetes130": _CLASSES, "diamonds": _VALUES, "employee_salaries": _VALUES}
 
 

@@ -8,17 +8,16 @@ import polars as pl
 
 from benchmarks.accuracy.draws import Draw, encoded
 from benchmarks.accuracy.splits import Split
-from tabtransformer.finetuning.gp.basis import Rows
-from tabtransformer.finetuning.gp.embeddings import embedded
-from tabtransformer.finetuning.selection.selector import Selector
-from tabtransformer.finetuning.selection.shortlist import (
+from tabtransformer.finetuning.select import (
+    Selector,
     Shortlist,
     first_distinct,
     row_hashes,
     size_for,
 )
+from tabtransformer.heads.gp.basis import Rows, embedded
+from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.training.examples import Examples
 
 ROUNDS = (20, 30, 40, 50, 75, 100, 150, 200)
 POOL_ROWS = 4000

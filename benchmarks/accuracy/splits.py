@@ -15,12 +15,12 @@ import polars as pl
 from benchmarks.accuracy.recipe import backbone_stamp
 from benchmarks.accuracy.rules import random_words, rule_table
 from tabtransformer import load_backbone
-from tabtransformer.config.pipeline_file import load_pipeline, settle
-from tabtransformer.finetuning.in_memory_backbone import pretrained, vocabulary_of
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.kinds import ROLES
+from tabtransformer.finetuning.in_memory import pretrained, vocabulary_of
+from tabtransformer.pipeline.config_file import load_pipeline, settle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
-from tabtransformer.table.columns import ROLES
-from tabtransformer.table.frames import frame_columns
 
 RULES = "rules_"  # then a seed
 

@@ -22,7 +22,7 @@ from benchmarks.accuracy.studies import (
     WIDER,
 )
 from benchmarks.pages import markdown, with_tables
-from tabtransformer.evaluation.methods import title
+from tabtransformer.evaluation.comparison import title
 
 PAGE = Path(__file__).parents[2] / "docs/accuracy.md"
 DEFAULT = ("pretrained", "untrained", "linear", "catboost")

@@ -16,8 +16,8 @@ from benchmarks.faults.injections import FAULTS, storm, trial
 from benchmarks.faults.runs import Broken, Run, write_table
 from infra.stack import BUCKET, QUIET, Stack
 from tabtransformer.cli.display import print_table
-from tabtransformer.config.schema import Pipeline
-from tabtransformer.process import signals
+from tabtransformer.cluster import process
+from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.scoring.backbone import Backbone
 
 SHARDS = f"s3://{BUCKET}/shards"
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signals.terminate)
+    signal.signal(signal.SIGTERM, process.terminate)
     with tempfile.TemporaryDirectory(prefix="tt-faults-") as folder:
         stack = Stack(Path(folder))
         try:

@@ -12,7 +12,7 @@ import psutil
 from benchmarks.faults.runs import Run, expect
 from infra.stack import NODES
 from infra.stack.processes import is_alive, wait_for_end
-from tabtransformer.process import signals
+from tabtransformer.cluster import process
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
 
@@ -77,7 +77,7 @@ def job_stopped(run: Run, random: Random) -> None:
     """`tabtransformer stop` sends SIGTERM to the driver."""
     job = run.started[-1]
     run.jobs.stop(job)
-    expect(run.status(job) == signals.STATUS, "the job did not stop")
+    expect(run.status(job) == process.STATUS, "the job did not stop")
     expect("Stopped. A rerun resumes" in run.log(job), "the driver did not end cleanly")
     run.start()
     run.until(lambda: "Pretraining:" in run.log(run.started[-1]))
@@ -96,8 +96,8 @@ def node_drained(run: Run, random: Random) -> None:
     _until_restart(run, processes[0].terminate)
     expect(run.steps_lost()[-1] == 0, "the drain lost steps")
     wait_for_end(processes[:1], 60)
-    for process in filter(is_alive, processes):
-        process.kill()
+    for each in filter(is_alive, processes):
+        each.kill()
 
 
 def s3_down(run: Run, random: Random) -> None:

@@ -14,7 +14,7 @@ import psutil
 from infra.stack import BUCKET, Stack
 from tabtransformer import load_backbone
 from tabtransformer.cluster.jobs import PIPELINE_FILE, Jobs, exit_status
-from tabtransformer.config.schema import Pipeline
+from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs

@@ -14,8 +14,9 @@ import torch
 from benchmarks.peers.contender import Contender
 from benchmarks.peers.families import CANDIDATES, FAMILIES
 from benchmarks.peers.transformers import LAYERS, OURS, TRANSFORMERS, WIDTH
-from tabtransformer.profiling import machine, markdown
-from tabtransformer.profiling.timing import Call, Timer
+from tabtransformer.backbone import timing
+from tabtransformer.backbone.timing import Call, Timer
+from tabtransformer.evaluation import speed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 KINDS = ("training step", "forward")
@@ -96,7 +97,7 @@ def _rates(results: list[Result]) -> str:
             for case in cases
         ]
         rows.append([name, *cells, f"{own[0].parameters:,}"])
-    return markdown.table(["", *(f"{kind}, {n} columns" for kind, n in cases), "Parameters"], rows)
+    return speed.table(["", *(f"{kind}, {n} columns" for kind, n in cases), "Parameters"], rows)
 
 
 def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
@@ -118,7 +119,7 @@ def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
         "Speed-up, all in fp32",
         f"Share of the processor's limit, {' / '.join(limits)}",
     )
-    return markdown.table(header, rows)
+    return speed.table(header, rows)
 
 
 def main() -> None:
@@ -137,7 +138,7 @@ def main() -> None:
     families = {OURS: TRANSFORMERS[OURS], **FAMILIES}
     others = [r for kind in KINDS for r in race(fewer, families, kind, 16, dtypes)]
 
-    setting = {"hardware": machine.hardware(timer.device), "software": machine.software()}
+    setting = {"hardware": timing.hardware(timer.device), "software": timing.software()}
     giga = " / ".join(f"{limit / 1e9:.0f}" for limit in limits.values())
     page = [
         "# Against other packages",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.profiling.timing import Call
+from tabtransformer.backbone.timing import Call
 
 VALUES = 10  # per categorical column
 

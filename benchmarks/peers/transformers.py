@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.peers.contender import VALUES, Contender, Forward
-from tabtransformer.ids import FIRST_VALUE, ColumnSpec
-from tabtransformer.model.encoder import TabTransformer
+from tabtransformer.backbone.encoder import TabTransformer
+from tabtransformer.backbone.ids import FIRST_VALUE, ColumnSpec
 from tabtransformer.settings import PAPER, ModelSettings
 
 SHAPE = ModelSettings(**PAPER["model"])

@@ -12,7 +12,7 @@ import torch
 from benchmarks.accuracy.splits import Split
 from benchmarks.prior.loss import losses
 from benchmarks.prior.tasks import Source, draw_tasks
-from tabtransformer.finetuning.gp.prior import WEIGHTS, PriorNetwork
+from tabtransformer.heads.gp.prior import WEIGHTS, PriorNetwork
 from tabtransformer.storage import fs
 
 # Each table's share of the tasks, and its backbone's steps. No table that is set aside is here.

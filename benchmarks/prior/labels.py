@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit, ndtr, ndtri
 from scipy.stats import rankdata
 
-from tabtransformer.table.columns.base import Feature
+from tabtransformer.features.kinds.base import Feature
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.prior.tasks import Tasks
-from tabtransformer.finetuning.gp.adaptation import adapt
-from tabtransformer.finetuning.gp.prior import PriorNetwork
+from tabtransformer.heads.gp.posterior import adapt
+from tabtransformer.heads.gp.prior import PriorNetwork
 
 
 def losses(network: PriorNetwork, tasks: Tasks) -> Tensor:

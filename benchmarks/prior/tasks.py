@@ -9,10 +9,9 @@ from torch import Tensor
 
 from benchmarks.accuracy.splits import RULES, Split
 from benchmarks.prior.labels import LabelMaker
-from tabtransformer.finetuning.gp.adaptation import orientation
-from tabtransformer.finetuning.gp.basis import Basis, Rows
-from tabtransformer.finetuning.gp.embeddings import surprise_weights
-from tabtransformer.model.gp_features import Design
+from tabtransformer.heads.gp.basis import Basis, Rows, surprise_weights
+from tabtransformer.heads.gp.head import Design
+from tabtransformer.heads.gp.posterior import orientation
 from tabtransformer.scoring.backbone import Backbone
 
 TABLE_ROWS, QUERY_ROWS = 30_000, 256

@@ -25,16 +25,17 @@ from benchmarks.scale import (
     wide,
     work,
 )
-from tabtransformer.cluster.embedded import embedded_ray
-from tabtransformer.finetuning.in_memory_backbone import new_backbone
-from tabtransformer.process.cores import local_cores
-from tabtransformer.profiling import machine, markdown
-from tabtransformer.profiling.timing import Timer
+from tabtransformer.backbone import timing
+from tabtransformer.backbone.timing import Timer
+from tabtransformer.cluster.process import local_cores
+from tabtransformer.cluster.session import embedded_ray
+from tabtransformer.data.sources import scan
+from tabtransformer.evaluation import speed
+from tabtransformer.features.builder import Builder
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.finetuning.in_memory import new_backbone
+from tabtransformer.pipeline.vocabulary import count
 from tabtransformer.settings import VocabularySettings
-from tabtransformer.stages.vocabulary.stage import count
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.builder import Builder
 
 CPU = torch.device("cpu")
 ON_PUBLIC_TABLES = "public", "whole"
@@ -89,7 +90,7 @@ def vocabulary(named: dict[str, Path]) -> str:
         "The whole `vocab` command, s",
         "Peak GB",
     )
-    return markdown.table(header, rows)
+    return speed.table(header, rows)
 
 
 def with_text(folder: Path) -> str:
@@ -98,7 +99,7 @@ def with_text(folder: Path) -> str:
         with pipeline_of(text.write(folder, size)) as file:
             done = command.run("vocab", file, weigh_every=0.25)
         rows.append([f"{size:,} rows", f"{done.seconds:.0f}", f"{done.peak_bytes / 1e9:.2f}"])
-    return markdown.table(("With a text column", "The `vocab` command, s", "Peak GB"), rows)
+    return speed.table(("With a text column", "The `vocab` command, s", "Peak GB"), rows)
 
 
 def selection(folder: Path) -> str:
@@ -115,7 +116,7 @@ def selection(folder: Path) -> str:
             output = f"--output={labels}/2.xlsx"
             done = command.run("select", file, *given, "--count=25", output, weigh_every=1)
         rows.append([f"{size:,} rows", f"{done.seconds:.0f}", f"{done.peak_bytes / 1e9:.2f}"])
-    return markdown.table(("A round", "The `select` command, s", "Peak GB"), rows)
+    return speed.table(("A round", "The `select` command, s", "Peak GB"), rows)
 
 
 def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
@@ -138,7 +139,7 @@ def pretraining(named: dict[str, Path], overrides: list[str]) -> str:
         "Fixed cost, s",
         "Peak GB",
     )
-    return markdown.table(header, rows)
+    return speed.table(header, rows)
 
 
 def sorted_lake(folder: Path) -> str:
@@ -148,7 +149,7 @@ def sorted_lake(folder: Path) -> str:
             by_day, shuffled = (order.held_out_losses(file, seed) for file in (first, second))
         losses = (f"{mlm:.3f} / {rtd:.3f}" for mlm, rtd in (by_day, shuffled, by_day / shuffled))
         rows.append([str(seed), *losses])
-    return markdown.table(("Seed", "Daily shards", "The same rows shuffled", "Ratio"), rows)
+    return speed.table(("Seed", "Daily shards", "The same rows shuffled", "Ratio"), rows)
 
 
 def the_feed(named: dict[str, Path]) -> str:
@@ -156,7 +157,7 @@ def the_feed(named: dict[str, Path]) -> str:
         from benchmarks.scale import feed
 
         rows = [[name, *feed.measure(at, build_vocabulary(at))] for name, at in named.items()]
-    return markdown.table(feed.HEADER, rows)
+    return speed.table(feed.HEADER, rows)
 
 
 def main() -> None:
@@ -177,7 +178,7 @@ def main() -> None:
             for millions, shards in ((5, 5), (50, 50), (50, 5000))
         }
 
-    print(f"{machine.hardware(CPU)}. {machine.software()}.\n", flush=True)
+    print(f"{timing.hardware(CPU)}. {timing.software()}.\n", flush=True)
     parts = {
         "work": lambda: work.per_row(next(iter(named().values()))),
         "vocabulary": lambda: vocabulary(named()),

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.scale.wide import LABELS, learner_for, numbers
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.model.isolation import lending_threads
-from tabtransformer.profiling import markdown
+from tabtransformer.backbone.runtime import lending_threads
+from tabtransformer.evaluation import speed
 
 SECONDS, TURNS = 2.5, 3
 
@@ -59,4 +59,4 @@ def shares() -> str:
             [(_rate(call), _beside_another(call)) for _ in range(TURNS)], axis=0
         )
         lines.append([name, f"{idle:.1f}", f"{busy:.1f}", f"{busy / idle:.0%}"])
-    return markdown.table(("A second", "Idle", "One core taken", "Kept"), lines)
+    return speed.table(("A second", "Idle", "One core taken", "Kept"), lines)

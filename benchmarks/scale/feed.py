@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scale.command import memory
-from tabtransformer.cluster.ray_data_tasks import stream
+from tabtransformer.cluster.tasks import stream
+from tabtransformer.data.sources import scan
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.pipeline.pretrain.files import ShuffledRows
+from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.settings import PretrainSettings
-from tabtransformer.stages.pretrain.shuffle import Shuffle
-from tabtransformer.stages.pretrain.shuffled_rows import ShuffledRows
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.vocabulary import Vocabulary
 
 WORKERS, ROWS_EACH, WINDOW_ROWS = 64, 2048, 1 << 20
 HEADER = (

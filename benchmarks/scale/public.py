@@ -15,8 +15,8 @@ from benchmarks.accuracy.splits import Split
 from benchmarks.accuracy.studies import CORE, short_backbone
 from benchmarks.scale.rivals import catboost_on, for_catboost
 from tabtransformer import TabTransformerClassifier
+from tabtransformer.evaluation import speed
 from tabtransformer.finetuning.distillation import distil
-from tabtransformer.profiling import markdown
 from tabtransformer.scoring import export, standalone
 
 SLOW_ROWS, FAST_ROWS, TURNS = 2048, 100_000, 5
@@ -66,4 +66,4 @@ def scoring(source: Path, work: Path) -> str:
         heads, students = zip(*(_measure(Split(name, source, work)) for name in CORE), strict=True)
     first = "Table", "Encoders, rows/s", "The model"
     second = "Table", "AUC", "Distilled", "`load_model`", "`score.py`", "CatBoost"
-    return f"{markdown.table(first, heads)}\n\n{markdown.table(second, students)}"
+    return f"{speed.table(first, heads)}\n\n{speed.table(second, students)}"

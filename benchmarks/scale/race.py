@@ -11,12 +11,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scale import command
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.sources import scan_source
-from tabtransformer.profiling.estimate import bare_step
-from tabtransformer.stages.vocabulary.stage import FILE
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.sampling import sample_ids
+from tabtransformer.features.vocabulary import Vocabulary, sample_ids
+from tabtransformer.pipeline.config import scan_source
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.sizing import bare_step
+from tabtransformer.pipeline.vocabulary import FILE
 
 WARM_UPS, STEPS = 3, 40  # in each turn, which must end before Ray takes a process for dead
 

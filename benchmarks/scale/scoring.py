@@ -7,7 +7,7 @@ import polars as pl
 
 from benchmarks.scale import command
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.profiling import markdown
+from tabtransformer.evaluation import speed
 
 SIZES = 200_000, 2_000_000
 
@@ -30,4 +30,4 @@ def growth(table: Path) -> str:
                 done = command.run("predict", *arguments, weigh_every=1)
                 figures = f"{done.seconds:.0f}", f"{done.peak_bytes / 1e9:.2f}"
                 lines.append([f"{size:,} rows, {form} to {form}", *figures])
-    return markdown.table(("predict", "Seconds", "Peak GB"), lines)
+    return speed.table(("predict", "Seconds", "Peak GB"), lines)

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.accuracy.splits import Split
 from benchmarks.scale import command, rivals
-from tabtransformer.profiling import markdown
+from tabtransformer.evaluation import speed
 
 TABLE, LABELS = "adult", "labels/200-0.parquet"
 
@@ -56,4 +56,4 @@ def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
                     [python, "-P", rivals.__file__, rival, *map(str, arguments)], check=True
                 )
                 note(rival, time.perf_counter() - began)
-    return markdown.table((f"{TABLE}, 200 labels", "Seconds", "AUC"), lines)
+    return speed.table((f"{TABLE}, 200 labels", "Seconds", "AUC"), lines)

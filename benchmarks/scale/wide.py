@@ -10,13 +10,13 @@ import polars as pl
 import torch
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
-from tabtransformer.model.pretraining import PretrainingModel
-from tabtransformer.profiling import markdown
+from tabtransformer.backbone.learner import Learner
+from tabtransformer.backbone.objectives import PretrainingModel
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.evaluation import speed
+from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.training.learner import Learner
 
 COLUMNS, ROWS, LABELS = (20, 100, 200, 1000), 2000, 500
 
@@ -70,4 +70,4 @@ def growth() -> str:
         "Cost of a step / a fit, against a tenth of the columns",
         "Peak GB of the fit",
     )
-    return markdown.table(header, lines)
+    return speed.table(header, lines)

@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from tabtransformer.model.pretraining import PretrainingModel
-from tabtransformer.profiling import markdown
+from tabtransformer.backbone.learner import Learner
+from tabtransformer.backbone.objectives import PretrainingModel
+from tabtransformer.data.sources import scan
+from tabtransformer.evaluation import speed
+from tabtransformer.features.builder import Builder
+from tabtransformer.pipeline.pretrain.shuffle import Shuffle, here
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
-from tabtransformer.stages.pretrain.shuffle import Shuffle, here
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.vocabulary.builder import Builder
-from tabtransformer.training.learner import Learner
 
 ROWS = 256
 
@@ -64,6 +64,4 @@ def per_row(folder: Path) -> str:
         "Operators, a step": traffic.operators,
         "Gradient, bytes a step": learner.parameters.flat.nbytes,
     }
-    return markdown.table(
-        ("Work", ""), [(name, f"{value:,.0f}") for name, value in figures.items()]
-    )
+    return speed.table(("Work", ""), [(name, f"{value:,.0f}") for name, value in figures.items()])

@@ -9,7 +9,7 @@ import polars as pl
 from benchmarks.trust.tables import Rows, Tables
 from benchmarks.trust.tasks import Task, generated, of_column
 from tabtransformer.evaluation.baselines import linear
-from tabtransformer.finetuning.base_rates import BaseRates, shifted
+from tabtransformer.finetuning.label_checks import BaseRates, shifted
 
 DRAWS = {200: 3, 1200: 1}
 GENERATED = (

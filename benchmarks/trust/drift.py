@@ -9,12 +9,11 @@ import polars as pl
 
 from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.finetuning.in_memory_backbone import vocabulary_of
-from tabtransformer.table.columns import ROLES
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import FileDrift, Unseen, count_ids, differences
-from tabtransformer.table.vocabulary.far_values import far_cells
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.drift import FileDrift, Unseen, count_ids, differences, far_cells
+from tabtransformer.features.kinds import ROLES
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.finetuning.in_memory import vocabulary_of
 
 CHANGED_COLUMNS, CHANGED_ROWS = 4, 500  # of each role, in each table
 FILES = 12

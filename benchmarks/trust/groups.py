@@ -5,16 +5,14 @@ import polars as pl
 
 from benchmarks.accuracy.draws import examples_of
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.evaluation.bunching import find_bunches
-from tabtransformer.evaluation.methods import Methods
-from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
-from tabtransformer.finetuning.splits import Layout
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.values import as_text
+from tabtransformer.evaluation.comparison import Methods, Trials
+from tabtransformer.evaluation.groups import find_bunches
+from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
+from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.target import Examples, Target
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.table.target import Target
-from tabtransformer.table.values import as_text
-from tabtransformer.training.examples import Examples
 
 ROWS, SEEDS, GROUPS = 300, 6, (12, 60)
 

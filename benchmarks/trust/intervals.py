@@ -13,13 +13,11 @@ from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
 from benchmarks.trust.tasks import generated
 from tabtransformer import TabTransformerRegressor
-from tabtransformer.evaluation.estimates import Scored
-from tabtransformer.evaluation.methods import Methods
-from tabtransformer.evaluation.metrics import score
-from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.evaluation.comparison import Methods, Trials
+from tabtransformer.evaluation.metrics import Scored, score
+from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.storage import fs
-from tabtransformer.table.frames import frame_columns
 
 BUDGETS, DRAWS = (50, 200), 8
 # The benchmark has few regressions, so other tables' columns are labels too.

@@ -7,13 +7,12 @@ import numpy as np
 
 from benchmarks.accuracy.draws import target_of
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.finetuning.base_rates import contradicted_share
-from tabtransformer.finetuning.in_memory_backbone import vocabulary_of
-from tabtransformer.finetuning.label_copies import label_copies
-from tabtransformer.scoring.fitted_rows import FittedRows
-from tabtransformer.table.columns import ROLES
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.training.examples import Examples
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.kinds import ROLES
+from tabtransformer.finetuning.in_memory import vocabulary_of
+from tabtransformer.finetuning.label_checks import contradicted_share, label_copies
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.target import Examples
 
 DRAWS, COUNTS, RARE, SCORED_ROWS = 10, (50, 200, 500), 0.2, 1000
 

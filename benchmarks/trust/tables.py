@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.accuracy.draws import Scored, target_of
 from benchmarks.accuracy.splits import Split
 from benchmarks.accuracy.studies import CORE, SET_ASIDE, WIDER, short_backbone
-from tabtransformer.evaluation.methods import Methods
+from tabtransformer.evaluation.comparison import Methods
 from tabtransformer.settings import HeadSettings
 
 BINARY = tuple(table for table in (*CORE, *WIDER, *SET_ASIDE) if table != "jasmine")

@@ -8,16 +8,15 @@ import numpy as np
 import polars as pl
 
 from benchmarks.trust.tables import Tables
-from tabtransformer.finetuning.draws import draw_order
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.fit import fit_model
-from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
+from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
+from tabtransformer.labels.splits import draw_order
+from tabtransformer.labels.target import MOST_CLASSES, Examples, Target
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.columns import ROLES
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.table.target import MOST_CLASSES, Target
-from tabtransformer.training.examples import Examples
 
 POOL_ROWS, SCORED_ROWS = 20_000, 2000
 LEAST_CLASS_ROWS = 20

@@ -6,8 +6,8 @@ import numpy as np
 
 from benchmarks.accuracy.draws import encoded, examples_of, predictions
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.finetuning.splits import Layout
 from tabtransformer.finetuning.threshold import with_threshold
+from tabtransformer.labels.splits import Layout
 
 AIM, DRAWS = 0.8, 3
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from benchmarks.accuracy.draws import encoded
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.config.schema import Report
 from tabtransformer.evaluation.baselines import Predictor
-from tabtransformer.evaluation.estimates import Predictions, independent_rows
-from tabtransformer.evaluation.methods import Methods
-from tabtransformer.evaluation.report.verdict import side
-from tabtransformer.evaluation.trials import HeldOut, Trials
-from tabtransformer.finetuning.draws import draw
-from tabtransformer.training.examples import Examples
+from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials
+from tabtransformer.evaluation.metrics import Predictions, independent_rows
+from tabtransformer.labels.splits import draw
+from tabtransformer.labels.target import Examples
+from tabtransformer.pipeline.config import Report
+from tabtransformer.report.verdict import side
 
 BUDGETS, FILE_ROWS, TEST_ROWS = (50, 200), 1000, 500
 TWINS, COINS = 8, 2  # reports per table

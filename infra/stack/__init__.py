@@ -17,7 +17,7 @@ import requests
 
 from infra.stack import autoscaling, minio
 from infra.stack.processes import Server
-from tabtransformer.cluster import embedded
+from tabtransformer.cluster import session as embedded
 
 HOST = "127.0.0.1"
 BUCKET = "tabtransformer"

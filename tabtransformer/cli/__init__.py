@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli import benchmark, job_entrypoints, jobs, models, scoring, stages
+from tabtransformer.cli import benchmark, jobs, models, scoring, stages
 from tabtransformer.cli.arguments import Command
+from tabtransformer.cluster import process
 from tabtransformer.errors import REPORTED
-from tabtransformer.process import console, signals
 
 app = typer.Typer(
     add_completion=False,
@@ -32,10 +32,10 @@ for command in (
     benchmark.benchmark,
 ):
     app.command(cls=Command)(command)
-app.command(hidden=True)(job_entrypoints.preflight)
-app.command(hidden=True)(job_entrypoints.job)
-app.command(hidden=True)(job_entrypoints.select_job)
-app.command(hidden=True)(job_entrypoints.score_job)
+app.command(hidden=True)(jobs.preflight)
+app.command(hidden=True)(jobs.job)
+app.command(hidden=True)(jobs.select_job)
+app.command(hidden=True)(jobs.score_job)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,21 +46,21 @@ def _options(
     if version:
         print(__version__)
         raise typer.Exit
-    from tabtransformer.process.cores import keep_to_quota
+    from tabtransformer.cluster.process import keep_to_quota
 
     keep_to_quota()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    console.show_logs()
+    process.show_logs()
     # Otherwise the collector spends seconds on torch's and MLflow's modules, loading and leaving.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # MLflow's own seven retries would take minutes to report a server that is down.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     try:
-        with signals.handling(signal.SIGTERM, signals.terminate):
+        with process.handling(signal.SIGTERM, process.terminate):
             app(arguments, prog_name="tabtransformer")
     except REPORTED as error:
-        console.stderr.print(f"Error: {error}", style="red", soft_wrap=True)
+        process.stderr.print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(1)

@@ -63,12 +63,12 @@ def _refuse_others_files(folder: str, stamped: str, *others: str) -> None:
 def _estimate(
     file: Path, overrides: list[str], output: str | None, warm_ups: int, repeats: int
 ) -> None:
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides)
     if output:
         _refuse_others_files(output, "estimate.json")
-    from tabtransformer.profiling.estimate import estimate
+    from tabtransformer.pipeline.sizing import estimate
     from tabtransformer.storage import formats, fs
 
     found = estimate(pipeline, warm_ups, repeats)
@@ -90,24 +90,25 @@ def _follow_protocol(
 ) -> None:
     import torch
 
+    from tabtransformer.backbone import timing
+    from tabtransformer.backbone.timing import Timer
     from tabtransformer.cli import display
-    from tabtransformer.profiling import machine, report
-    from tabtransformer.profiling.measurements import SWEEPS, Protocol
-    from tabtransformer.profiling.timing import Timer
+    from tabtransformer.evaluation import speed
+    from tabtransformer.evaluation.speed import SWEEPS, Protocol
     from tabtransformer.storage import fs
 
     for name in set(sweeps) - SWEEPS.keys():
         raise UserError(f"There is no sweep {name!r}.{suggestion(name, SWEEPS)}")
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError(f"torch {torch.__version__} sees no GPU.")
-    _refuse_others_files(output, "benchmark.json", "benchmark.md", report.PLOT)
+    _refuse_others_files(output, "benchmark.json", "benchmark.md", speed.PLOT)
     fs.write(probe := f"{output}/.writable", b"")
     fs.delete(probe)
     torch.set_num_threads(threads)
     protocol = Protocol(Timer(torch.device(device), warm_ups, repeats), precision)
     basics, swept = protocol.basics(), {name: protocol.sweep(name) for name in sweeps or SWEEPS}
-    hardware = machine.hardware(torch.device(device))
-    report.Report(hardware, machine.software(), basics, swept).write(output)
+    hardware = timing.hardware(torch.device(device))
+    speed.Report(hardware, timing.software(), basics, swept).write(output)
     print(f"{hardware}\n")
-    display.print_table(report.HEADER, map(report.cells, basics), range(2, len(report.HEADER)))
+    display.print_table(speed.HEADER, map(speed.cells, basics), range(2, len(speed.HEADER)))
     print(f"\nThe report, with the sweeps: {output}/benchmark.md")

@@ -13,16 +13,16 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:  # each command imports only what it prints
-    from tabtransformer.cli.init_pipeline import Overview
-    from tabtransformer.cluster.schedule import Scheduled
     from tabtransformer.evaluation.results import BudgetResult
+    from tabtransformer.features.vocabulary import Vocabulary
     from tabtransformer.finetuning.distillation import Agreement
+    from tabtransformer.labels.target import Target
+    from tabtransformer.pipeline.evaluate import Slice
+    from tabtransformer.pipeline.init import Overview
+    from tabtransformer.pipeline.run import Outcome
+    from tabtransformer.pipeline.select import Round
+    from tabtransformer.pipeline.submit import Scheduled
     from tabtransformer.registry.catalogue import Entry, Family
-    from tabtransformer.stages.pipeline import Outcome
-    from tabtransformer.stages.scoring.evaluate import Slice
-    from tabtransformer.stages.select.stage import Round
-    from tabtransformer.table.target import Target
-    from tabtransformer.table.vocabulary import Vocabulary
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:
@@ -83,8 +83,7 @@ def print_overview(overview: "Overview") -> None:
 
 
 def _logged_score(metrics: Mapping[str, float]) -> str:
-    from tabtransformer.evaluation.estimates import Estimate
-    from tabtransformer.evaluation.metrics import metrics_of
+    from tabtransformer.evaluation.metrics import Estimate, metrics_of
 
     for metric in (metrics_of(task)[0] for task in ("binary", "regression")):
         keys = metric.key, f"{metric.key}_low", f"{metric.key}_high"
@@ -117,9 +116,9 @@ def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
 
 
 def _print_scores(results: Sequence["BudgetResult"]) -> None:
-    from tabtransformer.evaluation.methods import title
+    from tabtransformer.evaluation.comparison import title
     from tabtransformer.evaluation.metrics import metrics_of
-    from tabtransformer.evaluation.report.verdict import contests
+    from tabtransformer.report.verdict import contests
 
     task, methods = results[0].task, list(results[0].scores)
     budgets: dict[str, list[str]] = {}
@@ -169,7 +168,7 @@ def print_outcome(outcome: "Outcome") -> None:
 
 def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None) -> None:
     from tabtransformer.evaluation.metrics import metrics_of
-    from tabtransformer.evaluation.report.summary import flagging
+    from tabtransformer.report.verdict import flagging
 
     metrics, whole = metrics_of(target.task), slices[0]
     counts = {"binary": ["Positives"], "multiclass": ["Rarest class"], "regression": []}[

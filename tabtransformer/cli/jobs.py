@@ -1,5 +1,6 @@
 """The commands that send jobs to a Ray cluster and look after them."""
 
+import json
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tabtransformer import __version__
+from tabtransformer.cli import scoring
 from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random
+from tabtransformer.cluster import joblog, process
 from tabtransformer.errors import UserError
-from tabtransformer.process import console
 
 if TYPE_CHECKING:
     from tabtransformer.cluster.jobs import Jobs
@@ -41,11 +43,11 @@ def submit(
     output: Annotated[str | None, typer.Option(help="The file that `select` writes.")] = None,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides or ())
-    from tabtransformer.cluster import submit
     from tabtransformer.cluster.jobs import Jobs
+    from tabtransformer.pipeline import submit
 
     if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
         raise UserError("--stage select goes with --output, and with --count or --random.")
@@ -74,13 +76,13 @@ def schedule(
     output: Annotated[Path | None, typer.Option(help="Its file. Default: stdout.")] = None,
 ) -> None:
     """Fine-tune one backbone version on a Ray cluster, with a job for each budget that needs it."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     pipeline = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.cluster import schedule
-    from tabtransformer.cluster.cronjob_manifest import manifest, write_manifest
     from tabtransformer.cluster.jobs import Jobs, jobs_address
+    from tabtransformer.pipeline import submit as schedule
+    from tabtransformer.pipeline.cronjob import manifest, write_manifest
 
     if cron is not None:
         text = manifest(pipeline, jobs_address(address), cron, image)
@@ -153,7 +155,7 @@ def stop(job: JobId, address: Address = None) -> None:
 
 
 def _say(text: str) -> None:
-    console.stderr.print(text, soft_wrap=True)
+    process.stderr.print(text, soft_wrap=True)
 
 
 @contextmanager
@@ -176,3 +178,55 @@ def follow(jobs: "Jobs", job: str) -> None:
     if exit_status(details) and not its_log.error:
         _say(f"Error: {job} did not finish. {failure(details, its_log)}\nSubmit again to resume.")
     raise typer.Exit(exit_status(details))
+
+
+@joblog.recording_errors()
+def preflight(file: PipelineFile, request: str) -> None:
+    from tabtransformer.cluster.joblog import CheckRequest
+    from tabtransformer.pipeline.config_file import load_pipeline
+    from tabtransformer.pipeline.preflight import preflight
+
+    answer = preflight(load_pipeline(file), CheckRequest.model_validate_json(request))
+    joblog.print_answer(answer.model_dump_json())
+
+
+@joblog.recording_errors()
+def job(stage: str, file: PipelineFile) -> None:
+    from tabtransformer.cli import display
+    from tabtransformer.cluster.joblog import StageAnswer
+    from tabtransformer.pipeline import run
+    from tabtransformer.pipeline.config_file import load_pipeline
+    from tabtransformer.pipeline.preflight import summarise
+
+    outcome = getattr(run, stage)(load_pipeline(file))
+    if stage == "vocab":
+        joblog.start_results()
+        display.print_roles(outcome)
+        return
+    budgets = {str(result.budget): summarise(result, outcome.store) for result in outcome.results}
+    joblog.start_results()
+    display.print_outcome(outcome)
+    joblog.print_answer(StageAnswer(budgets=budgets).model_dump_json())
+
+
+@joblog.recording_errors()
+def select_job(file: PipelineFile, count: int, random: int, output: str) -> None:
+    from tabtransformer.cli import display
+    from tabtransformer.pipeline.config_file import load_pipeline
+    from tabtransformer.pipeline.select import select
+
+    chosen = select(load_pipeline(file), count, random, output)
+    joblog.start_results()
+    display.print_round(chosen)
+
+
+@joblog.recording_errors()
+def score_job(folder: str, request: str) -> None:
+    from tabtransformer.pipeline.predict import Request, score_files
+    from tabtransformer.registry.loading import load_either
+
+    asked = Request.of(**json.loads(request))
+    count, unseen = score_files(load_either(folder), asked, on_ray=True)
+    scoring.show_unseen(unseen)
+    joblog.start_results()
+    scoring.show_written(count, asked.output)

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Source, TrackingUri
-from tabtransformer.cli.csv_flags import with_csv_flags
+from tabtransformer.cli.arguments import Source, TrackingUri, with_csv_flags
 from tabtransformer.errors import UserError
 
 ModelUri = Annotated[str, typer.Argument(help="As in models:/churn-500/latest, /3 or @ALIAS.")]
@@ -21,7 +20,7 @@ def models(
 ) -> None:
     """List the backbones, and the models from each with their budget, score and aliases."""
     from tabtransformer.cli import display
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
     from tabtransformer.registry.catalogue import families
     from tabtransformer.registry.store import Store
 
@@ -69,15 +68,14 @@ def export(
     from tabtransformer.registry.loading import load_either, with_shards_here
     from tabtransformer.scoring import export
     from tabtransformer.scoring.model import Model
-    from tabtransformer.storage.claims import new_folder
+    from tabtransformer.storage.locking import new_folder
 
     if (unlabeled or csv) and not fast:
         raise UserError("--unlabeled and the CSV flags go with --fast.")
     scorer, agreement = load_either(model, tracking_uri), None
     with new_folder(directory) as folder:
         if fast:
-            from tabtransformer.stages.scoring.fast import distilled
-            from tabtransformer.stages.scoring.stage import dialect_of
+            from tabtransformer.pipeline.predict import dialect_of, distilled
 
             if isinstance(scorer, Model):
                 scorer = with_shards_here(scorer, model, tracking_uri)

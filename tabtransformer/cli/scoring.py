@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Source, TrackingUri
-from tabtransformer.cli.csv_flags import with_csv_flags
-from tabtransformer.process import console
+from tabtransformer.cli.arguments import Source, TrackingUri, with_csv_flags
+from tabtransformer.cluster import process
 
 if TYPE_CHECKING:
+    from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
-    from tabtransformer.stages.scoring.stage import Request
 
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file of rows, a folder or a glob.")]
 Output = Annotated[
@@ -65,13 +64,13 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.stages.scoring.stage import Request
+    from tabtransformer.pipeline.predict import Request
 
     request = Request.of(rows, output, keep or [], csv, interval, explain, gpu, overwrite)
     loaded = _load(model, tracking_uri, threshold)
     _score(loaded, request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
-        console.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
+        process.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
 
 @with_csv_flags
@@ -95,8 +94,8 @@ def evaluate(
 ) -> None:
     """Score a model on labeled rows that it has not seen, with 90% intervals."""
     from tabtransformer.cli import display
-    from tabtransformer.stages.scoring import evaluate
-    from tabtransformer.stages.scoring.stage import dialect_of
+    from tabtransformer.pipeline import evaluate
+    from tabtransformer.pipeline.predict import dialect_of
 
     dialect, loaded = dialect_of(csv), _load(model, tracking_uri, threshold)
     slices = evaluate.evaluate(loaded, rows, dialect, label, by, group or [])
@@ -125,9 +124,9 @@ def embed(
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
+    from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
-    from tabtransformer.stages.scoring.stage import Request
 
     request = Request.of(rows, output, keep or [], csv, gpu=gpu, overwrite=overwrite)
     scorer = load_either(model, tracking_uri)
@@ -137,7 +136,7 @@ def embed(
 def show_unseen(unseen: list[str]) -> None:
     if unseen:
         text = "\n  ".join(["Cells with a rare or unseen category:", *unseen])
-        console.stderr.print(text, soft_wrap=True)
+        process.stderr.print(text, soft_wrap=True)
 
 
 def show_written(count: int, output: str) -> None:
@@ -148,7 +147,7 @@ def _score(scorer: "Backbone | Model", request: "Request", ray: bool, address: s
     if address:
         _submit(scorer, request, address)
         return
-    from tabtransformer.stages.scoring.stage import score_files
+    from tabtransformer.pipeline.predict import score_files
 
     count, unseen = score_files(scorer, request, ray)
     show_unseen(unseen)

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random
-from tabtransformer.cli.csv_flags import with_csv_flags
+from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random, with_csv_flags
 from tabtransformer.errors import UserError
 
 
@@ -42,7 +41,8 @@ def init(
     csv: dict[str, Any],
 ) -> None:
     """Write a pipeline file for a table, and show each column's role."""
-    from tabtransformer.cli import display, init_pipeline
+    from tabtransformer.cli import display
+    from tabtransformer.pipeline import init as init_pipeline
 
     overrides = overrides or []
     if data and unlabeled and re.match(r"[a-z_.]+=", data) and not Path(data).exists():
@@ -72,23 +72,23 @@ def init(
 
 def run(file: PipelineFile, overrides: Overrides = None) -> None:
     """Run every stage. Finished stages are skipped, and pretraining resumes."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages import pipeline
+    from tabtransformer.pipeline import run as pipeline
 
     display.print_outcome(pipeline.run(config))
 
 
 def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
     """Build the vocabulary, and show each column's role."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages import pipeline
-    from tabtransformer.stages.vocabulary.stage import FILE
+    from tabtransformer.pipeline import run as pipeline
+    from tabtransformer.pipeline.vocabulary import FILE
 
     display.print_roles(pipeline.vocab(config))
     print(f"\nVocabulary: {config.path(FILE)}")
@@ -96,11 +96,11 @@ def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
 
 def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
     """Pretrain and register NAME-backbone, building the vocabulary if need be."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages import pipeline
+    from tabtransformer.pipeline import run as pipeline
 
     display.print_outcome(pipeline.pretrain(config))
 
@@ -113,32 +113,32 @@ def select(
     random: Random = 0,
 ) -> None:
     """Choose the rows whose labels would teach the most, and write them for an expert."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages.select import stage
+    from tabtransformer.pipeline import select as stage
 
     display.print_round(stage.select(config, count, random, output))
 
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
     """Fine-tune a registered backbone, register NAME-BUDGET for each budget, and report."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages import pipeline
+    from tabtransformer.pipeline import run as pipeline
 
     display.print_outcome(pipeline.finetune(config))
 
 
 def report(file: PipelineFile, overrides: Overrides = None) -> None:
     """Compare the registered models with the baselines, into results.json and report.html."""
-    from tabtransformer.config.pipeline_file import load_pipeline
+    from tabtransformer.pipeline.config_file import load_pipeline
 
     config = load_pipeline(file, overrides or ())
     from tabtransformer.cli import display
-    from tabtransformer.stages import pipeline
+    from tabtransformer.pipeline import run as pipeline
 
     display.print_outcome(pipeline.report(config))

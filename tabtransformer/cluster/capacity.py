@@ -1,17 +1,21 @@
-"""What the joined Ray cluster has, and whether its autoscaler can add the rest."""
+"""Whether the joined cluster has, or can add, the nodes that a job needs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.util import find_spec
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tabtransformer.cluster import ray_internals
-from tabtransformer.cluster.embedded import EMBEDDED_LABEL
-from tabtransformer.cluster.worker_resources import Nodes, WorkerResources
-from tabtransformer.config.schema import Compute
-from tabtransformer.errors import UserError
-from tabtransformer.process.cores import local_cores
+from tabtransformer.cluster.process import local_cores
+from tabtransformer.cluster.session import EMBEDDED_LABEL
+from tabtransformer.cluster.workers import Nodes, WorkerResources
+from tabtransformer.errors import UserError, listing
+from tabtransformer.pipeline.config import Compute, Pipeline
+from tabtransformer.storage import fs
 
 ANSWER_SECONDS = 60
 
@@ -91,3 +95,69 @@ def can_grow_to(bundles: Sequence[dict[str, int]]) -> bool:
     finally:
         ray_internals.request_resources(before)
     return True  # an autoscaler that is busy has not said no
+
+
+NEEDED = ("torch", "polars", "safetensors", "sklearn", "mlflow", "matplotlib")
+
+
+def check_every_node(
+    pipeline: Pipeline, files: Sequence[str], marker: str, store: str | None
+) -> None:
+    """`marker` is a new file in the work directory. `store` is an identity to find."""
+    _on_each_node("CPU", lambda _: _problem(pipeline, files, marker, store))
+
+
+def check_gpu_nodes() -> None:
+    """The tasks ask Ray for no GPU, so they need not wait for one that is in use."""
+
+    def probe(gpus: float) -> None:
+        from tabtransformer.backbone.devices import check_gpus
+
+        check_gpus(int(gpus))
+
+    every_card = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    _on_each_node("GPU", probe, runtime_env={"env_vars": every_card})
+
+
+def _on_each_node(resource: str, find: Callable[[float], str | None], **options: Any) -> None:
+    """Refuse if `find` gives or raises a problem. It takes how much of the resource a node has."""
+    look = ray.remote(num_cpus=0, max_retries=0, **options)(find)
+    looks = {
+        node["NodeManagerHostname"] + " " + node["NodeID"][:8]: look.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        ).remote(node["Resources"][resource])
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get(resource)
+    }
+    for name, looking in looks.items():
+        try:
+            problem = ray.get(looking)
+        except ray.exceptions.RayTaskError as error:
+            problem = str(error.cause).strip()
+            problem = problem if isinstance(error.cause, UserError) else problem.rpartition("\n")[2]
+        except ray.exceptions.RayError:
+            continue  # the node has gone, and a job would not run there
+        if problem:
+            raise UserError(f"On the node {name}: {problem}")
+
+
+def _problem(
+    pipeline: Pipeline, files: Sequence[str], marker: str, store: str | None
+) -> str | None:
+    if lacking := [name for name in NEEDED if find_spec(name) is None]:
+        return f"Python lacks {listing(lacking)}. Install this package on every node."
+    for uri, shown in [*zip(files, files, strict=True), (marker, pipeline.workdir)]:
+        remote = fs.is_remote(uri)
+        if not fs.exists(uri):
+            advice = "Check its AWS_* variables." if remote else "Use s3://, or mount it there."
+            return f"{shown} is not visible. {advice}"
+    own = f"{marker}-{ray.get_runtime_context().get_node_id()}"
+    fs.write(own, b"")
+    fs.delete(own)
+    if store:
+        from tabtransformer.registry.store import Store
+
+        found = Store.for_pipeline(pipeline.tracking_uri, pipeline.workdir)
+        if found.identity(pipeline.experiment_name) != store:
+            return "MLFLOW_TRACKING_URI names another store than on the head."
+    return None

@@ -1,4 +1,4 @@
-"""A job's log, which is the one way back from a cluster.
+"""What a job tells its client through its log, which is the one way back from a cluster.
 
 It holds text for the user, and records for the client: lines that start with a tag.
 """
@@ -10,7 +10,50 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from pydantic import BaseModel
+
 from tabtransformer.errors import REPORTED
+
+
+class StoreIdentity(BaseModel):
+    """The client's MLflow store, which the nodes may know by another address."""
+
+    uri: str
+    identity: str
+
+
+class CheckRequest(BaseModel):
+    purpose: str  # a stage, or `schedule`
+    store: StoreIdentity | None
+
+
+class BudgetSummary(BaseModel):
+    """A budget's line in the table of `schedule`."""
+
+    model: str = ""
+    score: str = ""
+    champion: str = ""
+
+
+class BudgetState(BaseModel):
+    inputs: str = ""
+    summary: BudgetSummary | None = None  # None if it needs a job
+
+
+class SchedulePlan(BaseModel):
+    backbone: str  # pinned to one version
+    budgets: dict[str, BudgetState]
+
+
+class CheckAnswer(BaseModel):
+    tracking_uri: str | None  # the nodes' address for the client's store
+    warnings: list[str] = []
+    schedule: SchedulePlan | None = None
+
+
+class StageAnswer(BaseModel):
+    budgets: dict[str, BudgetSummary] = {}
+
 
 Record = Literal["results", "answer", "error"]
 _RECORD = re.compile(r"tabtransformer-(results|answer|error) (.*)")

@@ -14,12 +14,11 @@ from urllib.parse import quote, urlsplit
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus
 
-from tabtransformer.cluster import ray_internals
-from tabtransformer.cluster.embedded import environment
+from tabtransformer.cluster import process, ray_internals
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.config.schema import Pipeline
+from tabtransformer.cluster.session import environment
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.process import signals
+from tabtransformer.pipeline.config import Pipeline
 
 PIPELINE_FILE = "pipeline.yaml"
 CHECK = "check"
@@ -50,7 +49,7 @@ def jobs_address(given: str | None) -> str:
 def exit_status(job: JobDetails) -> int:
     """Return what a shell would for a job that has ended, and 0 for one that has not."""
     if job.status == JobStatus.STOPPED:
-        return signals.STATUS
+        return process.STATUS
     code = job.driver_exit_code or int(job.status == JobStatus.FAILED)
     return code if code >= 0 else 128 - code
 

@@ -7,20 +7,18 @@ import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
+from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.backbone.ids import MISSING
+from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.evaluation.baselines import Predictor
-from tabtransformer.evaluation.methods import Methods
+from tabtransformer.evaluation.comparison import Methods, Trial
 from tabtransformer.evaluation.metrics import metrics_of, score
 from tabtransformer.evaluation.results import Analyses, EmbeddingMap
-from tabtransformer.evaluation.trials import Trial
-from tabtransformer.finetuning.draws import draw_order
-from tabtransformer.finetuning.linear import fit_linear
-from tabtransformer.ids import MISSING
-from tabtransformer.model.encoder import Encoders
-from tabtransformer.model.heads import Network
-from tabtransformer.model.inference import in_batches
-from tabtransformer.scoring.link import Link
+from tabtransformer.heads.base import Link, Network
+from tabtransformer.heads.linear import fit_linear
+from tabtransformer.labels.splits import draw_order
+from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.model import Model
-from tabtransformer.training.examples import Examples
 
 TEST_ROWS, MAP_ROWS, LEAST_MAP_ROWS = 2000, 1000, 10
 DAMAGED_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8)

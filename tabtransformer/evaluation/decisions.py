@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from tabtransformer.evaluation.estimates import Estimate, Predictions, proportion
+from tabtransformer.evaluation.metrics import Estimate, Predictions, proportion
 
 CURVE_POINTS, CALIBRATION_BINS, LEAST_BIN_ROWS = 50, 10, 20
 

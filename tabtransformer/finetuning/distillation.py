@@ -9,11 +9,10 @@ import torch
 from scipy.stats import spearmanr
 from torch import Tensor, nn
 
+from tabtransformer.backbone.ids import MISSING, UNSEEN
+from tabtransformer.backbone.runtime import default_settings, in_batches, reproducible_sums
 from tabtransformer.errors import UserError
-from tabtransformer.ids import MISSING, UNSEEN
-from tabtransformer.model.inference import in_batches
-from tabtransformer.model.isolation import default_settings, reproducible_sums
-from tabtransformer.model.student import HIDDEN, Student
+from tabtransformer.heads.student import HIDDEN, Student
 from tabtransformer.scoring.model import Model
 
 MOST_ROWS, LEAST_ROWS, HELD_OUT_SHARE, MOST_HELD_OUT = 200_000, 200, 0.1, 10_000

@@ -15,14 +15,25 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
+from tabtransformer.backbone.runtime import default_settings
+from tabtransformer.data.frames import frame_columns, keys_of, schema_of
+from tabtransformer.data.names import lacking
+from tabtransformer.data.values import ValueType, as_numbers, as_series, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
+from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.fit import fit_model, refuse_leak
-from tabtransformer.finetuning.in_memory_backbone import new_backbone, vocabulary_of
-from tabtransformer.finetuning.label_copies import describe_copies, label_copies
-from tabtransformer.finetuning.new_columns import builder_of, lacking_in, with_head_columns
-from tabtransformer.finetuning.splits import Layout
+from tabtransformer.finetuning.in_memory import (
+    builder_of,
+    lacking_in,
+    new_backbone,
+    vocabulary_of,
+    with_head_columns,
+)
+from tabtransformer.finetuning.label_checks import describe_copies, label_copies
 from tabtransformer.finetuning.threshold import with_threshold
-from tabtransformer.model.isolation import default_settings
+from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.target import ClassValue, Examples, Target
+from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -34,18 +45,10 @@ from tabtransformer.settings import (
     VocabularySettings,
     as_threshold,
 )
-from tabtransformer.table.columns import ROLES
-from tabtransformer.table.frames import frame_columns, keys_of, schema_of
-from tabtransformer.table.names import lacking
-from tabtransformer.table.target import ClassValue, Target
-from tabtransformer.table.values import ValueType, as_numbers, as_series, as_text, value_type_of
-from tabtransformer.training.examples import Examples
 
 
 class _Estimator(BaseEstimator, ABC):
     C = HeadSettings.C
-    text: Sequence[str] = ()  # for pickles of release 0.1, which lack these
-    text_model: str | None = None
     threshold: Threshold | None = None
     _parameter_constraints: ClassVar = {
         "backbone": [str, Path, Backbone, None],
@@ -94,6 +97,9 @@ class _Estimator(BaseEstimator, ABC):
         self.tracking_uri = tracking_uri
         self.text = text
         self.text_model = text_model
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(LATER_ESTIMATOR_PARAMETERS | state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

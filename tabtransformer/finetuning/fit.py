@@ -5,22 +5,19 @@ import copy
 import numpy as np
 from torch import nn
 
+from tabtransformer.backbone.runtime import reproducible_sums
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning import gp
-from tabtransformer.finetuning.draws import for_early_stopping
-from tabtransformer.finetuning.linear import fit_linear
-from tabtransformer.finetuning.skew import fit_values
-from tabtransformer.model.heads import Network, new_head
-from tabtransformer.model.isolation import reproducible_sums
+from tabtransformer.heads.base import Link, Network, new_head
+from tabtransformer.heads.gp import fit
+from tabtransformer.heads.gp.fit import fit_values
+from tabtransformer.heads.linear import fit_linear
+from tabtransformer.heads.mlp import train_network
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.splits import for_early_stopping
+from tabtransformer.labels.target import Examples, Target, are_mistakes
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.fitted_rows import FittedRows
-from tabtransformer.scoring.link import Link
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.target import Target
-from tabtransformer.table.wild_labels import are_mistakes
-from tabtransformer.training.examples import Examples
-from tabtransformer.training.supervised import train_network
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
@@ -52,7 +49,7 @@ def fit_model(
     link, uncertainty = Link.of(len(target.classes), train.labels), None
     head: nn.Module
     if kind == "gp" and link.classes:
-        head, uncertainty = gp.Fit.of(backbone, train, link.classes, seed).head()
+        head, uncertainty = fit.Fit.of(backbone, train, link.classes, seed).head()
     elif kind == "gp":
         link, head, uncertainty = fit_values(backbone, train, seed)
     elif kind == "linear":

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from tabtransformer.finetuning.splits import Fold
+from tabtransformer.labels.splits import Fold
+from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import Threshold
-from tabtransformer.training.examples import Examples
 
 # The model's own probabilities count for as much as this many labeled positives.
 MODEL_WEIGHT = 20.0

@@ -9,11 +9,11 @@ from typing import NoReturn
 import numpy as np
 import polars as pl
 
-from tabtransformer.config.schema import Data
+from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.labels.labeled_table import LabeledTable
-from tabtransformer.table.target import MOST_CLASSES, NO, YES, ClassValue, is_quantity
-from tabtransformer.table.values import as_series, as_text
+from tabtransformer.labels.target import MOST_CLASSES, NO, YES, ClassValue, is_quantity
+from tabtransformer.pipeline.config import Data
 
 RARER_BY = 4  # a typo has at most a quarter of the rows of the class that was meant
 MANY_CLASSES = 6  # from so many on, some names are alike by chance

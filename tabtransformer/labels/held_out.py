@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from tabtransformer.data.names import match
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.fitted_rows import FittedRows, text_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
-from tabtransformer.scoring.fitted_rows import FittedRows, text_hashes
-from tabtransformer.table.names import match
-from tabtransformer.table.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -9,18 +9,21 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from tabtransformer.errors import UserError, listing
-from tabtransformer.ids import UNSEEN
-from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
-from tabtransformer.labels.rounds import Line, where
-from tabtransformer.scoring.output import without_apostrophes
-from tabtransformer.table.columns.categorical import Categorical
-from tabtransformer.table.files import join
-from tabtransformer.table.files.row_names import find_named
-from tabtransformer.table.names import lacking, match
-from tabtransformer.table.schema import Column, Table
-from tabtransformer.table.target import Target
-from tabtransformer.table.values import (
+from tabtransformer.backbone.ids import UNSEEN
+from tabtransformer.data.keys import (
+    ABSENT,
+    content_hashes,
+    find_contents,
+    find_keys,
+    find_named,
+    joined,
+    keys_in,
+    read_rows,
+    text_parts,
+)
+from tabtransformer.data.names import lacking, match
+from tabtransformer.data.schema import Column, Table
+from tabtransformer.data.values import (
     WRITTEN,
     Columns,
     ValueType,
@@ -29,9 +32,14 @@ from tabtransformer.table.values import (
     as_text,
     written_text,
 )
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.drift import Unseen, count_ids, differences, indented
-from tabtransformer.training.examples import Examples
+from tabtransformer.data.writing import without_apostrophes
+from tabtransformer.errors import UserError, listing
+from tabtransformer.features.drift import Unseen, count_ids, differences, indented
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
+from tabtransformer.labels.rounds import Line, where
+from tabtransformer.labels.target import Examples, Target
 
 log = logging.getLogger(__name__)
 
@@ -182,16 +190,16 @@ class LabeledTable:
 
     def in_shards(self, by_cells: bool = True) -> np.ndarray:
         """Return each row's number in the shards as they are now; below 0 if it is not there."""
-        found, shards = np.full(len(self), join.ABSENT), self.shards()
+        found, shards = np.full(len(self), ABSENT), self.shards()
         if shards is None or not len(self):
             return found
         found = find_named(shards, pl.Series(self.picks.row_names.tolist(), dtype=pl.String))
         for table, at in self.rows.by_table():
             found[at] = self.rows.rows[at] if table is shards else found[at]
         if self.key and len(lost := np.flatnonzero(found < 0)):
-            texts = join.text_parts(self.key, shards)
+            texts = text_parts(self.key, shards)
             if (keys := self.take(lost).keys(texts)).null_count() < len(keys):
-                found[lost] = join.find_keys(shards, self.key, keys, texts)
+                found[lost] = find_keys(shards, self.key, keys, texts)
         return self._by_cells(shards, found) if by_cells else found
 
     def _by_cells(self, shards: Table, found: np.ndarray) -> np.ndarray:
@@ -200,12 +208,12 @@ class LabeledTable:
         passes: dict[tuple[str, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
         for table, at in self.rows.by_table():
             if len(at := at[found[at] < 0]) and (names := tuple(match(flat, table.columns))):
-                batches = join.read_rows(table, names, self.rows.rows[at])
-                hashes = np.concatenate([join.content_hashes(b, names, shards) for b in batches])
+                batches = read_rows(table, names, self.rows.rows[at])
+                hashes = np.concatenate([content_hashes(b, names, shards) for b in batches])
                 passes.setdefault(names, []).append((at, hashes))
         for names, parts in passes.items():
             at, hashes = map(np.concatenate, zip(*parts, strict=True))
-            found[at] = join.find_contents(shards, names, hashes, found[found >= 0])
+            found[at] = find_contents(shards, names, hashes, found[found >= 0])
         return found
 
     def _added(self, names: Sequence[str]) -> tuple[np.ndarray, dict[str, Any]]:
@@ -218,7 +226,7 @@ class LabeledTable:
             lacks[at] = _is_record(table) and len(match(names, table.columns)) < len(names)
         if not lacks.any() or (shards := self.shards()) is None:
             return lacks, {}
-        rows = np.full(len(self), join.ABSENT)
+        rows = np.full(len(self), ABSENT)
         rows[lacks] = self.take(np.flatnonzero(lacks)).in_shards()
         spelled, is_found = match(names, shards.columns), rows >= 0
         if not (spelled and is_found.any()):
@@ -235,7 +243,7 @@ class LabeledTable:
         added = self._added(names)[1] if added is None else added
         for table, at in self.rows.by_table():
             gained = [n for n in added if not match([n.removeprefix(WRITTEN)], table.columns)]
-            for batch in join.read_rows(table, names, self.rows.rows[at]):
+            for batch in read_rows(table, names, self.rows.rows[at]):
                 here, at = np.split(at, [len(batch[names[0]])])
                 if CHOSEN_BY in table.columns:  # a round's own cells
                     batch = {name: without_apostrophes(as_series(c)) for name, c in batch.items()}
@@ -263,7 +271,7 @@ class LabeledTable:
         return [found[name] for name in names]
 
     def keys(self, texts: set[str] | None = None, key: Sequence[str] | None = None) -> pl.Series:
-        """Return each row's key; null where it has none. `texts` is that of `join.keys_in`."""
+        """Return each row's key; null where it has none. `texts` is that of `keys_in`."""
         key = self.key if key is None else key
         if not key or len(match(key, self.columns)) < len(key):
             return pl.repeat(None, len(self), dtype=pl.String, eager=True)
@@ -272,12 +280,12 @@ class LabeledTable:
             texts = {n for n in key if ValueType.TEXT in self.columns[held[n]].value_types}
         batches = list(self.batches(key, added={}))
         order = np.concatenate([at for at, _ in batches]).argsort()
-        return pl.concat(join.keys_in(batch, key, texts) for _, batch in batches).gather(order)
+        return pl.concat(keys_in(batch, key, texts) for _, batch in batches).gather(order)
 
     def groups(self, names: Sequence[str], wanted_as: str = "data.group") -> pl.Series:
         """Return each row's group as text; null where it has none."""
         self.require(names, wanted_as)
-        return join.joined(self.cells(names, written_text))
+        return joined(self.cells(names, written_text))
 
     def bunches(self, names: Sequence[str]) -> list[pl.Series]:
         """Return these columns as text, with a time as its day."""

@@ -8,21 +8,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from tabtransformer.config.schema import Data
+from tabtransformer.data.keys import (
+    AMBIGUOUS,
+    content_hashes,
+    find_keys,
+    read_rows,
+    shown,
+    text_parts,
+)
+from tabtransformer.data.names import match
+from tabtransformer.data.readers.base import File
+from tabtransformer.data.readers.dialect import setting
+from tabtransformer.data.readers.workbook import WorkbookReader
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.schema import Table
+from tabtransformer.data.values import as_text, written_text
 from tabtransformer.errors import UserError, listing
-from tabtransformer.labels.label_files import LabelFiles, one_type, read_label, sheets_with
+from tabtransformer.labels.files import LabelFiles, one_type, read_label, sheets_with
 from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places
 from tabtransformer.labels.records import FOLDER, OWN_COLUMNS, Record
 from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
+from tabtransformer.pipeline.config import Data
 from tabtransformer.storage import fs
-from tabtransformer.table.files import join
-from tabtransformer.table.files.reading import read_table
-from tabtransformer.table.names import match
-from tabtransformer.table.readers.base import File
-from tabtransformer.table.readers.csv.dialect import setting
-from tabtransformer.table.readers.workbook import WorkbookReader
-from tabtransformer.table.schema import Table
-from tabtransformer.table.values import as_text, written_text
 
 log = logging.getLogger(__name__)
 
@@ -155,9 +162,9 @@ class LabelReader:
             raise UserError("data.key joins the labels to data.unlabeled, which is not set.")
         if len(match(key, table.columns)) < len(key) and self.has_features(table):
             return read
-        texts = join.text_parts(key, table, shards)
+        texts = text_parts(key, table, shards)
         keys, is_answered = read.keys(texts), read.is_answered
-        rows = join.find_keys(shards, key, keys, texts)
+        rows = find_keys(shards, key, keys, texts)
         is_lost = (rows < 0) & is_answered
         if is_lost.any() and self.has_features(table):
             if not each_by_itself:
@@ -165,13 +172,13 @@ class LabelReader:
             found = np.flatnonzero(rows >= 0)
             joined = replace(read.take(found), rows=Places.of(shards, rows[found]))
             return self._joined(read.source, [joined, read.take(np.flatnonzero(rows < 0))])
-        if len(twice := keys.filter(is_answered & (rows == join.AMBIGUOUS))):
+        if len(twice := keys.filter(is_answered & (rows == AMBIGUOUS))):
             raise UserError(
-                f"The key {join.shown(twice[0])!r} is in more than one row of {shards.source}, so "
+                f"The key {shown(twice[0])!r} is in more than one row of {shards.source}, so "
                 "its label fits no single row. Add a column to data.key."
             )
         if is_lost.any():
-            examples = listing(map(join.shown, keys.filter(is_lost)[:3]))
+            examples = listing(map(shown, keys.filter(is_lost)[:3]))
             zeros = (
                 "Keys are compared as text, so check for leading zeros that a spreadsheet dropped."
             )
@@ -259,8 +266,8 @@ def _own_contents(table: LabeledTable) -> pl.Series:
     for own, at in table.rows.by_table():
         if any(own is each for each in table.lines.tables) and not table.picks.rounds[at].any():
             names = [name for name in own.flat_columns if name != table.label]
-            batches = join.read_rows(own, names, table.rows.rows[at])
-            contents[at] = np.concatenate([join.content_hashes(b, names, own) for b in batches])
+            batches = read_rows(own, names, table.rows.rows[at])
+            contents[at] = np.concatenate([content_hashes(b, names, own) for b in batches])
     return pl.Series(contents).cast(pl.String).str.pad_start(21)
 
 

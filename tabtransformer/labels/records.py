@@ -15,13 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tabtransformer.scoring.batch import common_type, converted
+from tabtransformer.data.keys import read_rows
+from tabtransformer.data.reading import open_shard
+from tabtransformer.data.schema import Table
+from tabtransformer.data.sources import scan
+from tabtransformer.data.values import WRITTEN, as_series, as_written
+from tabtransformer.scoring.scorers import common_type, converted
 from tabtransformer.storage import formats, fs
-from tabtransformer.table.files.join import read_rows
-from tabtransformer.table.files.reading import open_shard
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.schema import Table
-from tabtransformer.table.values import WRITTEN, as_series, as_written
 
 LABEL_ID, ROUND, ORDER, CHOSEN_BY = "_label_id", "_round", "_order", "_chosen_by"
 ROW = "_row"  # a round of format 1 has this, the row's name in the shards, in place of an id

@@ -1,16 +1,27 @@
-"""Reading a round: which of the rows that were handed out each of its lines is about."""
+"""Reading a round: which of the rows that were handed out each of its lines is about.
+
+The cells never reach a model. They only show whether each label still lies beside its own row.
+"""
 
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal, InvalidOperation
 from typing import NoReturn
 
 import numpy as np
 import polars as pl
 
+from tabtransformer.data.keys import find_named, read_rows
+from tabtransformer.data.names import match
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.schema import Table
+from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError
-from tabtransformer.labels import cells
 from tabtransformer.labels.records import (
     AT_RANDOM,
     BY_MODEL,
@@ -23,11 +34,103 @@ from tabtransformer.labels.records import (
     ROW,
     Record,
 )
-from tabtransformer.table.files.reading import read_table
-from tabtransformer.table.files.row_names import find_named
-from tabtransformer.table.names import match
-from tabtransformer.table.schema import Table
-from tabtransformer.table.values import written_text
+
+Cells = Mapping[str, Sequence[str]]  # by column, as `loose` spells them
+COMPARED_COLUMNS = 50
+# A spreadsheet may take these for a date, or garble their letters.
+_AT_RISK = re.compile(
+    r"\d{1,4}[-/.: ]\d|\d*[- ]?(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*[- ]?\d*$"
+    r"|.*[^\x00-\x7f]"
+)
+
+
+def cells_of(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, list[str]]:
+    """Return these rows' cells, in a spelling that most of a spreadsheet's changes leave alone."""
+    order = rows.argsort()
+    batches = list(read_rows(table, names, rows[order])) if names else []
+    texts = {name: pl.concat(written_text(batch, name) for batch in batches) for name in names}
+    return {name: list(map(_loose, own.gather(order.argsort()))) for name, own in texts.items()}
+
+
+def _loose(cell: str | None) -> str:
+    cell = (cell or "").removeprefix("'")
+    if (number := _number(cell)) is not None:
+        return f"{number:.6g}" if number != number.to_integral_value() else _whole(number)
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell).replace(tzinfo=None).isoformat()
+    return cell.casefold()
+
+
+def _number(cell: str) -> Decimal | None:
+    with suppress(InvalidOperation):
+        number = Decimal(cell.replace(",", "."))
+        return number if number.is_finite() and abs(number.adjusted()) < 400 else None
+    return None
+
+
+def _whole(number: Decimal) -> str:
+    return str(int(number))
+
+
+def could_be(typed: str, given: str) -> bool:
+    """Say whether a spreadsheet could have made the one key of the other."""
+    if typed in ("", given) or _AT_RISK.match(given):
+        return True
+    ours, theirs = _number(typed), _number(given)
+    if ours is None or theirs is None or abs(theirs) < 10**11:  # from there on, it shows 1.2E+11
+        return False
+    return abs(ours - theirs) < 10 ** Decimal(ours.normalize().as_tuple().exponent or 0) and (
+        len(ours.normalize().as_tuple().digits) <= 6 or abs(theirs) >= 10**15
+    )
+
+
+def wrong_key(typed: Cells, given: Cells, rows: Sequence[int], key: Sequence[str]) -> int | None:
+    """Return the first line whose key is not its row's. `rows` has each line's row of `given`."""
+    for name in key:
+        for line, (cell, row) in enumerate(zip(typed[name], rows, strict=True)):
+            if not could_be(cell, given[name][row]):
+                return line
+    return None
+
+
+def moved_line(typed: Cells, given: Cells, rows: Sequence[int]) -> tuple[int, str] | None:
+    """Return a line with cells of another row, and such a column. Corrected cells do not count."""
+    differing = defaultdict(list)
+    for name, cells in typed.items():
+        own = given[name]
+        changed = [line for line, row in enumerate(rows) if cells[line] != own[row]]
+        in_place = {row for line, row in enumerate(rows) if cells[line] == own[row]}
+        displaced = Counter(cell for row, cell in enumerate(own) if row not in in_place)
+        moved = (Counter(cells[line] for line in changed) & displaced).total()
+        if moved >= max(2, len(changed) / 2):
+            return next(line for line in changed if cells[line] in displaced), name
+        if len(changed) <= len(rows) / 2:  # or the spreadsheet has respelled the whole column
+            for line in changed:
+                differing[line].append(name)
+    names = [name for name in typed if not set(typed[name]).isdisjoint(given[name])]
+    whole_rows = set(zip(*(given[name] for name in names), strict=True))
+    for line, changed_names in differing.items():
+        if len(changed_names) > 1 and tuple(typed[name][line] for name in names) in whole_rows:
+            return line, changed_names[0]
+    return None
+
+
+def matching_rows(typed: Cells, given: Cells) -> tuple[list[int | None], bool]:
+    """Return each line's row, going by its cells alone, and whether those tell the rows apart."""
+    names = [name for name in typed if _mostly_among(typed[name], set(given[name]))]
+    lines = len(next(iter(typed.values()), ()))
+    if len(names) < max(len(typed) / 2, 1):
+        return [None] * lines, False
+    rows_with = defaultdict(list)
+    for row, cells in enumerate(zip(*(given[name] for name in names), strict=True)):
+        rows_with[cells].append(row)
+    are_distinct = len(rows_with) >= 0.9 * len(given[names[0]])
+    lines_cells = zip(*(typed[name] for name in names), strict=True)
+    return [own.pop(0) if (own := rows_with[c]) else None for c in lines_cells], are_distinct
+
+
+def _mostly_among(cells: Sequence[str], known: set[str]) -> bool:
+    return sum(cell in known for cell in cells) >= 0.9 * len(cells)
 
 
 @dataclass(frozen=True)
@@ -128,7 +231,7 @@ def _compared(table: Table, other: Table, label: str, key: Sequence[str]) -> lis
         *match(key, other.columns),
         *(name for name in other.flat_columns if name not in hidden),
     ]
-    return list(match(list(dict.fromkeys(names)), table.columns))[: cells.COMPARED_COLUMNS]
+    return list(match(list(dict.fromkeys(names)), table.columns))[:COMPARED_COLUMNS]
 
 
 def recognised(
@@ -138,9 +241,9 @@ def recognised(
     stem = posixpath.basename(table.files[0].uri).partition(".")[0]
     for record in (each for each in records if table.rows <= len(each.label_ids)):
         names = _compared(table, record.rows, label, key)
-        typed = cells.cells_of(table, names, np.arange(table.rows))
-        given = cells.cells_of(record.rows, names, np.arange(record.rows.rows))
-        rows, are_distinct = cells.matching_rows(typed, given)
+        typed = cells_of(table, names, np.arange(table.rows))
+        given = cells_of(record.rows, names, np.arange(record.rows.rows))
+        rows, are_distinct = matching_rows(typed, given)
         found = [row for row in rows if row is not None]
         is_named = stem == record.file.partition(".")[0] or CHOSEN_BY in table.columns
         if len(found) > table.rows / 2 and (are_distinct or is_named):
@@ -193,13 +296,13 @@ def _refuse_moved_cells(table: Table, label: str, lines: list[Line], key: Sequen
         # All of a record's rows, since a line may have the cells of one that was deleted.
         known = np.arange(first.table.rows) if ROW not in table.columns else np.unique(rows)
         names = _compared(table, first.table, label, key)
-        typed = cells.cells_of(table, names, np.array(places))
-        given, own = cells.cells_of(first.table, names, known), known.searchsorted(rows).tolist()
+        typed = cells_of(table, names, np.array(places))
+        given, own = cells_of(first.table, names, known), known.searchsorted(rows).tolist()
         column = ROW if ROW in table.columns else LABEL_ID
-        wrong = cells.wrong_key(typed, given, own, [name for name in key if name in names])
+        wrong = wrong_key(typed, given, own, [name for name in key if name in names])
         if wrong is not None:
             cause = f"In {where(table, places[wrong])}, the key is not that of its {column}."
-        elif moved := cells.moved_line(typed, given, own):
+        elif moved := moved_line(typed, given, own):
             cause = (
                 f"In {where(table, places[moved[0]])}, {moved[1]!r} is that of another {column}."
             )

@@ -54,8 +54,7 @@ def load_either(source: str | Path, tracking_uri: str | None = None) -> Backbone
 
 def with_shards_here(model: Model, source: str, tracking_uri: str | None) -> Model:
     """Return it naming the shards of the project that it was loaded from, if that has moved."""
-    from tabtransformer.registry.local_files import moved_along
-    from tabtransformer.registry.store import Store
+    from tabtransformer.registry.store import Store, moved_along
 
     if os.path.isdir(source) or "unlabeled" not in model.lineage:
         return model
@@ -68,7 +67,7 @@ def with_shards_here(model: Model, source: str, tracking_uri: str | None) -> Mod
 
 def pull(model_uri: str, directory: str | Path, tracking_uri: str | None = None) -> str:
     """Download a version into a new or empty folder, whole or not at all. Returns its fixed URI."""
-    from tabtransformer.storage.claims import new_folder  # a served model has no boto3
+    from tabtransformer.storage.locking import new_folder
 
     if os.path.isdir(model_uri):
         raise UserError(f"{model_uri} is a folder already. Pull takes models:/NAME/VERSION.")

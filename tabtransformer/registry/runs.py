@@ -1,8 +1,11 @@
 """One MLflow run per stage, and registering what the stage made."""
 
+import logging
+import queue
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +14,12 @@ from typing import TYPE_CHECKING, Any, Self
 from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.exceptions import MlflowException
 
-from tabtransformer.config.schema import Pipeline
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.registry import local_files
-from tabtransformer.registry.store import Store, Version, naming_a_full_disk
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.registry.store import FOLDER, Store, Version, located, naming_a_full_disk
 from tabtransformer.storage.locking import HeldLock
 
-if TYPE_CHECKING:  # `submit` opens an experiment without importing torch
+if TYPE_CHECKING:
     from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
 
@@ -72,7 +74,7 @@ class Run:
         lock: HeldLock | None = None,
     ) -> Version:
         """Log a model, then register it: a version exists only once its files and metrics do."""
-        from tabtransformer.registry.packaging import package
+        from tabtransformer.registry.serving import package
 
         client, database = self.store.client, self.store.database
         tags = self.store.tags_of(scorer.lineage)
@@ -104,7 +106,7 @@ class Experiment:
         self.store = store
         # MLflow would keep the files of an SQLite store in the current folder.
         database = store.database
-        beside = str(database.with_name(local_files.FOLDER)) if database else None
+        beside = str(database.with_name(FOLDER)) if database else None
         with store.explaining():
             if store.client.get_experiment_by_name(name) is None:
                 with _unless_it_exists():
@@ -117,7 +119,7 @@ class Experiment:
                 f"restore --experiment-id {experiment.experiment_id}`, or choose another name."
             )
         recorded = experiment.artifact_location
-        if database and local_files.located(recorded, database) != recorded:
+        if database and located(recorded, database) != recorded:
             store.correct_paths()
         self.id: str = experiment.experiment_id
 
@@ -191,3 +193,48 @@ def _unless_it_exists() -> Iterator[None]:
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # Unity Catalog's
             raise
+
+
+log = logging.getLogger(__name__)
+
+PARTING_SECONDS = 5
+
+Send = Callable[[int, Mapping[str, float]], None]
+
+
+@contextmanager
+def live_metrics(open_run: Callable[[], Run]) -> Iterator[Send]:
+    """Yield a function that logs a step's metrics from a thread, or drops them if MLflow is down.
+
+    If the block fails, the run is marked so. Otherwise it stays open.
+    """
+    waiting: queue.SimpleQueue[Callable[[Run], None] | None] = queue.SimpleQueue()
+
+    def send_all() -> None:
+        run, warned = None, False
+        while action := waiting.get():
+            try:
+                run = run or open_run()
+                action(run)
+            except UserError as error:
+                if not warned:
+                    log.warning(
+                        "%s\nTraining goes on, and its checkpoints keep the metrics.", error
+                    )
+                warned = True
+
+    sending = threading.Thread(target=send_all, name="metrics", daemon=True)
+    sending.start()
+    waiting.put(lambda run: None)  # so that the run shows before its first metrics
+    try:
+        yield lambda step, metrics: waiting.put(lambda run: run.log_metrics(metrics, step))
+    except BaseException as error:
+        waiting.put(lambda run, error=error: run.end(error))  # type: ignore[misc]
+        raise
+    finally:
+        waiting.put(None)
+        sending.join(PARTING_SECONDS)
+        with suppress(queue.Empty):  # what a store that hangs has not taken
+            while True:
+                waiting.get_nowait()
+        waiting.put(None)

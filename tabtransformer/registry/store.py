@@ -1,6 +1,11 @@
-"""Which MLflow store to use, and looking up and fetching its model versions."""
+"""Which MLflow store to use, and looking up and fetching its model versions.
+
+MLflow records them by absolute path, and has no call that changes one. So a reader works out the
+new path, and a pipeline corrects the database before it logs anything.
+"""
 
 import errno
+import glob
 import logging
 import os
 import re
@@ -11,7 +16,7 @@ import sqlite3
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -28,8 +33,46 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from requests import RequestException
 
 from tabtransformer.errors import OutageError, UserError, suggestion
-from tabtransformer.registry import local_files
 from tabtransformer.storage import fs
+
+FOLDER = "mlartifacts"
+_PATH = re.compile(rf"(?P<home>/.*)/{FOLDER}(?P<own>/(?P<model>models/m-)?\w+/artifacts)?")
+# A version's `source` stays, and so tells where its project was when it was registered.
+_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+    "model_versions": "storage_location",
+}
+
+
+def located(recorded: str, database: Path) -> str:
+    """Return where an experiment's, a run's or a model's files are now."""
+    if not (match := _PATH.fullmatch(recorded)):
+        return recorded  # the user chose that place
+    here = f"{database.with_name(FOLDER)}{match['own'] or ''}"
+    was_left_behind = match["model"] and not os.path.isdir(here)
+    return recorded if was_left_behind else here
+
+
+def correct(file: Path, database: Path) -> None:
+    """Rewrite the paths in `file`, which is the store's database or its registry's."""
+    with closing(sqlite3.connect(file, timeout=60)) as connection, connection:
+        connection.create_function("located", 1, lambda path: path and located(path, database))
+        for table, column in _COLUMNS.items():
+            connection.execute(f"UPDATE {table} SET {column} = located({column})")
+
+
+def moved_along(path: str, source: str, database: Path) -> str:
+    """Return a path or glob as it lies to the store now, if there is anything at that place.
+
+    `source` is that of the version which names it.
+    """
+    if not (os.path.isabs(path) and (match := _PATH.fullmatch(source))):
+        return path
+    here = os.path.normpath(database.parent / os.path.relpath(path, match["home"]))
+    return here if os.path.exists(here) or glob.glob(here, recursive=True) else path
+
 
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
@@ -202,7 +245,7 @@ class Store:
         try:
             # Its own comes last, because that is where a move is noticed.
             for file in filter(None, (database_path(self.registry_uri), self.database)):
-                local_files.correct(file, self.database)
+                correct(file, self.database)
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
@@ -251,7 +294,7 @@ class Store:
     def version_of(self, found: ModelVersion) -> Version:
         artifacts = self.client.get_model_version_download_uri(found.name, found.version)
         if self.database:
-            artifacts = local_files.located(artifacts, self.database)
+            artifacts = located(artifacts, self.database)
         number, tags = int(found.version), dict(found.tags)
         return Version(found.name, number, tags, artifacts, found.model_id, found.source or "")
 

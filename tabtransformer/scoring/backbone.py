@@ -12,14 +12,12 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
-from tabtransformer.model.encoder import Encoders
-from tabtransformer.model.inference import in_batches
-from tabtransformer.model.isolation import default_settings
-from tabtransformer.scoring import pickles
+from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.backbone.runtime import default_settings, in_batches
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.settings import ModelSettings, Recipe
 from tabtransformer.storage import formats
-from tabtransformer.table.vocabulary import Vocabulary
 
 _OBJECTIVES = "objectives."
 
@@ -48,7 +46,7 @@ class Backbone(TransformerMixin, BaseEstimator):
     lineage: dict[str, str] = field(default_factory=dict)
     source: str = "memory"  # the registry version or the folder that it was loaded from
     pretraining: PretrainingRecord = field(default_factory=PretrainingRecord)
-    # The weights of the objectives' heads, which only further pretraining uses.
+    # The weights of the objectives' output layers. The `gp` head uses RTD's.
     objectives: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -65,7 +63,7 @@ class Backbone(TransformerMixin, BaseEstimator):
     @property
     def digest(self) -> str:
         """Changes when a weight or the vocabulary does."""
-        content = safetensors.torch.save(self.encoders.state_dict())
+        content = safetensors.torch.save(self._weights)
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     @default_settings()
@@ -147,8 +145,12 @@ class Backbone(TransformerMixin, BaseEstimator):
             "lineage": self.lineage,
             "pretraining": self.pretraining,
         }
+        return Bundle(manifest, self.vocabulary, self._weights)
+
+    @property
+    def _weights(self) -> dict[str, Tensor]:
         heads = {_OBJECTIVES + name: value for name, value in self.objectives.items()}
-        return Bundle(manifest, self.vocabulary, self.encoders.state_dict() | heads)
+        return self.encoders.state_dict() | heads
 
     @classmethod
     @default_settings()
@@ -170,10 +172,10 @@ class Backbone(TransformerMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         stored = {each.name for each in fields(self)} - {"source"}
         others = {name: value for name, value in vars(self).items() if name not in stored}
-        return others | pickles.state_of(self._to_bundle())
+        return others | self._to_bundle().pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        loaded = self._from_bundle(pickles.pop_bundle(state, "backbone"))
+        loaded = self._from_bundle(Bundle.unpickled(state, "backbone"))
         self.__dict__.update(vars(loaded) | state)
 
 
@@ -182,5 +184,5 @@ def describe_encoders(encoders: Encoders) -> dict[str, Any]:
 
 
 def build_encoders(manifest: dict[str, Any], vocabulary: Vocabulary, seed: int = 0) -> Encoders:
-    settings = ModelSettings.from_stored(manifest["model"])
+    settings = ModelSettings(**manifest["model"])
     return Encoders(vocabulary.specs(settings), settings, manifest["encoders"], seed)

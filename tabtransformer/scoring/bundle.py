@@ -11,9 +11,10 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor
 
+from tabtransformer import migrations
 from tabtransformer.errors import UserError, listing
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.storage import formats, fs
-from tabtransformer.table.vocabulary import Vocabulary
 
 MANIFEST, VOCABULARY, WEIGHTS = "manifest.json", "vocabulary.json", "weights.safetensors"
 NAME = "bundle"
@@ -45,9 +46,8 @@ class Bundle:
     @classmethod
     def from_files(cls, read: Callable[[str], bytes], kind: formats.Format, source: str) -> Self:
         """`read` gives a file's content by its name."""
-        manifest = formats.parse(read(MANIFEST), kind, source)
-        # Release 0.1 wrote no checksums, but its lineage names the vocabulary.
-        expected = manifest.pop("checksums", {VOCABULARY: manifest["lineage"].get("vocabulary")})
+        manifest = migrations.load(read(MANIFEST), kind, source)
+        expected = manifest.pop("checksums")
         try:
             about = f"The {VOCABULARY} of {source}"
             vocabulary = Vocabulary.from_json(read(VOCABULARY), about, read)
@@ -61,6 +61,15 @@ class Bundle:
             raise _damaged(source, error) from error
         except safetensors.SafetensorError as error:
             raise _damaged(source, f"{WEIGHTS}: {error}") from error
+
+    def pickled(self) -> dict[str, Any]:
+        """Return the state for a pickle: its files, so that it names no class of the network."""
+        return {"stored_files": self.to_files()}
+
+    @classmethod
+    def unpickled(cls, state: dict[str, Any], kind: formats.Format) -> Self:
+        """Take the bundle out of a pickle's state, and leave the object's other attributes."""
+        return cls.from_files(migrations.pickled_files(state, kind).__getitem__, kind, "The pickle")
 
     def write(self, folder: Path) -> None:
         if _own_folder(folder) != folder:

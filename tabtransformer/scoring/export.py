@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tabtransformer.ids import FIRST_VALUE, MISSING, UNSEEN
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
+from tabtransformer.data.values import LONGEST_CATEGORY
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.storage import formats
-from tabtransformer.table.limits import LONGEST_CATEGORY
-from tabtransformer.table.vocabulary import Vocabulary
 
 GRAPH, ENCODING, SCRIPT = "model.onnx", "encoding.json", "score.py"
 OPSET = 18

@@ -10,26 +10,23 @@ import polars as pl
 import pyarrow as pa
 from torch import Generator, Tensor
 
+from tabtransformer.backbone.runtime import default_settings
+from tabtransformer.data.frames import frame_columns, frame_like, keys_of
+from tabtransformer.data.values import Columns
 from tabtransformer.errors import UserError, listing
-from tabtransformer.model.gp_head import GaussianProcessHead
-from tabtransformer.model.gp_uncertainty import Uncertainty
-from tabtransformer.model.heads import Network, new_head
-from tabtransformer.model.isolation import default_settings
-from tabtransformer.model.student import Student
-from tabtransformer.scoring import pickles
+from tabtransformer.features.drift import far_cells
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.base import Link, Network, new_head
+from tabtransformer.heads.gp.head import GaussianProcessHead, Uncertainty
+from tabtransformer.heads.gp.intervals import Intervals
+from tabtransformer.heads.student import Student
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.target import ClassValue, Target
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
-from tabtransformer.scoring.fitted_rows import FittedRows
-from tabtransformer.scoring.intervals import Intervals
-from tabtransformer.scoring.link import Link
 from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
-from tabtransformer.table.frames import frame_columns, frame_like, keys_of
-from tabtransformer.table.target import ClassValue, Target
-from tabtransformer.table.values import Columns
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.table.vocabulary.far_values import far_cells
 
 _UNCERTAINTY, _FITTED = "uncertainty.", "fitted."
 
@@ -48,7 +45,7 @@ class Model:
     target: Target
     link: Link
     lineage: dict[str, str]
-    uncertainty: Uncertainty | None = None  # of the `gp` head, unless release 0.1 fitted it
+    uncertainty: Uncertainty | None = None  # of the `gp` head
     threshold: float | None = None  # from this probability on, the positive class is predicted
     fitted: FittedRows = field(default_factory=FittedRows)
 
@@ -313,21 +310,21 @@ class Model:
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
         tensors = _pop_all(weights, _UNCERTAINTY)
         uncertainty = Uncertainty.from_tensors(tensors) if tensors else None
-        fitted = FittedRows.from_stored(manifest.get("fitted", {}), _pop_all(weights, _FITTED))
-        if "fitted" not in manifest and uncertainty:  # in format 2, only the head has its rows
+        fitted = FittedRows.from_stored(manifest["fitted"] or {}, _pop_all(weights, _FITTED))
+        if manifest["fitted"] is None and uncertainty:  # then only the head knows its rows
             fitted = FittedRows.of(vocabulary, uncertainty.labeled.numpy())
         link = Link(**manifest["link"])
         network = _network_for(manifest, vocabulary, weights, link.outputs)
         network.load_state_dict(weights)
         target, lineage = Target(**manifest["target"]), manifest["lineage"]
-        threshold = manifest.get("threshold")
+        threshold = manifest["threshold"]
         return cls(vocabulary, network, target, link, lineage, uncertainty, threshold, fitted)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickles.state_of(self._to_bundle())
+        return self._to_bundle().pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(vars(self._from_bundle(pickles.pop_bundle(state, "model"))))
+        self.__dict__.update(vars(self._from_bundle(Bundle.unpickled(state, "model"))))
 
 
 def _pop_all(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -346,5 +343,5 @@ def _network_for(
         return Network(encoders, kind, new_head(kind, encoders, outputs))
     # Its shapes depend on the labeled rows.
     own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
-    columns, has_probits = vocabulary.specs(encoders.settings), manifest.get("probits", outputs > 1)
+    columns, has_probits = vocabulary.specs(encoders.settings), manifest["probits"]
     return Network(encoders, kind, GaussianProcessHead(columns, has_probits, **own))

@@ -91,10 +91,10 @@ def test_the_rule_tables_have_ten_to_twenty_percent_positives():
 @pytest.mark.parametrize(
     ("target", "value", "stale"),
     [
-        ("tabtransformer.finetuning.gp.basis.EMBEDDINGS", 9.0, ["default", "selection"]),
-        ("tabtransformer.finetuning.gp.prior.WEIGHTS", tables.PAGE, ["default", "selection"]),
-        ("tabtransformer.config.schema.PAPER", {"pretrain": {"steps": 1}}, ["paper"]),
-        ("tabtransformer.model.pretraining.BLANK_RATE", 0.1, ["default", "paper", "selection"]),
+        ("tabtransformer.heads.gp.basis.EMBEDDINGS", 9.0, ["default", "selection"]),
+        ("tabtransformer.heads.gp.prior.WEIGHTS", tables.PAGE, ["default", "selection"]),
+        ("tabtransformer.pipeline.config.PAPER", {"pretrain": {"steps": 1}}, ["paper"]),
+        ("tabtransformer.backbone.objectives.BLANK_RATE", 0.1, ["default", "paper", "selection"]),
         ("tabtransformer.evaluation.baselines.MANY_LABELS", 1, ["baseline"]),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 from benchmarks.prior import __main__ as training
 from benchmarks.prior.loss import losses
 from benchmarks.prior.tasks import Source, draw_tasks
-from tabtransformer.finetuning.gp.prior import PriorNetwork, trained_network
+from tabtransformer.heads.gp.prior import PriorNetwork, trained_network
 from tests.support import customers
 
 

@@ -9,8 +9,10 @@ import typer
 import yaml
 
 from tabtransformer import TabTransformerClassifier, load_model
-from tabtransformer.cli import app, csv_flags, init_pipeline
+from tabtransformer.cli import app
+from tabtransformer.cli import arguments as csv_flags
 from tabtransformer.finetuning import distillation
+from tabtransformer.pipeline import init
 from tabtransformer.scoring import export
 from tests.support import customers, write_workbook
 
@@ -55,7 +57,7 @@ def model(tmp_path_factory):
 def _folder(tmp_path, monkeypatch):
     """The steps that take seconds come after all rows are read."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(init_pipeline, "rows_per_second", lambda *_: 10_000)
+    monkeypatch.setattr(init, "rows_per_second", lambda *_: 10_000)
     monkeypatch.setattr(distillation, "TAUGHT_ROWS", 300)
     monkeypatch.setattr(distillation, "STEPS", 2)
     monkeypatch.setattr(export, "_write_graph", lambda *_: None)

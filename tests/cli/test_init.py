@@ -4,9 +4,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.labels import Labels
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.labels import Labels
 from tests.support import customers, vocabulary_of, write_shards
 
 ROWS = customers(2000).with_columns(key=pl.format("0{}", pl.int_range(2000)))

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 import torch
 
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.pipeline.config_file import load_pipeline
 from tests.support import customers
 
 

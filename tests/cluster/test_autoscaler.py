@@ -6,7 +6,7 @@ import time
 import pytest
 
 from infra.stack import BUCKET, Stack
-from tabtransformer.cluster import embedded
+from tabtransformer.cluster import session
 from tabtransformer.storage import fs
 from tests import support
 
@@ -66,6 +66,6 @@ from tabtransformer.cluster import capacity, ray_internals
 ray.init(sys.argv[1])
 print(ray_internals.reports_to_autoscaler(), capacity.autoscales())
 """
-    environment = os.environ | embedded.ENVIRONMENT | {"RAY_AUTH_MODE": "token"}
+    environment = os.environ | session.ENVIRONMENT | {"RAY_AUTH_MODE": "token"}
     address = stack.url("gcs").removeprefix("http://")
     assert support.python(code, address, env=environment).endswith("True False\n")

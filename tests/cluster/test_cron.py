@@ -4,9 +4,9 @@ import shlex
 import pytest
 import yaml
 
-from tabtransformer.cluster.cronjob_manifest import checked
-from tabtransformer.config.pipeline_file import load_pipeline
 from tabtransformer.errors import UserError
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.cronjob import checked
 from tests.support import ROOT
 
 HEAD = "http://head:8265"

@@ -12,7 +12,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from tabtransformer.process.cores import local_cores
+from tabtransformer.cluster.process import local_cores
 
 RUN = [sys.executable, "-m", "tabtransformer", "run"]
 WORKERS = f"compute.workers={min(2, local_cores())}"

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tabtransformer.cluster import embedded, jobs, ray_internals, submit
+from tabtransformer.backbone.devices import check_gpu
+from tabtransformer.cluster import jobs, ray_internals, session
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.cluster.worker_resources import local_resources
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.schema import Compute
+from tabtransformer.cluster.workers import local_resources
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.training.gpu_probe import check_gpu
+from tabtransformer.pipeline import submit
+from tabtransformer.pipeline.config import Compute
+from tabtransformer.pipeline.config_file import load_pipeline
 from tests.support import ROOT, can_unshare
 
 needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="needs Linux namespaces")
@@ -53,7 +54,7 @@ def test_a_containers_quota_bounds_workers_readers_and_torch():
     code = """
 from tabtransformer.cli import _options; _options()
 import torch
-from tabtransformer.cluster import capacity, worker_resources as own
+from tabtransformer.cluster import capacity, workers as own
 print(own.threads_per_worker(own.Compute()), capacity.local_cores(), torch.get_num_threads())
 """
     command = [
@@ -71,7 +72,7 @@ print(own.threads_per_worker(own.Compute()), capacity.local_cores(), torch.get_n
 
 HOST = """
 import sys, time, datetime, torch, torch.distributed as dist
-from tabtransformer.cluster.rendezvous import bind_gloo_to
+from tabtransformer.pipeline.pretrain.driver import bind_gloo_to
 rank, store = int(sys.argv[1]), sys.argv[2]
 bind_gloo_to(f"10.9.0.{rank + 1}")
 patience = datetime.timedelta(seconds=120)
@@ -113,7 +114,7 @@ def test_a_ray_that_is_slow_to_start_is_one_message(monkeypatch):
     monkeypatch.setattr(ray_internals, "shut_down_without_waiting", lambda: None)
     with (
         pytest.raises(UserError, match="Ray did not start: The current node timed out"),
-        embedded.embedded_ray(1),
+        session.embedded_ray(1),
     ):
         pass
 

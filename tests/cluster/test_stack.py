@@ -14,10 +14,10 @@ from infra.stack import BUCKET
 from infra.stack.processes import is_alive
 from tabtransformer import load_backbone
 from tabtransformer.cluster.jobs import Jobs
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.data.sources import scan
+from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs
-from tabtransformer.table.files.scan import scan
 from tests import support
 from tests.lakes import LIVE, write_delta, write_iceberg
 

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 
-from tabtransformer.evaluation.estimates import Estimate, Predictions, Scored, proportion
-from tabtransformer.evaluation.metrics import score
+from tabtransformer.evaluation.metrics import Estimate, Predictions, Scored, proportion, score
 
 
 def ranked(random, positives, rows, separation=1.0, repeats=1):

@@ -6,14 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.config.schema import Baseline
-from tabtransformer.evaluation.methods import NEED_CLASSES, Methods
+from tabtransformer.evaluation.comparison import NEED_CLASSES, Methods, Trials
 from tabtransformer.evaluation.metrics import score
-from tabtransformer.evaluation.trials import Trials
-from tabtransformer.finetuning.draws import draw
+from tabtransformer.labels.splits import draw
+from tabtransformer.labels.target import Examples, Target
+from tabtransformer.pipeline.config import Baseline
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.target import Target
-from tabtransformer.training.examples import Examples
 from tests.support import customers
 
 LABELS = {

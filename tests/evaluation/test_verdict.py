@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tabtransformer.evaluation.estimates import Difference, Estimate
-from tabtransformer.evaluation.report.verdict import contest, contests, pretraining
+from tabtransformer.evaluation.metrics import Difference, Estimate
+from tabtransformer.report.verdict import contest, contests, pretraining
 
 
 def result(error=0.01, positives=100, **leads):

@@ -11,8 +11,8 @@ from tabtransformer import (
     load_backbone,
     load_model,
 )
+from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.errors import UserError
-from tabtransformer.model.encoder import Encoders
 from tabtransformer.scoring.backbone import Backbone
 from tests.support import SMALL_PAPER, customers, pretrained_backbone, vocabulary_of
 

@@ -6,15 +6,13 @@ import polars as pl
 import pytest
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.evaluation import methods
-from tabtransformer.finetuning.base_rates import contradicted_share
-from tabtransformer.finetuning.label_copies import label_copies
-from tabtransformer.finetuning.splits import Layout
+from tabtransformer.evaluation import comparison
+from tabtransformer.finetuning.label_checks import contradicted_share, label_copies
 from tabtransformer.finetuning.threshold import flagging_enough
-from tabtransformer.scoring.fitted_rows import FittedRows
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.target import Examples, Target
 from tabtransformer.settings import HeadSettings
-from tabtransformer.table.target import Target
-from tabtransformer.training.examples import Examples
 from tests.support import customers, vocabulary_of
 
 ROWS = customers(4000, seed=4)
@@ -83,11 +81,11 @@ def test_rows_that_are_alike_by_chance_are_no_repeats(columns):
 
 @pytest.mark.parametrize("by_time", [False, True])
 def test_the_mlp_head_stops_early_on_other_groups_or_later_rows(backbone, monkeypatch, by_time):
-    monkeypatch.setattr(methods, "fit_model", lambda _, __, train, held, *rest: (train, held))
+    monkeypatch.setattr(comparison, "fit_model", lambda _, __, train, held, *rest: (train, held))
     days = np.arange(200) // 5
     layout = Layout(times=days.astype(float)) if by_time else Layout(days)
     target, settings = Target("y", [0, 1], 1), HeadSettings(head="mlp")
-    train, held = methods.Methods(backbone, target, settings, 0).model(
+    train, held = comparison.Methods(backbone, target, settings, 0).model(
         Examples(days[:, None], CHURNED[:200]), layout
     )
     assert not set(train.ids[:, 0]) & set(held.ids[:, 0])

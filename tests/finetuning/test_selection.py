@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 from tabtransformer import TabTransformerClassifier, select_rows
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.selection.shortlist import Shortlist, row_hashes
+from tabtransformer.finetuning.select import Shortlist, row_hashes
 from tests.support import customers, remarks
 
 POOL = customers(3000, seed=5).drop("churned")

@@ -10,14 +10,14 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier, load_model
-from tabtransformer.config.schema import Pipeline
+from tabtransformer.backbone.objectives import PretrainingModel
+from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
-from tabtransformer.model.pretraining import PretrainingModel
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.pretrain.stage import first_weights
+from tabtransformer.pipeline.vocabulary import Growth
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import export
-from tabtransformer.stages.pretrain.warm_start import first_weights
-from tabtransformer.stages.vocabulary.growth import Growth
-from tabtransformer.table.files.scan import scan
 from tests.support import customers, python, remarks, vocabulary_of, write_shards
 
 TRAIN, TEST = remarks(60, seed=1), remarks(300, seed=2)

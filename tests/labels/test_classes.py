@@ -5,11 +5,11 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.sources import builder_for, scan_source
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.labels import Labels
 from tabtransformer.labels.classes import likely_typos
+from tabtransformer.pipeline.config import builder_for, scan_source
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.labels import Labels
 from tests.support import write_workbook
 
 USUAL = ["yes"] * 10 + ["no"] * 20

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.data.keys import names_of
+from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.labels import Labels
-from tabtransformer.stages.select.stage import select
-from tabtransformer.table.files.row_names import names_of
-from tabtransformer.table.files.scan import scan
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.labels import Labels
+from tabtransformer.pipeline.select import select
 from tests.support import customers, vocabulary_of, write_shards, write_workbook
 
 COUNT = 600

@@ -1,6 +1,6 @@
 import pytest
 
-from tabtransformer.cluster.embedded import embedded_ray
+from tabtransformer.cluster.session import embedded_ray
 
 
 @pytest.fixture(scope="package", autouse=True)

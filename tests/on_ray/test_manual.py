@@ -18,7 +18,7 @@ import pytest
 import requests
 
 from tabtransformer import load_model
-from tabtransformer.registry.packaging import SCORING_REQUIREMENTS
+from tabtransformer.registry.serving import SCORING_REQUIREMENTS
 from tests.support import ROOT, customers, fill_in
 
 SMALLER = [

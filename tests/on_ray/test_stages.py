@@ -9,26 +9,27 @@ import torch
 from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone
+from tabtransformer.backbone.row_order import RowOrder
 from tabtransformer.cluster import capacity, ray_internals
-from tabtransformer.cluster.node_checks import check_every_node
-from tabtransformer.config.pipeline_file import load_pipeline
+from tabtransformer.cluster.capacity import check_every_node
+from tabtransformer.data.sources import scan
 from tabtransformer.errors import NonFiniteLossError, UserError
-from tabtransformer.finetuning.selection.selector import Selector
+from tabtransformer.features import builder
+from tabtransformer.features.sentences import SentenceModel
+from tabtransformer.finetuning.select import Selector
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.target import Examples
+from tabtransformer.pipeline import run as stages
+from tabtransformer.pipeline import select
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.scoring_rows import Sides
+from tabtransformer.pipeline.vocabulary import embed_on_ray
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
-from tabtransformer.scoring.fitted_rows import FittedRows
 from tabtransformer.settings import PretrainSettings
-from tabtransformer.stages import pipeline as stages
-from tabtransformer.stages.select import pool
-from tabtransformer.stages.select.sides import Sides
-from tabtransformer.stages.vocabulary.on_ray import embed_on_ray
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.row_order import RowOrder
-from tabtransformer.table.text.sentences import SentenceModel
-from tabtransformer.table.vocabulary import builder
-from tabtransformer.training.examples import Examples
+from tests.backbone.test_row_order import batches_of
 from tests.lakes import LIVE, write_delta, write_iceberg
-from tests.stages.test_shuffle import shuffle_of
+from tests.pipeline.test_shuffle import shuffle_of
 from tests.support import (
     SMALL,
     customers,
@@ -42,7 +43,6 @@ from tests.support import (
     write_project,
     write_shards,
 )
-from tests.table.test_row_order import batches_of
 
 
 @pytest.fixture(scope="module")
@@ -148,16 +148,16 @@ def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, mo
     )
     selector, started = Selector.of(backbone, labeled, 0), []
     sides = Sides(np.arange(10), (), None, np.inf, np.inf, np.zeros(0), FittedRows())
-    monkeypatch.setattr(pool, "CELLS_PER_TASK", 8000)
+    monkeypatch.setattr(select, "CELLS_PER_TASK", 8000)
 
     def shortlist():
-        found = pool.shortlist_table(
+        found = select.shortlist_table(
             selector, table, np.zeros(0, np.uint64), sides, 50, (0, 1), lambda: started.append(1)
         )
         return found.positions.tolist(), found.pool_rows
 
     here = shortlist()
-    monkeypatch.setattr(pool, "MOST_CELLS_HERE", 0)
+    monkeypatch.setattr(select, "MOST_CELLS_HERE", 0)
     assert (shortlist(), started, here[1]) == (here, [1], 2990)
 
 
@@ -178,9 +178,9 @@ def test_a_node_that_lacks_a_file_or_the_store_is_named(project):
 
 
 def test_rows_that_ray_data_shuffles_are_in_the_one_order(project, monkeypatch):
-    from tabtransformer.cluster.ray_data_tasks import stream
+    from tabtransformer.cluster.tasks import stream
 
-    monkeypatch.setattr("tabtransformer.stages.pretrain.shuffle.MOST_CELLS_HERE", 0)
+    monkeypatch.setattr("tabtransformer.pipeline.pretrain.shuffle.MOST_CELLS_HERE", 0)
     settings = PretrainSettings(steps=100, batch_size=77, shuffle_rows=500)
     shuffle = shuffle_of(project.with_name("shards"), project.parent, settings, block_rows=900)
     shuffle.write(on_ray=stream)
@@ -191,7 +191,7 @@ def test_rows_that_ray_data_shuffles_are_in_the_one_order(project, monkeypatch):
 
 @pytest.fixture
 def _counting_on_ray(monkeypatch):
-    monkeypatch.setattr("tabtransformer.stages.vocabulary.stage.CELLS_PER_TASK", 400_000)
+    monkeypatch.setattr("tabtransformer.pipeline.vocabulary.CELLS_PER_TASK", 400_000)
 
 
 @pytest.mark.usefixtures("_counting_on_ray")
@@ -229,7 +229,7 @@ def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypat
 
 
 def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tabtransformer.stages.scoring.stage.BATCHES_PER_TASK", 0.03)
+    monkeypatch.setattr("tabtransformer.pipeline.predict.BATCHES_PER_TASK", 0.03)
     store, files = f"--tracking-uri={finished[1].store.uri}", [tmp_path / f"{n}.csv" for n in "ab"]
     rows = customers(2000, seed=4).with_row_index("id").with_columns(region=pl.col("region") + 1)
     rows.write_csv(source := tmp_path / "rows.csv")

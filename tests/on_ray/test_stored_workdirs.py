@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tabtransformer import __version__
-from tabtransformer.stages.pretrain.shuffle import here
-from tabtransformer.training.learner import Learner
+from tabtransformer.backbone.learner import Learner
+from tabtransformer.pipeline.pretrain.shuffle import here
 from tests.stored.test_workdirs import ARCHIVES, pretraining_in, scored
 from tests.stored.write_workdirs import unpack
 from tests.support import train

@@ -13,16 +13,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
+from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning.in_memory_backbone import vocabulary_of
-from tabtransformer.model.encoder import Encoders
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.finetuning.in_memory import vocabulary_of
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import encoding_tables
-from tabtransformer.table.files.reading import read_table
-from tabtransformer.table.files.scan import scan
-from tabtransformer.table.frames import frame_columns
-from tabtransformer.table.vocabulary import Vocabulary
 from tests.support import SMALL
 
 ROWS = 16

@@ -14,8 +14,8 @@ from sklearn.metrics import precision_score, recall_score
 from benchmarks.trust.explanations import shapley_values
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.errors import UserError
-from tabtransformer.finetuning import gp
-from tabtransformer.registry.pyfunc import _load_pyfunc
+from tabtransformer.heads.gp import fit as gp
+from tabtransformer.registry.serving import _load_pyfunc
 from tabtransformer.scoring import standalone
 from tests.support import ROOT, customers, remarks
 

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from scipy.special import logit
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
+from tabtransformer.backbone import kernel
+from tabtransformer.backbone.ids import ColumnSpec
 from tabtransformer.finetuning import distillation
-from tabtransformer.ids import ColumnSpec
-from tabtransformer.model.gp_head import GaussianProcessHead, holds
-from tabtransformer.model.kernel import libraries
-from tabtransformer.model.kernel.similarities import Similarities
-from tabtransformer.scoring import batch, standalone
-from tabtransformer.stages.scoring import stage
+from tabtransformer.heads.gp.head import GaussianProcessHead, Similarities, holds
+from tabtransformer.pipeline import predict
+from tabtransformer.scoring import scorers, standalone
 from tests.support import customers
 
 TRAIN, ROWS = customers(150, seed=1), customers(600, seed=2)
@@ -52,7 +51,7 @@ def test_every_library_gives_the_plain_similarities(seed, anchors, outputs, rows
     )
     ids = torch.randint(9, (rows, 3), generator=random) % torch.tensor(sizes)
     plain = head.latent_of(torch.zeros(rows, 1), head.id_values(ids), holds(conditions, ids))
-    for library in libraries.runnable(torch.float32).values():
+    for library in kernel.runnable(torch.float32).values():
         torch.testing.assert_close(
             Similarities(library, [0, 9, 12, 21], **tensors)(ids), plain, atol=1e-5, rtol=0
         )
@@ -101,7 +100,7 @@ def test_more_cores_and_another_device_give_the_same_file(backbone, cli, monkeyp
     TabTransformerClassifier(backbone).fit(TRAIN, TRAIN["churned"]).model_.save("model")
     arguments = "predict", "model", "shards.parquet"
     assert cli(*arguments, "one.parquet")[0] == 0
-    monkeypatch.setattr(batch, "BATCH_ROWS", 320)
+    monkeypatch.setattr(scorers, "BATCH_ROWS", 320)
     torch.set_num_threads(3)
     try:
         assert cli(*arguments, "three.parquet")[0] == 0
@@ -110,8 +109,8 @@ def test_more_cores_and_another_device_give_the_same_file(backbone, cli, monkeyp
         torch.set_num_threads(1)
     if not torch.cuda.is_available():
         assert "pip install" in cli(*arguments, "moved.parquet", "--gpu")[2]
-        monkeypatch.setattr(stage, "GPU", "cpu:0")
-        for module in (stage, batch):
+        monkeypatch.setattr(predict, "GPU", "cpu:0")
+        for module in (predict, scorers):
             monkeypatch.setattr(module, "check_gpu", lambda device: None)
     assert cli(*arguments, "moved.parquet", "--gpu")[0] == 0
     one, three, moved = (

@@ -16,7 +16,7 @@ from mlflow.pyfunc.scoring_server import invocations
 
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.errors import UserError
-from tabtransformer.registry.packaging import package
+from tabtransformer.registry.serving import package
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables

@@ -10,12 +10,13 @@ import pytest
 
 from infra.stack import BUCKET
 from tabtransformer import load_backbone
+from tabtransformer.data.listing import list_files
+from tabtransformer.data.reading import open_shard, read_table
+from tabtransformer.data.sources import scan
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import Store
-from tabtransformer.storage import claims, fs, locking, s3
-from tabtransformer.table.files.listing import list_files
-from tabtransformer.table.files.reading import open_shard, read_table
-from tabtransformer.table.files.scan import scan
+from tabtransformer.storage import fs, locking, s3
+from tabtransformer.storage import locking as claims
 from tests.support import customers, register, running_stack, vocabulary_of, vocabulary_of_shards
 
 

@@ -1,17 +1,19 @@
 """The digests by which release 0.1 named its vocabularies and checkpoints."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.schema import Pretrain
-from tabtransformer.config.sources import scan_source
+from tabtransformer import migrations
+from tabtransformer.pipeline import identity
+from tabtransformer.pipeline.config import Pretrain, builder_for, scan_source
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.pretrain.stage import Pretraining
+from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.settings import ModelSettings, VocabularySettings, described
-from tabtransformer.stages.pretrain.stage import Pretraining
-from tabtransformer.stages.vocabulary.stage import VocabularyStage
-from tabtransformer.storage import formats
+from tabtransformer.storage import formats, fs
 from tests.stored.write_workdirs import ARCHIVE, unpack
 
 DEFAULTS = "model=null pretrain=null"
@@ -25,11 +27,22 @@ def file(tmp_path_factory):
 
 
 def digests(pipeline):
-    """Return those of the vocabulary's inputs, of the vocabulary, and of pretraining's inputs."""
+    """Return the old ones of the vocabulary's inputs, the vocabulary, and pretraining's inputs."""
+    table = scan_source(pipeline, "unlabeled")
+    vocabulary = builder_for(pipeline, table).preview(table)
+    settings = identity.vocabulary_settings(pipeline)
+    counted = migrations.old_vocabulary_digest(table, settings, partial(builder_for, pipeline))
+    settings = identity.pretraining_settings(
+        Pretraining(pipeline, table, vocabulary, None).pipeline
+    )
+    trained = migrations.old_pretraining_digest(table, vocabulary.digest, settings, None)
+    return counted, vocabulary.digest, trained
+
+
+def todays(pipeline):
     table = scan_source(pipeline, "unlabeled")
     stage = VocabularyStage(pipeline, table)
-    vocabulary = stage.builder.preview(table)
-    return stage.inputs, vocabulary.digest, Pretraining(pipeline, table, vocabulary, None).inputs
+    return stage.inputs, Pretraining(pipeline, table, stage.builder.preview(table), None).inputs
 
 
 @pytest.mark.parametrize(
@@ -48,44 +61,47 @@ def test_they_are_what_commit_2bcb09c_gave(file, overrides, expected):
     assert " ".join(digests(load_pipeline(file, overrides.split()))) == expected
 
 
-def test_a_table_of_more_than_one_window_has_another_identity_than_in_0_2(file):
+@pytest.mark.parametrize(("window", "is_kept"), [(570, True), (569, False)])
+def test_an_old_run_keeps_its_digest_only_if_one_window_held_the_table(
+    file, tmp_path, window, is_kept
+):
     """570 of its rows are trained on."""
-    found = [digests(load_pipeline(file, [f"pretrain.shuffle_rows={n}"]))[2] for n in (570, 569)]
-    assert found == ["63abb14b13c914b4", "5dd2bae9ade975fe"]  # 0.2 gave the first, too
+    pipeline = load_pipeline(file, [f"pretrain.shuffle_rows={window}", f"workdir={tmp_path}"])
+    old = digests(pipeline)[2]
+    assert todays(pipeline)[1] != old
+    fs.write(pipeline.path("checkpoints", old, "step"), b"")
+    assert (todays(pipeline)[1] == old) == is_kept
 
 
 @pytest.mark.parametrize(
     ("section", "base"),
     [("vocabulary", VocabularySettings), ("model", ModelSettings), ("pretrain", Pretrain)],
 )
-def test_a_later_setting_counts_only_once_it_leaves_the_behaviour_of_0_1(file, section, base):
+def test_a_setting_counts_if_it_is_set_and_shapes_the_result(file, section, base):
     @dataclass(frozen=True)
     class Later(base):
-        off_by_default: bool = described(False, "")
-        better_by_default: int = described(2, "", as_in_0_1=1)
+        optional: int | None = described(None, "")
         harmless: int = described(0, "", shapes_result=False)
 
     pipeline = load_pipeline(file)
 
     def digests_with(**settings):
         later = Later(**asdict(getattr(pipeline, section)), **settings)
-        return digests(pipeline.model_copy(update={section: later}))
+        return todays(pipeline.model_copy(update={section: later}))
 
-    assert digests_with(better_by_default=1, harmless=7) == digests(pipeline)
-    assert digests_with() != digests(pipeline)
-    assert digests_with(better_by_default=1, off_by_default=True) != digests(pipeline)
+    assert digests_with(harmless=7) == todays(pipeline)
+    assert digests_with(optional=1) != todays(pipeline)
 
 
-def test_a_stored_network_gets_the_behaviour_of_0_1_for_a_later_setting():
-    @dataclass(frozen=True)
-    class Later(ModelSettings):
-        better_by_default: int = described(2, "", as_in_0_1=1)
-
-    assert Later.from_stored(asdict(ModelSettings(width=16))) == Later(16, better_by_default=1)
-    assert Later.from_stored(asdict(Later())) == Later()
+def test_a_network_of_0_1_has_full_attention_and_every_other_setting():
+    text = (Path(__file__).with_name("0.1") / "backbone/manifest.json").read_text()
+    settings = migrations.load(text, "backbone", "")["model"]
+    assert '"attention"' not in text
+    assert settings["attention"] == "full"
+    assert settings.keys() == asdict(ModelSettings()).keys()
 
 
 def test_a_newer_file_format_is_no_reason_to_start_over(file, monkeypatch):
-    before = digests(load_pipeline(file))
+    before = todays(load_pipeline(file))
     monkeypatch.setitem(formats.VERSIONS, "vocabulary", 99)
-    assert digests(load_pipeline(file)) == before
+    assert todays(load_pipeline(file)) == before

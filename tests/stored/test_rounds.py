@@ -6,8 +6,8 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.finetuning.labels import Labels
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.labels import Labels
 from tests.support import vocabulary_of
 
 FOLDERS = sorted(Path(__file__).parent.glob("rounds/*"))

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tabtransformer import load_backbone, load_model
-from tabtransformer.registry.pyfunc import _load_pyfunc
+from tabtransformer.backbone.checkpoint import Checkpoint
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.registry.serving import _load_pyfunc
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.storage import formats
-from tabtransformer.table.vocabulary import Vocabulary
-from tabtransformer.training.checkpoint import Checkpoint
 from tests.support import new_learner
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/recorded.json"))

@@ -7,11 +7,11 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.config.sources import scan_source
-from tabtransformer.stages.pretrain.checkpoints import CheckpointManager
-from tabtransformer.stages.pretrain.stage import Pretraining
-from tabtransformer.table.vocabulary import Vocabulary
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.pipeline.config import scan_source
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.pretrain.files import CheckpointManager
+from tabtransformer.pipeline.pretrain.stage import Pretraining
 from tests.stored.write_workdirs import ARCHIVE, unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob(f"*/{ARCHIVE}"))

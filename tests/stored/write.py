@@ -14,10 +14,10 @@ import polars as pl
 import torch
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
+from tabtransformer.backbone.checkpoint import Checkpoint
 from tabtransformer.finetuning.distillation import distil
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, PretrainSettings
-from tabtransformer.training.checkpoint import Checkpoint
 from tests.support import SMALL, SMALL_PAPER, new_learner, remarks, train, vocabulary_of
 
 SETTINGS = {"objective": "both", "steps": 30, "batch_size": 32, "checkpoint_every": 20}

@@ -13,8 +13,8 @@ import openpyxl
 import polars as pl
 
 from tabtransformer import TabTransformerRegressor
-from tabtransformer.config.pipeline_file import load_pipeline
-from tabtransformer.stages.select.stage import select
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.select import select
 
 PIPELINE = "name: t\ndata: {unlabeled: shards, labeled: labels, label: y, task: regression}\n"
 

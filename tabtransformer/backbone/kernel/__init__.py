@@ -1,0 +1,246 @@
+"""The encoder's layers as compiled code, for a CPU: in fp32, or in bf16 under autocast.
+
+Where there is no library, or the shape does not suit it, the plain layers run, with the same
+results to rounding.
+"""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from tabtransformer.settings import ModelSettings
+
+_FP32 = ["avx512", "avx2", "portable"]
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.glob("*.[ch]")}
+
+
+def _folders() -> Iterator[Path]:
+    """A job or a logged model brings libraries that may be for another kind of machine.
+
+    An installed copy's will do instead, if they were built from the same code.
+    """
+    own = Path(__file__).parent
+    yield own
+    for entry in sys.path:
+        folder = Path(entry, *own.parts[-3:])
+        if folder != own and folder.is_dir() and _sources(folder) == _sources(own):
+            yield folder
+
+
+@cache
+def _load(name: str) -> ctypes.CDLL | None:
+    for folder in _folders():
+        try:
+            loaded = ctypes.CDLL(str(folder / f"{name}.so"))
+        except OSError:
+            continue
+        for function in (
+            loaded.lanes,
+            loaded.kept_vectors,
+            loaded.scratch_vectors,
+            loaded.block_floats,
+        ):
+            function.restype = ctypes.c_ssize_t
+        return loaded
+    return None
+
+
+@cache
+def runnable(dtype: torch.dtype) -> dict[str, ctypes.CDLL]:
+    """Return the libraries for a dtype that this processor can run, the quickest first."""
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    names = _FP32[_FP32.index(best if best in _FP32 else "portable") :]
+    if dtype == torch.bfloat16:
+        avx512 = runnable(torch.float32).get("avx512")
+        first = 0 if avx512 and avx512.has_bf16() else 1
+        names = [f"{name}_bf16" for name in _FP32[first:-1] if name in names]
+    elif dtype != torch.float32:
+        names = []
+    return {name: loaded for name in names if (loaded := _load(name))}
+
+
+def library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    return next(iter(runnable(dtype).values()), None)
+
+
+def bf16_pays() -> bool:
+    """AMD's bf16 dot product has twice the rate of its fp32 one. Intel's is not known to."""
+    loaded = runnable(torch.bfloat16).get("avx512_bf16")
+    return bool(loaded and loaded.is_amd())
+
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# While torch itself is held to one thread, how many the layers may still use.
+reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
+# Whether the result must be the same on any number of threads.
+is_fixed: ContextVar[bool] = ContextVar("is_fixed", default=False)
+
+
+def thread_count() -> int:
+    return reserved.get() or torch.get_num_threads()
+
+
+@cache
+def _openmp() -> Any:
+    """Return the call that runs a task on each of torch's own threads, where it is visible."""
+    return getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """One pool per process id, because threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="layers")
+
+
+def run_all(calls: Sequence[Callable[[], None]]) -> None:
+    """Uses torch's threads if it has any: they spin between its operators, and would slow others.
+
+    Ours sleep. So no call waits for a thread that another program keeps from its core.
+    """
+    waiting = list(calls)
+
+    def work(_: object = None) -> None:
+        while True:
+            try:
+                call = waiting.pop()
+            except IndexError:
+                return
+            call()
+
+    workers = min(len(calls), thread_count())
+    if workers > 1 and torch.get_num_threads() > 1 and _openmp():
+        _openmp()(_Task(work), None, thread_count(), 0)
+        return
+    others = [_helpers(os.getpid()).submit(work) for _ in range(workers - 1)]
+    work()
+    for other in others:
+        if not other.cancel():
+            other.result()
+
+
+WIDTH_MULTIPLE = 16
+FIXED_PARTS = 12
+
+
+def library_for(settings: ModelSettings, dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Return the library that runs such layers on a CPU, if one does."""
+    whole_pairs = dtype == torch.float32 or settings.width // settings.heads % 2 == 0
+    fits = settings.width % WIDTH_MULTIPLE == 0 and whole_pairs
+    return library(dtype) if fits else None
+
+
+def _dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def suits(settings: ModelSettings, x: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.jit.is_tracing()
+        and library_for(settings, _dtype()) is not None
+    )
+
+
+def run_layers(layers: nn.Sequential, settings: ModelSettings, x: Tensor) -> Tensor:
+    """Return `layers(x)`, for (rows, tokens, width) that `suits` accepts."""
+    parameters = list(layers.parameters())
+    shape = (*x.shape[1:], settings.heads, len(layers), settings.norm == "pre")
+    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters))
+    library = library_for(settings, _dtype())
+    assert library is not None
+    return _Layers.apply(_Plan(library, shape, len(x)), keep, x.contiguous(), *parameters)
+
+
+# Fresh memory of this size costs a page fault every 4 kB, so a step reuses the last one's.
+_spare_memory: list[Tensor] = []
+
+
+def release_memory() -> None:
+    _spare_memory.clear()
+
+
+def _borrow(floats: int) -> Tensor:
+    try:
+        spare = _spare_memory.pop()
+    except IndexError:
+        return torch.empty(floats)
+    return spare if len(spare) >= floats else torch.empty(floats)
+
+
+class _Plan:
+    """One batch's rows, split among the threads at multiples of the lanes."""
+
+    def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], rows: int) -> None:
+        self.library = library
+        self.shape = (ctypes.c_ssize_t * len(shape))(*shape)
+        self.layers = shape[3]
+        self.lanes = self.library.lanes()
+        self.kept_floats = self.library.kept_vectors(self.shape) * self.lanes
+        self.scratch_floats = self.library.scratch_vectors(self.shape) * self.lanes
+        self.blocks = math.ceil(rows / self.lanes)
+        # Gradients are summed part by part, so a fixed number gives the same on any threads.
+        parts = FIXED_PARTS if is_fixed.get() else thread_count()
+        count = max(1, min(parts, self.blocks))
+        edges = [min(rows, i * self.blocks // count * self.lanes) for i in range(count + 1)]
+        self.parts = list(pairwise(edges))
+
+    def kept_from(self, kept: Tensor, row: int) -> Tensor:
+        return kept[row // self.lanes * self.layers * self.kept_floats :]
+
+    def run(self, function: Callable[..., None], arguments: list[list[int | Tensor]]) -> None:
+        """Call a library function once per part, side by side, each with its own scratch."""
+        arguments = [[*own, torch.empty(self.scratch_floats)] for own in arguments]
+        calls = []
+        for own in arguments:
+            numbers = (a.data_ptr() if isinstance(a, Tensor) else a for a in own)
+            calls.append(partial(function, self.shape, *map(ctypes.c_ssize_t, numbers)))
+        run_all(calls)
+
+
+class _Layers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, keep: bool, x: Tensor, *each: Tensor) -> Tensor:
+        y, parameters = torch.empty_like(x), _flatten_dense_tensors(each)
+        if keep:
+            ctx.parameters, ctx.each = parameters, each
+            ctx.plan, ctx.kept = plan, _borrow(plan.blocks * plan.layers * plan.kept_floats)
+        arguments: list[list[int | Tensor]] = []
+        for start, stop in plan.parts:
+            kept = plan.kept_from(ctx.kept, start) if keep else torch.empty(plan.kept_floats)
+            arguments.append([stop - start, keep, parameters, x[start:], y[start:], kept])
+        plan.run(plan.library.forward, arguments)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        parameters, plan, kept = ctx.parameters, ctx.plan, ctx.kept
+        assert kept is not None, "the compiled layers go back only once"
+        d_y = d_y.contiguous()
+        d_x, gradients = torch.empty_like(d_y), torch.zeros(len(plan.parts), len(parameters))
+        arguments = [
+            [stop - start, parameters, own, d_y[start:], d_x[start:], plan.kept_from(kept, start)]
+            for (start, stop), own in zip(plan.parts, gradients, strict=True)
+        ]
+        plan.run(plan.library.backward, arguments)
+        ctx.kept = None
+        _spare_memory.append(kept)
+        return None, None, d_x, *_unflatten_dense_tensors(gradients.sum(dim=0), ctx.each)

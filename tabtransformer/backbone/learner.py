@@ -1,0 +1,184 @@
+"""One worker's model and optimiser, and the pretraining step."""
+
+import math
+from collections.abc import Callable, Collection
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tabtransformer.backbone import distributed, objectives
+from tabtransformer.backbone.devices import Hardware, dtype_for
+from tabtransformer.backbone.distributed import FlatParameters
+from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, Encoders
+from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share
+from tabtransformer.settings import GpuOption, Precision, PretrainSettings
+
+WARM_UPS = 3
+
+
+class CudaGraph:
+    """Whatever changes between calls must be an argument, or a tensor that is changed in place."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
+        self._inputs = [example.clone() for example in examples]
+        aside = torch.cuda.Stream()
+        aside.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(aside):
+            for _ in range(WARM_UPS):
+                function(*self._inputs)
+        torch.cuda.current_stream().wait_stream(aside)
+        self._graph = torch.cuda.CUDAGraph()
+        # Other threads go on using CUDA: the prefetcher's and NCCL's.
+        with torch.cuda.graph(self._graph, stream=aside, capture_error_mode="thread_local"):
+            self._outputs = function(*self._inputs)
+
+    def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
+        """The next call overwrites the results."""
+        for place, argument in zip(self._inputs, arguments, strict=True):
+            place.copy_(argument)
+        self._graph.replay()
+        return self._outputs
+
+
+WARM_UP_SHARE = 0.1
+HELD_OUT_BATCH_ROWS = 256
+MICRO_BATCH_BYTES = 128 << 20
+ACTIVATIONS_PER_LAYER = 12  # that the way back needs, per number of a token
+GPU_SHARE = 0.5  # of its memory, for activations; the way back and the allocator need room too
+BLOCK_ROWS = 16  # the compiled layers take up to so many rows at once
+
+
+def learning_rate(settings: PretrainSettings, step: int) -> float:
+    """Return the rate of a step, counted from 0: constant, or a linear rise and a cosine fall."""
+    if settings.schedule == "constant":
+        return settings.learning_rate
+    warm_up = math.ceil(WARM_UP_SHARE * settings.steps)
+    if step < warm_up:
+        return settings.learning_rate * (step + 1) / warm_up
+    done = (step - warm_up) / (settings.steps - warm_up)
+    return settings.learning_rate * (1 + math.cos(math.pi * done)) / 2
+
+
+def gpu_bytes_per_row(encoders: Encoders) -> int:
+    """Bound what the plain layers keep of a row for the way back. They also keep attention."""
+    settings, tokens = encoders.settings, len(encoders.token_at)
+    span = min(tokens, GROUP_TOKENS) if settings.attention == "grouped" else tokens
+    per_layer = 4 * (ACTIVATIONS_PER_LAYER + 4) * settings.width + 6 * settings.heads * span
+    per_token = settings.layers * per_layer + 24 * settings.width
+    classes = sum(int(objectives.classes(column).max()) + 1 for column in encoders.token_columns)
+    return len(encoders.members) * tokens * per_token + 12 * classes
+
+
+def micro_batches(share: Share, encoders: Encoders, gpu_bytes: int | None = None) -> list[Share]:
+    """Cut a worker's share into even parts whose activations fit a CPU's cache or its GPU."""
+    room = MICRO_BATCH_BYTES
+    bytes_per_row = encoders.width * encoders.settings.layers * ACTIVATIONS_PER_LAYER * 4
+    if gpu_bytes:
+        room, bytes_per_row = int(GPU_SHARE * gpu_bytes), gpu_bytes_per_row(encoders)
+    blocks = math.ceil((share.stop - share.start) / BLOCK_ROWS)
+    count = min(blocks, math.ceil(blocks * BLOCK_ROWS * bytes_per_row / room))
+    starts = [share.start + index * blocks // count * BLOCK_ROWS for index in range(count)]
+    return [Share(start, stop, share.total) for start, stop in pairwise([*starts, share.stop])]
+
+
+class Learner:
+    """Takes steps on this worker's share of each batch. A step never waits for the device."""
+
+    def __init__(
+        self,
+        model: PretrainingModel,
+        settings: PretrainSettings,
+        seed: int,
+        device: torch.device,
+        precision: Precision = "auto",
+        options: Collection[GpuOption] = (),
+    ) -> None:
+        self.model = model.to(device).train()
+        self.settings = settings
+        self.seed = seed
+        self.device = device
+        self.options = options
+        hardware = Hardware.of_all_workers(device)
+        self.dtype = dtype_for(hardware, precision, model.encoders.settings)
+        self.share = distributed.share_of(
+            settings.batch_size, distributed.rank(), distributed.size()
+        )
+        self.parts = micro_batches(self.share, model.encoders, hardware.gpu_bytes)
+        # All workers must sum in the same way, and the last has the largest share.
+        largest = distributed.share_of(
+            settings.batch_size, distributed.size() - 1, distributed.size()
+        )
+        self.is_whole = len(micro_batches(largest, model.encoders, hardware.gpu_bytes)) == 1
+        for module in model.modules():
+            if isinstance(module, Attention):
+                module.fused = "fused_attention" in options
+        self.parameters = FlatParameters(model)
+        # The fused optimiser also takes the scaler's overflow flag without a read by the host.
+        self.optimizer = torch.optim.AdamW(
+            [self.parameters.flat], weight_decay=settings.weight_decay, fused=True
+        )
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.steps_done = 0
+        self._graph: CudaGraph | None = None
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled=mixed, cache_enabled=False)
+
+    def _losses(self, ids: Tensor, share: Share, noise: Noise, guess: bool = False) -> Tensor:
+        with self.autocast():
+            return self.model(ids, share, noise, guess)
+
+    def own_gradient(self, ids: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return this share's losses and gradient. `keys` stand in for the step: see Noise."""
+        noise, first = Noise(self.seed, self.steps_done, keys=keys), self.share.start
+
+        def of(part: Share) -> tuple[Tensor, Tensor]:
+            losses = self._losses(ids[part.start - first : part.stop - first], part, noise)
+            return losses.detach(), self.parameters.gradient(self.scaler.scale(losses.sum()))
+
+        losses, gradient = of(self.parts[0])
+        for more_losses, more_gradient in map(of, self.parts[1:]):
+            losses, gradient = losses + more_losses, gradient.add_(more_gradient)
+        return losses, gradient
+
+    def backward(self, ids: Tensor) -> Tensor:
+        """Leave the global batch's gradient in the weights; return this share's losses.
+
+        Losses are already divided by the global number of targets, so gradients are summed.
+        """
+        parameters, noise = self.parameters, Noise(self.seed, self.steps_done)
+        if "overlap" in self.options and distributed.exists() and self.is_whole:
+            losses = self._losses(ids, self.share, noise)
+            parameters.flat.grad = parameters.overlapped_total(self.scaler.scale(losses.sum()))
+            return losses.detach()
+        if "cuda_graphs" in self.options:
+            keys = noise.all_keys().pin_memory().to(self.device, non_blocking=True)
+            self._graph = self._graph or CudaGraph(self.own_gradient, ids, keys)
+            losses, gradient = (each.clone() for each in self._graph(ids, keys))
+        else:
+            losses, gradient = self.own_gradient(ids)
+        parameters.flat.grad = distributed.total(gradient)
+        return losses
+
+    def step(self, ids: Tensor) -> Tensor:
+        """Train on this worker's (rows, columns) ids, and return its part of each loss."""
+        losses = self.backward(ids)
+        self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, self.steps_done)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.steps_done += 1
+        return losses
+
+    @torch.no_grad()
+    def evaluate(self, ids: Tensor, guess: bool = False) -> list[float]:
+        """Return each loss on rows that all workers hold, under the same corruption every time."""
+        self.model.eval()
+        losses = torch.zeros(len(self.settings.objectives), device=self.device)
+        for index, batch in enumerate(ids.split(HELD_OUT_BATCH_ROWS)):
+            if index % distributed.size() == distributed.rank():
+                whole, noise = Share(0, len(batch), len(batch)), Noise(self.seed, -1 - index)
+                losses += self._losses(batch, whole, noise, guess) * len(batch) / len(ids)
+        self.model.train()
+        return distributed.total(losses).tolist()

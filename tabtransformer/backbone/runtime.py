@@ -1,0 +1,142 @@
+"""Running torch inside a user's process: its settings, its threads and its batches."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.backbone import kernel
+
+
+class _ProcessSettings:
+    """Torch keeps these per process, so the last thread to leave gives the user's back."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.restore = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.users += 1
+            if (dtype := torch.get_default_dtype()) != torch.float32:
+                self.restore.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+            products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            if (precision := products.fp32_precision) not in ("none", "ieee"):
+                self.restore.callback(setattr, products, "fp32_precision", precision)
+                products.fp32_precision = "ieee"
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.restore.close()
+
+
+_process_settings = _ProcessSettings()
+
+
+@contextmanager
+def default_settings() -> Iterator[None]:
+    """Use the libraries' defaults in the block. Every public method that computes has this."""
+    with ExitStack() as held:
+        held.enter_context(_process_settings)
+        held.enter_context(np.errstate(all="warn", under="ignore"))
+        held.enter_context(torch.inference_mode(False))
+        held.enter_context(torch.enable_grad())
+        held.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":  # the override slows every call of torch
+            held.enter_context(torch.device("cpu"))
+        yield
+
+
+def hold_to_one_core() -> int:
+    """Give this thread's torch one core, and return how many it had."""
+    with _process_settings.lock:
+        own = torch.get_num_threads()
+        if own > 1:
+            torch.set_num_threads(1)
+            # That also set what new threads start with, which only another thread can undo.
+            (other := threading.Thread(target=torch.set_num_threads, args=[own])).start()
+            other.join()
+    return own
+
+
+@contextmanager
+def lending_threads() -> Iterator[None]:
+    """Hold this thread's torch to one core, and let the compiled layers use all that it had.
+
+    Torch's other operators are small. Each would wait, spinning, for a thread that has no core.
+    """
+    own = hold_to_one_core()
+    token = kernel.reserved.set(kernel.reserved.get() or own)
+    try:
+        yield
+    finally:
+        kernel.reserved.reset(token)
+        if own > 1:
+            torch.set_num_threads(own)
+
+
+@contextmanager
+def reproducible_sums() -> Iterator[None]:
+    """Sum in the same order on any number of threads. A fit would amplify the difference."""
+    token = kernel.is_fixed.set(True)
+    try:
+        with lending_threads():
+            yield
+    finally:
+        kernel.is_fixed.reset(token)
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield the results in order. Each item gets one core, and few are taken ahead."""
+    if (cores := torch.get_num_threads()) == 1:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(cores, "core", initializer=hold_to_one_core)
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > cores:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+BATCH_ROWS = 256  # small enough that a batch's attention weights stay in a CPU's cache
+# BLAS rounds differently for a few odd rows. Padded to a multiple of this, a row gets the same
+# score alone as among others.
+ROW_MULTIPLE = 16
+GPU_BATCH_CELLS = 1 << 17
+
+
+@torch.inference_mode()
+def in_batches(network: Callable[[Tensor], Tensor], ids: np.ndarray) -> np.ndarray:
+    """Apply a network, already in eval mode, to (rows, columns) ids, on its own device."""
+    weight = next(network.parameters(), None) if isinstance(network, nn.Module) else None
+    device = torch.device("cpu") if weight is None else weight.device
+    outputs, size = None, getattr(network, "batch_rows", BATCH_ROWS)
+    if device.type != "cpu":
+        size = max(ROW_MULTIPLE, GPU_BATCH_CELLS // ids.shape[1])
+    for start in range(0, max(len(ids), 1), size):
+        batch = ids[start : start + size]
+        padded = np.pad(batch, ((0, -len(batch) % ROW_MULTIPLE), (0, 0)))
+        output = network(torch.from_numpy(padded).to(device)).cpu().numpy()[: len(batch)]
+        if outputs is None:
+            outputs = np.empty((len(ids), output.shape[1]), dtype=output.dtype)
+        outputs[start : start + size] = output
+    assert outputs is not None
+    return outputs

@@ -1,0 +1,97 @@
+"""Numbered pieces of work as tasks of Ray Data, and the errors that they raise."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.exceptions import RayTaskError
+
+from tabtransformer.cluster import ray_internals
+from tabtransformer.cluster.capacity import real_cores
+from tabtransformer.errors import UserError
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and all that led to it, outermost first."""
+    if not isinstance(error, RayTaskError):  # that is a copy of its cause, with another message
+        yield error
+    for inner in ray_internals.inner_errors(error):
+        yield from _causes(inner)
+
+
+def root_cause(error: BaseException) -> str:
+    """Return one line about the innermost error."""
+    *_, innermost = error, *_causes(error)
+    return str(innermost).strip().partition("\n")[0] or type(innermost).__name__
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """Raise a user's mistake with the message that it was raised with."""
+    try:
+        yield
+    except Exception as error:  # Ray's errors and Ray Train's share no narrower class
+        for cause in _causes(error):
+            if isinstance(cause, UserError):
+                raise cause from None
+        raise
+
+
+BUFFERED_BYTES = 256 << 20  # how far work may run ahead of its consumer
+TASK_ENVIRONMENT = {
+    "POLARS_MAX_THREADS": "1",
+    # On Zen 4, numpy sorts ten times slower with AVX-512 than without. It ignores unknown names.
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_SKX AVX512_ICL AVX512_SPR",
+}
+
+Result = TypeVar("Result")
+
+
+def _run(work: Any, index: int) -> Iterator[pa.Table]:
+    """Yield one row, so that Ray Data neither cuts it nor joins it with another."""
+    # Pickled only for the trip through Ray's object store, as any task's result is.
+    content = pickle.dumps(ray.get(work)(index))
+    yield pa.table({"result": pa.array([content], pa.large_binary())})
+
+
+class _Numbered(ray.data.Datasource):
+    def __init__(self, count: int, work: Any) -> None:
+        self._count, self._work = count, work
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        about = BlockMetadata(num_rows=1, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(partial(_run, self._work, i), about) for i in range(self._count)]
+
+
+def stream(count: int, work: Callable[[int], Result], needs_gpu: bool = False) -> Iterator[Result]:
+    """Run `work` on 0 to `count` in parallel, and yield its results in that order.
+
+    Each task takes a GPU if it `needs_gpu`. Tasks read their own row groups: Ray's parquet
+    reader would settle a schema of its own from the first few files.
+    """
+    cores, shared = real_cores(), ray.put(work)
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if needs_gpu else 0
+    dataset = ray.data.read_datasource(
+        _Numbered(count, shared),
+        override_num_blocks=count,
+        compute=ray.data.TaskPoolStrategy(size=gpus or cores),
+        num_gpus=int(needs_gpu),
+        runtime_env={"env_vars": TASK_ENVIRONMENT},
+    )
+    context = dataset.context
+    context.enable_progress_bars = False
+    context.execution_options.preserve_order = True
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=BUFFERED_BYTES
+    )
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for content in batch["result"]:
+            yield pickle.loads(content.as_buffer())

@@ -1,1 +1,0 @@
-"""A pipeline file: its keys, reading it, and the tables that it names."""

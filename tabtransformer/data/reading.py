@@ -1,0 +1,183 @@
+"""Rows from shards, in batches of columns."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tabtransformer.data import readers
+from tabtransformer.data.arrays import as_array
+from tabtransformer.data.names import match
+from tabtransformer.data.readers import first_bytes
+from tabtransformer.data.schema import Piece, Shard, Table
+from tabtransformer.data.values import WRITTEN, Columns
+from tabtransformer.errors import OutageError, UserError
+from tabtransformer.storage import fs
+
+BATCH_ROWS = 65_536
+
+
+def read_table(table: Table, names: Sequence[str]) -> Iterator[Columns]:
+    """Yield all rows, in order, in batches."""
+    for piece in table.row_groups:
+        yield from read_piece(piece, names)
+
+
+def read_piece(
+    piece: Piece, names: Sequence[str], batch_rows: int = BATCH_ROWS
+) -> Iterator[dict[str, pa.Array]]:
+    """Yield a piece's rows in batches. A column that its shard lacks is missing in every row.
+
+    A column whose cells were respelled also comes as `as_written` needs it.
+    """
+    file = piece.shard.file
+    folders = dict(file.partition)
+    partition = {name: folders[key] for name, key in match(names, folders).items()}
+    with open_shard(piece.shard, piece.row_group) as parquet:
+        in_file = set(parquet.schema_arrow.names)
+        held = match(names, in_file)
+        written = {name: WRITTEN + own for name, own in held.items() if WRITTEN + own in in_file}
+        stored, position = [*held.values(), *written.values()], 0
+        for batch in parquet.iter_batches(batch_rows, [piece.row_group], stored, use_threads=False):
+            start, stop = max(piece.start - position, 0), min(piece.stop - position, len(batch))
+            position += len(batch)
+            if start < stop:
+                columns = {
+                    name: batch.column(held[name])[start:stop]
+                    if name in held
+                    else pa.repeat(pa.scalar(partition.get(name), pa.string()), stop - start)
+                    for name in names
+                }
+                for name, own in written.items():
+                    if (changed := batch.column(own)[start:stop]).null_count < len(changed):
+                        both = (each.cast(pa.large_string()) for each in (changed, columns[name]))
+                        columns[WRITTEN + name] = pc.coalesce(*both)
+                yield columns
+            if position >= piece.stop:
+                return
+    raise UserError(f"{file.uri} changed while it was in use. Run the command again.")
+
+
+@contextmanager
+def open_shard(shard: Shard, row_group: int | None = None) -> Iterator[pq.ParquetFile]:
+    """Open a shard. A failure to read it, in the block too, becomes a message that names it.
+
+    Text that repeats in `row_group` is read as a dictionary and indices.
+    """
+    uri = shard.parquet_uri
+    try:
+        with _opened(uri, row_group) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError) as error:
+        if _is_outage(error, uri, row_group):
+            raise OutageError(f"Cannot read {uri}: {error}") from error
+        readers.refuse_foreign(uri, first_bytes(uri))
+        cause = str(error).splitlines()[0].rstrip(".") if shard.file.size else "it has zero bytes"
+        raise UserError(f"Cannot read {uri} as parquet: {cause}.") from error
+
+
+@contextmanager
+def _opened(uri: str, row_group: int | None) -> Iterator[pq.ParquetFile]:
+    filesystem, path = fs.locate(uri)
+    with filesystem.open_input_file(path) as handle:
+        footer = pq.read_metadata(handle)
+        if b"pandas" in (footer.metadata or {}):
+            _register_pandas_types(footer.metadata[b"pandas"])
+        yield pq.ParquetFile(
+            handle,
+            metadata=footer,
+            read_dictionary=None if row_group is None else _repeating(footer, row_group),
+            buffer_size=1 << 20,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # nanoseconds end in 2262, and Spark's times don't
+        )
+
+
+def _register_pandas_types(description: bytes) -> None:
+    """Without pandas, Arrow would give a period as a bare number."""
+    if b"period[" in description or b"interval[" in description:
+        import pandas.core.arrays.arrow.extension_types  # noqa: F401
+
+
+def _repeating(footer: pq.FileMetaData, row_group: int) -> list[int]:
+    """Leave out columns too large to be indices: an id's dictionary would grow with every batch.
+
+    Arrow cannot read the delta encodings as indices.
+    """
+    group = footer.row_group(row_group)
+    most = max(4 * group.num_rows, 1 << 20)
+    return [
+        place
+        for place, column in enumerate(map(group.column, range(group.num_columns)))
+        if column.total_uncompressed_size <= most and "DELTA" not in "".join(column.encodings)
+    ]
+
+
+def _is_outage(error: Exception, uri: str, row_group: int | None) -> bool:
+    """Arrow raises a bare OSError both for a failed request and for a damaged page.
+
+    The file is to blame only if the server answers, and the same read then fails again.
+    """
+    if not fs.is_remote(uri) or type(error) is not OSError:
+        return False
+    filesystem, path = fs.locate(uri)
+    try:
+        with filesystem.open_input_file(path) as handle:
+            handle.read(1)
+    except OSError:
+        return True
+    try:
+        with _opened(uri, row_group) as parquet:
+            if row_group is not None:
+                for _ in parquet.iter_batches(row_groups=[row_group], use_threads=False):
+                    pass
+    except (pa.ArrowException, OSError):
+        return False
+    return True
+
+
+BATCH_CELLS = 1 << 23
+PIECES_AT_ONCE = 4
+
+Batch = dict[str, pa.Array]
+
+
+def batch_rows_for(names: Sequence[str]) -> int:
+    return min(BATCH_ROWS, BATCH_CELLS // len(names))
+
+
+def read_sample(pieces: Sequence[Piece], names: Sequence[str]) -> Iterator[Batch]:
+    """Yield the pieces' rows in order. Picked ones are slow to find, so threads go ahead."""
+    if all(piece.picked is None for piece in pieces):
+        yield from (batch for piece in pieces for batch in read_piece(piece, names))
+        return
+    coming: deque[Future[list[Batch]]] = deque()
+    with ThreadPoolExecutor(PIECES_AT_ONCE) as pool:
+        for piece in pieces:
+            coming.append(pool.submit(list, read_picked(piece, names, batch_rows_for(names))))
+            if len(coming) == PIECES_AT_ONCE:
+                yield from coming.popleft().result()
+        for each in coming:
+            yield from each.result()
+
+
+def read_picked(
+    piece: Piece, names: Sequence[str], batch_rows: int = BATCH_ROWS
+) -> Iterator[Batch]:
+    """As `read_piece`, which yields every row from the piece's start to its stop."""
+    start = piece.start
+    for batch in read_piece(piece, names, batch_rows):
+        if piece.picked is None:
+            yield batch
+            continue
+        stop = start + len(batch[names[0]])
+        first, last = piece.picked.searchsorted(np.array([start, stop], piece.picked.dtype))
+        if first < last:  # Arrow cannot take from every type, but from the plain ones
+            rows = piece.picked[first:last] - start
+            yield {name: as_array(values).take(rows) for name, values in batch.items()}
+        start = stop

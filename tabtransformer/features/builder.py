@@ -1,0 +1,275 @@
+"""Building a vocabulary: each column's kind from the schema, then its features from counts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from tabtransformer.data.names import match
+from tabtransformer.data.reading import read_sample
+from tabtransformer.data.schema import Piece, Table
+from tabtransformer.data.values import MOST_FEATURES, ValueType, as_written
+from tabtransformer.errors import UserError, listing
+from tabtransformer.features.kinds import KINDS
+from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut
+from tabtransformer.features.kinds.categorical import CategoricalCounter
+from tabtransformer.features.kinds.text import Text, TextCounter
+from tabtransformer.features.kinds.untyped import UntypedCounter
+from tabtransformer.features.sentences import SentenceModel
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.settings import VocabularySettings
+
+GATHERED_CELLS, GATHERED_TEXT_BYTES = 1 << 23, 1 << 23  # the latter in any one column
+
+Batch = Mapping[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    counters: dict[str, ColumnCounter]  # by column
+
+    @property
+    def open_columns(self) -> list[str]:
+        """The columns that are still worth reading."""
+        return [name for name, counter in self.counters.items() if counter.is_open]
+
+    def emptied(self) -> Self:
+        return type(self)(0, {name: counter.emptied() for name, counter in self.counters.items()})
+
+    def merge(self, other: Self) -> Self:
+        merged = {name: own.merge(other.counters[name]) for name, own in self.counters.items()}
+        return type(self)(self.rows + other.rows, merged)
+
+    def adding(self, batches: Iterable[Batch]) -> Self:
+        """Count more rows, a bounded number of cells at a time."""
+        total, counters = self.rows, dict(self.counters)
+        for rows, chunks in _gathered(batches):
+            total += rows
+            for name, arrays in chunks.items():
+                for _, alike in groupby(arrays, lambda array: array.type):  # shards' types differ
+                    if counters[name].is_open:
+                        counters[name] = counters[name].adding(pa.chunked_array(alike))
+        return type(self)(total, counters)
+
+
+def _gathered(batches: Iterable[Batch]) -> Iterator[tuple[int, dict[str, list[pa.Array]]]]:
+    """Join small batches: each count has a fixed cost, which many small shards would multiply."""
+    rows, text_bytes, chunks = 0, 0, defaultdict(list)
+    for batch in batches:
+        for name, values in batch.items():
+            chunks[name].append(values)
+        rows += len(values)
+        texts = (v.nbytes for v in batch.values() if v.type in (pa.string(), pa.large_string()))
+        text_bytes += max(texts, default=0)
+        if rows * len(batch) >= GATHERED_CELLS or text_bytes >= GATHERED_TEXT_BYTES:
+            yield rows, chunks
+            rows = text_bytes = 0
+            chunks.clear()
+    if rows:
+        yield rows, chunks
+
+
+log = logging.getLogger(__name__)
+
+SCREENED_ROWS = 32_768
+
+
+@dataclass(frozen=True)
+class Builder:
+    """What to count in each column, settled from the schema and the user's lists."""
+
+    counters: dict[str, ColumnCounter]  # by column, with no counts yet
+    left_out: dict[str, LeftOut]  # whatever their rows hold
+    settings: VocabularySettings
+    texts: frozenset[str]  # categories that are counted as they are written, not as numbers
+
+    @classmethod
+    def for_table(
+        cls,
+        table: Table,
+        settings: VocabularySettings,
+        label: str | None = None,
+        ignore: Sequence[str] = (),
+        **listed: Sequence[str],
+    ) -> Self:
+        """`listed` has the columns that the user gave a role, as in `numeric=["age"]`."""
+        if table.rows < 2:
+            raise UserError(f"{table.source} has {table.rows} rows: too few to learn from.")
+        roles: dict[str, str] = {}
+        for role, names in listed.items():
+            for name in table.require(names, f"listed in data.{role}").values():
+                roles.setdefault(name, role)
+        labels = match([label] if label else [], table.columns).values()
+        ignored = match(ignore, table.columns).values()
+        counters, left_out = {}, {}
+        for name, column in table.columns.items():
+            if name in labels:
+                left_out[name] = LeftOut(Cause.LABEL, "the label")
+            elif name in ignored:
+                left_out[name] = LeftOut(Cause.IGNORED, "listed in data.ignore")
+            elif ValueType.NESTED not in column.value_types:
+                counters[name] = _counter_for(table, name, roles.get(name), settings)
+            elif name in roles:
+                raise UserError(f"{name!r} holds nested or binary values, so it is no feature.")
+            else:
+                left_out[name] = LeftOut(Cause.NESTED, "nested or binary values")
+        if not counters:
+            raise _no_features(left_out)
+        texts = frozenset(
+            name
+            for name, counter in counters.items()
+            if isinstance(counter, CategoricalCounter)
+            and table.columns[name].inferred.value_type is ValueType.TEXT
+        )
+        builder = cls(counters, left_out, settings, texts)
+        _refuse_too_many(len(builder.plan), table.source)
+        return builder
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.counters)
+
+    @property
+    def listed(self) -> list[str]:
+        return [name for name, counter in self.counters.items() if counter.listed]
+
+    @property
+    def plan(self) -> dict[str, str]:
+        """Each feature that there may be, and how it is counted."""
+        counters = self.counters.values()
+        return {name: each.counted_as for each in counters for name in each.feature_names}
+
+    def warn(self, table: Table) -> None:
+        """Name the columns that are not used as the user may expect."""
+        if nested := [name for name, why in self.left_out.items() if why.cause is Cause.NESTED]:
+            log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
+        inferred = (name for name, counter in self.counters.items() if not counter.listed)
+        remarked = [name for name in inferred if table.columns[name].inferred.remark]
+        for name in remarked:
+            advice = table.explain(name) if name == remarked[-1] else ""
+            remark = table.columns[name].inferred.remark
+            log.warning("The column %r holds %s.%s", name, remark, advice)
+
+    def summarise(self, pieces: Sequence[Piece], start: Summary | None = None) -> Summary:
+        """`start` comes from `screen`. It saves work, and changes no result."""
+        start = start or Summary(0, self.counters)
+        names = start.open_columns
+        batches = read_sample(pieces, names) if names else ()
+        chosen = (
+            {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
+            for batch in batches
+        )
+        return replace(start.adding(chosen), rows=sum(piece.rows for piece in pieces))
+
+    def screen(self, table: Table) -> Summary:
+        """Learn from the first rows what each task would otherwise find out at a cost."""
+        first = self.summarise(table.first_rows(SCREENED_ROWS))
+        suspects = {
+            name: counter.emptied()
+            for name, counter in first.counters.items()
+            if counter.may_close(first.rows, table.rows)
+        }
+        enough = table.first_rows(self.settings.max_distinct * 5 // 4)
+        more = self.summarise(enough, Summary(0, suspects))
+        return Summary(0, first.counters | more.counters).emptied()
+
+    def outcomes(self, summary: Summary) -> dict[str, Feature | LeftOut]:
+        """Return, sorted by name, every feature and every column that is left out."""
+        found: dict[str, Feature | LeftOut] = dict(self.left_out)
+        for counter in summary.counters.values():
+            found |= counter.build()
+        return dict(sorted(found.items()))
+
+    def build(self, summary: Summary) -> Vocabulary:
+        for remark in remarks(summary):
+            log.warning("%s", remark)
+        return vocabulary_from(summary.rows, self.outcomes(summary))
+
+    def preview(self, table: Table) -> Vocabulary:
+        """Build from a sample, quickly and in this process. Small tables are read whole."""
+        return self.build(self.summarise(table.sample()))
+
+    def features_lacking_in(self, held: Iterable[str], table: Table) -> list[str]:
+        """Return the columns beyond `held` that, going by a sample, are no ids and not constant."""
+        present = match(self.columns, held)
+        lacking = {name: each for name, each in self.counters.items() if name not in present}
+        found = self.outcomes(self.summarise(table.sample(), Summary(0, lacking))).values()
+        return list(dict.fromkeys(each.column for each in found if isinstance(each, Feature)))
+
+    def count(self, columns: Mapping[str, pa.Array]) -> Summary:
+        return Summary(0, self.counters).adding([{name: columns[name] for name in self.columns}])
+
+
+def remarks(summary: Summary) -> Iterator[str]:
+    """Yield what only the counted rows show, and the user may not expect."""
+    for name, counter in summary.counters.items():
+        if counter.remark:
+            yield f"The column {name!r} holds {counter.remark}."
+
+
+def _refuse_too_many(features: int, source: str) -> None:
+    if features > MOST_FEATURES:
+        raise UserError(
+            f"{source} would give {features:,} features, and the limit is {MOST_FEATURES:,}. "
+            "List the least useful columns in data.ignore."
+        )
+
+
+def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Vocabulary:
+    features = [each for each in outcomes.values() if isinstance(each, Feature)]
+    left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    if not features:
+        raise _no_features(left_out)
+    tokens = sum(not feature.head_only for feature in features)
+    _refuse_too_many(tokens, "The table")  # text may have turned out to be dates
+    return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
+
+
+def _counter_for(
+    table: Table, name: str, role: str | None, settings: VocabularySettings
+) -> ColumnCounter:
+    column = table.columns[name]
+    if role is None:
+        table.refuse_doubt(name, " Or list it in data.categorical or data.ignore.")
+        if len(column.value_types) > 1:
+            found = " and ".join(f"{held} in {uri}" for held, uri in column.value_types.items())
+            raise UserError(
+                f"The column {name!r} is {found}. List it in data.categorical or "
+                "data.numeric to convert it, or in data.ignore."
+            )
+    kind = next(kind for kind in KINDS if kind.recognises(column, role))
+    kind.feature.check(table, name)
+    return kind.empty(table, name, role is not None, settings)
+
+
+def _no_features(left_out: Mapping[str, LeftOut]) -> UserError:
+    reasons = "; ".join(f"{name!r}: {why.reason}" for name, why in list(left_out.items())[:8])
+    return UserError(f"No column can be a feature ({reasons}).")
+
+
+Embed = Callable[[SentenceModel, list[str]], np.ndarray]
+
+
+def with_sentences(
+    vocabulary: Vocabulary, summary: Summary, name: str | None, embed: Embed = SentenceModel.embed
+) -> Vocabulary:
+    """`summary` has the counts of the columns that get them. `name` is the model's, if any."""
+    roles = vocabulary.roles
+    columns = [column for column in summary.counters if roles.get(column) == Text.role]
+    if not (name and columns):
+        return vocabulary
+    model = SentenceModel.fetch(name)
+    for column in columns:
+        counter = summary.counters[column]
+        counter = counter.categories if isinstance(counter, UntypedCounter) else counter
+        assert isinstance(counter, TextCounter)
+        added = counter.sentence_features(name, model, partial(embed, model))
+        vocabulary = vocabulary.adding(added)
+    return vocabulary

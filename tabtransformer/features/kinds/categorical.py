@@ -1,0 +1,287 @@
+"""Categories: each frequent value has an id and a learned vector of its own."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
+from tabtransformer.data.arrays import as_array
+from tabtransformer.data.schema import Column, Table
+from tabtransformer.data.values import NOT_A_NUMBER, as_series, as_text
+from tabtransformer.errors import UserError, listing
+from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
+from tabtransformer.settings import ModelSettings, VocabularySettings
+
+LEAST_REPEATED_SHARE = 0.1  # text with fewer of its rows in kept categories is an id or free text
+MOST_CONDITIONS = 48  # rarer categories share one variance in the default head
+FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
+_TOTAL = r"^(grand |sub)?totals?:?$"
+_MOMENT = re.compile(
+    r"(?P<day>\d{4}-\d\d-\d\d)?[T ]?((?P<clock>\d\d:\d\d:\d\d)(\.(?P<fraction>\d*?)0*)?)?"
+    r"(Z|\+00:00)?"
+)
+
+
+@dataclass(frozen=True)
+class Categorical(Feature):
+    role: ClassVar = "categorical"
+
+    distinct: int
+    missing: int
+    rare: int  # rows whose value is below the minimum count or beyond the size cap
+    values: list[str]  # by falling count, then by value; those of a later pretraining follow
+    counts: list[int]
+
+    @classmethod
+    def from_counts(
+        cls,
+        name: str,
+        reason: str,
+        counts: pl.DataFrame,
+        missing: int,
+        settings: VocabularySettings,
+    ) -> Self:
+        """`counts` has the columns `value` and `count`."""
+        kept = (
+            counts.filter(pl.col("count") >= settings.min_count)
+            .sort("count", "value", descending=[True, False])
+            .head(settings.max_categories)
+        )
+        rare = int(counts["count"].sum()) - int(kept["count"].sum())
+        values, kept_counts = kept["value"].to_list(), kept["count"].to_list()
+        return cls(name, reason, len(counts), missing, rare, values, kept_counts)
+
+    def extended(self, counts: pl.DataFrame, scale: float, settings: VocabularySettings) -> Self:
+        """Return it with the frequent new values of other rows. Known values keep their ids.
+
+        `scale` turns a count of those rows into one of its own.
+        """
+        new = counts.filter(~pl.col("value").is_in([text for text in self.ids if text is not None]))
+        found = self.from_counts(self.name, "", new, 0, settings)
+        values = found.values[: max(settings.max_categories - len(self.values), 0)]
+        scaled = [math.ceil(scale * count) for count in found.counts[: len(values)]]
+        distinct = self.distinct + len(values)
+        return replace(
+            self, distinct=distinct, values=self.values + values, counts=self.counts + scaled
+        )
+
+    @property
+    def id_counts(self) -> np.ndarray:
+        return np.array([self.missing, self.rare, *self.counts])
+
+    @cached_property
+    def ids(self) -> dict[str | None, int]:
+        """The id of each spelling that `as_text` can give."""
+        ids = {value: i for i, value in enumerate(self.values, FIRST_VALUE)}
+        for other in FLAG_SPELLINGS:  # exports turn booleans into 0 and 1, and back
+            if ids.keys() <= other.keys():
+                ids |= {other[value]: i for value, i in ids.items()}
+        others: dict[str | None, int] = dict.fromkeys([None, *NOT_A_NUMBER], MISSING)
+        if all(re.fullmatch(r"0|[1-9][0-9]*", value) for value in self.values):
+            others |= {f"0{value}": i for value, i in ids.items() if len(value) == 1}  # month=06
+        if all(map(_MOMENT.fullmatch, self.values)):
+            others |= {text: i for value, i in ids.items() for text in _spellings_of_time(value)}
+        return others | ids
+
+    @staticmethod
+    def check(table: Table, column: str) -> None:
+        """Any cell can be a category."""
+
+    def parse(self, values: pl.Series | pa.Array, column: str) -> pl.Series | pa.DictionaryArray:
+        if isinstance(values, pa.DictionaryArray) and len(values.dictionary) <= len(values):
+            return as_array(values)
+        return as_series(values)
+
+    def encode(self, parsed: pl.Series | pa.DictionaryArray) -> np.ndarray:
+        if isinstance(parsed, pa.DictionaryArray):
+            ids = np.array([*self._look_up(as_series(parsed.dictionary)), MISSING])
+            return ids[_codes_of(parsed)]
+        distinct = parsed.unique()
+        known = pl.Series(self._look_up(distinct), dtype=pl.Int32)
+        return parsed.replace_strict(distinct, known).to_numpy()
+
+    def _look_up(self, distinct: pl.Series) -> list[int]:
+        return [self.ids.get(text, UNSEEN) for text in as_text(distinct, self.name).to_list()]
+
+    def spec(self, settings: ModelSettings) -> ColumnSpec:
+        return ColumnSpec(self.id_counts, tokens=np.arange(FIRST_VALUE + len(self.counts)))
+
+    def trends(self, with_values: bool = False) -> list[np.ndarray]:
+        return []
+
+    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Yield the labeled rows' commonest ids, one at a time."""
+        seen = np.bincount(labeled)
+        frequent = np.argsort(-seen, kind="stable")[:MOST_CONDITIONS]
+        return ((int(i), int(i)) for i in frequent if seen[i])
+
+    def exported(self) -> dict[str, Any]:
+        ids = {text: i for text, i in self.ids.items() if text is not None}
+        return {"column": self.column, "ids": ids}
+
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        kept = self.values[:most]
+        numbers = np.minimum(np.arange(len(self.values)), len(kept))
+        return np.array([len(kept) + 1, len(kept), *numbers]), [*kept, "(others)", "(empty)"]
+
+    def describe_shift(
+        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
+    ) -> str:
+        most = int(np.abs(observed - expected).argmax())
+        shares = f"in {observed[most]:.0%} of them, against {expected[most]:.0%}"
+        if most != UNSEEN:
+            return f"is {self.values[most - FIRST_VALUE][:40]!r} {shares}"
+        if unseen_example is None:
+            return f"is rare or unseen {shares}"
+        return f"is rare or unseen {shares}, {self.describe_unseen(unseen_example)}"
+
+    def respelled(self, unseen: str) -> str | None:
+        """Return the known value that a spreadsheet may have turned into this one."""
+
+        def bare(value: str) -> str:
+            return " ".join(value.casefold().split()).lstrip("0")
+
+        return next((value for value in self.values if bare(value) == bare(unseen)), None)
+
+    def describe_unseen(self, example: str) -> str:
+        text = super().describe_unseen(example)
+        if known := self.respelled(example):
+            text += f": the model knows {known!r}, so check letter case, spaces and leading zeros"
+        return text
+
+
+def _spellings_of_time(value: str) -> Iterator[str]:
+    """Yield how libraries write one moment, or one time of day, at their several precisions."""
+    day, clock, fraction = _MOMENT.fullmatch(value).group("day", "clock", "fraction")  # type: ignore[union-attr]
+    clock, fraction = clock or "00:00:00", fraction or ""
+    if day and clock == "00:00:00" and not fraction:
+        yield day
+    for digits in (0, 3, 6, 9):
+        if len(fraction) <= digits:
+            time = f"{clock}.{fraction.ljust(digits, '0')}" if digits else clock
+            zones = ("", "Z", "+00:00")
+            yield from [day + gap + time + z for gap in " T" for z in zones] if day else [time]
+
+
+def _no_counts() -> pl.DataFrame:
+    return pl.DataFrame(schema={"value": pl.String, "count": pl.Int64})
+
+
+@dataclass(frozen=True)
+class CategoricalCounter(ColumnCounter):
+    """Exact counts, given up for good once there are more than `max_distinct` values.
+
+    Whether that happens depends only on the whole column, and it bounds the memory of an id.
+    """
+
+    feature: ClassVar[type[Feature]] = Categorical
+    counted_as: ClassVar = "categories"
+
+    counts: pl.DataFrame | None = field(default_factory=_no_counts)
+    missing: int = 0
+    zero_padded: bool = False  # whole numbers, as in folders named month=06
+
+    @staticmethod
+    def recognises(column: Column, role: str | None) -> bool:
+        return role in (Categorical.role, None)
+
+    @classmethod
+    def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
+        return cls(name, listed, settings, zero_padded=table.columns[name].zero_padded)
+
+    @property
+    def is_open(self) -> bool:
+        return self.counts is not None
+
+    def may_close(self, counted_rows: int, table_rows: int) -> bool:
+        mostly_distinct = self.counts is not None and len(self.counts) > counted_rows / 2
+        return mostly_distinct and table_rows > self.settings.max_distinct
+
+    @property
+    def remark(self) -> str | None:
+        if self.counts is None or not isinstance(self._outcome(), Feature):
+            return None
+        spellings = self.counts["value"]
+        plain = spellings.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".")
+        if (first := plain.filter(plain.is_duplicated()).min()) is not None:
+            alike = listing(spellings.filter(plain == first).sort())
+            return f"{alike}, which look alike but are different categories"
+        totals = spellings.filter(plain.str.contains(_TOTAL) & (self.counts["count"] == 1))
+        return (
+            f"{totals.min()!r} once. If that row sums the others, delete it"
+            if any(totals)
+            else None
+        )
+
+    def adding(self, values: pa.ChunkedArray) -> Self:
+        raw = value_counts(values)
+        text = as_text(raw["value"], self.name).replace(NOT_A_NUMBER, None)
+        if self.zero_padded:
+            text = text.str.replace(r"^0([0-9])$", "${1}")
+        found = pl.DataFrame({"value": text, "count": raw["count"].cast(pl.Int64)}).drop_nulls()
+        missing = len(values) - int(found["count"].sum())
+        return self._adding(found, missing)
+
+    def _adding(self, counts: pl.DataFrame, missing: int) -> Self:
+        return self.merge(replace(self, counts=counts, missing=missing))
+
+    def merge(self, other: Self) -> Self:
+        missing = self.missing + other.missing
+        if self.counts is not None and other.counts is not None:
+            counts = pl.concat([self.counts, other.counts]).group_by("value").sum()
+            if len(counts) <= self.settings.max_distinct:
+                return replace(self, counts=counts, missing=missing)
+        return replace(self, counts=None, missing=missing)
+
+    def emptied(self) -> Self:
+        return replace(self, counts=None if self.counts is None else _no_counts(), missing=0)
+
+    def build(self) -> Mapping[str, Feature | LeftOut]:
+        return {self.name: self._outcome()}
+
+    def _outcome(self) -> Feature | LeftOut:
+        if self.counts is None:
+            too_many = f"more than {self.settings.max_distinct:,} distinct values"
+            if self.listed:
+                raise UserError(
+                    f"The column {self.name!r} has {too_many}. Move it from data.categorical to "
+                    "data.ignore, or raise vocabulary.max_distinct."
+                )
+            return LeftOut(Cause.IDENTIFIER, f"{too_many}: an id or free text")
+        reason = "listed" if self.listed else "values that repeat"
+        built = Categorical.from_counts(self.name, reason, self.counts, self.missing, self.settings)
+        if self.listed:
+            return built
+        if left_out := uninformative(built.distinct, built.missing):
+            return left_out
+        if sum(built.counts) < LEAST_REPEATED_SHARE * (sum(built.counts) + built.rare):
+            return LeftOut(Cause.IDENTIFIER, "values hardly repeat: an id or free text")
+        return built
+
+
+def _codes_of(coded: pa.DictionaryArray) -> np.ndarray:
+    """Return each row's place in the dictionary. A null's is one past the end."""
+    indices = coded.indices
+    if indices.null_count:
+        indices = indices.cast(pa.int64()).fill_null(len(coded.dictionary))
+    return indices.to_numpy()
+
+
+def value_counts(values: pa.ChunkedArray) -> pl.DataFrame:
+    """Return `value` and `count`, for the values that occur."""
+    if not pa.types.is_dictionary(values.type) or not values.num_chunks:
+        return as_series(values).alias("value").value_counts()
+    counts = [
+        np.bincount(_codes_of(chunk), minlength=len(chunk.dictionary))[: len(chunk.dictionary)]
+        for chunk in values.chunks
+    ]
+    distinct = as_series(pa.chunked_array([chunk.dictionary for chunk in values.chunks]))
+    found = pl.DataFrame({"value": distinct, "count": np.concatenate(counts)})
+    return found.filter(pl.col("count") > 0).group_by("value").sum()

@@ -1,0 +1,276 @@
+"""Text: a number for each principal direction of its embedding. The first few become tokens."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.data.schema import Column, Table
+from tabtransformer.data.values import NOT_A_NUMBER, ValueType, as_series, as_text
+from tabtransformer.errors import UserError
+from tabtransformer.features.kinds.base import Cause, Feature, LeftOut
+from tabtransformer.features.kinds.categorical import Categorical, CategoricalCounter
+from tabtransformer.features.kinds.numeric import Numeric
+from tabtransformer.features.sentences import SentenceModel
+from tabtransformer.features.terms import (
+    WORD,
+    TermEmbedder,
+    TextSample,
+    packed,
+    principal_directions,
+    unpacked,
+)
+
+TOKENS = 3
+LEVELS, REACH = 96, 6.0  # even steps, out to so many standard deviations
+LEAST_CATEGORY_SHARE = 0.5  # of rows in kept categories, for text to keep those too
+SENTENCE_TEXTS = 3000  # that a sentence model's directions are fitted on
+TEXTS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Text(Numeric):
+    """One direction. The first holds the embedder for all of its column's."""
+
+    role: ClassVar = "text"
+    suffix: ClassVar = "text"
+
+    cuts: list[float] = field(init=False)
+    text: str  # the column
+    rank: int
+    mean: float
+    spread: float
+    is_optional: bool = False  # no longer heeded, but a part of every vocabulary's digest
+    embedder: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        cuts = self.mean + self.spread * np.linspace(-REACH, REACH, LEVELS - 1)
+        object.__setattr__(self, "cuts", cuts.tolist())
+
+    @classmethod
+    def directions(
+        cls, column: str, scores: np.ndarray, rows: np.ndarray, tokens: int, **shared: Any
+    ) -> Iterator[Self]:
+        """`scores` are (texts, directions), and `rows` says how many each text stands for."""
+        embedder = shared.pop("embedder")
+        for rank, own in enumerate(scores.T):
+            mean = np.average(own, weights=rows)
+            spread = np.sqrt(np.average((own - mean) ** 2, weights=np.sqrt(rows)))
+            blank = cls(
+                name=f"{column} ({cls.suffix} {rank + 1:02})",
+                counts=[1],
+                text=column,
+                rank=rank,
+                mean=round(float(mean), 4),
+                spread=max(round(float(spread), 4), 1e-4),
+                embedder=None if rank else embedder,
+                head_only=rank >= tokens,
+                **shared,
+            )
+            counts = np.bincount(blank.encode(scores) - FIRST_VALUE, rows, LEVELS)
+            yield replace(blank, counts=counts.round().astype(int).tolist())
+
+    @property
+    def column(self) -> str:
+        return self.text
+
+    @property
+    def heading(self) -> str | None:
+        return None if self.rank else f"{self.column} ({self.suffix})"
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in super().stored().items() if key != "cuts"}
+
+    def shipped(self) -> Self:
+        if not self.embedder:
+            return self
+        return replace(self, embedder=TermEmbedder(**self.embedder).stored_as_hashes())
+
+    @staticmethod
+    def check(table: Table, column: str) -> None:
+        """Any cell can be a text."""
+
+    @cached_property
+    def _embed(self) -> Callable[[Sequence[str]], np.ndarray]:
+        assert self.embedder
+        return TermEmbedder(**self.embedder).embed
+
+    def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
+        """Return (rows, directions), with NaN where there is no text."""
+        texts = as_text(as_series(values), column).replace(NOT_A_NUMBER, None)
+        distinct = texts.drop_nulls().unique().sort().to_list() or [""]
+        starts = range(0, len(distinct), TEXTS_AT_ONCE)
+        parts = [self._embed(distinct[start : start + TEXTS_AT_ONCE]) for start in starts]
+        scores = np.concatenate([np.full((1, parts[0].shape[1]), np.nan), *parts])
+        return scores[texts.rank("dense").fill_null(0).to_numpy()]
+
+    def encode(self, parsed: np.ndarray) -> np.ndarray:
+        return super().encode(parsed[:, self.rank])
+
+    def standard_values(self) -> np.ndarray:
+        steps = (np.arange(LEVELS) - (LEVELS - 1) / 2) * 2 * REACH / (LEVELS - 2)
+        return np.array([0, 0, *steps], dtype=np.float32)
+
+    def trends(self, with_values: bool = False) -> list[np.ndarray]:
+        """Weaker directions stay smaller. The strongest has a spread of about a sixth."""
+        return [6 * self.spread * self.standard_values()]
+
+    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
+        if self.rank == 0 and (labeled == MISSING).any():
+            yield MISSING, MISSING
+
+    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
+        """A direction's values mean nothing to a reader."""
+        return Feature.stretches(self, most)
+
+    def describe_shift(
+        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
+    ) -> str:
+        return f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
+
+    def drift_bins(self) -> np.ndarray:
+        """Its counts come from a sample of distinct texts, so only that of missing ones is sure."""
+        return np.minimum(np.arange(len(self.id_counts)), FIRST_VALUE) * (self.rank == 0)
+
+    def exported(self) -> dict[str, Any]:
+        entry = {"column": self.column, "cuts": self.cuts, "direction": self.rank}
+        embedder = self.embedder and self.embedder | {"word": WORD.pattern}
+        return entry | ({"embedder": embedder} if embedder else {})
+
+
+@dataclass(frozen=True)
+class Sentence(Text):
+    """A direction of a sentence model's embedding. Only the head takes it."""
+
+    suffix: ClassVar = "meaning"
+
+    text_model: str = ""  # as the user named it
+    model: SentenceModel | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
+        return super().from_stored(stored) if "text_model" in stored else None
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in super().stored().items() if key != "model"}
+
+    def shipped(self) -> Self:
+        """It has no terms."""
+        return self
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        return {self.model.file_name: self.model.archive} if self.model else {}
+
+    def with_attachments(self, read: Callable[[str], bytes]) -> Self:
+        if not self.embedder:
+            return self
+        model = SentenceModel(read(self.embedder["file"]))
+        if model.file_name != self.embedder["file"]:
+            raise OSError(f"its {self.embedder['file']} is not the one that it was saved with")
+        return replace(self, model=model)
+
+    @cached_property
+    def _embed(self) -> Callable[[Sequence[str]], np.ndarray]:
+        assert self.embedder
+        assert self.model
+        model = self.model
+        directions = unpacked(self.embedder["directions"], self.embedder["width"])
+        return lambda texts: model.embed(texts) @ directions
+
+    def exported(self) -> dict[str, Any]:
+        raise UserError(
+            f"The sentence model {self.text_model} cannot be exported. Serve the model with "
+            "MLflow, or pretrain without vocabulary.text_model."
+        )
+
+
+@dataclass(frozen=True)
+class TextCounter(CategoricalCounter):
+    """Words that may be text, categories, both, or an id. The counts say which."""
+
+    feature: ClassVar = Text
+    counted_as: ClassVar = "text"
+
+    sample: TextSample | None = field(default_factory=TextSample)  # None once it is an id
+    filled: int = 0  # rows with a text
+
+    @staticmethod
+    def recognises(column: Column, role: str | None) -> bool:
+        return role == Text.role or (role is None and ValueType.TEXT in column.value_types)
+
+    @property
+    def is_open(self) -> bool:
+        return self.sample is not None
+
+    @property
+    def remark(self) -> str | None:
+        return None if self._is_text else super().remark
+
+    def _adding(self, counts: pl.DataFrame, missing: int) -> Self:
+        sample, filled = TextSample.of(counts), int(counts["count"].sum())
+        return self.merge(
+            replace(self, counts=counts, missing=missing, sample=sample, filled=filled)
+        )
+
+    def merge(self, other: Self) -> Self:
+        merged = super().merge(other)
+        if self.sample is None or other.sample is None:
+            return replace(merged, sample=None)
+        sample = self.sample.merge(other.sample)
+        is_id = not (self.listed or merged.counts is not None or sample.has_phrases)
+        return replace(merged, sample=None if is_id else sample, filled=self.filled + other.filled)
+
+    def emptied(self) -> Self:
+        return replace(super().emptied(), sample=TextSample() if self.is_open else None, filled=0)
+
+    @cached_property
+    def _is_text(self) -> bool:
+        return self.sample is not None and (self.listed or self.sample.is_language)
+
+    def _directions(self, kind: type[Text], scores: np.ndarray, **own: Any) -> dict[str, Feature]:
+        assert self.sample is not None
+        rows = self.sample.kept["count"].to_numpy()[: len(scores)]
+        features = kind.directions(
+            self.name,
+            scores,
+            rows * (self.filled / rows.sum()),
+            reason="listed" if self.listed else "words that many different values share",
+            missing=self.missing,
+            is_optional=not self.listed,
+            **own,
+        )
+        return {feature.name: feature for feature in features}
+
+    def build(self) -> Mapping[str, Feature | LeftOut]:
+        as_inferred = replace(self, listed=False)._outcome()
+        if not (self._is_text and self.sample):
+            return {self.name: as_inferred}
+        embedder = TermEmbedder.fit(self.sample)
+        if not embedder.vectors:
+            unshared = LeftOut(Cause.IDENTIFIER, "no word repeats")
+            return {self.name: as_inferred if isinstance(as_inferred, Feature) else unshared}
+        scores = embedder.embed(self.sample.texts)
+        built = self._directions(Text, scores, tokens=TOKENS, embedder=embedder.stored())
+        repeated = sum(as_inferred.counts) if isinstance(as_inferred, Categorical) else 0
+        if isinstance(as_inferred, Feature) and repeated >= LEAST_CATEGORY_SHARE * self.filled:
+            built[self.name] = as_inferred
+        return built
+
+    def sentence_features(
+        self, name: str, model: SentenceModel, embed: Callable[[list[str]], np.ndarray]
+    ) -> list[Feature]:
+        """Return the directions of a sentence model, which `embed` runs."""
+        assert self.sample is not None
+        vectors = embed(self.sample.texts[:SENTENCE_TEXTS])
+        importance = 1 + np.log(self.sample.kept["count"].to_numpy()[:SENTENCE_TEXTS])
+        stored = packed(principal_directions(vectors.dot, vectors.T.dot, importance))
+        embedder = {"file": model.file_name, "width": vectors.shape[1], "directions": stored}
+        scores = vectors @ unpacked(stored, vectors.shape[1])
+        own = {"embedder": embedder, "text_model": name, "model": model}
+        return list(self._directions(Sentence, scores, tokens=0, **own).values())

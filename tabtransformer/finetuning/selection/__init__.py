@@ -1,1 +1,0 @@
-"""Choosing which rows to label. docs/labelling.md explains the method."""

@@ -1,0 +1,1 @@
+"""The default head: a Gaussian process on the frozen encoders."""

@@ -1,0 +1,319 @@
+"""What the head may use of a row: embeddings, trends, and conditions on single cells."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tabtransformer.backbone.encoder import Encoders, IdLookup
+from tabtransformer.backbone.ids import FIRST_VALUE
+from tabtransformer.backbone.runtime import in_batches
+from tabtransformer.features.kinds.base import Feature
+from tabtransformer.features.kinds.text import Text
+from tabtransformer.heads.gp.head import Design, FeatureMap, by_token
+from tabtransformer.scoring.backbone import Backbone
+
+
+class Kind(IntEnum):
+    """The prior network was trained on these numbers."""
+
+    EMBEDDING = 0  # some principal directions of a token
+    SURPRISE = 1  # how likely RTD finds it that the cell was replaced
+    TREND = 2
+    RARITY = 3
+    THRESHOLD = 4
+    CATEGORY = 5
+    BLANK = 6  # a missing or an unseen cell
+    RARE_CATEGORIES = 7
+
+
+# More of these features means a more unusual row, so their sign says something.
+SIGNED = (Kind.SURPRISE, Kind.RARITY, Kind.THRESHOLD, Kind.CATEGORY, Kind.BLANK)
+CONDITIONS = (Kind.THRESHOLD, Kind.CATEGORY, Kind.BLANK)
+DETAILS = 6
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Each tensor has an entry per term. None of them depends on a label."""
+
+    kinds: Tensor
+    columns: Tensor
+    sizes: Tensor  # how many features it has
+    variances: Tensor  # what it adds to the function's variance, before the labels are seen
+    details: Tensor  # (terms, DETAILS), which mean something else for each kind
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[tuple[Kind, int, int, float, Sequence[float]]], units: Sequence[int]
+    ) -> Self:
+        """Each row has a term's fields. Columns that share a number in `units` become one."""
+        kinds, columns, sizes, variances, details = zip(*rows, strict=True)
+        padded = np.array([[*each, *[0.0] * (DETAILS - len(each))] for each in details])
+        return cls(
+            torch.tensor(kinds),
+            torch.tensor([units[column] for column in columns]).unique(return_inverse=True)[1],
+            torch.tensor(sizes),
+            torch.tensor(variances, dtype=torch.float32).clamp(min=1e-9),
+            torch.tensor(padded, dtype=torch.float32),
+        )
+
+    def are(self, kinds: Sequence[Kind]) -> Tensor:
+        return torch.isin(self.kinds, torch.tensor(kinds))
+
+    def summed(self, per_feature: Tensor) -> Tensor:
+        """(outputs, features) -> (outputs, terms)."""
+        sums = per_feature.new_zeros(len(per_feature), len(self.sizes))
+        return sums.index_add(1, torch.repeat_interleave(self.sizes), per_feature)
+
+    def spread(self, per_term: Tensor) -> Tensor:
+        """(outputs, terms) -> (outputs, features)."""
+        return per_term.index_select(1, torch.repeat_interleave(self.sizes))
+
+
+# What each part adds to the function's variance, before the labels are seen.
+EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
+# Where a table has text, it often says more than all other columns. The rounds take back the share
+# of a useless one. Its strongest directions get more than their part.
+TEXT, TEXT_POWER = 30.0, 3.0
+BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
+WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
+LEAST_CHANCE = 1e-4
+MANY_VALUES = 8  # with more, how rare a category is may matter in itself
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as the backbone sees them."""
+
+    ids: np.ndarray  # (rows, columns)
+    tokens: Tensor  # (rows, tokens, size): a token's embeddings from all encoders, end to end
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.ids[rows], self.tokens[rows])
+
+
+class Basis:
+    """Features that are centred, and scaled so that their weights start as standard normal."""
+
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        labeled: Rows,
+        token_at: Sequence[int],
+        members: int,
+        surprise: Tensor,
+    ) -> None:
+        """Args:
+        token_at: Each token's column.
+        members: The number of encoders.
+        surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
+        """
+        self.members = members
+        self.sizes = [len(feature.id_counts) for feature in features]
+        # The features of a text column count as one column, here and in the terms.
+        texts = {feature.column for feature in features if isinstance(feature, Text)}
+        names = [each.column if each.column in texts else each.name for each in features]
+        self._units = list(map(names.index, names))
+        self.width = len(set(names))
+        self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
+        self._add_embeddings(labeled.tokens, token_at, members, surprise)
+        self._add_trends(features)
+        self._add_ranges(features, labeled.ids)
+        self.terms = Terms.of(self._terms, self._units)
+        self.map = FeatureMap(
+            *(self.token_mean, self.projection),
+            *(self.trend_at, self.trend_of.starts, self.trend_of.values),
+            *(self.ranges, self.chances, self.step_scales, self.is_condition),
+        )
+
+    def _add_embeddings(
+        self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor
+    ) -> None:
+        self.token_mean = tokens.mean(dim=0)
+        centred = tokens - self.token_mean
+        directions, variances = _principal_directions(centred, members)
+        spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
+        per_unit = Counter(self._units[column] for column in token_at)
+        shares = torch.tensor([1 / len(per_unit) / per_unit[self._units[at]] for at in token_at])
+        surprise = surprise * ((EXTRAS * shares).sqrt() / (spreads + 0.02)).unsqueeze(1)
+        directions = directions * (EMBEDDINGS * shares).sqrt().view(-1, 1, 1)
+        self.projection = torch.cat([directions, surprise.unsqueeze(2)], dim=2)
+        each = zip(token_at, variances.tolist(), spreads.tolist(), shares.tolist(), strict=True)
+        for column, own, spread, share in each:
+            self._add_bands(column, own, EMBEDDINGS * share)
+            self._terms.append((Kind.SURPRISE, column, 1, EXTRAS * share, [_log(spread) / 3]))
+
+    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
+        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
+        for first, last in pairwise(edges):
+            band = sum(variances[first:last])
+            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
+            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
+
+    def _add_trends(self, features: Sequence[Feature]) -> None:
+        found, share = [], 1 / self.width
+        texts = defaultdict(list)
+        for column, feature in enumerate(features):
+            if isinstance(feature, Text):
+                texts[feature.column, type(feature)].append((column, feature))
+                continue
+            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            levels = math.log(len(counts)) / 4
+            for order, per_id in enumerate(trends):
+                skew = abs(float(np.average(per_id**3, weights=counts + 1e-9)))
+                variance = TRENDS * share / (1 + 3 * order)
+                found.append((column, per_id * variance**0.5))
+                details = order, levels, math.log1p(skew), counts.max() / counts.sum()
+                self._terms.append((Kind.TREND, column, 1, variance, details))
+            if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
+                found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
+                self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
+        for directions in texts.values():
+            sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
+            parts = sizes / sizes.sum()
+            for (column, feature), variance in zip(directions, parts, strict=True):
+                found.append((column, feature.standard_values() * (TEXT * share * variance) ** 0.5))
+            self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
+        self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
+        self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
+
+    def _add_ranges(self, features: Sequence[Feature], ids: np.ndarray) -> None:
+        """A range of ids is a condition, or one of the labeled categories that are too rare."""
+        ranges, chances, weights, is_condition = [], [], [], []
+        for column, feature in enumerate(features):
+            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            shares, seen = counts / counts.sum(), np.bincount(ids[:, column], minlength=len(counts))
+            own = list(feature.conditions(ids[:, column]))
+            taken = {low for low, _ in own}
+            rare = [] if trends else [i for i in np.flatnonzero(seen).tolist() if i not in taken]
+            every = [*own, *((i, i) for i in rare)]
+            chance = np.array([shares[low : high + 1].sum() for low, high in every])
+            chance = chance.clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
+            variation = chance * (1 - chance)
+            # Every column starts with the same share, however many conditions it has.
+            weight = 1 / self.width / max(variation.sum(), 0.1 if trends else 0.5)
+            variances = (STEPS * weight * variation).tolist()
+            for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
+                met = math.log1p(seen[low : high + 1].sum()) / 2
+                details = [math.log(p / (1 - p)) / 2, met, math.log(len(counts)) / 4]
+                kind = Kind.BLANK if low < FIRST_VALUE else Kind.CATEGORY
+                if trends and low >= FIRST_VALUE:
+                    kind = Kind.THRESHOLD
+                    details += _shape_at(low, high, shares, *trends)
+                self._terms.append((kind, column, 1, variance, details))
+            if rare:
+                details = [math.log(len(rare)) / 4, math.log(seen[rare].mean())]
+                variance = sum(variances[len(own) :])
+                self._terms.append((Kind.RARE_CATEGORIES, column, len(rare), variance, details))
+            ranges += [(column, *bounds) for bounds in every]
+            chances += chance.tolist()
+            weights += [weight] * len(every)
+            is_condition += [True] * len(own) + [False] * len(rare)
+        self.ranges = torch.tensor(ranges, dtype=torch.long).view(-1, 3)
+        self.chances = torch.tensor(chances).float()
+        self.step_scales = (STEPS * torch.tensor(weights).float()).sqrt()
+        self.is_condition = torch.tensor(is_condition, dtype=torch.bool)
+        self.conditions = self.ranges[self.is_condition]
+        # How fast similarity falls when two rows differ on a condition.
+        self.rates = torch.tensor(weights).float()[self.is_condition]
+
+    def design(self, rows: Rows) -> Design:
+        return self.map(rows.tokens, torch.tensor(rows.ids))
+
+    @property
+    def part_sizes(self) -> list[int]:
+        """How many features are embeddings, trends and steps."""
+        tokens, _, directions = self.projection.shape
+        return [tokens * directions, len(self.trend_at), len(self.ranges)]
+
+    def fold(self, weights: Tensor) -> dict[str, Tensor]:
+        """Turn (features, outputs) weights into a head's, which take embeddings and ids."""
+        of_tokens, slopes, steps = weights.split(self.part_sizes)
+        steps = steps * self.step_scales.unsqueeze(1)
+        raw = self.projection @ of_tokens.unflatten(0, (len(self.projection), -1))
+        bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
+        weight = raw.unflatten(1, (self.members, -1)).transpose(0, 1).flatten(0, 2)
+        per_id = [torch.zeros(size, len(bias)) for size in self.sizes]
+        for column, start, slope in zip(self.trend_at, self.trend_of.starts, slopes, strict=True):
+            per_id[column] += self.trend_of.values[start : start + self.sizes[column]].outer(slope)
+        for (column, low, high), step in zip(self.ranges.tolist(), steps, strict=True):
+            per_id[column][low : high + 1] += step
+        return {"weight": weight, "bias": bias, "per_id": torch.cat(per_id)}
+
+
+def _log(value: float) -> float:
+    return math.log(value + 1e-4)
+
+
+def _principal_directions(centred: Tensor, members: int) -> tuple[Tensor, Tensor]:
+    """Return (tokens, size, directions) maps, strongest first, and the variance along each.
+
+    They whiten a little, so that a token's few strong directions do not drown the others. A token's
+    variances sum to 1, on average.
+    """
+    rows, tokens, size = centred.shape
+    per_member = centred.view(rows, tokens, members, -1).square().mean(dim=(0, 1, 3))
+    even = per_member.clamp(min=1e-8).rsqrt().repeat_interleave(size // members)
+    scaled = (centred * even).transpose(0, 1)
+    variances, directions = torch.linalg.eigh((scaled.mT @ scaled / rows).double())
+    variances = variances.flip(1)[:, : BANDS[-1]].clamp(min=0)
+    # A direction in which no labeled row varies is arbitrary.
+    factors = (variances + SHRINKAGE) ** -WHITENING * (variances > 1e-4)
+    factors /= (variances * factors).sum(dim=1).mean().clamp(min=1e-6)
+    maps = directions.flip(2)[:, :, : BANDS[-1]] * factors.sqrt().unsqueeze(1)
+    return even.unsqueeze(1) * maps.float(), (variances * factors).float()
+
+
+def _rarity(counts: np.ndarray) -> np.ndarray:
+    """Return, per id, minus the log of its count, standardised. Unseen ones count as single."""
+    rarity = -np.log1p(counts.astype(np.float64))
+    rarity[FIRST_VALUE - 1] = rarity[FIRST_VALUE:].max() + 1
+    rarity[0] = rarity[0] if counts[0] else np.average(rarity, weights=counts)
+    rarity -= np.average(rarity, weights=counts)
+    return (rarity / (np.sqrt(np.average(rarity**2, weights=counts)) + 0.1)).clip(-4, 4)
+
+
+def _shape_at(
+    low: int, high: int, shares: np.ndarray, scores: np.ndarray, values: np.ndarray
+) -> list[float]:
+    """Say what the unlabeled rows show at a threshold: a spike beside it, a gap, a long tail."""
+    inside, outside = (high, high + 1) if low == FIRST_VALUE else (low, low - 1)
+    reach = len(shares) // 100
+    first = max(min(inside, outside) - reach, FIRST_VALUE)
+    last = min(max(inside, outside) + reach, len(shares) - 1)
+    gap = (values[last] - values[first] + 1e-3) / (scores[last] - scores[first] + 1e-3)
+    own = shares[low : high + 1]
+    tail = abs(own @ values[low : high + 1]) / (own.sum() + 1e-9)
+    return [3 * shares[outside], math.log(gap) / 2, tail / 2]
+
+
+def embedded(encoders: Encoders, ids: np.ndarray) -> Rows:
+    return Rows(ids, by_token(encoders, torch.from_numpy(in_batches(encoders, ids))))
+
+
+def surprise_weights(backbone: Backbone) -> Tensor:
+    """Return (tokens, size) weights that give RTD's log odds of each cell; zeros without RTD."""
+    encoders = backbone.encoders
+    weights = torch.zeros(len(encoders.token_at), len(encoders.members), encoders.settings.width)
+    if "rtd.weight" in backbone.objectives:
+        weights[:, list(encoders.members).index("rtd")] = backbone.objectives["rtd.weight"]
+    return weights.flatten(1)
+
+
+def basis_for(backbone: Backbone, labeled: Rows) -> Basis:
+    encoders = backbone.encoders
+    return Basis(
+        backbone.vocabulary.features,
+        labeled,
+        encoders.token_at.tolist(),
+        len(encoders.members),
+        surprise_weights(backbone),
+    )

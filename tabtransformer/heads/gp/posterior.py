@@ -1,0 +1,239 @@
+"""A prior conditioned on labels. Classes need expectation propagation, under a probit link."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tabtransformer.heads.gp.basis import CONDITIONS, SIGNED, Basis
+from tabtransformer.heads.gp.head import Design
+from tabtransformer.heads.gp.prior import ROUNDS, Prior, PriorNetwork, trained_network
+
+DAMPING = 0.8
+ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise
+
+
+def probit_slopes(signs: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the slope of the signs' log chances at the latent values, and minus its own slope."""
+    z = (signs * latent).clamp(-20, 5)
+    hazard = (-z.square() / 2 - torch.special.log_ndtr(z)).exp() / math.sqrt(2 * math.pi)
+    return signs * hazard, hazard * (z + hazard)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Labels as Gaussian observations of the function. A regression's are that already."""
+
+    values: Tensor  # (outputs, rows)
+    noise: Tensor  # (outputs, rows), their variances
+
+    @classmethod
+    def of_signs(cls, signs: Tensor) -> Self:
+        """Start from the expansion of the probit at each output's base rate."""
+        base = torch.special.ndtri(
+            ((signs > 0).sum(dim=1, keepdim=True) + 1) / (signs.shape[1] + 2)
+        )
+        slope, curvature = probit_slopes(signs, base.expand_as(signs))
+        return cls(base + slope / curvature, 1 / curvature)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    prior: Prior
+    sites: Sites
+    inverse: Tensor  # (outputs, rows, rows), of the covariance of the sites
+    dual: Tensor  # (outputs, rows): the mean moves by the covariance with the rows, times this
+
+    @classmethod
+    def of(cls, prior: Prior, design: Design, covariance: Tensor, sites: Sites) -> Self:
+        """`covariance` is the prior's at the labeled rows, which `design` holds."""
+        rounding = ROUNDING * covariance.diagonal(dim1=1, dim2=2).mean(dim=1, keepdim=True)
+        sites = Sites(sites.values, sites.noise + rounding)
+        factor = torch.linalg.cholesky(covariance + sites.noise.diag_embed())
+        identity = torch.eye(factor.shape[1]).expand_as(factor)
+        root = torch.linalg.solve_triangular(factor, identity, upper=False)
+        residuals = (sites.values - prior.mean(design)).unsqueeze(2)
+        return cls(prior, sites, root.mT @ root, (root.mT @ (root @ residuals)).squeeze(2))
+
+    def left_out(self) -> tuple[Tensor, Tensor]:
+        """Return the function's mean and variance at each labeled row, given the other rows."""
+        diagonal = self.inverse.diagonal(dim1=1, dim2=2)
+        variance = (1 / diagonal - self.sites.noise).clamp(min=1e-4)
+        return self.sites.values - self.dual / diagonal, variance
+
+    def better_sites(self, signs: Tensor) -> Sites:
+        """Take one parallel step of expectation propagation."""
+        mean, variance = self.left_out()
+        spread = (1 + variance).sqrt()
+        slope, curvature = probit_slopes(signs, (mean / spread).clamp(-6, 6).double())
+        noise = (spread.square() / curvature - variance).float()
+        values = mean + spread * (slope / curvature).float()
+        old = self.sites
+        precision = torch.lerp(1 / old.noise, 1 / noise, DAMPING).clamp(min=1e-3)
+        shift = torch.lerp(old.values / old.noise, values / noise, DAMPING)
+        return Sites(shift / precision, 1 / precision)
+
+    def weights(self, labeled: Design) -> Tensor:
+        """Return the (outputs, features) means of the features' weights."""
+        return self.prior.means + self.prior.variances * (self.dual @ labeled.features)
+
+    def probit_scale(self) -> Tensor:
+        """Return (outputs,) factors. A new row is as uncertain as a left-out one."""
+        return self.prior.confidence / (1 + self.left_out()[1].mean(dim=1)).sqrt()
+
+    def at(self, rows: Design, labeled: Design) -> tuple[Tensor, Tensor]:
+        """Return the function's (outputs, rows) mean and variance."""
+        cross = self.prior.covariance(labeled, rows)
+        mean = self.prior.mean(rows) + (self.dual.unsqueeze(1) @ cross).squeeze(1)
+        explained = (self.inverse @ cross * cross).sum(dim=1)
+        return mean, (self.prior.variance(rows) - explained).clamp(min=0)
+
+
+CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
+
+
+def orientation(targets: Tensor) -> Tensor:
+    """Return (outputs, 1) signs that make the rarer class, or the longer tail, the positive one."""
+    skew = (targets - targets.mean(dim=1, keepdim=True)).double().pow(3).mean(dim=1, keepdim=True)
+    return torch.where(skew.abs() > 1e-9, skew, targets[:, :1] + 1e-9).sign().float()
+
+
+def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool) -> Posterior:
+    """Adapt a prior to each output. They then share their rates, so a row is compared once."""
+    at_once = max(1, CELLS_AT_ONCE // design.features.numel())
+    parts = [adapt(trained_network(), basis, design, own, signs) for own in targets.split(at_once)]
+    if len(targets) == 1:
+        return parts[0]
+    priors = [part.prior for part in parts]
+    prior = Prior(*(torch.cat([getattr(p, f.name) for p in priors]) for f in fields(Prior)))
+    shares = (prior.interactions / prior.interactions.sum(dim=0)).unsqueeze(2)
+    rates = (shares * prior.rates).sum(dim=0, keepdim=True)
+    prior = replace(prior, rates=rates)
+    values, noise = (torch.cat([getattr(p.sites, f.name) for p in parts]) for f in fields(Sites))
+    covariance = torch.cat([prior.of(each).linear(design, design) for each in range(len(targets))])
+    covariance += prior.similarities(design, design).sum(dim=1)
+    first = Posterior.of(prior, design, covariance, Sites(values, noise))
+    return Posterior.of(prior, design, covariance, first.better_sites(targets))
+
+
+def adapt(
+    network: PriorNetwork, basis: Basis, design: Design, targets: Tensor, signs: bool
+) -> Posterior:
+    """`targets` are (outputs, rows) signs or standardised values, times their `orientation`."""
+    state = network.start(basis, len(targets))
+    marginal = _marginal_statistics(basis, design, targets)
+    sites, met = Sites.of_signs(targets) if signs else None, design.met
+    spread = (met.var(dim=0, correction=0) + 0.02).sqrt() if met.numel() else torch.ones(0)
+    for turn in range(ROUNDS + 1):
+        prior = network.prior(basis, state)
+        similarities = prior.similarities(design, design)
+        covariance = prior.linear(design, design) + similarities.sum(dim=1)
+        observed = sites or Sites(targets, prior.noise.unsqueeze(1).expand_as(targets))
+        posterior = Posterior.of(prior, design, covariance, observed)
+        if signs:
+            sites = posterior.better_sites(targets)
+        if turn == ROUNDS:
+            break
+        dual = posterior.dual
+        # The slope of the log evidence by the covariance, times each similarity.
+        slopes = (dual.unsqueeze(2) * dual.unsqueeze(1) - posterior.inverse).unsqueeze(1) / 2
+        slopes = slopes * similarities
+        of_terms = [
+            marginal,
+            _weight_statistics(basis, design, posterior),
+            _rate_statistics(basis, met, spread, prior.rates, slopes),
+        ]
+        of_task = _task_statistics(basis, posterior, slopes, targets, signs, turn)
+        state = network(basis, state, torch.cat(of_terms, dim=2), of_task)
+    return Posterior.of(prior, design, covariance, sites) if sites else posterior
+
+
+def _marginal_statistics(basis: Basis, design: Design, targets: Tensor) -> Tensor:
+    """How each term alone goes with the labels: (outputs, terms, 3)."""
+    terms, rows = basis.terms, targets.shape[1]
+    centred = targets - targets.mean(dim=1, keepdim=True)
+    pull = centred / (centred.square().mean(dim=1, keepdim=True) + 1e-6).sqrt() @ design.features
+    spread = terms.summed(design.features.var(dim=0, correction=0).unsqueeze(0)) * rows
+    spread = spread + 0.01 * terms.variances
+    size = (terms.summed(pull.square()) / spread + 0.01).sqrt()
+    signed = terms.summed(pull) / spread.sqrt() * terms.are(SIGNED)
+    return torch.stack([(size / 2).asinh() * 2 - 1, (signed / 2).asinh(), 3 * size / rows**0.5], 2)
+
+
+def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Tensor:
+    """What each term explains, beside all the others: (outputs, terms, 7)."""
+    terms, features, prior = basis.terms, design.features, posterior.prior
+    pull = posterior.dual @ features
+    information = (posterior.inverse @ features).mul_(features).sum(dim=1).clamp(min=0)
+    determined = terms.summed(prior.variances * information)
+    effect = terms.summed(prior.variances * pull.square())
+    information = terms.summed(information) + 0.01 * terms.variances
+    # The z score that the term would have if its own variance were 0.
+    left_out = information * (1 - determined / terms.sizes).clamp(min=0.02)
+    size = (terms.summed(pull.square()) / left_out + 0.01).sqrt()
+    signed = terms.summed(pull) / left_out.sqrt() * terms.are(SIGNED)
+    statistics = [
+        (size / 2).asinh() * 4 - 1.5,
+        (signed / 2).asinh() * 2,
+        (information / terms.variances / len(features)).log() / 2 + 1,
+        (determined + 1e-5).log() / 3 + 1.5,
+        (5 * (effect - determined)).asinh(),
+        (terms.summed(prior.variances) / terms.sizes).log() / 3,
+        3 * terms.summed(prior.means * prior.variances.rsqrt()),
+    ]
+    return torch.stack(statistics, dim=2)
+
+
+def _rate_statistics(
+    basis: Basis, met: Tensor, spread: Tensor, rates: Tensor, slopes: Tensor
+) -> Tensor:
+    """How the evidence would change with each condition's rates: (outputs, terms, 6)."""
+    slope = 2 * ((slopes @ met).mul_(met).sum(dim=2) - slopes.sum(dim=2) @ met)
+    even = slope / spread
+    even = even / (even.square().sum(dim=2, keepdim=True) / max(met.shape[1], 1) + 1e-10).sqrt()
+    own = torch.cat(
+        [even.asinh(), (10 * slope * rates).asinh(), (rates / basis.rates).log() / 3], 1
+    )
+    statistics = own.new_zeros(len(own), len(basis.terms.sizes), own.shape[1])
+    return statistics.index_copy(1, basis.terms.are(CONDITIONS).nonzero()[:, 0], own.mT)
+
+
+def _task_statistics(
+    basis: Basis, posterior: Posterior, slopes: Tensor, targets: Tensor, signs: bool, turn: int
+) -> Tensor:
+    """Return (outputs, 12): the task's size and balance, and how well the round has fitted."""
+    rows, (mean, variance) = targets.shape[1], posterior.left_out()
+    centred = targets - targets.mean(dim=1, keepdim=True)
+    spread = centred.square().mean(dim=1) + 0.01
+    predicted = 2 * torch.special.ndtr(mean / (1 + variance).sqrt()) - 1 if signs else mean
+    diagonal = posterior.inverse.diagonal(dim1=1, dim2=2)
+    constant = [math.log(rows / 100), math.log(basis.width / 16), float(not signs)]
+    constant += [2 * turn / ROUNDS - 1, float(turn == ROUNDS - 1)]
+    statistics = [
+        (centred.pow(3).mean(dim=1) / spread**1.5).asinh(),
+        2 * (2 * ((targets - predicted).square().mean(dim=1) / spread + 1e-3).log()).asinh() / 3,
+        variance.mean(dim=1).log() / 2,
+        2 * (posterior.dual.square().sum(dim=1) / diagonal.sum(dim=1) + 1e-3).log().asinh(),
+        posterior.prior.noise.log() / 3 * (not signs),
+        *slopes.sum(dim=(2, 3)).asinh().T,
+    ]
+    return torch.cat(
+        [torch.tensor(constant).expand(len(targets), -1), torch.stack(statistics, 1)], 1
+    )
+
+
+def head_tensors(
+    basis: Basis, design: Design, posterior: Posterior, signs: bool
+) -> dict[str, Tensor]:
+    """The outputs' rates must be the same."""
+    prior, dual = posterior.prior, posterior.dual
+    scale = posterior.probit_scale() if signs else torch.ones(len(dual))
+    tensors = basis.fold(posterior.weights(design).T * scale)
+    return tensors | {
+        "bias": tensors["bias"] + prior.bias * dual.sum(dim=1) * scale,
+        "anchors": design.met.bool(),
+        "rates": prior.rates[0],
+        "coefficients": prior.interactions.T.unsqueeze(1) * dual.T * scale,
+    }

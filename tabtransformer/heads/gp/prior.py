@@ -1,0 +1,152 @@
+"""The prior over functions, which a small network adapts to the labels in a few rounds.
+
+`make prior` trains its weights on many tasks. It sees statistics of the terms, and no row.
+"""
+
+import hashlib
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from tabtransformer.backbone.encoder import Linear
+from tabtransformer.heads.gp.basis import CONDITIONS, DETAILS, SIGNED, Basis, Kind
+from tabtransformer.heads.gp.head import Design, similarity
+
+WEIGHTS = Path(__file__).with_name("prior.safetensors")
+ROUNDS = 5
+STATE, HIDDEN = 24, 48
+TERM_STATISTICS, TASK_STATISTICS = 16, 12
+# Where the rounds start. There are two similarities: a broad one and a narrow one.
+BIAS_VARIANCE, INTERACTIONS, NOISE = 2.0, 0.15, 0.2
+RATE_FACTORS = (0.5, 1.5)
+LEAST_NOISE, MOST_VARIANCE = 1e-3, 30.0
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A Gaussian process per output: a weighted sum of the features, plus similarities."""
+
+    means: Tensor  # (outputs, features), of the weights
+    variances: Tensor  # (outputs, features)
+    rates: Tensor  # (outputs or 1, similarities, conditions)
+    interactions: Tensor  # (outputs, similarities), their variances
+    bias: Tensor  # (outputs,), its variance
+    noise: Tensor  # (outputs,), of a regression's standardised label
+    confidence: Tensor  # (outputs,), a factor on the probit, or on a regression's precision
+
+    def of(self, output: int) -> "Prior":
+        """Return one output's."""
+        own = (getattr(self, field.name) for field in fields(self))
+        return Prior(*(each[min(output, len(each) - 1)].unsqueeze(0) for each in own))
+
+    def mean(self, rows: Design) -> Tensor:
+        return self.means @ rows.features.T
+
+    def similarities(self, rows: Design, others: Design) -> Tensor:
+        """Return (outputs, similarities, rows, others) covariances."""
+        return self.interactions[..., None, None] * similarity(rows.met, others.met, self.rates)
+
+    def linear(self, rows: Design, others: Design) -> Tensor:
+        """Return the (outputs, rows, others) covariance of all but the similarities."""
+        weighted = rows.features * self.variances.unsqueeze(1)
+        return weighted @ others.features.T + self.bias.view(-1, 1, 1)
+
+    def covariance(self, rows: Design, others: Design) -> Tensor:
+        return self.linear(rows, others) + self.similarities(rows, others).sum(dim=1)
+
+    def variance(self, rows: Design) -> Tensor:
+        """Return the (outputs, rows) diagonal of the covariance."""
+        constant = self.bias + self.interactions.sum(dim=1)
+        return self.variances @ rows.features.square().T + constant.unsqueeze(1)
+
+
+@dataclass(frozen=True)
+class State:
+    """What the network keeps between rounds."""
+
+    described: Tensor  # (terms, HIDDEN), all that is known without labels
+    terms: Tensor  # (outputs, terms, STATE)
+    task: Tensor  # (outputs, STATE)
+
+
+class PriorNetwork(nn.Module):
+    """Each term has a state, which learns of its column's other terms and of the whole task.
+
+    All terms share the weights, so any table fits, and the order of its columns does not matter.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.describe = Linear(len(Kind) * (1 + DETAILS) + 1, HIDDEN, generator)
+        self.observe = Linear(TERM_STATISTICS + STATE, HIDDEN, generator)
+        self.observe_task = Linear(TASK_STATISTICS, HIDDEN, generator)
+        self.summarise = Linear(HIDDEN, STATE, generator)
+        self.update_task = Linear(TASK_STATISTICS + 2 * STATE, HIDDEN, generator)
+        self.task_state = Linear(HIDDEN, STATE, generator)
+        self.from_column = Linear(2 * STATE, HIDDEN, generator)
+        self.to_terms = Linear(HIDDEN, HIDDEN, generator)
+        self.mix = Linear(HIDDEN, HIDDEN, generator)
+        self.term_state = Linear(HIDDEN, STATE, generator)
+        self.term_outputs = nn.Parameter(torch.zeros(STATE, 2 + len(RATE_FACTORS)))
+        self.task_outputs = nn.Parameter(torch.zeros(STATE, 3 + len(RATE_FACTORS)))
+
+    def start(self, basis: Basis, outputs: int) -> State:
+        terms = basis.terms
+        kinds = nn.functional.one_hot(terms.kinds, len(Kind)).float()
+        details = nn.functional.pad(terms.details, (1, 0), value=1.0)
+        share = (terms.variances * basis.width).log().unsqueeze(1) / 4 + 1
+        inputs = torch.cat([(kinds.unsqueeze(2) * details.unsqueeze(1)).flatten(1), share], dim=1)
+        blank = torch.zeros(outputs, len(kinds), STATE)
+        return State(self.describe(inputs), blank, torch.zeros(outputs, STATE))
+
+    def forward(self, basis: Basis, state: State, of_terms: Tensor, of_task: Tensor) -> State:
+        """Take (outputs, terms, TERM_STATISTICS) and (outputs, TASK_STATISTICS) statistics."""
+        columns, act = basis.terms.columns, nn.functional.silu
+        hidden = self.observe(torch.cat([of_terms, state.terms], dim=2)) + state.described
+        hidden = act(hidden + self.observe_task(of_task).unsqueeze(1))
+        # The log of a mean of exponentials lies between the mean and the maximum.
+        counts = columns.bincount()
+        exponentials = (6 * (self.summarise(hidden) / 3).tanh()).exp()
+        sums = hidden.new_zeros(len(hidden), len(counts), STATE).index_add(1, columns, exponentials)
+        by_column = sums / counts.unsqueeze(1)
+        overall = by_column.mean(dim=1).log() / 2
+        task = act(self.update_task(torch.cat([of_task, overall, state.task], dim=1)))
+        column = by_column.log() / 2
+        column = self.from_column(torch.cat([column, column - overall.unsqueeze(1)], dim=2))
+        column = act(column + self.to_terms(task).unsqueeze(1))
+        change = self.term_state(act(self.mix(hidden) + column.index_select(1, columns)))
+        return State(state.described, state.terms + change, state.task + self.task_state(task))
+
+    def prior(self, basis: Basis, state: State) -> Prior:
+        terms = basis.terms
+        own = 10 * (state.terms @ self.term_outputs / 10).tanh()
+        task = 6 * (state.task @ self.task_outputs / 12).tanh()
+        factors = 1 / ((-own[..., 0]).exp() + terms.variances / MOST_VARIANCE)
+        means = (own[..., 1] / 10).tanh() * factors.sqrt() * terms.are(SIGNED)
+        rates = own[:, terms.are(CONDITIONS), 2:].mT.exp() * basis.rates
+        rates = rates * torch.tensor(RATE_FACTORS).unsqueeze(1)
+        return Prior(
+            means=terms.spread(means),
+            variances=terms.spread(factors),
+            rates=rates / (1 + rates / 4),
+            interactions=INTERACTIONS * task[:, 3:].exp(),
+            bias=BIAS_VARIANCE * (task[:, 0] / 2).exp(),
+            noise=LEAST_NOISE + NOISE * task[:, 1].exp(),
+            confidence=(task[:, 2] / 3).exp(),
+        )
+
+
+def weights_digest() -> str:
+    return hashlib.sha256(WEIGHTS.read_bytes()).hexdigest()[:16]
+
+
+@cache
+def trained_network() -> PriorNetwork:
+    network = PriorNetwork()
+    network.load_state_dict(safetensors.torch.load_file(WEIGHTS))
+    return network.requires_grad_(False)

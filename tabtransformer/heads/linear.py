@@ -1,0 +1,36 @@
+"""A penalised linear function of frozen embeddings: the `linear` head, and the report's probe."""
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from torch import nn
+
+from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.backbone.runtime import in_batches
+from tabtransformer.labels.target import Examples
+
+RIDGE_PENALTIES = np.logspace(-2, 3, 11)  # chosen among by leave-one-out error
+
+
+def fit_linear(encoders: Encoders, train: Examples, inverse_penalty: float) -> nn.Linear:
+    features, labels = in_batches(encoders.features, train.ids), train.labels
+    mean = features.mean(axis=0, dtype=np.float64)
+    features -= mean
+    # One factor per encoder, so that a token varies on average as much as a normal score does.
+    scale = np.ones(features.shape[1])
+    for part in np.split(np.arange(encoders.width), len(encoders.members)):
+        variance = np.square(features[:, part]).sum() / len(labels) / len(encoders.token_columns)
+        scale[part] = 1 / np.sqrt(max(variance, 1e-6))
+    features *= scale
+    fitted = (
+        RidgeCV(RIDGE_PENALTIES)
+        if train.is_regression
+        else LogisticRegression(C=inverse_penalty, max_iter=2000)
+    ).fit(features, labels)
+    weight = np.atleast_2d(fitted.coef_) * scale
+    bias = fitted.intercept_ - weight @ mean
+    if len(weight) == 1 and not train.is_regression:  # two classes: the first has the logit 0
+        weight, bias = np.vstack([0 * weight, weight]), np.append(0, bias)
+    head = nn.utils.skip_init(nn.Linear, features.shape[1], len(bias))
+    head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+    return head

@@ -1,0 +1,176 @@
+"""Splitting labeled rows: a budget's draw, and folds that respect groups and time."""
+
+import warnings
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
+
+from tabtransformer.errors import UserError
+from tabtransformer.labels.target import Examples
+
+LEAST_PER_CLASS = 2  # one to learn from and one to validate on
+VALUE_STRATA = 5  # a regression's values are stratified by quantile
+VALIDATION_SHARE = 0.2
+
+
+def strata(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind != "f":
+        return labels
+    return np.searchsorted(np.quantile(labels, np.arange(1, VALUE_STRATA) / VALUE_STRATA), labels)
+
+
+def draw_order(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Order rows so that every prefix is a stratified sample. A budget takes a prefix.
+
+    The order starts with LEAST_PER_CLASS rows of each class, however rare.
+    """
+    classes = strata(labels)
+    shuffled = np.random.RandomState(seed).permutation(len(classes))
+    due = np.empty(len(classes))
+    for number in np.unique(classes):
+        members = classes[shuffled] == number
+        turns = np.arange(members.sum())
+        evenly = (turns + 0.5) / len(turns)
+        due[members] = np.where(turns < LEAST_PER_CLASS, turns - LEAST_PER_CLASS, evenly)
+    return shuffled[due.argsort(kind="stable")]
+
+
+def drawn_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return a budget's rows, in the order that they have among all labeled rows."""
+    return np.sort(draw_order(labels, seed)[:count])
+
+
+def draw(labeled: Examples, count: int, seed: int) -> Examples:
+    return labeled.take(drawn_rows(labeled.labels, count, seed))
+
+
+def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return training rows and stratified validation rows. Every class stays in training."""
+    order = draw_order(labels, seed)
+    first_of_each = len(np.unique(strata(labels)))
+    count = max(first_of_each, round(share * len(order)))
+    validation = order[first_of_each : first_of_each + count]
+    return np.setdiff1d(order, validation), np.sort(validation)
+
+
+def for_early_stopping(
+    train: Examples, validation: Examples | None, seed: int
+) -> tuple[Examples, Examples]:
+    """Return training and validation rows. Unless given, the latter come out of the former."""
+    if validation is not None:
+        return train, validation
+    kept, held = split_validation(train.labels, VALIDATION_SHARE, seed)
+    if not len(held):
+        raise UserError("Early stopping needs more labels: at least two of some class.")
+    return train.take(kept), train.take(held)
+
+
+FOLDS = 5
+TIME_CUTS = (1 / 2, 2 / 3, 5 / 6)  # quantiles; a fold is tested from one of them to the next
+LEAST_TIMES = 10
+
+Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those to test on
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each row's group and time, where the pipeline names them."""
+
+    groups: np.ndarray | None = None  # text
+    times: np.ndarray | None = None  # NaN where a row has none
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(*(a if a is None else a[rows] for a in (self.groups, self.times)))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.groups is None and self.times is None
+
+    @property
+    def words(self) -> str:
+        """How its folds are cut, for a reader."""
+        by_group = "" if self.groups is None else " by group"
+        return by_group + ("" if self.times is None else ", on later rows")
+
+    def units(self, rows: int) -> np.ndarray:
+        """Number the rows alike that are not independent: a group's, or those of one time."""
+        if self.groups is not None:
+            return np.unique(self.groups, return_inverse=True)[1]
+        if self.times is not None and len(np.unique(self.times)) >= LEAST_TIMES:
+            return np.unique(self.times, return_inverse=True, equal_nan=False)[1]
+        return np.arange(rows)
+
+    def folds(self, labels: np.ndarray, seed: int) -> list[Fold]:
+        """Return those in which both sides have labels that differ. There may be none."""
+        folds = self._by_group(labels, seed) if self.groups is not None else []
+        if self.times is not None:
+            folds = _by_time(self.times, None if self.groups is None else folds)
+        elif self.groups is None:
+            folds = _by_row(labels, seed)
+        least_tested = 1 if labels.dtype.kind == "f" else 2
+        return [
+            (train, test)
+            for train, test in folds
+            if len(np.unique(labels[train])) > 1 and len(np.unique(labels[test])) >= least_tested
+        ]
+
+    def for_early_stopping(self, labels: np.ndarray, seed: int) -> Fold | None:
+        """Return the last fold that trains on every class; None if rows may be split at random."""
+        classes = len(np.unique(labels)) if labels.dtype.kind != "f" else 0
+        folds = [] if self.is_plain else self.folds(labels, seed)
+        whole = [fold for fold in folds if len(np.unique(labels[fold[0]])) >= classes]
+        return whole[-1] if whole else None
+
+    def with_groups(self, more: np.ndarray) -> Self:
+        """Return it with the groups that keep together all rows alike in either grouping."""
+        if self.groups is None:
+            return replace(self, groups=more)
+        ours, theirs = (np.unique(each, return_inverse=True)[1] for each in (self.groups, more))
+        size = 2 * len(ours)
+        links = sparse.coo_array((np.ones(len(ours)), (ours, len(ours) + theirs)), (size, size))
+        return replace(self, groups=connected_components(links, directed=False)[1][ours])
+
+    def _by_group(self, labels: np.ndarray, seed: int) -> list[Fold]:
+        groups, classes = self.units(len(labels)), strata(labels)
+        holding = sorted(len(np.unique(groups[classes == c])) for c in np.unique(classes))
+        count = min(FOLDS, groups.max() + 1 if labels.dtype.kind == "f" else holding[-2:][0])
+        if count < 2 or np.bincount(classes).max() < count:
+            return []
+        splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+        with warnings.catch_warnings(action="ignore"):  # of a class with fewer rows than folds
+            return list(splitter.split(classes, classes, _pooled(groups, seed)))
+
+
+PLAIN = Layout()
+
+
+def _pooled(groups: np.ndarray, seed: int, most: int = 500) -> np.ndarray:
+    """Join groups at random, since the splitter weighs them one by one."""
+    return np.random.RandomState(seed).permutation(groups.max() + 1)[groups] % most
+
+
+def _by_row(labels: np.ndarray, seed: int) -> list[Fold]:
+    if labels.dtype.kind == "f":
+        return list(KFold(min(FOLDS, len(labels)), shuffle=True, random_state=seed).split(labels))
+    if (count := min(FOLDS, np.unique(labels, return_counts=True)[1].min())) < 2:
+        return []
+    return list(StratifiedKFold(count, shuffle=True, random_state=seed).split(labels, labels))
+
+
+def _by_time(times: np.ndarray, by_group: list[Fold] | None) -> list[Fold]:
+    """A row with no time is never tested on."""
+    if len(distinct := np.unique(known := times[~np.isnan(times)])) < 2:
+        return []
+    cuts = np.quantile(known, TIME_CUTS, method="higher").clip(min=distinct[1])
+    if by_group is not None:
+        is_late = times >= cuts[1]
+        return [(train[~is_late[train]], test[is_late[test]]) for train, test in by_group]
+    return [
+        (np.flatnonzero(~(times >= first)), np.flatnonzero((times >= first) & (times < last)))
+        for first, last in pairwise([*np.unique(cuts), np.inf])
+    ]

@@ -1,1 +1,0 @@
-"""The network and its objectives. Needs only torch and numpy."""

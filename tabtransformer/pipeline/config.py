@@ -1,0 +1,327 @@
+"""The keys of a pipeline file. Their descriptions are the text of docs/configuration.md."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tabtransformer.data.readers.dialect import Dialect, Texts, as_items
+from tabtransformer.data.schema import Table
+from tabtransformer.data.sources import scan
+from tabtransformer.errors import UserError, listing
+from tabtransformer.features.builder import Builder
+from tabtransformer.settings import (
+    PAPER,
+    GpuOption,
+    HeadSettings,
+    ModelSettings,
+    Precision,
+    PretrainSettings,
+    Recipe,
+    Threshold,
+    VocabularySettings,
+    as_threshold,
+    described,
+)
+
+
+def _as_budgets(value: Any) -> Any:
+    budgets = as_items(value)
+    if not budgets or not all(re.fullmatch(r"all|[1-9][0-9]*", budget) for budget in budgets):
+        raise ValueError(f"give label counts or `all`, as in [50, 200, all], not {value!r}")
+    return list(dict.fromkeys(budgets))
+
+
+def _as_aim(value: Any) -> Any:
+    return value if value == "auto" else as_threshold(value)
+
+
+def _as_base_rate(value: Any) -> Any:
+    shares = list(value.values()) if isinstance(value, dict) else [value]
+    with suppress(ValueError, TypeError):
+        if value is None or (shares and all(0 < float(share) < 1 for share in shares)):
+            return value
+    raise ValueError(f"give a share such as 0.05, or a map such as {{fraud: 0.05}}, not {value!r}")
+
+
+BaseRate = float | dict[str, float]
+Budget = int | Literal["all"]
+Baseline = Literal[
+    "untrained",
+    "linear",
+    "boosted_trees",
+    "catboost",
+    "mlp",
+    "sparse_mlp",
+    "tabnet",
+    "vib",
+    "entropy_regularisation",
+    "pseudo_labelling",
+    "denoising_autoencoder",
+]
+Source = Literal["unlabeled", "labeled", "test", "validation"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _key(default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default=default, description=description, **bounds)
+
+
+class Csv(Dialect):
+    unlabeled: Dialect | None = _key(None, "Any of the keys above, for `data.unlabeled` alone")
+    labeled: Dialect | None = _key(None, "The same for `data.labeled`")
+    test: Dialect | None = _key(None, "The same for `data.test`")
+    validation: Dialect | None = _key(None, "The same for `data.validation`")
+
+    def of(self, source: Source) -> Dialect:
+        own = getattr(self, source) or Dialect()
+        keys = Dialect.model_fields
+        return Dialect(**{k: getattr(own if k in own.model_fields_set else self, k) for k in keys})
+
+
+class Data(_Section):
+    unlabeled: Texts = _key((), "The rows to pretrain on")
+    labeled: Texts = _key((), "The labeled rows")
+    test: Texts = _key((), "Rows to score on")
+    validation: Texts = _key(
+        (),
+        "Labels beyond the budget, which choose the [champion](registry.md#the-champion) and stop "
+        "the `mlp` head early",
+    )
+    label: str | None = _key(None, "The column to predict")
+    key: Texts = _key((), "The columns that [join](data.md#labels-by-key) labels to the shards")
+    group: Texts = _key(
+        (), "Rows alike in these stay on [one side of a split](scores.md#groups-and-time)"
+    )
+    time: str | None = _key(
+        None, "Scores come from rows that are [later](scores.md#groups-and-time) in this column"
+    )
+    classes: Texts = _key((), "All of the label's [classes](data.md#classes). Others are refused")
+    relabel: dict[str, str | None] = _key(
+        {}, 'Labels to read as others, as in `{"y": "yes", "unsure": null}`'
+    )
+    positive: str | None = _key(
+        None,
+        "The class that `probability` is of; else it is [inferred](data.md#the-positive-class)",
+    )
+    task: Literal["binary", "multiclass", "regression"] | None = _key(None, "Else inferred")
+    categorical: Texts = _key((), "Columns of categories. Unlisted columns' roles are inferred")
+    numeric: Texts = _key((), "Columns of numbers or times")
+    text: Texts = _key((), "Columns of [words](text.md)")
+    ignore: Texts = _key((), "Columns to leave out")
+    allow_label_copy: Texts = _key(
+        (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
+    )
+    csv: Csv = Csv()
+
+    @property
+    def roles(self) -> dict[str, tuple[str, ...]]:
+        """The columns that are listed as features, by their role."""
+        return {"categorical": self.categorical, "numeric": self.numeric, "text": self.text}
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The ignored columns, and the parts of the key that are not listed as features."""
+        listed = {name for names in self.roles.values() for name in names}
+        return (*self.ignore, *(name for name in self.key if name not in listed))
+
+    @model_validator(mode="after")
+    def _classes_fit(self) -> Self:
+        if self.classes and self.task == "regression":
+            raise ValueError("a regression has no classes; remove either classes or task")
+        if both := set(self.classes) & set(self.csv.of("labeled").null_values):
+            raise ValueError(
+                f"{listing(both)} is a class, but csv.null_values would skip its rows. Move it to "
+                "csv.unlabeled.null_values, which holds for the features alone"
+            )
+        if self.classes and not 1 < len(set(self.classes)) == len(self.classes):
+            raise ValueError("classes is a list of two or more different names, as in [yes, no]")
+        return self
+
+    @model_validator(mode="after")
+    def _each_column_has_one_role(self) -> Self:
+        features = [name for names in self.roles.values() for name in set(names)]
+        if self.label in features:
+            raise ValueError(f"the label {self.label!r} is listed as a feature; remove it there")
+        if keys := set(self.key) & {self.label, *(features if len(self.key) == 1 else ())}:
+            raise ValueError(f"the key {listing(keys)} cannot also be the label or a feature")
+        if self.label is not None and self.label in (*self.group, self.time):
+            raise ValueError(f"the label {self.label!r} cannot also be the group or the time")
+        listed = [*features, *set(self.ignore)]
+        if twice := sorted({name for name in listed if listed.count(name) > 1}):
+            raise ValueError(
+                f"list {listing(twice)} in just one of categorical, numeric, text, ignore"
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class Pretrain(PretrainSettings):
+    continue_from: str | None = described(
+        None, "A backbone to [start from](cluster.md#continue-on-new-shards)", shapes_result=False
+    )
+
+
+@dataclass(frozen=True)
+class Finetune(HeadSettings):
+    budgets: Annotated[tuple[Budget, ...], BeforeValidator(_as_budgets)] = described(
+        (50, 200, 500), "Label counts, or `all`", shapes_result=False
+    )
+    backbone: str | None = described(
+        None,
+        "A registry URI or a pulled folder; else `models:/NAME-backbone/latest`",
+        shapes_result=False,
+    )
+    threshold: Annotated[Threshold | Literal["auto"] | None, BeforeValidator(_as_aim)] = described(
+        None,
+        "From which probability the model says yes, [an aim](decisions.md#the-threshold) or "
+        "`auto`; else as the last version had it",
+        shapes_result=False,  # a budget's plan settles it, and counts that
+    )
+    base_rate: Annotated[BaseRate | None, BeforeValidator(_as_base_rate)] = described(
+        None,
+        "The positive class's [share of the table](scores.md#labels-that-are-no-plain-sample), or "
+        "a map of each class to its share",
+    )
+
+
+class Report(_Section):
+    draws: int = _key(5, "Draws of the labels per budget", ge=1)
+    baselines: Annotated[tuple[Baseline, ...], BeforeValidator(as_items)] = _key(
+        ("untrained", "linear", "boosted_trees", "mlp"),
+        "What to [compare with](report.md#baselines); `[]` for nothing",
+    )
+    find_groups: bool = _key(
+        True, "Hold out a column in which the labels [come in bunches](scores.md#groups-and-time)"
+    )
+    analyses: bool = _key(True, "The map, the probe, and noisy and missing values")
+
+
+class Compute(_Section):
+    workers: int = _key(1, "Data-parallel pretraining workers", ge=1)
+    gpu: bool = _key(False, "One [GPU](gpu.md) per worker")
+    cpus_per_worker: int | None = _key(None, "Else by the machine's cores; 1 on a cluster", ge=1)
+    precision: Precision = _key("auto", "See [Precision](gpu.md#precision)")
+    max_restarts: int = _key(3, "In a row, after [faults](faults.md)", ge=0)
+    cpus_per_finetune: int = _key(1, "Of a submitted fine-tune job", ge=1)
+    gpu_options: Annotated[tuple[GpuOption, ...], BeforeValidator(as_items)] = _key(
+        (), "[Speed-ups](gpu.md#options) that have never run on a GPU"
+    )
+
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        if self.gpu_options and not self.gpu:
+            raise ValueError("gpu_options need gpu: true")
+        if {"cuda_graphs", "overlap"} <= set(self.gpu_options):
+            raise ValueError(
+                "a CUDA graph's backward pass is one launch, so nothing can overlap it"
+            )
+        return self
+
+
+class Pipeline(_Section):
+    name: str = Field(
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$",
+        max_length=100,
+        description="Required. Registers `NAME-backbone` and `NAME-BUDGET`",
+    )
+    workdir: str = Field(description="A path or an `s3://` URI; else `runs/NAME`")
+    recipe: Recipe = _key("default", "See [Method](method.md)")
+    seed: int = _key(0, "Of weights, row order, corruption and draws", ge=0, lt=2**32)
+    tracking_uri: str | None = _key(None, "The [MLflow store](registry.md#which-store)")
+    experiment: str | None = _key(
+        None, "MLflow's; else `NAME`. [Databricks](registry.md#databricks) needs a path"
+    )
+    model_prefix: str = _key(
+        "", "Before each registered name, as in `catalog.schema.`", pattern=r"^[A-Za-z0-9_.-]*$"
+    )
+    data: Data = Data()
+    vocabulary: VocabularySettings = VocabularySettings()
+    model: ModelSettings = ModelSettings()
+    pretrain: Pretrain = Pretrain()
+    finetune: Finetune = Finetune()
+    report: Report = Report()
+    compute: Compute = Compute()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_the_recipe(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = {key: value for key, value in given.items() if value is not None}
+        if given.get("recipe") == "paper":
+            for key, defaults in PAPER.items():
+                if isinstance(section := given.get(key, {}), dict):
+                    given[key] = defaults | section
+        return given
+
+    @property
+    def backbone_name(self) -> str:
+        return self.model_name("backbone")
+
+    def model_name(self, budget: Budget | str) -> str:
+        return f"{self.model_prefix}{self.name}-{budget}"
+
+    @property
+    def experiment_name(self) -> str:
+        return self.experiment or self.name
+
+    @property
+    def backbone_uri(self) -> str:
+        """The backbone to fine-tune."""
+        return self.finetune.backbone or f"models:/{self.backbone_name}/latest"
+
+    def path(self, *names: str) -> str:
+        """Return a path or URI inside the work directory."""
+        return "/".join([self.workdir.rstrip("/"), *names])
+
+    def lock(self, name: str) -> str:
+        return self.path("locks", name)
+
+    def to_yaml(self) -> str:
+        """Return a file that loads as this pipeline from any folder."""
+        given = self.model_dump(mode="json", exclude_unset=True)
+        return yaml.safe_dump(given, sort_keys=False)
+
+
+@dataclass(frozen=True)
+class Key:
+    dotted: str
+    default: Any
+    annotation: Any
+    description: str | None  # None for a section
+
+
+def keys_of(section: Any = Pipeline, prefix: str = "") -> Iterator[Key]:
+    """Yield every key of a pipeline file, each section before its own."""
+    if dataclasses.is_dataclass(section):
+        for own in dataclasses.fields(section):
+            yield Key(prefix + own.name, own.default, own.type, own.metadata["description"])
+        return
+    for name, field in section.model_fields.items():
+        default = None if field.is_required() else field.default
+        yield Key(prefix + name, default, field.annotation, field.description)
+        if field.description is None:
+            yield from keys_of(field.annotation, f"{prefix}{name}.")
+
+
+def known_keys() -> list[str]:
+    return [key.dotted for key in keys_of()]
+
+
+def scan_source(pipeline: Pipeline, source: Source) -> Table:
+    """Settle the file list and the schema that every stage uses."""
+    if not (paths := getattr(pipeline.data, source)):
+        raise UserError(f"This stage needs data.{source} in the pipeline file.")
+    return scan(paths, pipeline.data.csv.of(source), pipeline.workdir)
+
+
+def builder_for(pipeline: Pipeline, table: Table) -> Builder:
+    data = pipeline.data
+    return Builder.for_table(table, pipeline.vocabulary, data.label, data.left_out, **data.roles)

@@ -1,0 +1,130 @@
+"""`evaluate`: a model's scores on a file of labeled rows."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from tabtransformer.cluster import process
+from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.values import written_text
+from tabtransformer.errors import UserError, listing
+from tabtransformer.evaluation.decisions import Flags
+from tabtransformer.evaluation.metrics import Estimate, Predictions, Scored, metrics_of
+from tabtransformer.labels.classes import spelled_as
+from tabtransformer.labels.files import LabelFiles
+from tabtransformer.labels.held_out import held_out
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.reading import LabelReader
+from tabtransformer.labels.target import Target
+from tabtransformer.pipeline.config import Data
+from tabtransformer.pipeline.labels import layout_of
+from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.scorers import Sighting, Watch
+
+log = logging.getLogger(__name__)
+
+MOST_SLICES = 50
+
+
+@dataclass(frozen=True)
+class Slice:
+    """All rows, or those with one value of a column."""
+
+    value: str | None
+    rows: int
+    positives: int | None  # of over two classes, the rarest one's rows
+    scores: dict[str, Estimate]  # by metric; rows of one class have no AUC
+    expected: float | None  # the positives, by the model's probabilities
+    flags: Flags | None
+
+
+def evaluate(
+    model: Model,
+    source: str,
+    dialect: Dialect,
+    label: str | None,
+    by: str | None,
+    group: Sequence[str],
+) -> list[Slice]:
+    """Return all rows' scores, then those of each value of the column `by`."""
+    target, data = model.target, Data(relabel=json.loads(model.lineage.get("relabel", "{}")))
+    with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
+        files = LabelFiles.find([source], label or target.name, dialect, copies)
+        reader = LabelReader(label or target.name, data, lambda: None, lambda table: True)
+        labeled = _new_to(model, _answered(reader.read(files), target))
+        labeled.require(group, "given to --group")
+        labeled.require([by] if by else [], "given to --by")
+        (values,) = labeled.cells([by], written_text) if by else (None,)
+        if values is not None and (count := values.n_unique()) > MOST_SLICES:
+            raise UserError(f"--by takes at most {MOST_SLICES} values, but {by!r} has {count:,}.")
+        if remark := target.remark_on(labeled.labels, source):
+            log.warning("%s", remark)
+        units = layout_of(labeled, group or model.fitted.group, None).units(len(labeled))
+        rows = Predictions(labeled.labels, _predicted(model, labeled), units)
+    slices = [_slice(model, None, rows)]
+    if values is not None:
+        values = values.fill_null("(empty)")
+        numbers = (distinct := values.unique().sort()).cast(pl.Float64, strict=False)
+        for value in distinct.gather(numbers.fill_null(np.inf).to_numpy().argsort(kind="stable")):
+            slices.append(_slice(model, value, rows.take((values == value).to_numpy())))
+    return slices
+
+
+def _answered(table: LabeledTable, target: Target) -> LabeledTable:
+    if not table.is_answered.any():
+        raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
+    table, at = spelled_as(table, target.classes) if target.classes else (table, None)
+    if at is not None:
+        raise UserError(
+            f"In {table.lines.describe(at)}, {table.label!r} is {table.answers[at]!r}, but the "
+            f"model has only the classes {listing(target.classes)}. Correct or empty that cell."
+        )
+    return table.answered(target)
+
+
+def _new_to(model: Model, table: LabeledTable) -> LabeledTable:
+    fitted = model.fitted
+    table.require(fitted.group, "the model's data.group, by which its own rows are left out")
+    table.require(
+        [fitted.time] if fitted.time else [], "the model's data.time, to score later rows"
+    )
+    rows, why_none = held_out(table, fitted, model.vocabulary)
+    if why_none:
+        raise UserError(f"{why_none} Give other rows.")
+    return rows
+
+
+def _predicted(model: Model, table: LabeledTable) -> np.ndarray:
+    vocabulary, places, parts = model.vocabulary, [], []
+    watch, ids = Watch(vocabulary), table.encode(vocabulary).ids
+    with process.progress("Scoring rows", len(table), log_seconds=10) as show:
+        for at, batch in table.batches(vocabulary.columns):
+            file = table.lines.tables[table.lines.numbers[at[0]]].file_of(table.lines.rows[at[0]])
+            watch.add(Sighting.of(vocabulary, file, batch, ids[at]))
+            places.append(at)
+            parts.append(model.predict_encoded(ids[at]))
+            show(sum(map(len, parts)))
+    for warning in watch.warnings(table.source):
+        log.warning("%s", warning)
+    return np.concatenate(parts)[np.concatenate(places).argsort()]
+
+
+def _slice(model: Model, value: str | None, rows: Predictions) -> Slice:
+    target, count = model.target, len(rows.labels)
+    is_varied = len(np.unique(rows.labels)) > 1
+    scores = {
+        metric.key: Scored([rows]).estimate(metric.key)
+        for metric in metrics_of(target.task)
+        if len(np.unique(rows.units)) > 1 and (is_varied or metric.key != "auc")
+    }
+    positives = target.positives_among(rows.labels)
+    if target.positive is None:
+        return Slice(value, count, positives, scores, None, None)
+    flags = Flags.at(0.5 if model.threshold is None else model.threshold, rows, target.positive)
+    expected = float(rows.predicted[:, target.positive].sum())
+    return Slice(value, count, positives, scores, expected, flags)

@@ -1,0 +1,321 @@
+"""`tabtransformer init`: a pipeline file for a user's table, and what to check in it."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from os.path import relpath
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import yaml
+
+from tabtransformer.data.names import match
+from tabtransformer.data.readers.dialect import as_list, setting
+from tabtransformer.data.reading import read_sample
+from tabtransformer.data.schema import Table
+from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text
+from tabtransformer.errors import UserError, listing, suggestion
+from tabtransformer.features.builder import remarks, vocabulary_from
+from tabtransformer.features.kinds import ROLES
+from tabtransformer.features.kinds.base import Cause, LeftOut
+from tabtransformer.features.kinds.numeric import unknown_code
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.finetuning.label_checks import giveaways, label_copies
+from tabtransformer.labels.target import ClassValue
+from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for, scan_source
+from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
+from tabtransformer.pipeline.labels import Labels
+from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
+from tabtransformer.storage import fs
+
+COLUMNS_AT_ONCE = 50
+LEAST_ID_ROWS = 100
+
+
+@dataclass(frozen=True)
+class ColumnStats:
+    type: str
+    distinct: int | None = None  # None for nested values, as is `missing`
+    missing: int | None = None
+    like_an_id: bool = False  # text or whole numbers, none of which repeats
+
+
+def column_stats(table: Table) -> dict[str, ColumnStats]:
+    """Describe the rows of `table.sample()`."""
+    pieces, held = table.sample(), {name: c.value_types.keys() for name, c in table.columns.items()}
+    types = {name: " and ".join(own) or "empty" for name, own in held.items()}
+    found = {name: ColumnStats(types[name]) for name in held}
+    flat = [name for name in held if ValueType.NESTED not in held[name]]
+    for start in range(0, len(flat), COLUMNS_AT_ONCE):
+        parts: dict[str, list[pl.Series]] = {n: [] for n in flat[start : start + COLUMNS_AT_ONCE]}
+        for batch in read_sample(pieces, list(parts)):
+            for name in parts:
+                if held[name] & {ValueType.TEXT, ValueType.BOOLEAN}:
+                    text = written_text(batch, name)
+                    parts[name].append(text.hash().set(text.is_null(), None))
+                else:
+                    numbers = as_numbers(as_series(batch[name]), name)
+                    parts[name].append(pl.Series(numbers, nan_to_null=True))
+        for name, series in parts.items():
+            cells = pl.concat(series)
+            filled = cells.drop_nulls()
+            distinct = filled.n_unique()
+            may_name = held[name] in ({ValueType.TEXT}, {ValueType.NUMBER})
+            is_whole = may_name and bool((filled % 1 == 0).all())
+            like_an_id = is_whole and LEAST_ID_ROWS <= distinct == len(filled)
+            found[name] = ColumnStats(types[name], distinct, cells.null_count(), like_an_id)
+    return found
+
+
+log = logging.getLogger(__name__)
+
+ROUNDS = "labels"  # the folder for `select`, beside the pipeline file
+_HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What the file's roles came from: a sample of the unlabeled rows."""
+
+    vocabulary: Vocabulary
+    stats: dict[str, ColumnStats]
+    sampled_rows: int
+    rows: int
+    labels: int
+    models: list[str]
+    steps: int
+    batch_size: int
+    seconds: float | None  # of pretraining; None if another machine will do it
+    positive: ClassValue | None
+
+
+def stock_pipelines() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "pipelines"
+    folder = folder if folder.is_dir() else package.with_name("pipelines")
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def write_pipeline(
+    data: dict[str, Any], overrides: Sequence[str], output: Path, name: str | None, preset: str
+) -> Overview:
+    """`data` is the start of that section: `label`, and `labeled` or `unlabeled` or both."""
+    if output.exists():
+        raise UserError(f"{output} exists already. Name another with --output, or delete it.")
+    if preset not in (stock := stock_pipelines()):
+        hint = suggestion(preset, stock) or f" There are {listing(stock)}."
+        raise UserError(f"There is no preset {preset!r}.{hint}")
+    if data.get("key") and "unlabeled" not in data:
+        raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
+    is_labeled = "labeled" in data
+    stem = Path(as_list(data["labeled" if is_labeled else "unlabeled"])[0]).name.partition(".")[0]
+    data = {"labeled": str(output.parent / ROUNDS)} | data
+    name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
+    sizes = yaml.safe_load(stock[preset].read_bytes())
+    document: dict[str, Any] = {
+        "name": name,
+        "workdir": None,
+        "recipe": "default",
+        "seed": 0,
+        "data": {"unlabeled": data["labeled"]} | data,
+        "model": {},
+        "pretrain": {},
+        "finetune": {},
+        "compute": sizes["compute"],
+    }
+    typed = repr([data if is_labeled else data["unlabeled"], overrides])
+    pipeline = settle(document, overrides, output.parent, "")
+    labels = Labels.read(pipeline, ()) if is_labeled else None
+    table = scan_source(pipeline, "unlabeled")
+    vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
+    _fill_in(document, pipeline, table, labels, vocabulary)
+
+    seconds = _size(document, sizes["pretrain"], pipeline, table.rows, vocabulary)
+
+    stats = column_stats(table)
+    if labels and not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
+        own = column_stats(labels.labeled.rows.tables[0])
+        stats |= {name: own[held] for name, held in match(extra, own).items()}
+    if ids:
+        log.warning("Left out as ids: %s.", listing(ids))
+    _warn(pipeline, vocabulary, stats, labels)
+    _warn_of_markers(table, vocabulary)
+    positive = _positive_class(labels, vocabulary) if labels else None
+    # A path that was typed as absolute stays so.
+    change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
+    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+    fs.write(str(output), (_HEADING + text).encode())
+    written = load_pipeline(output)
+    return Overview(
+        vocabulary,
+        stats,
+        sum(piece.rows for piece in table.sample()),
+        table.rows,
+        len(labels.labeled.labels) if labels else 0,
+        [pipeline.model_name(budget) for budget in written.finetune.budgets],
+        written.pretrain.steps,
+        written.pretrain.batch_size,
+        seconds,
+        positive,
+    )
+
+
+def _size(
+    document: dict[str, Any],
+    preset: dict[str, Any],
+    pipeline: Pipeline,
+    rows: int,
+    vocabulary: Vocabulary,
+) -> float | None:
+    """Fill in the sizes that the user has not given. Returns pretraining's seconds here."""
+
+    @cache
+    def rate(width: int) -> float:
+        model = replace(pipeline.model, width=width)
+        return rows_per_second(pipeline.model_copy(update={"model": model}), vocabulary)
+
+    section, width, is_here = document["pretrain"], pipeline.model.width, not pipeline.compute.gpu
+    steps, batch_size = pipeline.pretrain.steps, pipeline.pretrain.batch_size
+    if pipeline.recipe == "default" and not pipeline.pretrain.continue_from:
+        most = batch_size if "batch_size" in section else preset["batch_size"]
+        size = size_for(rows, most, rate if is_here else None)
+        batch_size = batch_size if "batch_size" in section else size.batch_size
+        steps = steps if "steps" in section else size.steps
+        width = width if document["model"] else size.width
+        sized = {"steps": steps, "batch_size": batch_size}
+        document["pretrain"] = (
+            preset | sized | {"learning_rate": learning_rate_for(batch_size)} | section
+        )
+        document["model"] = {"width": width} | document["model"]
+    return steps * batch_size / rate(width) if is_here else None
+
+
+def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
+    """Return the vocabulary of a sample, and the columns that it takes for ids."""
+    builder = builder_for(pipeline, table)
+    builder.warn(table)
+    summary = builder.summarise(table.sample())
+    for remark in remarks(summary):
+        log.warning("%s", remark)
+    outcomes = builder.outcomes(summary)
+    vocabulary = vocabulary_from(summary.rows, outcomes)
+    keys = table.require(pipeline.data.key, "data.key").values()
+    vocabulary.left_out.update({key: "the key" for key in keys if key in vocabulary.left_out})
+    causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
+    return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
+
+
+def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
+    """Return what `_sample` does, for the columns that the labeled rows have too."""
+    labeled, data, target = labels.labeled.rows.tables[0], pipeline.data, labels.target
+    shared = match(table.columns, labels.labeled.features)
+    if not shared:
+        advice = table.explain() or labeled.explain()
+        raise UserError(f"{labeled.source} and {table.source} share no column.{advice}")
+    label = match([target.name], table.columns).get(target.name, target.name)
+    absent = [column for column in table.columns if column not in shared]
+    if len(shared.keys() - {label}) == 1 < len(absent):
+        (only,) = shared.keys() - {label}
+        raise UserError(
+            f"{labeled.source} and {table.source} share only the column {only!r}. If it says which "
+            "row a label is about, give it as --key."
+        )
+    listed = {name for names in data.roles.values() for name in names}
+    labels.labeled.require(sorted(listed), "listed as a feature")
+    ignoring = data.model_copy(update={"ignore": (*data.ignore, *absent)})
+    vocabulary, ids = _sample(pipeline.model_copy(update={"data": ignoring}), table)
+    left_out = vocabulary.left_out
+    left_out |= dict.fromkeys(absent, "not in the labeled rows")
+    only_labeled = labeled.columns.keys() - {
+        *shared.values(),
+        *match([label], labeled.columns).values(),
+    }
+    left_out |= dict.fromkeys(only_labeled, "not in the unlabeled rows")
+    left_out[label] = f"the label, {target.task}"
+    for part in labels.tables:
+        part.encode(vocabulary)  # or refuses
+    return vocabulary, ids
+
+
+def _fill_in(
+    document: dict[str, Any],
+    pipeline: Pipeline,
+    table: Table,
+    labels: Labels | None,
+    vocabulary: Vocabulary,
+) -> None:
+    section, data = document["data"], pipeline.data
+    if labels:
+        target = labels.target
+        section["task"] = target.task
+    for role in ROLES:
+        section[role] = [column for column, own in vocabulary.roles.items() if own == role]
+    named = match([data.label or "", *data.key], table.columns)
+    section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
+    if not labels or labels.are_chosen:
+        document["finetune"].setdefault("budgets", ["all"])
+        return
+    count, least = len(labels.labeled.labels), labels.least_budget
+    budgets: list[Budget] = [b for b in Finetune.budgets if least <= int(b) <= count]
+    if not budgets or int(budgets[-1]) < count < int(Finetune.budgets[-1]):
+        budgets.append("all")
+    document["finetune"].setdefault("budgets", budgets)
+
+
+def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None:
+    """It is only shown. In the file, it would overrule a registered name's, or a base rate."""
+    target = labels.target
+    if doubt := labels.doubt_of_shares(vocabulary):
+        log.warning("%s", doubt)
+    if target.positive is None or doubt:
+        return None
+    if (positive := labels.evident_positive()) is None:
+        message = (
+            "It is unclear whether `probability` is to be that of %r or of %r. Set data.positive."
+        )
+        log.warning(message, *target.classes)
+    return None if positive is None else target.classes[positive]
+
+
+def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:
+    markers = {name: table.columns[name].inferred.marker for name in vocabulary.columns}
+    for marker in sorted(set(filter(None, markers.values()))):
+        log.warning(
+            "%r counts as a category in %s. If it means missing, give %s.",
+            marker,
+            listing(name for name in markers if markers[name] == marker),
+            setting("null_values", marker),
+        )
+    for feature in vocabulary.features:
+        if (code := unknown_code(feature)) is not None:
+            log.warning(
+                "%r holds %.0f, which counts as a number. If it means unknown, make it null. For "
+                "text files and workbooks, but not parquet, %s does that.",
+                feature.name,
+                code,
+                setting("null_values", f"{code:.0f}"),
+            )
+
+
+def _warn(
+    pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels | None
+) -> None:
+    for name, role in vocabulary.roles.items():
+        if stats[name].like_an_id and role != "text" and name not in pipeline.data.numeric:
+            log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
+    if not labels:
+        return
+    examples = labels.labeled.encode(vocabulary)
+    for name in dict.fromkeys(
+        [*giveaways(vocabulary, examples), *label_copies(vocabulary, examples)]
+    ):
+        log.warning(
+            "%r alone gives the label away. If it is not known when you predict, move it to "
+            "data.ignore.",
+            name,
+        )
+    labels.labeled.check_likeness(vocabulary)

@@ -1,0 +1,132 @@
+"""Which rows a round may choose to train on, and which it may draw at random to score on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from tabtransformer.data.keys import joined
+from tabtransformer.data.names import match
+from tabtransformer.data.reading import read_sample, read_table
+from tabtransformer.data.schema import Table
+from tabtransformer.data.values import Columns, ValueType, as_numbers, as_series, written_text
+from tabtransformer.errors import UserError
+from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.held_out import fitted_rows, held_out, value_hashes
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.pipeline.config import Data
+
+PARTS = 5  # one of so many parts of the time, and of the groups, is kept for scoring
+
+
+@dataclass(frozen=True)
+class Sides:
+    """With `data.time` or `data.group`, a random row can score only if no chosen row is like it."""
+
+    taken: np.ndarray  # the positions of rows that are handed out or labeled already
+    group: tuple[str, ...]
+    time: str | None
+    first_late: float  # the time from which rows are for scoring
+    first_scored: float  # of the rows that are there to score on already
+    scored_groups: np.ndarray  # of those rows
+    fitted: FittedRows  # the rows to train on so far
+
+    @classmethod
+    def of(
+        cls,
+        shards: Table,
+        data: Data,
+        training: LabeledTable,
+        scoring: Sequence[LabeledTable],
+        taken: np.ndarray,
+    ) -> Self:
+        """`scoring` has the random, test and validation rows, which no new choice may spoil."""
+        group = data.group if len(match(data.group, shards.columns)) == len(data.group) else ()
+        time = next(iter(match([data.time], shards.columns).values()), None) if data.time else None
+        fitted = fitted_rows(training, None, group, time) if len(training) else FittedRows()
+        first_scored, groups = np.inf, np.zeros(0, dtype=np.int64)
+        for table in filter(len, scoring):
+            rows = held_out(table, fitted, None, quietly=True)[0]
+            if time and len(rows):
+                first_scored = min(first_scored, np.nan_to_num(rows.times(time), nan=np.inf).min())
+            if group and len(rows):
+                groups = np.union1d(groups, value_hashes(rows.groups(group)))
+        first_late = _first_late(shards, time) if time else np.inf
+        return cls(taken, group, time, first_late, first_scored, groups[groups != 0], fitted)
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.group, *filter(None, [self.time])]
+
+    def describe(self, shards: Table) -> str | None:
+        """Say which times are kept from the choice."""
+        if not self.time:
+            return None
+        cut = min(self.first_late, self.first_scored)
+        is_date = ValueType.TIME in shards.columns[self.time].value_types
+        shown = np.datetime64(int(cut), "s") if is_date else f"{cut:g}"
+        text = f"Rows are chosen from before {self.time} {shown}, so that later ones can score."
+        if self.first_scored < self.first_late:
+            text += (
+                " To choose later ones, train on the earlier random rows: change their _chosen_by "
+                "to model."
+            )
+        return text
+
+    def taking(self, positions: np.ndarray) -> Self:
+        return replace(self, taken=np.union1d(self.taken, positions))
+
+    def of_rows(self, batch: Columns, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return which rows may be chosen, and which may be drawn."""
+        may_choose = may_draw = ~np.isin(positions, self.taken)
+        if self.time:
+            times = as_numbers(as_series(batch[self.time]), self.time)
+            is_late = times >= self.first_late
+            is_later = times > (-np.inf if self.fitted.latest is None else self.fitted.latest)
+            may_choose, may_draw = (
+                may_choose & ~(is_late | (times >= self.first_scored)),
+                may_draw & is_late & is_later,
+            )
+        if self.group:
+            groups = value_hashes(joined([written_text(batch, name) for name in self.group]))
+            is_kept = np.where(groups == 0, positions, groups) % PARTS == 0
+            is_kept &= (groups == 0) | ~np.isin(groups, self.fitted.groups)
+            may_choose = may_choose & ~is_kept & ~np.isin(groups, self.scored_groups)
+            may_draw = may_draw & is_kept
+        return may_choose, may_draw
+
+    def draw(self, shards: Table, count: int, random: np.random.RandomState) -> np.ndarray:
+        """Return the positions of a plain sample, in which rows repeat as they do in the table."""
+        if not count:
+            return np.zeros(0, dtype=np.int64)
+        if not self.columns:
+            most = min(count + len(self.taken), shards.rows)
+            positions = np.random.default_rng(random.randint(2**31)).choice(
+                shards.rows, most, False
+            )
+            return positions[~np.isin(positions, self.taken)][:count]
+        positions, keys, start = np.zeros(0, dtype=np.int64), np.zeros(0), 0
+        for batch in read_table(shards, list(dict.fromkeys(self.columns))):
+            own = np.arange(start, start := start + len(batch[self.columns[0]]))
+            own = own[self.of_rows(batch, own)[1]]
+            positions, keys = np.append(positions, own), np.append(keys, random.rand(len(own)))
+            lowest = keys.argsort()[:count]
+            positions, keys = positions[lowest], keys[lowest]
+        if not len(positions):
+            named = ["data.group"] * bool(self.group) + ["data.time"] * bool(self.time)
+            raise UserError(
+                f"No row can be drawn to score on: by {' and '.join(named)}, none is both among "
+                "the fifth that is kept for that and new to the labels so far. Leave out --random "
+                "until the table has such rows, or set data.test."
+            )
+        return positions
+
+
+def _first_late(shards: Table, time: str) -> float:
+    shards.refuse_non_numbers(time)
+    batches = read_sample(shards.sample(), [time])
+    times = np.concatenate([as_numbers(as_series(batch[time]), time) for batch in batches])
+    if len(distinct := np.unique(known := times[~np.isnan(times)])) < 2:
+        raise UserError(f"data.time is {time!r}, which has under two values in {shards.source}.")
+    return float(max(np.quantile(known, 1 - 1 / PARTS, method="higher"), distinct[1]))

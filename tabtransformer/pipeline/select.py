@@ -1,0 +1,362 @@
+"""The command `select`: a backbone, the shards and the labels so far in, one round's file out."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self, TypeVar
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from scipy.stats import spearmanr
+
+from tabtransformer.backbone.ids import row_hashes
+from tabtransformer.backbone.runtime import default_settings
+from tabtransformer.cluster import process
+from tabtransformer.cluster.session import RaySession
+from tabtransformer.data import writing
+from tabtransformer.data.keys import names_of
+from tabtransformer.data.listing import would_list
+from tabtransformer.data.names import match
+from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.reading import read_piece
+from tabtransformer.data.schema import Piece, Table
+from tabtransformer.data.values import WRITTEN, ValueType
+from tabtransformer.data.writing import EXACT_DIGITS, as_workbook
+from tabtransformer.errors import UserError
+from tabtransformer.features.vocabulary import Vocabulary, sample_ids
+from tabtransformer.finetuning.select import (
+    Selector,
+    Shortlist,
+    check_count,
+    choose,
+    numbered,
+    shortlist_of,
+    size_for,
+)
+from tabtransformer.heads.gp.basis import embedded
+from tabtransformer.labels import records
+from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.target import Examples
+from tabtransformer.pipeline.config import Compute, Data, Pipeline, scan_source
+from tabtransformer.pipeline.finetune_inputs import open_backbone
+from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
+from tabtransformer.pipeline.scoring_rows import Sides
+from tabtransformer.storage import fs, locking
+
+COMPARED_ROUNDS = 2
+SETTLED = 0.99  # the rank correlation above which a round has changed little
+
+
+@dataclass(frozen=True)
+class History:
+    known: Examples  # all labels but the random rows'
+    rounds: np.ndarray  # of each of those
+    classes: list[str]
+    label_type: pl.DataType
+    training: LabeledTable  # all rows but the random ones, also those with no label yet
+    scoring: list[LabeledTable]  # the random, test and validation rows
+    handed_out: np.ndarray  # the hashes of rows whose like must not be chosen
+    taken: np.ndarray  # the positions of all these rows in the shards
+    last_round: int
+    random: int
+    skipped: int
+
+    @classmethod
+    def read(cls, sources: LabelSources, data: Data, vocabulary: Vocabulary, draws: bool) -> Self:
+        """Only a round that `draws` random rows needs the position of a row with no key."""
+        table = sources.reader.with_unanswered(sources.labeled, sources.records)
+        table = table.take(np.flatnonzero(table.is_answered | (table.picks.rounds > 0)))
+        others = [each.take(np.flatnonzero(each.is_answered)) for each in sources.tables[1:]]
+        ids, picks = table.encode(vocabulary).ids, table.picks
+        at = np.flatnonzero(table.is_answered)
+        task = "multiclass" if data.classes else data.task
+        numbers, classes = np.zeros(0, dtype=np.int64), []  # type: ignore[var-annotated]
+        if len(at):
+            numbers, classes = numbered(table.answers.gather(at), table.label, task)
+            refuse_label_copies(vocabulary, Examples(ids[at], numbers), data)
+        trains = ~picks.is_random[at]
+        seen = [ids[~picks.is_random], *(each.encode(vocabulary).ids for each in others)]
+        by_cells = draws or bool(picks.is_random.any())
+        positions = np.concatenate([each.in_shards(by_cells) for each in (table, *others)])
+        return cls(
+            known=Examples(ids[at[trains]], numbers[trains]),
+            rounds=picks.rounds[at[trains]],
+            classes=classes,
+            label_type=table.answers.dtype,
+            training=table.take(np.flatnonzero(~picks.is_random)),
+            scoring=[table.take(np.flatnonzero(picks.is_random)), *others],
+            handed_out=row_hashes(np.concatenate(seen)),
+            taken=np.unique(positions[positions >= 0]),
+            last_round=int(picks.rounds.max(initial=0)),
+            random=int((~trains).sum()),
+            skipped=len(table) - len(at),
+        )
+
+    def standing(self, selector: Selector, sample: np.ndarray, seed: int) -> Iterator[str]:
+        """Say what is labeled, and how far the last rounds moved the scores of some rows."""
+        labels = self.known.labels
+        if not len(labels):
+            yield "No labels yet, so these rows are chosen to cover the table."
+        elif self.classes:
+            counts = np.bincount(labels, minlength=len(self.classes))
+            each = ", ".join(
+                f"{n:,} {name!r}" for name, n in zip(self.classes, counts, strict=True)
+            )
+            yield f"{len(labels):,} labels so far: {each}."
+        else:
+            yield f"{len(labels):,} labels so far, from {labels.min():g} to {labels.max():g}."
+        if self.random:
+            yield f"{self.random:,} random labels are kept for scoring."
+        if self.skipped:
+            yield f"{self.skipped:,} rows were handed out and have no label. They won't come again."
+        if len(labels) and not selector.fit:
+            yield "All labels are the same, so these rows are chosen to be unlike them."
+        if selector.fit:
+            yield from self._changes(selector, sample, seed)
+
+    def _changes(self, latest: Selector, sample: np.ndarray, seed: int) -> Iterator[str]:
+        rows = embedded(latest.backbone.encoders, sample)
+        after = latest.scores(rows)
+        for number in np.unique(self.rounds[self.rounds > 0])[::-1][:COMPARED_ROUNDS]:
+            earlier = Selector.of(latest.backbone, self.known.take(self.rounds < number), seed)
+            if not earlier.fit:
+                yield f"Round {number} gave the first model."
+                return
+            if (before := earlier.scores(rows)).shape != after.shape:
+                yield f"Round {number} brought a class that the model did not know."
+                return
+            if min(each.std(axis=1).min() for each in (before, after)) == 0:
+                return
+            alike = np.mean([spearmanr(*pair)[0] for pair in zip(before, after, strict=True)])
+            verdict = "hardly changed" if alike > SETTLED else "still changed"
+            yield (
+                f"Round {number} {verdict} the model: its scores before and after have a rank "
+                f"correlation of {alike:.3f}."
+            )
+            after = before
+
+
+Task = TypeVar("Task")
+
+
+def shortlists_on_ray(
+    work: Callable[[Task], Shortlist], tasks: Sequence[Task]
+) -> Iterator[Shortlist]:
+    from tabtransformer.cluster.tasks import stream, unwrapped
+
+    with unwrapped():
+        yield from stream(len(tasks), lambda index: work(tasks[index]))
+
+
+BATCH_CELLS = 500_000
+CELLS_PER_TASK, MOST_CELLS_HERE = 4_000_000, 25_000_000
+SENTENCE_ROWS = 20_000  # a sentence model is too slow for a whole table
+
+
+@dataclass(frozen=True)
+class Pool:
+    """It travels to Ray's tasks as it is."""
+
+    selector: Selector
+    handed_out: np.ndarray
+    sides: Sides
+    size: int
+    seed: tuple[int, ...]
+    share: float  # of the rows that are looked at
+
+    def _shortlists(self, piece: Piece, start: int) -> Iterator[Shortlist]:
+        vocabulary = self.selector.backbone.vocabulary
+        random = np.random.RandomState([*self.seed, *divmod(start, 2**32)])
+        batch_rows = max(BATCH_CELLS // len(vocabulary.features), 1)
+        names = list(dict.fromkeys([*vocabulary.columns, *self.sides.columns]))
+        for batch in read_piece(piece, names, batch_rows):
+            rows = len(batch[vocabulary.columns[0]])
+            may_choose = self.sides.of_rows(batch, start + np.arange(rows))[0]
+            at = np.flatnonzero((random.rand(rows) < self.share) & may_choose)
+            ids = vocabulary.encode({name: values.take(at) for name, values in batch.items()})
+            yield shortlist_of(self.selector, ids, start + at, self.handed_out, self.size, random)
+            start += rows
+
+    @default_settings()
+    def shortlist(self, pieces: list[tuple[Piece, int]]) -> Shortlist:
+        """Each piece comes with the position of its first row."""
+        return reduce(Shortlist.merge, (own for each in pieces for own in self._shortlists(*each)))
+
+
+def shortlist_table(
+    selector: Selector,
+    table: Table,
+    handed_out: np.ndarray,
+    sides: Sides,
+    size: int,
+    seed: tuple[int, ...],
+    start_ray: Callable[[], None],
+) -> Shortlist:
+    """A large table goes to Ray. The result is the same either way."""
+    vocabulary = selector.backbone.vocabulary
+    share = SENTENCE_ROWS / table.rows if vocabulary.attachments else 1
+    pool, features = Pool(selector, handed_out, sides, size, seed, share), len(vocabulary.features)
+    tasks, start = [], 0
+    for pieces in table.tasks(max(CELLS_PER_TASK // features, 1)):
+        starts = start + np.cumsum([0, *(piece.rows for piece in pieces)])
+        tasks.append(list(zip(pieces, starts.tolist(), strict=False)))
+        start = int(starts[-1])
+    parts: Iterator[Shortlist] = map(pool.shortlist, tasks)
+    if table.rows * features * min(share, 1) > MOST_CELLS_HERE:
+        start_ray()
+
+        parts = shortlists_on_ray(pool.shortlist, tasks)
+    with process.progress("Looking at rows", table.rows) as show:
+        whole = next(parts)
+        for part in parts:
+            whole = whole.merge(part)
+            show(round(whole.pool_rows / min(share, 1)))
+    return whole
+
+
+SUFFIXES = (".xlsx", ".csv", ".tsv", ".parquet")
+
+
+def check_output(pipeline: Pipeline, uri: str) -> None:
+    if not uri.lower().endswith(SUFFIXES):
+        raise UserError(f"Name the output *.xlsx, *.csv or *.parquet, not {uri}.")
+    if fs.exists(uri):
+        raise UserError(f"{uri} exists already, and may hold labels. Name another file.")
+    if any(would_list(source, uri) for source in pipeline.data.unlabeled):
+        raise UserError(f"{uri} would lie among the unlabeled shards. Name another folder.")
+    if not any(would_list(source, uri) for source in pipeline.data.labeled):
+        raise UserError(
+            f"data.labeled would not include {uri}, so its labels would go unused. Name another "
+            "file, or list its folder there too, as in `labeled: [labeled.csv, labels]`."
+        )
+
+
+def _with_numbers(table: pa.Table, shards: Table, names: list[str]) -> pa.Table:
+    """Text files hold their numbers as text, which a spreadsheet would not sort."""
+    for name in names:
+        if shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
+            cells = pl.Series(table[name])
+            numbers = cells.cast(pl.Float64, strict=False)
+            is_exact = (
+                numbers.null_count() == cells.null_count() and (numbers.abs() < EXACT_DIGITS).all()
+            )
+            if cells.dtype == pl.String and is_exact:
+                table = table.set_column(table.column_names.index(name), name, numbers.to_arrow())
+    return table
+
+
+def write_round(
+    pipeline: Pipeline,
+    label: str,
+    shards: Table,
+    history: History,
+    chosen: np.ndarray,
+    random: np.ndarray,
+    uri: str,
+) -> None:
+    """The record comes first: a file without it would have ids that lead nowhere."""
+    positions, number = np.concatenate([chosen, random]), history.last_round + 1
+    keys = list(shards.require(pipeline.data.key, "data.key").values())
+    kept = [
+        name for name in shards.flat_columns if name not in match([label], shards.columns).values()
+    ]
+    shown = [name for name in kept if name not in (*keys, *records.OWN_COLUMNS)]
+    rows, label_ids = (
+        records.copy_rows(shards, kept, positions),
+        records.new_label_ids(number, len(positions)),
+    )
+
+    def as_written(names: list[str]) -> dict[str, pa.ChunkedArray]:
+        return {n: rows[WRITTEN + n if WRITTEN + n in rows.column_names else n] for n in names}
+
+    blank = pl.repeat(None, len(rows), dtype=history.label_type, eager=True).to_arrow()
+    how = {
+        records.ROUND: [number] * len(rows),
+        records.ORDER: range(1, len(rows) + 1),
+        records.CHOSEN_BY: [records.BY_MODEL] * len(chosen) + [records.AT_RANDOM] * len(random),
+    }
+    table = pa.table(
+        as_written(keys) | {records.LABEL_ID: label_ids, label: blank} | as_written(shown) | how
+    )
+    if fs.exists(uri):
+        raise UserError(f"{uri} has appeared in the meantime. Name another file.")
+    names = names_of(shards, positions)
+    record = records.write_record(rows, label, number, uri, len(chosen), label_ids, names)
+    try:
+        if uri.lower().endswith(".xlsx"):
+            named = list(pipeline.data.classes)
+            table = _with_numbers(table, shards, shown)
+            fs.write(uri, as_workbook(table, label, named or history.classes, bool(named)))
+        else:
+            _write(table, uri, pipeline.data.csv.of("labeled"))
+    except BaseException:
+        fs.delete(record)
+        raise
+
+
+def _write(table: pa.Table, uri: str, dialect: Dialect) -> None:
+    """Text gets the encoding that it will be read with. The record has what that cannot hold."""
+    separator = dialect.separator if dialect.separator in (";", "|") else None
+    with writing.writing(uri, table.schema, dialect.but(separator=separator)) as write:
+        write(table)
+    if dialect.encoding != "utf-8" and not uri.lower().endswith(".parquet"):
+        fs.write(uri, fs.read(uri).decode().encode(dialect.encoding, "replace"))
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    rows: int
+    random: int
+    label: str
+    output: str
+    standing: list[str]
+
+
+def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
+    """Make the checks that read no table. Returns the label's name."""
+    check_count(count, random)
+    if not pipeline.data.label:
+        raise UserError("`select` needs data.label: the name of the column to fill in.")
+    check_output(pipeline, output)
+    return pipeline.data.label
+
+
+@default_settings()
+def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
+    label = check(pipeline, count, random, output)
+    shards = scan_source(pipeline, "unlabeled")
+    shards.require(pipeline.data.key, "data.key")
+    backbone = open_backbone(pipeline, pipeline.backbone_uri, label, shards)
+    backbone.vocabulary.check(shards)
+    # Two rounds at once would hand out the same rows.
+    with locking.hold(pipeline.lock("select")), RaySession(pipeline.workdir, Compute()) as ray:
+        sources = LabelSources(pipeline, label, output, shards)
+        history = History.read(sources, pipeline.data, backbone.vocabulary, draws=random > 0)
+        seed = pipeline.seed, history.last_round + 1
+        sides = Sides.of(shards, pipeline.data, history.training, history.scoring, history.taken)
+        plain = sides.draw(shards, random, np.random.RandomState(seed))
+        selector = Selector.of(backbone, history.known, pipeline.seed)
+        if not count:
+            chosen, sample = (
+                plain[:0],
+                sample_ids(shards, backbone.vocabulary, size_for(0), pipeline.seed),
+            )
+        else:
+            how = history.handed_out, sides.taking(plain), size_for(count), seed, ray.start
+            shortlist = shortlist_table(selector, shards, *how)
+            chosen, sample = choose(selector, shortlist, count), shortlist.ids[shortlist.plain]
+        if not (rows := len(chosen) + len(plain)):
+            raise UserError("No row is left to draw: each is labeled or handed out.")
+        if rows < count + random:
+            log.warning("Only %d rows are left to hand out.", rows)
+        write_round(pipeline, label, shards, history, chosen, plain, output)
+    standing = [*history.standing(selector, sample, pipeline.seed)]
+    if count and (cut := sides.describe(shards)):
+        standing.append(cut)
+    return Round(history.last_round + 1, rows, len(plain), label, output, standing)

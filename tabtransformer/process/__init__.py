@@ -1,1 +1,0 @@
-"""This process's terminal and signals."""

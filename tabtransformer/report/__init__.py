@@ -1,0 +1,41 @@
+"""results.json as one self-contained page."""
+
+import jinja2
+
+from tabtransformer.evaluation.comparison import title
+from tabtransformer.evaluation.metrics import metrics_of
+from tabtransformer.evaluation.results import Report
+from tabtransformer.report import charts, verdict
+from tabtransformer.report.verdict import answers
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+)
+
+
+def render(report: Report) -> str:
+    task, analyses, found = report.task, report.analyses, report.findings
+    assert found
+    metrics, pretraining = metrics_of(task), report.pretraining
+    scored = [result for result in report.budgets if result.scores]
+    are_comparable = len({result.scored_rows for result in scored}) == 1
+    pictures = {
+        "budgets": [charts.budgets(scored, m, are_comparable) for m in metrics if scored],
+        "decisions": charts.decisions(found.decisions) if found.decisions else [],
+        "shapes": [charts.shape(d.column, d.shape, task) for d in found.drivers if d.shape],
+        "curves": charts.curves(pretraining) if pretraining else [],
+        "inside": charts.inside(analyses, metrics[0], task) if analyses else [],
+        "maps": charts.maps(analyses.map, report.classes, task) if analyses else [],
+    }
+    if found.calibration:
+        pictures["decisions"].append(charts.calibration(found.calibration, task))
+    return _PAGES.get_template("page.html").render(
+        vars(report),
+        scored=scored,
+        are_comparable=are_comparable,
+        metrics=metrics,
+        titles={method: title(method, task) for result in scored for method in result.scores},
+        answers=answers(report),
+        paid=verdict.pretraining(report.budgets),
+        pictures=pictures,
+    )

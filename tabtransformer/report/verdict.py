@@ -1,0 +1,184 @@
+"""The report's results in plain words. Each comparison rests on a paired difference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tabtransformer.errors import listing
+from tabtransformer.evaluation.comparison import title
+from tabtransformer.evaluation.decisions import Decisions, Flags
+from tabtransformer.evaluation.metrics import Difference, metrics_of
+from tabtransformer.evaluation.results import BudgetResult, Findings, Report
+
+LEAST_ROWS = 10  # independent ones, outside the commonest class
+# Of naming a winner between equals: at one budget, and anywhere in a report.
+RISK, REPORT_RISK = 0.05, 0.1
+TOO_FEW = "too few labels to tell"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    good: bool | None = None  # for the pretrained model; None where it is neither
+
+
+def side(result: BudgetResult, lead: Difference, budgets: int = 1, rivals: int = 1) -> int:
+    """Return 1 if the model is surely ahead, -1 if it is surely behind, and else 0.
+
+    It wins only against all rivals, but any one of them could beat it by luck.
+    """
+    if result.independent_rows < LEAST_ROWS:
+        return 0
+    risk = min(RISK, REPORT_RISK / budgets)
+    return 1 if lead.at(1 - risk).low > 0 else -1 if lead.at(1 - risk / rivals).high < 0 else 0
+
+
+def _lead(lead: Difference, is_settled: bool) -> str:
+    shown = lead.at()
+    text = f"{'+' * (lead.value > 0)}{shown.shown}, with a 90% interval of {shown.span}"
+    looks_settled = shown.low > 0 or shown.high < 0
+    return f"{text}. A verdict needs more evidence" if looks_settled and not is_settled else text
+
+
+def _open(result: BudgetResult, lead: Difference) -> str:
+    """Say why nobody wins: the difference is small, or the labels are few."""
+    own = result.intervals["pretrained"][metrics_of(result.task)[0].key].value
+    reach = max(abs(lead.at().low), abs(lead.at().high))
+    is_small = reach <= (0.02 * own if result.task == "regression" else 0.01)
+    is_level = is_small and result.independent_rows >= LEAST_ROWS
+    return "they are about level" if is_level else f"there are {TOO_FEW}"
+
+
+def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
+    """Compare with the baselines, if any ran. The report has so many `budgets`."""
+    metric, leads = metrics_of(result.task)[0], result.leads
+    if not (rivals := [method for method in leads if method not in ("pretrained", "untrained")]):
+        return None
+    sides = {method: side(result, leads[method], budgets, len(rivals)) for method in rivals}
+    best = min(rivals, key=lambda method: (sides[method], leads[method].value))
+    ours, theirs = (result.intervals[m][metric.key].shown for m in ("pretrained", best))
+    outcome, good = {
+        1: ("the pretrained model wins", True),
+        -1: ("a baseline wins", False),
+        0: (_open(result, leads[best]), None),
+    }[sides[best]]
+    return Verdict(
+        f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
+        f"{title(best, result.task)}. The model's lead is {_lead(leads[best], good is not None)}.",
+        good,
+    )
+
+
+def contests(results: Sequence[BudgetResult]) -> list[Verdict]:
+    return [verdict for result in results if (verdict := contest(result, len(results)))]
+
+
+def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
+    verdicts = []
+    for result in results:
+        if lead := result.leads.get("untrained"):
+            outcome, good = {
+                1: ("it paid", True),
+                -1: ("it did not pay", False),
+                0: (_open(result, lead), None),
+            }[side(result, lead, len(results))]
+            text = f"The lead over no pretraining is {_lead(lead, good is not None)}."
+            verdicts.append(Verdict(f"At {result.labels:,} labels {outcome}. {text}", good))
+    return verdicts
+
+
+NAMED_DRIVERS = 3
+
+
+def answers(report: Report) -> dict[str, list[Verdict]]:
+    """Answer each question that the results can, for the model of the largest budget."""
+    result, found = report.budgets[-1], report.findings
+    assert found
+    if not result.scores:
+        return {"How good is it?": [Verdict(result.unscored)], "What drives it?": _drivers(found)}
+    answered = {
+        "How good is it?": _how_good(report, result),
+        "How sure is that?": _how_sure(result),
+        "Does it beat simpler methods?": contests(report.budgets),
+        "What should we flag?": _flags(report, found.decisions) if found.decisions else [],
+        "What drives it?": _drivers(found),
+        "What would more labels buy?": _more_labels(result, found),
+    }
+    return {question: answer for question, answer in answered.items() if answer}
+
+
+def _how_good(report: Report, result: BudgetResult) -> list[Verdict]:
+    own, model = result.own_intervals["pretrained"], f"The model of {result.labels:,} labels"
+    if report.task == "regression":
+        return [
+            Verdict(f"{model} misses {report.label} by {own['mae'].shown} on average."),
+            Verdict(f"Its RMSE, which weighs large misses more, is {own['rmse'].shown}."),
+        ]
+    auc = own["auc"]
+    one = "of some class" if report.positive is None else f"that is {report.positive!r}"
+    verdicts = [
+        Verdict(
+            f"Given a row {one} and one that is not, {model.lower()} tells which is which "
+            f"{100 * auc.value:.0f} times in 100. That is an AUC of {auc.shown}. Guessing gets 50."
+        )
+    ]
+    if auc.low <= 0.5:
+        verdicts.append(Verdict("These labels do not show that it beats guessing.", False))
+    return verdicts
+
+
+def _how_sure(result: BudgetResult) -> list[Verdict]:
+    metric = metrics_of(result.task)[0]
+    own = result.own_intervals["pretrained"][metric.key]
+    verdicts = [
+        Verdict(f"On new rows like these, expect an {metric.title} of {own.span} (90% interval)."),
+        Verdict(f"That rests on {result.sample}."),
+    ]
+    if result.independent_rows < LEAST_ROWS:
+        verdicts.append(Verdict(f"Those are {TOO_FEW} much. Label more rows first.", False))
+    return verdicts
+
+
+def flagging(flags: Flags, positive: object) -> str:
+    start = f"From a probability of {flags.threshold:.3g}, it flags"
+    if not (flags.precision and flags.recall):
+        return f"{start} {'no row' if not flags.share else f'{flags.share:.1%} of the rows'}."
+    return (
+        f"{start} {flags.share:.1%} of the rows. Those hold {flags.recall.percent} of all "
+        f"{positive!r}, and {flags.precision.percent} of the flags are right."
+    )
+
+
+def _flags(report: Report, decisions: Decisions) -> list[Verdict]:
+    flags, is_set = decisions.flags, report.findings and report.findings.threshold is not None
+    verdicts = [Verdict(flagging(flags, report.positive), None if flags.share else False)]
+    if not is_set:
+        usual = min(decisions.options, key=lambda each: abs(each.share - decisions.rate))
+        if flags.share < decisions.rate / 2:
+            verdicts.append(Verdict(flagging(usual, report.positive)))
+        verdicts.append(Verdict("finetune.threshold sets another threshold, or an aim."))
+    return verdicts
+
+
+def _drivers(found: Findings) -> list[Verdict]:
+    if not (strongest := [each for each in found.drivers[:NAMED_DRIVERS] if each.share]):
+        return [Verdict("No column moves its score.")]
+    names, share = listing(each.column for each in strongest), sum(each.share for each in strongest)
+    return [
+        Verdict(f"Most of all {names}, with {share:.0%} of what moves its score."),
+        Verdict("That is what the model goes by. It need not be a cause."),
+    ]
+
+
+def _more_labels(result: BudgetResult, found: Findings) -> list[Verdict]:
+    if not (doubling := found.doubling):
+        return [Verdict(f"There are {TOO_FEW}.")]
+    metric, gain = metrics_of(result.task)[0], doubling.gain.at()
+    text = (
+        f"On the same rows, going from {doubling.fewer:,} to {doubling.more:,} labels improved "
+        f"{metric.title} by {gain}."
+    )
+    if side(result, doubling.gain) > 0:
+        advice = "Gains shrink as labels grow, so expect less from the next doubling."
+    else:
+        advice = "That may be chance, so it does not show what another doubling would buy."
+    return [Verdict(text), Verdict(advice)]

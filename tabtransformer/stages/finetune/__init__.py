@@ -1,1 +1,0 @@
-"""The fine-tuning stage: a backbone and labels in, one registered model per budget out."""

@@ -1,1 +1,0 @@
-"""Pretraining's processes on Ray: the driver, the workers and an actor."""

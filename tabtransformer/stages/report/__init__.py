@@ -1,1 +1,0 @@
-"""The report stage: registered models in, results.json and report.html out."""

@@ -1,1 +1,0 @@
-"""`predict` and `embed`: files of rows in, one file of scores out."""

@@ -1,1 +1,0 @@
-"""The vocabulary stage: shards in, vocabulary.json out."""

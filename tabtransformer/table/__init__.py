@@ -1,1 +1,0 @@
-"""Finding, reading, summarising and encoding tables. Needs no torch and no Ray."""

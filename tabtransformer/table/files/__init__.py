@@ -1,1 +1,0 @@
-"""Finding a table's files, and reading their rows."""

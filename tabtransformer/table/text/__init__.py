@@ -1,1 +1,0 @@
-"""From a text to a few numbers. `columns/text.py` makes features of them."""

@@ -1,1 +1,0 @@
-"""The step, the loops and checkpoints. Needs only torch, numpy and safetensors."""

@@ -1,0 +1,261 @@
+import csv
+import gzip
+import io
+import os
+import re
+import tempfile
+from datetime import date, timedelta
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tabtransformer.data.readers import csv_rows as csv_rows
+from tabtransformer.data.readers.base import File
+from tabtransformer.data.readers.csv import CsvReader
+from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.sources import scan
+from tabtransformer.data.values import (
+    LONGEST_CATEGORY,
+    LONGEST_CELL,
+    LONGEST_LINE,
+    MOST_COLUMNS,
+    MOST_FEATURES,
+)
+from tabtransformer.errors import UserError
+from tabtransformer.features.builder import Builder
+from tabtransformer.settings import VocabularySettings
+from tests.support import customers, vocabulary_of_shards, write_shards
+
+ROWS = customers(200).with_columns(
+    pl.col("plan").replace("team", "équipe"),
+    (pl.col("spend") * 100).round(2),
+    code=pl.format("00{}", pl.col("region")),
+    joined=pl.Series([date(2025, 1, 1) + timedelta(days=7 * day % 300) for day in range(200)]),
+)
+CLEAN = ROWS.write_csv()
+HEADER, BODY = CLEAN.split("\n", 1)
+GERMAN = ROWS.write_csv(separator=";", decimal_comma=True)
+GROUPED = re.sub(r";(\d)(\d{3}),", r";\1.\2,", GERMAN)
+
+
+def read(folder, content, name="rows.csv", **dialect):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return scan([str(folder / name)], Dialect(**dialect), str(folder))
+
+
+def vocabulary(table, **roles):
+    return Builder.for_table(table, VocabularySettings(), **roles).preview(table)
+
+
+def cells(table, name):
+    return [cell for batch in read_table(table, [name]) for cell in batch[name].to_pylist()]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return vocabulary_of_shards(write_shards(tmp_path_factory.mktemp("clean"), [ROWS]))
+
+
+def encoded(table, vocabulary):
+    vocabulary.check(table)
+    batches = read_table(table, vocabulary.columns)
+    return [row for batch in batches for row in vocabulary.encode(batch).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (CLEAN, "rows.csv"),
+        (CLEAN, "rows.data"),
+        (ROWS.write_csv(separator="\t"), "rows.TSV"),
+        (gzip.compress(CLEAN.encode()), "rows.csv.gz"),
+        ("\ufeff" + ROWS.write_csv(quote_style="always", line_terminator="\r\n"), "rows.csv"),
+        (CLEAN.replace("\n", "\r"), "rows.csv"),
+        (ROWS.write_csv(quote_style="non_numeric").replace(",", ", "), "rows.csv"),
+        ("\n,,\n" + CLEAN.replace("\n", "\n\n,,,,,,,\n  \n"), "rows.csv"),
+        (HEADER + "\n" + BODY.replace("\n", ",\n"), "rows.csv"),
+        (CLEAN.replace("\n", f"\n{HEADER}\n", 3).rstrip(), "rows.csv"),
+        (CLEAN.replace("true", "TRUE").replace("false", "FALSE"), "rows.csv"),
+    ],
+    ids=range(11),
+)
+def test_text_needs_no_settings_to_give_what_parquet_does(tmp_path, expected, content, name):
+    table = read(tmp_path, content, name)
+    assert vocabulary(table) == expected
+    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "dialect", "advice"),
+    [
+        (ROWS.write_csv(separator=";"), {"separator": ";"}, "--separator ';'"),
+        (ROWS.write_csv(separator="\t"), {"separator": "tab"}, "--separator tab"),
+        (GERMAN, {"separator": ";", "decimal": ","}, "--separator ';'"),
+        (ROWS.write_csv(decimal_comma=True), {"decimal": ","}, "--decimal ,"),
+        (GROUPED, {"separator": ";", "decimal": ",", "thousands": "."}, "--separator"),
+        ("Customers\n\n" + CLEAN, {"skip_rows": 1}, "--skip-rows 2"),
+        ("Customers,,,,,,,\nAs of,May,,,,,,\n" + CLEAN, {"skip_rows": 2}, "--skip-rows 2"),
+        ("sep=;\n" + GERMAN, {"skip_rows": 1, "separator": ";", "decimal": ","}, "--skip-rows 1"),
+        (BODY, {"columns": HEADER}, "--columns NAME,NAME,..."),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}, "--encoding cp1252"),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}, "utf-16"),
+        (ROWS.write_csv(null_value="?"), {"null_values": ["?"]}, "--null-values '?'"),
+        (ROWS.write_csv(date_format="%d.%m.%Y"), {"date_format": "%d.%m.%Y"}, "--date-format"),
+    ],
+    ids=range(13),
+)
+def test_other_text_names_the_setting_that_mends_it(tmp_path, expected, content, dialect, advice):
+    with pytest.raises(UserError, match=re.escape(advice)):
+        encoded(read(tmp_path, content), expected)
+    table = read(tmp_path, content, **dialect)
+    assert vocabulary(table) == expected
+    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+
+
+def test_a_point_among_decimal_commas_is_never_read_as_a_fraction(tmp_path, expected):
+    whole = ROWS.with_columns(spend=pl.lit("1.234")).write_csv(separator=";")
+    table = read(tmp_path, whole, separator=";", decimal=",")
+    with pytest.raises(UserError, match=r"'spend' holds '1.234'.*--thousands"):
+        expected.check(table)
+    with pytest.raises(UserError, match=r"Or list it in data\.categorical"):
+        vocabulary(table)
+    assert "spend" in vocabulary(table, ignore=["spend"]).left_out
+
+
+def test_letter_case_in_a_header_and_unnamed_columns_change_no_id(tmp_path, expected):
+    numbered = "".join(f"{at},{line},\n" for at, line in enumerate(BODY.splitlines()))
+    table = read(tmp_path, f",{HEADER.upper()},\n{numbered}")
+    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+    assert vocabulary(table, label="churned").left_out == {
+        "CHURNED": "the label",
+        "column_1": "whole numbers that count the rows: an id",
+        "column_10": "always empty",
+    }
+
+
+def test_shards_of_text_and_parquet_are_one_table(tmp_path, expected):
+    write_shards(tmp_path / "shards", [ROWS[:50]])
+    ROWS[50:120].write_csv(tmp_path / "shards/b.csv")
+    ROWS[120:].write_csv(tmp_path / "shards/c.tsv", separator="\t")
+    (tmp_path / "shards/notes.txt").write_text("From the warehouse")
+    source = [str(tmp_path / "shards")]
+    for _ in range(2):  # the copies lie among the shards, and are none of them
+        assert vocabulary(scan(source, workdir=source[0])) == expected
+    (tmp_path / "shards/scores.csv").write_text("prediction,probability\nyes,0.9\n")
+    with pytest.raises(UserError, match=r"scores\.csv shares no column with"):
+        scan(source, workdir=source[0])
+
+
+def test_a_code_has_leading_zeros_in_only_one_file(tmp_path):
+    (tmp_path / "a.csv").write_text("zip\n" + "123\n" * 5)
+    (tmp_path / "b.csv").write_text("ZIP\n" + "0123\n" * 6)
+    (feature,) = vocabulary(scan([str(tmp_path)], workdir=str(tmp_path))).features
+    assert (feature.values, feature.counts) == (["0123", "123"], [6, 5])
+
+
+def test_a_copy_is_written_once_and_never_outlives_its_text(tmp_path):
+    first = read(tmp_path, "a\nx\nNA\n")
+    written = os.stat(first.shards[0].parquet_uri)
+    assert scan([first.source], workdir=str(tmp_path)).fingerprint == first.fingerprint
+    assert os.stat(first.shards[0].parquet_uri).st_ino == written.st_ino
+    other = scan([first.source], Dialect(null_values=["NA"]), str(tmp_path))
+    assert (cells(first, "a"), cells(other, "a")) == (["x", "NA"], ["x", None])
+    assert other.fingerprint != first.fingerprint
+    assert cells(read(tmp_path, "a\ny\n"), "a") == ["y"]
+
+
+def test_numbers_with_a_unit_are_pointed_out(tmp_path, caplog):
+    table = read(tmp_path, "price\n" + "$5\n$7\n" * 5)
+    Builder.for_table(table, VocabularySettings()).warn(table)
+    assert "'price' holds '$5', which is no plain number" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "rows.csv", "holds no table"),
+        ("a,b\n1,2\n3\n", "rows.csv", "line 3: 1 cells, where the table has 2"),
+        ("a,b\n1,2\n3,4,5\n", "rows.csv", "line 3: 3 cells"),
+        ('a,b\n1,"2\n3,4\n', "rows.csv", "may be unmatched"),
+        ("a,b,a\n1,2,3\n", "rows.csv", "more than one column is named 'a'"),
+        (b"PK\x03\x04", "rows.xlsx", "as a zip file"),
+        (b"\x89PNG\xff\xff", "rows", "is an image"),
+        ("not gzip", "rows.csv.gz", "Cannot read"),
+        (f"a,b\n1,{'x' * (LONGEST_CELL + 1)}\n", "rows.csv", "line 2: a cell is over the limit"),
+        ("a," * MOST_COLUMNS + "a\n", "rows.csv", "the limit is 20,000"),
+    ],
+    ids=range(10),
+)
+def test_what_is_no_table_is_named_and_leaves_no_copy(tmp_path, content, name, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, content, name)
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [name]
+
+
+def test_too_many_features_are_refused_before_any_row_is_counted(tmp_path):
+    wide = pl.DataFrame({f"c{index}": [1, 2] for index in range(MOST_FEATURES + 1)})
+    table = scan([write_shards(tmp_path, [wide])])
+    with pytest.raises(UserError, match="1,001 features, and the limit is 1,000"):
+        Builder.for_table(table, VocabularySettings())
+    assert Builder.for_table(table, VocabularySettings(), ignore=["c0"]).plan
+
+
+def test_a_long_category_counts_as_its_beginning(tmp_path):
+    table = read(tmp_path, "a\n" + "".join(f"{'x' * 200_000}{n}\ny\n" for n in range(5)))
+    assert vocabulary(table).features[0].values == ["x" * LONGEST_CATEGORY, "y"]
+
+
+@given(
+    st.lists(st.lists(st.text('ab",;\t\r\n é0', max_size=5), min_size=3, max_size=3), max_size=12),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+    st.integers(1, 12),
+)
+def test_any_cells_come_back_trimmed_and_in_order(rows, separator, quoting, batch_cells):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([["x", "y", "z"], *rows])
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(csv_rows, "BATCH_CELLS", batch_cells)
+        table = read(Path(folder), text.getvalue(), separator=separator)
+        found = list(zip(*(cells(table, name) for name in "xyz"), strict=True))
+    trimmed = [tuple(cell.strip() or None for cell in row) for row in rows]
+    assert found == [row for row in trimmed if any(row)]
+
+
+CELLS = ["a", " b", '"q"', '"a,b"', '"l\nm"', '"d""e"', "", "\ufeffz", ' "s,t"', '5"', '"u']
+LINES = st.lists(st.sampled_from(CELLS), min_size=2, max_size=2).map(",".join) | st.sampled_from(
+    ["x,y", "x, y", "", "  ", ",,,", "a,b,", "a"]
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(LINES, max_size=8), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9))
+def test_arrow_gives_the_batches_and_the_errors_of_pythons_csv(lines, ending, batch_cells):
+    def outcome(uri):
+        try:
+            batches = CsvReader(Dialect()).batches(File(uri, 0, None, ()), [])
+            return [[cells.str.strip_chars().to_list() for cells in b.values()] for b in batches]
+        except UserError as error:
+            return str(error)
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        (file := Path(folder, "rows.csv")).write_bytes(ending.join(["x,y", *lines]).encode())
+        patch.setattr(csv_rows, "BATCH_CELLS", batch_cells)
+        quick = outcome(str(file))
+        patch.setattr(csv_rows, "_parse_with_arrow", lambda *_: None)
+        assert quick == outcome(str(file))
+
+
+def test_a_copys_row_groups_are_those_of_release_0_1(tmp_path):
+    """The order of pretraining follows them, and a deleted copy is written again."""
+    table = read(tmp_path, "a,b,c\n" + "1,2,3\n\n" * 400_000)
+    assert [piece.rows for piece in table.row_groups] == [174_763, 174_763, 50_474]
+
+
+def test_a_line_over_the_limit_is_refused_even_if_it_is_skipped(tmp_path):
+    with pytest.raises(UserError, match="line 2: a line reaches the limit"):
+        read(tmp_path, "title\n" + "x" * LONGEST_LINE + "\na,b\n1,2\n", skip_rows=2)

@@ -1,0 +1,138 @@
+"""The formats besides CSV, and files that are no table."""
+
+import gzip
+import pickle
+import sqlite3
+import zipfile
+from datetime import datetime
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.orc
+import pyarrow.parquet as pq
+import pytest
+
+from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.sources import scan
+from tabtransformer.errors import UserError
+from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_workbook
+
+ROWS = customers(200).with_columns(pl.col("spend").round(3))
+SHEET = [ROWS.columns, *ROWS.rows()]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def cells(source, name, **dialect):
+    batches = read_table(scan([str(source)], Dialect(**dialect)), [name])
+    return [cell for batch in batches for cell in batch[name].to_pylist()]
+
+
+@pytest.mark.parametrize("name", ["rows", "rows.xls", "rows.json", "rows.zip", "rows.arrow"])
+@pytest.mark.parametrize(
+    "write", ["write_csv", "write_ndjson", "write_ipc_stream", "write_parquet"]
+)
+def test_the_content_decides_and_not_the_name(name, write):
+    getattr(ROWS, write)(name)
+    assert vocabulary_of_shards(name) == vocabulary_of(ROWS)
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_with_delta_encodings(encoding):
+    options = {"use_dictionary": False, "column_encoding": {"plan": encoding}}
+    pq.write_table(ROWS.to_arrow(), "a.parquet", **options)
+    assert vocabulary_of_shards("a.parquet") == vocabulary_of(ROWS)
+
+
+def test_sparks_times_reach_beyond_2262():
+    rows = pa.table({"ends": [datetime(9999, 12, 31)]})
+    pq.write_table(rows, "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert cells("a.parquet", "ends") == [datetime(9999, 12, 31)]
+
+
+def test_a_sheet_is_chosen_by_name_or_by_number(caplog):
+    write_workbook("a.xlsx", Empty=[], Notes=[["x"], ["a"]], Rows=[["x"], [1.5], ["2,5"]])
+    assert cells("a.xlsx", "x") == ["a"]
+    assert "the sheet 'Notes' of" in caplog.text
+    for sheet in ("rows", 3):
+        assert cells("a.xlsx", "x", sheet=sheet, decimal=",", separator=";") == ["1.5", "2.5"]
+    with pytest.raises(UserError, match=r"has no sheet 'Row'. Did you mean 'Rows'"):
+        cells("a.xlsx", "x", sheet="Row")
+
+
+def test_json_keeps_long_ids_late_keys_and_empty_rows(tmp_path):
+    lines = '{"id": 9007199254740993}\n{}\n\n{"id": null, "late": true, "tags": [1]}\n'
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    assert cells("a.jsonl.gz", "id") == ["9007199254740993", None, None]
+    assert cells("a.jsonl.gz", "late") == [None, None, "true"]
+    assert list(scan(["a.jsonl.gz"]).columns["tags"].value_types) == ["nested or binary"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": 1}\n{"a": \n', "line 2: no JSON"),
+        ('{"a": {"0": 1, "1": 2}}', "one object per row"),
+        ("[[1, 2]]", "a row is no object"),
+    ],
+)
+def test_json_that_is_no_rows_is_refused(tmp_path, content, message):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        scan(["a.json"])
+
+
+def test_a_zip_holds_one_table():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("a.tsv", "x\ty\n1\t2\n")
+        archive.writestr("__MACOSX/._a.tsv", b"\0\5")
+    assert cells("a.zip", "y") == ["2"]
+    with zipfile.ZipFile("a.zip", "a") as archive:
+        archive.writestr("b.csv", "x\n3\n")
+    with pytest.raises(UserError, match=r"holds 'a\.tsv', 'b\.csv', not one CSV"):
+        scan(["a.zip"])
+
+
+def test_a_workbook_is_read_alone_but_not_beside_other_shards(tmp_path, caplog):
+    (tmp_path / "t").mkdir()
+    write_workbook("t/a.xlsx", rows=SHEET)
+    (tmp_path / "t/README.md").write_text("Rows")
+    assert vocabulary_of_shards("t") == vocabulary_of(ROWS)
+    ROWS[:7].write_parquet("t/b.parquet")
+    assert scan(["t"]).rows == 7
+    assert "'a.xlsx'" in caplog.text
+    assert scan(["t/*.xlsx"]).rows == 200
+
+
+def _sqlite(path):
+    with sqlite3.connect(path) as database:
+        database.execute("create table t (x)")
+
+
+@pytest.mark.parametrize("name", ["rows.db", "rows.csv", "rows.parquet"])
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        (_sqlite, "a SQLite database"),
+        (lambda path: pyarrow.orc.write_table(pa.table({"x": [1]}), path), "an ORC file"),
+        (lambda path: path.write_bytes(pickle.dumps([1])), "a Python pickle"),
+        (lambda path: path.write_bytes(gzip.compress(b"x\n1\n")), "compressed with gzip"),
+    ],
+)
+def test_another_kind_of_file_is_refused_for_what_it_is(tmp_path, name, write, kind):
+    write(tmp_path / name)
+    with pytest.raises(UserError, match=f"{name} is {kind}"):
+        scan([name])
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.arrow"])
+def test_a_cut_file_is_named(tmp_path, name):
+    write_workbook("a.xlsx", rows=SHEET)
+    ROWS.write_ipc("a.arrow")
+    (path := tmp_path / name).write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(UserError, match=f"Cannot read .*{name}"):
+        scan([name])

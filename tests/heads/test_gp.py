@@ -1,0 +1,155 @@
+"""The default head: its mathematics against references, and what it must be able to learn."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from scipy.special import logit
+from scipy.stats import norm
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, r2_score, roc_auc_score
+
+from benchmarks.accuracy.rules import rule_table
+from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
+from tabtransformer.heads.gp import fit
+from tabtransformer.heads.gp import posterior as exact
+from tabtransformer.heads.gp.basis import basis_for, embedded
+from tabtransformer.heads.gp.head import GaussianProcessHead
+from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior
+from tests.support import customers, pretrained_backbone
+
+
+def fitted(backbone, rows, targets, signs):
+    labeled = embedded(backbone.encoders, backbone.vocabulary.encode_frame(rows))
+    basis = basis_for(backbone, labeled)
+    design = basis.design(labeled)
+    return basis, design, fitted_posterior(basis, design, torch.tensor(targets).float(), signs)
+
+
+@pytest.mark.parametrize(("outputs", "signs"), [(1, False), (1, True), (3, True)])
+def test_the_stored_head_is_the_posterior_mean(backbone, test_rows, outputs, signs):
+    rows = customers(60, seed=outputs)
+    targets = np.log(rows["spend"].to_numpy()) + np.random.RandomState(0).randn(outputs, 60) - 2
+    basis, design, posterior = fitted(backbone, rows, np.sign(targets) if signs else targets, signs)
+    tensors = exact.head_tensors(basis, design, posterior, signs)
+    columns = backbone.vocabulary.specs(backbone.encoders.settings)
+    head = GaussianProcessHead(columns, outputs > 1, conditions=basis.conditions, **tensors)
+    ids = backbone.vocabulary.encode_frame(test_rows)
+    mean = posterior.at(basis.design(embedded(backbone.encoders, ids)), design)[0].T
+    mean = mean * posterior.probit_scale() if signs else mean
+    expected = torch.special.log_ndtr(mean) if outputs > 1 else mean
+    stored = head(backbone.encoders(torch.tensor(ids)), torch.tensor(ids))
+    torch.testing.assert_close(stored, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_expectation_propagation_finds_the_posterior_mean_and_variance(backbone):
+    signs, random = np.array([[1.0, -1, 1, -1, -1]]), np.random.RandomState(0)
+    _, design, posterior = fitted(backbone, customers(5), signs, True)
+    prior, targets = posterior.prior, torch.tensor(signs).float()
+    covariance = prior.covariance(design, design)
+    draws = random.multivariate_normal(prior.mean(design)[0], covariance[0], 400_000)
+    weights = norm.cdf(signs * draws).prod(axis=1)
+    expected = np.average(draws, axis=0, weights=weights)
+    sites = Sites.of_signs(targets)
+    for _ in range(20):
+        sites = (posterior := Posterior.of(prior, design, covariance, sites)).better_sites(targets)
+    mean, variance = posterior.at(design, design)
+    np.testing.assert_allclose(mean[0], expected, atol=0.03)
+    spread = np.average((draws - expected) ** 2, axis=0, weights=weights)
+    np.testing.assert_allclose(variance[0], spread, rtol=0.1)
+
+
+def test_a_fit_ignores_the_order_of_rows_and_the_names_of_classes(backbone, test_rows):
+    rows = customers(80, seed=4)
+    leaves = (rows["churned"] == rows["churned"][0]).to_numpy()
+    first = TabTransformerClassifier(backbone).fit(rows, leaves).predict_proba(test_rows)
+    other = TabTransformerClassifier(backbone).fit(rows[::-1], ~leaves[::-1])
+    np.testing.assert_allclose(other.predict_proba(test_rows)[:, ::-1], first, atol=1e-3)
+
+
+def test_a_rare_class_that_follows_one_threshold_is_found_with_fifty_labels(rules):
+    table, backbone = rules
+    labels = (table["number_4"] > 0.85).to_numpy()
+    fitted = TabTransformerClassifier(backbone).fit(table[:50], labels[:50])
+    assert roc_auc_score(labels[1000:], fitted.predict_proba(table[1000:])[:, 1]) > 0.97
+
+
+@pytest.fixture(params=["exact", "low rank"])
+def either_path(request, monkeypatch):
+    if request.param == "low rank":
+        monkeypatch.setattr(fit, "MOST_ROWS", 200)
+
+
+@pytest.fixture(scope="module")
+def rules():
+    table = rule_table(seed=50, rows=4000, rare=False)
+    return table, pretrained_backbone(table.drop("label"))
+
+
+def test_it_learns_rules_that_a_linear_head_misses_and_is_calibrated(rules, either_path):
+    table, backbone = rules
+    train, test = table[:400], table[1000:]
+    ours, linear = (
+        TabTransformerClassifier(backbone, head=head).fit(train, train["label"]).predict_proba(test)
+        for head in ("auto", "linear")
+    )
+    labels = test["label"].to_numpy()
+    assert roc_auc_score(labels, ours[:, 1]) > roc_auc_score(labels, linear[:, 1]) + 0.05
+    assert log_loss(labels, ours) < log_loss(labels, linear) - 0.05
+    slope = LogisticRegression().fit(logit(ours[:, 1:]), labels).coef_.item()
+    assert 0.7 < slope < 1.4
+
+
+def test_labels_that_are_noise_cost_little_over_the_base_rate(rules):
+    table, backbone = rules
+    labels = np.random.RandomState(0).rand(len(table)) < 0.3
+    fitted = TabTransformerClassifier(backbone).fit(table[:200], labels[:200])
+    base_rate = log_loss(labels[200:], np.full(len(table) - 200, 0.3))
+    assert log_loss(labels[200:], fitted.predict_proba(table[200:])) < base_rate + 0.05
+
+
+def bill(frame):
+    noise = np.random.RandomState(len(frame)).randn(len(frame))
+    return 1e6 + 3 * frame["spend"].to_numpy() + 40 * (frame["plan"] == "pro").to_numpy() + noise
+
+
+def test_a_regression_follows_values_and_reloads(backbone, test_rows, either_path, tmp_path):
+    train = customers(300, seed=1)
+    fitted = TabTransformerRegressor(backbone).fit(train, bill(train))
+    assert r2_score(bill(test_rows), fitted.predict(test_rows)) > 0.97
+    fitted.model_.save(tmp_path)
+    assert (load_model(tmp_path).predict(test_rows) == fitted.predict(test_rows)).all()
+
+
+def test_a_regression_with_no_noise_and_repeated_rows(backbone):
+    rows = customers(40).sample(400, with_replacement=True, seed=0)
+    labels = (rows["plan"] == "pro").cast(float) * rows["autopay"].cast(float)
+    assert TabTransformerRegressor(backbone).fit(rows, labels.to_numpy()).score(rows, labels) > 0.99
+
+
+def test_several_classes(backbone, test_rows, either_path):
+    def tier(frame):
+        return np.digitize(frame["spend"], [2, 5, 12]) * (frame["plan"] != "team").to_numpy()
+
+    train = customers(300, seed=1)
+    assert (
+        TabTransformerClassifier(backbone).fit(train, tier(train)).score(test_rows, tier(test_rows))
+        > 0.9
+    )
+
+
+def test_many_labels_find_single_ids_that_differ(rules, monkeypatch):
+    monkeypatch.setattr(fit, "MOST_ROWS", 100)
+    random = np.random.RandomState(0)
+    rows = pl.DataFrame({"code": random.randint(200, size=5000) / 2, "other": random.rand(5000)})
+    labels = (random.rand(200) < 0.5)[(2 * rows["code"]).cast(int).to_numpy()]
+    fitted = TabTransformerClassifier(pretrained_backbone(rows)).fit(rows[:4000], labels[:4000])
+    assert fitted.score(rows[4000:], labels[4000:]) > 0.97
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 2, 0], [0.5, 1.5, 9.0]])
+def test_very_few_rows_even_identical_ones_give_finite_scores(backbone, test_rows, labels):
+    kind = TabTransformerRegressor if isinstance(labels[0], float) else TabTransformerClassifier
+    for rows in (test_rows[: len(labels)], test_rows[[0] * len(labels)]):
+        model = kind(backbone).fit(rows, labels).model_
+        assert np.isfinite(model.predict_encoded(model.vocabulary.encode_frame(test_rows))).all()

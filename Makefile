@@ -22,7 +22,7 @@ test-quick: .venv/.dev
 test-slow: .venv/.dev .venv/.stack
 	$(BIN)/pytest -m slow $(ARGS)
 
-# The quick tests, in environments of their own. See docs/compatibility.md.
+# The quick tests, in environments of their own. See docs/reference/compatibility.md.
 test-lowest:
 	$(PYTHON) -m venv --clear .venv/lowest
 	$(PYTHON) infra/lowest.py > .venv/lowest/constraints.txt
@@ -49,34 +49,34 @@ format: .venv/.dev
 docs: .venv/.installed
 	$(BIN)/python docs/reference.py
 
-# Measures what has no result file yet, from the tables in DATA. See docs/accuracy.md.
+# Measures what has no result yet, from the tables in DATA. See benchmarks/accuracy/README.md.
 accuracy: .venv/.benchmark
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-# Whether intervals, verdicts, thresholds, explanations and warnings hold. See docs/trust.md.
+# Whether intervals, verdicts, thresholds, explanations and warnings hold. See docs/reference/trust.md.
 trust: .venv/.installed
 	$(WORKER) $(BIN)/python -m benchmarks.trust --data "$(DATA)" $(ARGS)
 
-# Trains the default head's prior network, and replaces its weights. See docs/method.md.
+# Trains the default head's prior network, and replaces its weights. See docs/reference/method.md.
 prior: .venv/.installed
 	$(WORKER) $(BIN)/python -m benchmarks.prior --data "$(DATA)" $(ARGS)
 
-# Against other packages, which get an environment of their own. See docs/performance.md.
+# Against other packages, which get an environment of their own. See docs/reference/performance.md.
 benchmark: .venv/.peers
 	$(WORKER) KINETO_LOG_LEVEL=6 TORCH_CPP_LOG_LEVEL=ERROR .venv/peers/bin/python -m benchmarks.peers $(ARGS)
 
-# Writes 4 GB of tables to runs/scale. See docs/performance.md.
+# Writes 4 GB of tables to runs/scale. See docs/reference/performance.md.
 scale: .venv/.benchmark
 	$(WORKER) $(BIN)/python -m benchmarks.scale $(ARGS)
 
-# Ray, MLflow and MinIO on loopback. See docs/cluster.md.
+# Ray, MLflow and MinIO on loopback. See docs/guides/cluster.md.
 stack: .venv/.stack .venv/.demo-data
 	@$(BIN)/python -m infra.stack up
 
 stack-down: | .venv/.stack
 	@$(BIN)/python -m infra.stack down
 
-# Starts servers of its own, and breaks them. See docs/faults.md.
+# Starts servers of its own, and breaks them. See docs/reference/trust.md.
 faults: .venv/.stack
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 

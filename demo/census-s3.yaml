@@ -1,4 +1,4 @@
-# The demo on the servers of `make stack`: see docs/cluster.md.
+# The demo on the servers of `make stack`: see docs/guides/cluster.md.
 name: census
 workdir: s3://tabtransformer/census/run
 data:

@@ -1,5 +1,5 @@
 # Ray, MLflow, PostgreSQL and MinIO on one machine. Needs the image and infra/.env:
-# see docs/deployment.md.
+# see docs/guides/deploy.md.
 name: tabtransformer
 
 x-image: &image

@@ -1,4 +1,4 @@
-# Runs `schedule` every night at three. Write your own in the same way, and see docs/deployment.md:
+# Runs `schedule` every night at three. Write your own in the same way, and see docs/guides/deploy.md:
 #   tabtransformer schedule demo/census-s3.yaml --cron '0 3 * * *' \
 #     --address http://tabtransformer-head-svc:8265
 apiVersion: v1

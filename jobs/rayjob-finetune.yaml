@@ -1,5 +1,5 @@
 # Fine-tunes every budget on a CPU cluster of its own. Use the values of rayjob-pretrain.yaml.
-# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/deployment.md.
+# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/guides/deploy.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

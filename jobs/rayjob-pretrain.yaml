@@ -1,5 +1,5 @@
 # Pretrains on a one-GPU cluster of its own, which ends with the job. Edit the entrypoint's values.
-# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/deployment.md.
+# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/guides/deploy.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,6 +1,6 @@
 # Four GPU workers, on one machine or on the Ray cluster at RAY_ADDRESS.
 # On a cluster, the data and the work directory must be where every node can reach them.
-# The sizes are estimates that have not run on a GPU: see docs/gpu.md.
+# The sizes are estimates that have not run on a GPU: see docs/guides/gpu.md.
 name: my-table  # registers my-table-backbone, my-table-50, my-table-200, my-table-500
 recipe: default
 data:

@@ -1,5 +1,5 @@
 # The paper's machine: 8 CPUs, 60 GB of memory and one V100 with 16 GB.
-# The sizes are estimates that have not run on a GPU: see docs/gpu.md.
+# The sizes are estimates that have not run on a GPU: see docs/guides/gpu.md.
 name: my-table  # registers my-table-backbone, my-table-50, my-table-200, my-table-500
 recipe: default
 data:

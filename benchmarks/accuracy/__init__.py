@@ -1,1 +1,1 @@
-"""The accuracy benchmark. docs/accuracy.md has its protocol and its results."""
+"""The accuracy benchmark. docs/reference/accuracy.md has its protocol and its results."""

@@ -1,4 +1,4 @@
-"""Measure the draws that have no result of the present recipe, then rewrite docs/accuracy.md."""
+"""Measure the draws that have no result of the present recipe, then rewrite the pages' tables."""
 
 import argparse
 import multiprocessing
@@ -16,7 +16,7 @@ from benchmarks.accuracy.paired import compare
 from benchmarks.accuracy.results import Results
 from benchmarks.accuracy.splits import Split
 from benchmarks.accuracy.studies import SET_ASIDE, STUDIES
-from benchmarks.accuracy.tables import rewrite_page
+from benchmarks.accuracy.tables import rewrite_pages
 
 
 def _results(options: argparse.Namespace, study: str) -> Results:
@@ -71,7 +71,7 @@ def main() -> None:
         each = pool.map if options.jobs > 1 else map
         list(each(partial(_measure, options), dict.fromkeys(tables)))
     if not options.trial:
-        rewrite_page()
+        rewrite_pages()
     elif options.against:
         trials = (options.work / "trials" / name for name in (options.trial, options.against))
         print(compare([STUDIES[name] for name in options.studies], *trials))

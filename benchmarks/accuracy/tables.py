@@ -1,30 +1,19 @@
-"""The tables of docs/accuracy.md, from the result files."""
+"""The tables of the README and of docs/reference/accuracy.md, from the results."""
 
-import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from statistics import mean
-
-import numpy as np
+from typing import NamedTuple
 
 from benchmarks.accuracy.paired import with_error
 from benchmarks.accuracy.results import Results
-from benchmarks.accuracy.studies import (
-    ABLATED,
-    ABLATION,
-    BATCHES,
-    CORE,
-    FEW,
-    SEMI_SUPERVISED,
-    SET_ASIDE,
-    STUDIES,
-    SUPERVISED,
-    WIDER,
-)
-from benchmarks.pages import markdown, with_tables
+from benchmarks.accuracy.studies import ABLATIONS, FEW, STUDIES
+from benchmarks.pages import ROOT, markdown, with_tables
 from tabtransformer.evaluation.comparison import title
 
-PAGE = Path(__file__).parents[2] / "docs/accuracy.md"
+PAGES = ROOT / "README.md", ROOT / "docs/reference/accuracy.md"
+NOT_RUN = "not run"
+FORMATS = {"auc": (100, ".1f"), "log_loss": (1, ".3f"), "rmse": (1, ",.0f")}
+GROUPS = {"set_aside": "Five set aside", "core": "Five core", "wider": "Five wider"}
 DEFAULT = ("pretrained", "untrained", "linear", "catboost")
 TITLES = {
     "rtd": "RTD",
@@ -34,233 +23,198 @@ TITLES = {
     "as_categories": "Text as categories",
     "skrub": "skrub",
     "tfidf": "TF-IDF, linear",
-    "rows_100": "100 rows",
-    "rows_400": "400 rows",
-    "rows_all": "All rows",
-    "sentences": "All rows, with MiniLM",
-    "without": "Without",
-    "with": "With random words",
-    "default": "3,000 steps of 192, rate 0.005",
-    "plain_rate": "300 steps of 2,048, rate 0.005",
-    "scaled_rate": "300 steps of 2,048, rate 0.015",
-    "corruption_15": "15% corruption",
-    "corruption_50": "50% corruption",
-    "static": "Static corruption",
-    "shared_head": "One shared RTD classifier",
-    "identifier_added": "Column identifier added",
-    "no_identifier": "No column identifier",
+    "corruption_15": "`pretrain.corruption_rate=0.15`",
+    "corruption_50": "`pretrain.corruption_rate=0.5`",
+    "static": "`pretrain.corruption=static`",
+    "shared_head": "`pretrain.rtd_head=shared`",
+    "identifier_added": "`model.column_id_added=true`",
+    "no_identifier": "`model.column_id_width=0`",
 }
-FORMATS = {"auc": (100, ".1f"), "log_loss": (1, ".3f"), "rmse": (1, ",.0f")}
+CHANGES = {  # the study, the method before the change, and the one after it
+    "Steps, from 0 to 600": ("curves", "steps_0", "steps_600"),
+    "Steps, from 600 to 3,000": ("curves", "steps_600", "steps_3000"),
+    "Unlabeled rows, from 2,000 to 10,000": ("curves", "rows_2000", "rows_10000"),
+    "Unlabeled rows, from 10,000 to all": ("curves", "rows_10000", "steps_600"),
+    "Width, from 16 to 32": ("widths", "width_16", "width_32"),
+    "Width, from 32 to 64": ("widths", "width_32", "width_64"),
+    "300 steps of 2,048 rows, not the default": ("batches", "default", "plain_rate"),
+    "The same at three times the rate": ("batches", "default", "scaled_rate"),
+    "Unlabeled texts, from 100 to all": ("text_rows", "rows_100", "rows_all"),
+    "The sentence model MiniLM": ("text_rows", "rows_all", "sentences"),
+    "A column of random words, at 150 steps": ("random_words", "without", "with"),
+}
 
 
-def _values(study: str, table: str, budget: str, method: str, metric: str) -> list[float]:
-    return Results(STUDIES[study]).values(table, budget, method, metric)
+class Row(NamedTuple):
+    """What a row of a table averages."""
+
+    study: str
+    tables: Sequence[str] = ()  # if not all of the study's
+    metric: str = "auc"
+    budgets: Sequence[str] = FEW
+
+    def per_table(self, method: str, budget: str) -> dict[str, float]:
+        """Return each table's mean over its draws; nothing unless all are measured."""
+        study = STUDIES[self.study]
+        if method not in study.methods:
+            return {}
+        draws = {
+            table: Results(study).values(table, budget, method, self.metric)
+            for table in self.tables or study.tables
+        }
+        return {table: mean(own) for table, own in draws.items()} if all(draws.values()) else {}
+
+    def score(self, method: str, budget: str) -> str:
+        factor, form = FORMATS[self.metric]
+        scores = self.per_table(method, budget)
+        return format(factor * mean(scores.values()), form) if scores else NOT_RUN
+
+    def cell(self, method: str) -> str:
+        return _by_budget([self.score(method, budget) for budget in self.budgets])
+
+    def leads(self, method: str, rival: str, budget: str) -> dict[str, float]:
+        """Return each table's difference, in points of AUC."""
+        ours, theirs = self.per_table(method, budget), self.per_table(rival, budget)
+        return {table: 100 * (ours[table] - theirs[table]) for table in ours if theirs}
 
 
-def _cell(study: str, tables: Sequence[str], budget: str, method: str, metric: str) -> str:
-    per_table = [_values(study, table, budget, method, metric) for table in tables]
-    if not all(per_table):
-        return "not run"
-    factor, form = FORMATS[metric]
-    if metric == "auc" and len(tables) > 1:
-        form = ".2f"
-    return format(factor * mean(map(mean, per_table)), form)
+def _by_budget(cells: Sequence[str]) -> str:
+    return NOT_RUN if NOT_RUN in cells else " / ".join(cells)
 
 
-def _cells(
-    study: str, tables: Sequence[str], budgets: Sequence[str], method: str, metric: str = "auc"
-) -> str:
-    cells = [_cell(study, tables, budget, method, metric) for budget in budgets]
-    return "not run" if "not run" in cells else " / ".join(cells)
+def _title(method: str) -> str:
+    return TITLES.get(method) or title(method, "binary")
 
 
-def _scores(
-    study: str,
-    budgets: Sequence[str],
-    methods: Sequence[str],
-    rows: Iterable[tuple[str, Sequence[str], str]],
-) -> str:
-    """Each row is a title, the tables that it averages, and a metric."""
-    header = ["", *(TITLES.get(method) or title(method, "binary") for method in methods)]
-    body = [
-        [name, *(_cells(study, tables, budgets, method, metric) for method in methods)]
-        for name, tables, metric in rows
-    ]
-    return markdown(header, body)
+def _scores(methods: Sequence[str], rows: dict[str, Row]) -> str:
+    body = ([name, *map(row.cell, methods)] for name, row in rows.items())
+    return markdown(["", *map(_title, methods)], body)
 
 
-def _with_mean(study: str, budgets: Sequence[str], methods: Sequence[str] = DEFAULT) -> str:
-    tables = STUDIES[study].tables
-    rows = [(table, (table,), "auc") for table in tables]
-    means = [("**Mean AUC**", tables, "auc"), ("Mean log loss", tables, "log_loss")]
-    return _scores(study, budgets, methods, [*rows, *means])
+def _headline() -> str:
+    rows = []
+    groups = {
+        "set_aside": "Five public tables that shaped no setting",
+        "core": "Five on which it was developed",
+    }
+    for study, name in groups.items():
+        row, chosen = Row(study), Row("selection", STUDIES[study].tables)
+        rows += [
+            [f"*{name}*", "", "", ""],
+            ["**tabtransformer**", *(f"**{row.score('pretrained', b)}**" for b in FEW)],
+            ["On labels that `select` chose", *(chosen.score("chosen", b) for b in FEW[:2]), ""],
+            ["Without pretraining", *(row.score("untrained", b) for b in FEW)],
+            ["Logistic regression", *(row.score("linear", b) for b in FEW)],
+            ["CatBoost", *(row.score("catboost", b) for b in FEW)],
+        ]
+    return markdown(["Labels", *FEW], rows)
+
+
+def _set_aside() -> str:
+    rows = {table: Row("set_aside", [table]) for table in STUDIES["set_aside"].tables}
+    rows |= {"**Mean**": Row("set_aside"), "Mean log loss": Row("set_aside", metric="log_loss")}
+    return _scores(DEFAULT, rows)
+
+
+def _other_tables() -> str:
+    rows = {
+        GROUPS["core"]: Row("core"),
+        "Five core, with all labels": Row("core", budgets=["all"]),
+        GROUPS["wider"]: Row("wider"),
+        **{table: Row("others", [table]) for table in STUDIES["others"].tables[:-1]},
+        "diamonds, RMSE": Row("others", ["diamonds"], "rmse"),
+    }
+    return _scores(DEFAULT, rows)
 
 
 def _leads() -> str:
-    """The model's lead over each baseline, paired by table, and its worst table."""
-    studies = dict.fromkeys(SET_ASIDE, "set_aside") | dict.fromkeys(WIDER, "wider")
-    studies |= dict.fromkeys(CORE, "core")
-
-    def leads(tables: Sequence[str], budget: str, rival: str) -> list[float]:
-        pairs = [
-            [_values(studies[t], t, budget, m, "auc") for m in ("pretrained", rival)]
-            for t in tables
-        ]
-        return [100 * (mean(ours) - mean(theirs)) for ours, theirs in pairs if ours and theirs]
-
+    compared = [(study, rival) for study in GROUPS for rival in ("catboost", "linear")]
     rows = []
-    sets = {"Five set aside": SET_ASIDE, "Ten wider": (*SET_ASIDE, *WIDER), "Five core": CORE}
-    for name, tables in sets.items():
-        for rival in ("catboost", "linear"):
-            each = [leads(tables, budget, rival) for budget in FEW]
-            if all(len(own) == len(tables) for own in each):
-                worst = " / ".join(f"{min(own):+.1f}" for own in each)
-                rows.append([name, TITLES.get(rival, "CatBoost"), *map(with_error, each), worst])
-    return markdown(["Tables", "Lead over", *(f"{b} labels" for b in FEW), "Worst table"], rows)
+    for study, rival in (*compared, ("rules", "catboost")):
+        leads = {budget: Row(study).leads("pretrained", rival, budget) for budget in FEW}
+        if all(leads.values()):
+            means = (with_error(list(own.values())) for own in leads.values())
+            worst = min((lead, table, b) for b in FEW for table, lead in leads[b].items())
+            name = GROUPS.get(study, "Four of rules")
+            rows.append([name, _title(rival), *means, "{:+.1f}, {} at {}".format(*worst)])
+    return markdown(["Tables", "Lead over", *FEW, "Worst case"], rows)
 
 
-def _curve(study: str, header: str, points: dict[str, str]) -> str:
-    """`points` has each method's title."""
-    large = STUDIES[study].tables
-    sets = [*([table] for table in large), large]
-    rows = [
-        [name, *(_cells(study, tables, FEW[:2], method) for tables in sets)]
-        for method, name in points.items()
-    ]
-    return markdown([header, *large, "Mean"], rows)
-
-
-def _ablations() -> str:
-    rows = [
-        [
-            TITLES[method],
-            *(_cells("ablations", ABLATED, ["200"], method, key) for key in ("auc", "log_loss")),
-        ]
-        for method in ABLATION
-    ]
-    return markdown([", ".join(ABLATED), "AUC", "Log loss"], rows)
-
-
-def _others() -> str:
-    rows = [
-        *((f"{t}, AUC", (t,), "auc") for t in ("census_income_kdd", "spambase", "dota2games")),
-        ("diabetes130, AUC", ("diabetes130",), "auc"),
-        ("diabetes130, log loss", ("diabetes130",), "log_loss"),
-        ("diamonds, RMSE", ("diamonds",), "rmse"),
-    ]
-    return _scores("others", FEW, DEFAULT, rows)
-
-
-def _text(study: str) -> str:
-    metrics = {t: "rmse" if t == "employee_salaries" else "auc" for t in STUDIES[study].tables}
-    rows = [(f"{table}, {metric.upper()}", [table], metric) for table, metric in metrics.items()]
-    return _scores(study, FEW[:2], list(STUDIES[study].methods), rows)
-
-
-def _random(table: str, budget: str, metric: str) -> list[float]:
-    """The default model's scores on random labels, from whichever study has the table."""
-    study = next(s for s in ("core", "wider", "set_aside", "others") if table in STUDIES[s].tables)
-    return _values(study, table, budget, "pretrained", metric)
+def _text() -> str:
+    *binary, amounts = STUDIES["text"].tables
+    rows = {table: Row("text", [table], "auc", FEW[:2]) for table in binary}
+    rows[f"{amounts}, RMSE"] = Row("text", [amounts], "rmse", FEW[:2])
+    return _scores(list(STUDIES["text"].methods), rows)
 
 
 def _selection() -> str:
-    tables = STUDIES["selection"].tables
+    def cells(name: str, random: Row, study: str = "selection") -> list[str]:
+        random = random._replace(budgets=FEW[:2])
+        chosen = random._replace(study=study, tables=random.tables or STUDIES[random.study].tables)
+        return [name, random.cell("pretrained"), chosen.cell("margin"), chosen.cell("chosen")]
 
-    def means(way: str, budget: str, metric: str) -> list[float]:
-        each = [
-            _random(t, budget, metric)
-            if way == "random"
-            else _values("selection", t, budget, way, metric)
-            for t in tables
-        ]
-        return [mean(own) if own else math.nan for own in each]
-
-    def cell(way: str, metric: str, rows: slice) -> str:
-        factor, form = FORMATS[metric]
-        return " / ".join(format(factor * mean(means(way, b, metric)[rows]), form) for b in FEW[:2])
-
-    def worth(way: str, budget: str) -> str:
-        """Interpolate the random labels' curve, on a log scale."""
-        curve, own = [mean(means("random", b, "auc")) for b in FEW], mean(means(way, budget, "auc"))
-        if own > curve[-1]:
-            return f"over {FEW[-1]}"
-        return f"{np.exp(np.interp(own, curve, np.log([int(b) for b in FEW]))):.0f}"
-
-    ways = "random", "margin", "chosen"
-    rows = [[t, *(cell(w, "auc", slice(i, i + 1)) for w in ways)] for i, t in enumerate(tables)]
-    rows += [
-        ["**Mean AUC**", *(cell(way, "auc", slice(None)) for way in ways)],
-        ["Mean log loss", *(cell(way, "log_loss", slice(None)) for way in ways)],
-        ["Worth, in random labels", *(" / ".join(worth(w, b) for b in FEW[:2]) for w in ways)],
+    rows = [
+        *(cells(name, Row(study)) for study, name in GROUPS.items()),
+        *(cells(table, Row("set_aside", [table])) for table in ("credit_default", "crash_deaths")),
+        cells("diabetes130", Row("others", ["diabetes130"]), "selection_others"),
+        cells("diamonds, RMSE", Row("others", ["diamonds"], "rmse"), "selection_others"),
     ]
     return markdown(["", "Random", "Margin", "`select`"], rows)
 
 
-def _selection_others() -> str:
-    shown = (
-        ("diabetes130", "auc", "AUC"),
-        ("diabetes130", "log_loss", "log loss"),
-        ("diamonds", "rmse", "RMSE"),
-    )
-    ways = ("others", "pretrained"), ("selection_others", "chosen")
-    rows = [
-        [f"{table}, {name}", *(_cells(study, [table], FEW[:2], way, metric) for study, way in ways)]
-        for table, metric, name in shown
-    ]
-    return markdown(["", "Random", "`select`"], rows)
-
-
 def _selection_rare() -> str:
-    def cell(table: str, key: str) -> str:
-        values = _values("selection_rare", table, "200", "chosen", key)
-        return f"{mean(values):.1f}" if values else "not run"
+    def cell(table: str, count: str) -> str:
+        found = Row("selection_rare", [table], count).per_table("chosen", "200")
+        return f"{found[table]:.1f}" if found else NOT_RUN
 
-    rows = [[t, cell(t, "by_chance"), cell(t, "found")] for t in STUDIES["selection_rare"].tables]
-    return markdown(["", "Expected of random labels", "`select`"], rows)
-
-
-def _seconds() -> str:
-    def longest(table: str, budget: str, key: str) -> str:
-        values = _values("core", table, budget, "pretrained", key)
-        return f"{max(values):.{int(key == 'fit_seconds')}f}" if values else "not run"
-
-    header = ("", "`tabtransformer pretrain`", "Slowest fit, 500 labels", "Fit, all labels")
-    cells = (("500", "pretrain_seconds"), ("500", "fit_seconds"), ("all", "fit_seconds"))
-    return markdown(header, ([table, *(longest(table, *cell) for cell in cells)] for table in CORE))
+    tables = STUDIES["selection_rare"].tables
+    ways = {"Expected of random labels": "by_chance", "`select`": "found"}
+    rows = ([name, *(cell(table, count) for table in tables)] for name, count in ways.items())
+    return markdown(["", *tables], rows)
 
 
-def rewritten(page: str) -> str:
-    """Replace the table below each `<!-- NAME -->` line."""
-    tables = {
-        "core": _with_mean("core", FEW),
-        "all-labels": _with_mean("core", ["all"]),
+def _changes() -> str:
+    rows = []
+    for name, (study, before, after) in CHANGES.items():
+        gains = [Row(study).leads(after, before, budget).values() for budget in FEW[:2]]
+        means = _by_budget([f"{mean(own):+.1f}" if own else NOT_RUN for own in gains])
+        rows.append([name, str(len(STUDIES[study].tables)), means])
+    return markdown(["Change", "Tables", "Mean gain"], rows)
+
+
+def _paper() -> str:
+    paper, rows = STUDIES["paper"], []
+    for name, method in paper.methods.items():
+        budgets = method.budgets or paper.budgets
+        scores = (Row("paper").score(name, b) if b in budgets else "" for b in paper.budgets)
+        rows.append([_title(name), *scores])
+    return markdown(["Labels", *paper.budgets], rows)
+
+
+def _ablations() -> str:
+    names = {"rtd": "None"} | {name: _title(name) for name in ABLATIONS}
+    rows = ([name, Row("ablations").score(method, "200")] for method, name in names.items())
+    return markdown(["Change", "AUC"], rows)
+
+
+def tables() -> dict[str, str]:
+    """Return each table by the name that it stands below."""
+    return {
+        "headline": _headline(),
+        "set-aside": _set_aside(),
+        "other-tables": _other_tables(),
         "leads": _leads(),
-        "set-aside": _with_mean("set_aside", FEW),
-        "wider": _with_mean("wider", FEW),
-        "rules": _with_mean("rules", FEW, ["pretrained", "catboost"]),
-        "steps": _curve("curves", "Steps", {f"steps_{n}": f"{n:,}" for n in (0, 150, 600, 3000)}),
-        "rows": _curve(
-            "curves", "Rows", {"rows_2000": "2,000", "rows_10000": "10,000", "steps_600": "All"}
-        ),
-        "width": _curve("widths", "Width", {f"width_{n}": str(n) for n in (16, 32, 64)}),
-        "batches": _scores("batches", FEW[:2], list(BATCHES), [("AUC", ["bank_marketing"], "auc")]),
-        "text": _text("text"),
-        "text-rows": _text("text_rows"),
-        "random-words": _with_mean("random_words", FEW[:2], ["without", "with"]),
+        "text": _text(),
         "selection": _selection(),
-        "selection-others": _selection_others(),
         "selection-rare": _selection_rare(),
+        "changes": _changes(),
+        "paper": _paper(),
         "ablations": _ablations(),
-        "paper-supervised": _with_mean("paper", FEW[1:2], ("untrained", *SUPERVISED)),
-        "others": _others(),
-        "seconds": _seconds(),
-        "paper-all-labels": _with_mean("paper", ["all"], ("untrained", "mlp", "lightgbm")),
-        "paper": _with_mean("paper", FEW, ("rtd", "mlm", "untrained", "mlp")),
-        "paper-rivals": _scores("paper", FEW, SEMI_SUPERVISED, [("**Mean AUC**", CORE, "auc")]),
     }
-    return with_tables(page, tables)
 
 
-def rewrite_page() -> None:
-    PAGE.write_text(rewritten(PAGE.read_text()))
-    print(f"Rewrote the tables of {PAGE}")
+def rewrite_pages() -> None:
+    measured = tables()
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(), measured))
+        print(f"Rewrote the tables of {page}")

@@ -1,1 +1,1 @@
-"""Pretraining on a real cluster, broken at seeded moments. See docs/faults.md."""
+"""Pretraining on a real cluster, broken at seeded moments. See docs/reference/trust.md."""

@@ -1,1 +1,1 @@
-"""Our encoder against other packages', in one process. See docs/performance.md."""
+"""Our encoder against other packages', in one process. See docs/reference/performance.md."""

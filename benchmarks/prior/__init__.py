@@ -1,1 +1,1 @@
-"""Training the default head's prior network. docs/method.md describes it."""
+"""Training the default head's prior network. docs/reference/method.md describes it."""

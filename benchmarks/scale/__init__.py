@@ -1,1 +1,1 @@
-"""Time and memory of the stages as tables grow. See docs/performance.md."""
+"""Time and memory of the stages as tables grow. See docs/reference/performance.md."""

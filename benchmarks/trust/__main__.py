@@ -1,4 +1,4 @@
-"""Measure how far the product's statements hold, and rewrite the tables of docs/trust.md."""
+"""Measure how far the product's statements hold, and rewrite the pages' tables."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.pages import markdown, with_tables
+from benchmarks.pages import ROOT, markdown, with_tables
 from benchmarks.trust import (
     amounts,
     classes,
@@ -20,7 +20,7 @@ from benchmarks.trust import (
 )
 from benchmarks.trust.tables import Tables
 
-PAGE = Path(__file__).parents[2] / "docs/trust.md"
+PAGES = ROOT / "docs/reference/trust.md", ROOT / "benchmarks/trust/README.md"
 STUDIES = {
     "auc": intervals.auc,
     "values": intervals.values,
@@ -53,7 +53,8 @@ def main() -> None:
             header, *rows = STUDIES[name](tables)
         print(table := markdown(header, rows), end="\n\n", flush=True)
         if not options.trial:
-            PAGE.write_text(with_tables(PAGE.read_text(), {name: table}))
+            for page in PAGES:
+                page.write_text(with_tables(page.read_text(), {name: table}))
 
 
 if __name__ == "__main__":

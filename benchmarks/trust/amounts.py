@@ -12,7 +12,7 @@ from tabtransformer.evaluation.baselines import linear
 
 DRAWS = {50: 10, 500: 4, 3000: 1}
 SEGMENTS = "Segment", "Others"
-# The method was chosen on the first tables, and is judged on the others. See docs/trust.md.
+# The method was chosen on the first tables, and is judged on the others. See README.md here.
 COLUMNS = {
     "validation": (
         ("diamonds", "price"),

@@ -1,5 +1,5 @@
 # For `ray up`: a head that starts up to four GPU workers and four CPU workers on EC2.
-# Set the image, the region and ImageId, and see docs/deployment.md for the rest.
+# Set the image, the region and ImageId, and see docs/guides/deploy.md for the rest.
 cluster_name: tabtransformer
 auth_mode: token  # `ray up` copies your RAY_AUTH_TOKEN to every node
 max_workers: 8

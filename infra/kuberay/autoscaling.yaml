@@ -1,6 +1,6 @@
 # A head that starts up to four GPU workers, for pipelines/multi-gpu.yaml, and up to four CPU
 # workers for reading and fine-tuning. An idle cluster is the head alone.
-# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/deployment.md.
+# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/guides/deploy.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

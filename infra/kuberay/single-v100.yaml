@@ -1,5 +1,5 @@
 # One pod with one GPU, for pipelines/single-v100.yaml. It fits a node with 8 CPUs and 60 GB.
-# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/deployment.md.
+# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/guides/deploy.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,5 +1,5 @@
 # MLflow and its PostgreSQL. Artifacts go to an S3 bucket that already exists.
-# Needs the Secrets `tabtransformer` and `tabtransformer-mlflow`: see docs/deployment.md.
+# Needs the Secrets `tabtransformer` and `tabtransformer-mlflow`: see docs/guides/deploy.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -7,12 +7,15 @@ from benchmarks.accuracy import recipe, tables
 from benchmarks.accuracy.results import Results
 from benchmarks.accuracy.rules import rule_table
 from benchmarks.accuracy.studies import RULE_TABLES, SET_ASIDE, STUDIES, Method, Study
+from benchmarks.pages import tables_of
 from benchmarks.prior.__main__ import TABLES
 
 
-def test_the_published_tables_are_those_of_the_result_files():
-    page = tables.PAGE.read_text()
-    assert tables.rewritten(page) == page
+def test_the_tables_of_the_readme_and_the_accuracy_page_are_those_of_the_results():
+    measured = tables.tables()
+    readme, page = (tables_of(page.read_text()) for page in tables.PAGES)
+    assert readme["headline"] == measured.pop("headline"), "run `make accuracy`"
+    assert page == measured, "run `make accuracy`"
 
 
 def test_an_interrupted_trial_measures_only_the_rest_and_what_is_stale(
@@ -92,7 +95,7 @@ def test_the_rule_tables_have_ten_to_twenty_percent_positives():
     ("target", "value", "stale"),
     [
         ("tabtransformer.heads.gp.basis.EMBEDDINGS", 9.0, ["default", "selection"]),
-        ("tabtransformer.heads.gp.prior.WEIGHTS", tables.PAGE, ["default", "selection"]),
+        ("tabtransformer.heads.gp.prior.WEIGHTS", tables.PAGES[0], ["default", "selection"]),
         ("tabtransformer.pipeline.config.PAPER", {"pretrain": {"steps": 1}}, ["paper"]),
         ("tabtransformer.backbone.objectives.BLANK_RATE", 0.1, ["default", "paper", "selection"]),
         ("tabtransformer.evaluation.baselines.MANY_LABELS", 1, ["baseline"]),

@@ -35,7 +35,7 @@ def test_a_torch_with_no_code_for_the_card_gets_the_install_command(monkeypatch,
     with pytest.raises(UserError, match=rf"no kernel image.*pip install .*/whl/{build}$") as error:
         check_gpu(torch.device("cuda"))
     command = str(error.value).partition("supports that: ")[2]
-    assert build != "cu126" or command in (ROOT / "docs/gpu.md").read_text()
+    assert build != "cu126" or command in (ROOT / "docs/guides/gpu.md").read_text()
     assert command.split()[3] in (ROOT / "constraints.txt").read_text().split()
     errors.append("CUDA out of memory")
     check_gpu(torch.device("cuda"))

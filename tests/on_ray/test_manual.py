@@ -133,4 +133,4 @@ def test_the_tutorial_and_the_python_page(reader):
     served = json.loads(re.search(r'\{"predictions".*\}', said)[0])["predictions"][0]
     assert served["probability"] == pytest.approx(float(scores["probability"][0]), abs=1e-6)
     assert reader.names["exported"][0, 1] == pytest.approx(served["probability"], abs=1e-4)
-    reader.follow("docs/python.md")
+    reader.follow("docs/reference/python.md")

@@ -4,42 +4,77 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, Literal
 
-from tabtransformer.backbone import ids
 from tabtransformer.heads.gp import prior
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.identity import shaping_settings
 from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
 
-REVISION = 1  # raise it when code changes the scores, and no setting or constant does
+REVISION = 1  # raise it when code changes the scores, and no setting or listed constant does
 
-# The modules whose constants shape a backbone, and those that shape what is fitted on it.
-_COUNTING = "features.kinds.categorical", "features.kinds.numeric"
-PRETRAINING = (*_COUNTING, "backbone.encoder", "backbone.objectives")
+# The constants that shape a result: each line has a module, and then some of its names.
+_COUNTING = (
+    "features.kinds.categorical LEAST_REPEATED_SHARE MOST_CONDITIONS",
+    "features.kinds.numeric EXACT_INTEGERS GRID_CELLS LEVELS FEW_WHOLE_NUMBERS LEAST_ID_ROWS",
+    "features.kinds.numeric RANK_CLIP ID_RANGE NAMED_ID_RANGE MOST_DEVIATIONS THRESHOLDS",
+)
+_PRETRAINING = (
+    *_COUNTING,
+    "backbone.encoder INITIAL_SCALE",
+    "backbone.objectives BITS RANGE MOST_CLASSES BLANK_RATE",
+)
+_DEFAULT = (
+    *_PRETRAINING,
+    "features.kinds.text TOKENS LEVELS REACH LEAST_CATEGORY_SHARE SENTENCE_TEXTS TEXTS_AT_ONCE",
+    "features.terms MOST_TEXTS MOST_CHARACTERS LEAST_TEXTS LEAST_PHRASES LEAST_WORDS LEAST_WORDED",
+    "features.terms JUDGED_TEXTS DIRECTIONS SPARE_DIRECTIONS ITERATIONS MOST_TERMS MOST_GRAMS",
+    "features.terms LEAST_ROWS SPELLING_WEIGHT",
+    "heads.gp.fit MOST_ROWS MOST_CELLS",
+    "heads.gp.basis DETAILS EMBEDDINGS TRENDS STEPS EXTRAS TEXT TEXT_POWER WHITENING SHRINKAGE",
+    "heads.gp.basis LEAST_CHANCE MANY_VALUES",
+    "heads.gp.low_rank EMBEDDING_RANK MOST_SINGLE_FEATURES NEWTON_STEPS PLAIN_STEPS CHUNK_ROWS",
+    "heads.gp.posterior ROUNDS DAMPING ROUNDING",
+    "heads.gp.prior ROUNDS STATE HIDDEN TERM_STATISTICS TASK_STATISTICS BIAS_VARIANCE",
+    "heads.gp.prior INTERACTIONS NOISE LEAST_NOISE MOST_VARIANCE",
+)
 Family = Literal["default", "paper", "baseline", "selection"]
-MODULES: dict[Family, tuple[str, ...]] = {
-    "default": (
-        *PRETRAINING,
-        *("features.kinds.text", "features.terms"),
-        *(f"heads.gp.{name}" for name in ("fit", "basis", "low_rank", "posterior", "prior")),
+CONSTANTS: dict[Family, tuple[str, ...]] = {
+    "default": _DEFAULT,
+    "paper": (
+        *_PRETRAINING,
+        "labels.splits LEAST_PER_CLASS VALUE_STRATA VALIDATION_SHARE",
+        "heads.mlp BATCH_ROWS",
+        "evaluation.baselines WIDTH MOST_CATEGORIES ENTROPY_WEIGHT PSEUDO_LABEL_WEIGHT RAMP_START",
+        "evaluation.baselines RAMP_END PRUNINGS PRUNED_SHARE BOTTLENECK BOTTLENECK_WEIGHT",
+        "evaluation.baselines SWAP_RATE AUTOENCODER_STEPS",
     ),
-    "paper": (*PRETRAINING, "labels.splits", "heads.mlp", "evaluation.baselines"),
-    "baseline": (*_COUNTING, "evaluation.baselines"),
+    "baseline": (*_COUNTING, "evaluation.baselines MANY_LABELS TREE_CATEGORIES"),
+    "selection": (
+        *_DEFAULT,
+        "finetuning.select SHORTLISTED MOST_COUNT MOST_CELLS BLIND_NOISE CHUNK_ROWS",
+    ),
 }
-MODULES["selection"] = (*MODULES["default"], "finetuning.select")
 # Those that only a label of several classes meets, or only a regression.
-_CLASSES, _VALUES = ("heads.gp.multiclass",), ("heads.base", "labels.target")
+_CLASSES = (
+    "heads.gp.multiclass STEPS UPDATES RATE_STEP FIRST_NOISE LOWEST_NOISE FOLDS ENOUGH_HELD",
+    "heads.gp.multiclass MOST_HELD SHARPNESS OPTIMISM LOGITS_PER_PROBIT",
+)
+_VALUES = (
+    "heads.gp.fit LEAST_SKEW MOST_NEGATIVE TOLERANCE PER_NAT TILT_STEPS",
+    "heads.base EXCEPTIONS",
+    "labels.target WILD_GAP LEAST_LABELS",
+)
 OF_TABLE = {"diabetes130": _CLASSES, "diamonds": _VALUES, "employee_salaries": _VALUES}
 
 
-def _constants(modules: Iterable[str]) -> set[tuple[str, Any]]:
-    """Return them without their modules, so that moving one changes nothing."""
-    return {
-        (name, value)
-        for module in modules
-        for name, value in vars(import_module(f"tabtransformer.{module}")).items()
-        if name.isupper() and isinstance(value, int | float) and not hasattr(ids, name)
+def _values(constants: Iterable[str]) -> list[tuple[str, Any]]:
+    """Return each name with its value, but not its module, so that moving it changes no stamp."""
+    found = {
+        (name, getattr(import_module(f"tabtransformer.{module}"), name))
+        for module, *names in map(str.split, constants)
+        for name in names
     }
+    return sorted(found)
 
 
 def stamp(family: Family, table: str = "") -> str:
@@ -48,13 +83,15 @@ def stamp(family: Family, table: str = "") -> str:
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
     sections = () if family == "baseline" else ("model", "pretrain", "finetune")
     settings = shaping_settings(pipeline, "vocabulary", *sections)
-    modules, weights = MODULES[family], ""
+    if settings.get("model.attention") == "full":  # only a departure from plain attention counts
+        del settings["model.attention"]
+    constants, weights = CONSTANTS[family], ""
     if family in ("default", "selection"):
-        modules, weights = (*modules, *OF_TABLE.get(table, ())), prior.weights_digest()
-    return formats.digest(REVISION, settings, sorted(_constants(modules)), weights)
+        constants, weights = (*constants, *OF_TABLE.get(table, ())), prior.weights_digest()
+    return formats.digest(REVISION, settings, _values(constants), weights)
 
 
 def backbone_stamp(pipeline: Pipeline) -> str:
     """Return a digest of what shapes this pipeline's backbone, and of nothing that follows it."""
     settings = shaping_settings(pipeline, "vocabulary", "model", "pretrain")
-    return formats.digest(settings, pipeline.compute.precision, sorted(_constants(PRETRAINING)))
+    return formats.digest(settings, pipeline.compute.precision, _values(_PRETRAINING))

@@ -104,6 +104,6 @@ def test_the_rule_tables_have_ten_to_twenty_percent_positives():
 def test_a_change_of_the_method_changes_the_stamps_that_it_bears_on(
     monkeypatch, target, value, stale
 ):
-    before = {name: recipe.stamp(name) for name in recipe.MODULES}
+    before = {name: recipe.stamp(name) for name in recipe.CONSTANTS}
     monkeypatch.setattr(target, value)
     assert [name for name in before if recipe.stamp(name) != before[name]] == stale

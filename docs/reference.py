@@ -25,26 +25,6 @@ unknown key is an error. A default in brackets is that of `recipe: paper`.
 ## Top level
 """
 HEADER = "\n| Key | Default | Meaning |\n|---|---|---|"
-MOVED = {  # where the links in the keys' descriptions now lead
-    "registry.md#the-champion": "../guides/update-models.md#choose-the-champion",
-    "registry.md#which-store": "../guides/update-models.md#find-the-store",
-    "registry.md#databricks": "../guides/update-models.md#databricks",
-    "cluster.md#continue-on-new-shards": "../guides/update-models.md#continue-on-new-shards",
-    "data.md#labels-by-key": "../guides/prepare-data.md#join-labels-by-key",
-    "data.md#classes": "../guides/prepare-data.md#name-the-classes",
-    "text.md": "../guides/prepare-data.md#use-text",
-    "text.md#a-sentence-model": "../guides/prepare-data.md#use-text",
-    "scores.md#groups-and-time": "../guides/judge-a-model.md#keep-groups-and-time-apart",
-    "scores.md#labels-that-are-no-plain-sample": (
-        "../guides/prepare-data.md#correct-balanced-labels"
-    ),
-    "decisions.md#the-threshold": "../guides/predict.md#set-the-threshold",
-    "report.md#baselines": "method.md#baselines",
-    "gpu.md": "../guides/gpu.md",
-    "gpu.md#precision": "../guides/gpu.md#precision",
-    "gpu.md#options": "../guides/gpu.md#options",
-    "faults.md": "../guides/cluster.md#recover-from-faults",
-}
 
 
 def _shown(value: Any) -> str:
@@ -70,8 +50,6 @@ def page() -> str:
             continue
         section, _, name = key.dotted.rpartition(".")
         default, meaning = _shown(key.default), key.description
-        for old, new in MOVED.items():
-            meaning = meaning.replace(f"({old})", f"({new})")
         if name in PAPER.get(section, {}):
             default += f" ({_shown(PAPER[section][name])})"
         if len(choices := tuple(_choices(key.annotation))) > 1:

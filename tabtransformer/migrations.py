@@ -3,6 +3,7 @@
 Other modules see today's formats alone. tests/stored has a sample of each earlier one.
 """
 
+import ast
 import hashlib
 import json
 import sys
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # What was added after release 0.1, each with the value that behaves as before it came.
 LATER_SETTINGS = {"model.attention": "full"}
-LATER_ESTIMATOR_PARAMETERS = {"text": (), "text_model": None}
+LATER_ESTIMATOR_PARAMETERS = {"text": (), "text_model": None, "base_rate": None}
 _LATER_KEYS: dict[formats.Format, dict[str, Any]] = {
     "vocabulary": {"unused": [], "null_values": [], "known_as": {}, "takes_marks": False},
     "model": {"threshold": None, "fitted": None},
@@ -42,6 +43,12 @@ def load(text: str | bytes, kind: formats.Format, source: str) -> dict[str, Any]
     if kind == "model":
         document.setdefault("probits", document["link"]["classes"] > 1)
     return document
+
+
+def old_threshold_aim(tags: Mapping[str, str], read_params: Callable[[], Mapping[str, str]]) -> Any:
+    """Return the threshold or aim of a model version, which release 0.2 logged as a parameter."""
+    logged = read_params().get("finetune.threshold") if "threshold" in tags else None
+    return ast.literal_eval(logged) if logged else None
 
 
 # Work directories: the digests under which releases 0.1 and 0.2 kept a run's files

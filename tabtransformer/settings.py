@@ -39,7 +39,7 @@ def as_threshold(given: Any) -> Threshold | None:
 
 
 def described(default: Any, description: str, **metadata: Any) -> Any:
-    """Return a field, with its line in docs/configuration.md.
+    """Return a field, with its line in docs/reference/configuration.md.
 
     `metadata` has pydantic's bounds, such as `ge=1`, and `shapes_result=False` for a setting that
     changes no result.
@@ -60,7 +60,9 @@ class VocabularySettings:
         le=10_000_000,
     )
     text_model: str | None = described(
-        None, "A [sentence model](text.md#a-sentence-model): its name on the hub, or its folder"
+        None,
+        "A [sentence model]("
+        "../guides/prepare-data.md#use-text): its name on the hub, or its folder",
     )
 
 
@@ -141,6 +143,29 @@ class HeadSettings:
         if self.head != "auto":
             return self.head
         return "mlp" if recipe == "paper" else "gp"
+
+
+@dataclass(frozen=True)
+class ComputeSettings:
+    workers: int = described(1, "Data-parallel pretraining workers", ge=1)
+    gpu: bool = described(False, "One [GPU](../guides/gpu.md) per worker")
+    cpus_per_worker: int | None = described(
+        None, "Else by the machine's cores; 1 on a cluster", ge=1
+    )
+    precision: Precision = described("auto", "See [Precision](../guides/gpu.md#precision)")
+    max_restarts: int = described(
+        3, "In a row, after [faults](../guides/cluster.md#recover-from-faults)", ge=0
+    )
+    cpus_per_finetune: int = described(1, "Of a submitted fine-tune job", ge=1)
+    gpu_options: tuple[GpuOption, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.gpu_options and not self.gpu:
+            raise ValueError("gpu_options need gpu: true")
+        if {"cuda_graphs", "overlap"} <= set(self.gpu_options):
+            raise ValueError(
+                "a CUDA graph's backward pass is one launch, so nothing can overlap it"
+            )
 
 
 PAPER: dict[str, dict[str, Any]] = {

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Run:
         self.started: list[str] = []
 
     def start(self, **compute: Any) -> str:
-        changed = {"compute": self.pipeline.compute.model_copy(update=compute)}
+        changed = {"compute": replace(self.pipeline.compute, **compute)}
         pipeline = self.pipeline.model_copy(update=changed)
         self.started.append(
             self.jobs.start(pipeline, "pretrain", ["job", "pretrain", PIPELINE_FILE])

@@ -14,7 +14,7 @@ from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials
 from tabtransformer.evaluation.metrics import Predictions, independent_rows
 from tabtransformer.labels.splits import draw
 from tabtransformer.labels.target import Examples
-from tabtransformer.pipeline.config import Report
+from tabtransformer.pipeline.config import ReportSettings
 from tabtransformer.report.verdict import side
 
 BUDGETS, FILE_ROWS, TEST_ROWS = (50, 200), 1000, 500
@@ -28,7 +28,7 @@ def _names_a_winner(pair: tuple[Fit, Fit], labeled: Examples, test: Examples | N
     held = test and HeldOut(test, np.arange(len(test.labels)), "test")
     budgets, sides = BUDGETS if test else [len(labeled.labels)], []
     for count in budgets:
-        trials = Trials.plan(labeled, held, count, Report().draws, 0)
+        trials = Trials.plan(labeled, held, count, ReportSettings().draws, 0)
         ours, theirs = (trials.scored(f(t.train)(t.test.ids) for t in trials.each) for f in pair)
         rows = Predictions.joined(ours.own.trials)
         result: Any = SimpleNamespace(independent_rows=independent_rows(rows.labels, rows.units))

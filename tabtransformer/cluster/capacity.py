@@ -14,7 +14,8 @@ from tabtransformer.cluster.process import local_cores
 from tabtransformer.cluster.session import EMBEDDED_LABEL
 from tabtransformer.cluster.workers import Nodes, WorkerResources
 from tabtransformer.errors import UserError, listing
-from tabtransformer.pipeline.config import Compute, Pipeline
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs
 
 ANSWER_SECONDS = 60
@@ -49,7 +50,7 @@ def _can_launch(address: str) -> bool:
     return not ray.get(look(ray_internals.has_watching_monitor).remote(address.rpartition(":")[2]))
 
 
-def cluster_resources(compute: Compute) -> WorkerResources:
+def cluster_resources(compute: ComputeSettings) -> WorkerResources:
     """Return the workers' resources, or refuse those that the cluster can never give."""
     resources, nodes = WorkerResources.on_a_cluster(compute), live_nodes()
     if resources.fit(nodes) or can_grow_to(resources.bundles):

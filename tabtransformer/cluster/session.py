@@ -20,7 +20,7 @@ from tabtransformer.cluster import process, ray_internals
 from tabtransformer.cluster.process import local_cores
 from tabtransformer.cluster.workers import WorkerResources, local_resources
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import Compute
+from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs
 
 ENVIRONMENT = {
@@ -152,7 +152,7 @@ def join_quietly() -> None:
 class RaySession(ExitStack):
     """Starts Ray only when a stage has work for it. Ray's own output goes to a log file."""
 
-    def __init__(self, workdir: str, compute: Compute) -> None:
+    def __init__(self, workdir: str, compute: ComputeSettings) -> None:
         super().__init__()
         self.compute = compute
         self._resources: WorkerResources | None = None

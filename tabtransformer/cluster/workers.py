@@ -6,7 +6,7 @@ from typing import Self
 
 from tabtransformer.cluster.process import local_cores
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import Compute
+from tabtransformer.settings import ComputeSettings
 
 MOST_DEFAULT_THREADS = 8
 
@@ -22,7 +22,7 @@ class WorkerResources:
     gpu: bool
 
     @classmethod
-    def on_a_cluster(cls, compute: Compute) -> Self:
+    def on_a_cluster(cls, compute: ComputeSettings) -> Self:
         return cls(compute.workers, compute.cpus_per_worker or 1, compute.gpu)
 
     def __str__(self) -> str:
@@ -42,13 +42,13 @@ class WorkerResources:
         return sum(map(room, nodes.values())) >= self.workers
 
 
-def threads_per_worker(compute: Compute) -> int:
+def threads_per_worker(compute: ComputeSettings) -> int:
     """Share this machine's cores among the workers."""
     most = 2 if compute.gpu else MOST_DEFAULT_THREADS
     return compute.cpus_per_worker or min(max(local_cores() // compute.workers, 1), most)
 
 
-def local_resources(compute: Compute) -> WorkerResources:
+def local_resources(compute: ComputeSettings) -> WorkerResources:
     """Return the workers' resources on this machine, or refuse."""
     import torch
 

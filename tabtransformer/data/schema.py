@@ -3,9 +3,9 @@
 import logging
 import math
 import posixpath
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Self
@@ -13,18 +13,14 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from tabtransformer.data.arrays import as_array, plain_type
+from tabtransformer.data.cells import InferredType
+from tabtransformer.data.dialect import Dialect, setting
 from tabtransformer.data.names import lacking, match
 from tabtransformer.data.readers.base import File, Reader
-from tabtransformer.data.readers.cells import InferredType
-from tabtransformer.data.readers.dialect import Dialect, setting
 from tabtransformer.data.values import ValueType, as_numbers, as_series
 from tabtransformer.errors import UserError
 from tabtransformer.storage import formats
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold()
-
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +78,29 @@ class Column:
     @property
     def is_inferred(self) -> bool:
         return self.inferred.value_type is not None
+
+
+def common_type(name: str, column: Column) -> pa.DataType:
+    """Return the type that holds a column of every shard: the widest, or else text."""
+    if ValueType.NESTED in column.value_types and len(column.arrow_types) > 1:
+        raise UserError(f"The column {name!r} has several types, so it cannot be kept.")
+    plain = map(plain_type, column.arrow_types)
+    types = [each.value_type if pa.types.is_dictionary(each) else each for each in plain]
+    with suppress(pa.ArrowException):
+        schemas = [pa.schema([(name, each)]) for each in sorted(types, key=str)]
+        widest = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        if not (pa.types.is_floating(widest) and any(map(pa.types.is_integer, types))):
+            return pa.string() if pa.types.is_null(widest) else widest
+    return pa.string()  # a float would round a long id
+
+
+def converted(values: pa.Array, field: pa.Field) -> pa.Array:
+    if values.null_count == len(values):
+        return pa.nulls(len(values), field.type)
+    try:
+        return as_array(values).cast(field.type)
+    except pa.ArrowException as error:
+        raise UserError(f"The column {field.name!r} cannot be kept: {error}.") from error
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from functools import partial, reduce
 import polars as pl
 import pyarrow as pa
 
+from tabtransformer.data import cells
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import list_files
-from tabtransformer.data.readers import cells, reader_for
+from tabtransformer.data.readers import reader_for
 from tabtransformer.data.readers.base import File, Findings
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.reading import open_shard
 from tabtransformer.data.schema import Column, Piece, Shard, Table
 from tabtransformer.data.values import WRITTEN, ValueType, value_type_of

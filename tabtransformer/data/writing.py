@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tabtransformer.data.arrays import cell_text
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import NOTE_SUFFIXES, SPARE_SUFFIXES
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs
 

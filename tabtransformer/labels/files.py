@@ -11,12 +11,13 @@ from typing import Self
 import polars as pl
 from pyarrow.fs import FileSelector
 
+from tabtransformer.data import cells
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import NoFilesError, folder_of, list_files, would_list
 from tabtransformer.data.names import match
-from tabtransformer.data.readers import cells, first_bytes, reader_for, workbook
+from tabtransformer.data.readers import first_bytes, reader_for, workbook
 from tabtransformer.data.readers.base import File
 from tabtransformer.data.readers.csv import CsvReader
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import scan_files

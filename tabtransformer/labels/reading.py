@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from tabtransformer.data.dialect import setting
 from tabtransformer.data.keys import (
     AMBIGUOUS,
     content_hashes,
@@ -18,7 +19,6 @@ from tabtransformer.data.keys import (
 )
 from tabtransformer.data.names import match
 from tabtransformer.data.readers.base import File
-from tabtransformer.data.readers.dialect import setting
 from tabtransformer.data.readers.workbook import WorkbookReader
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import Table

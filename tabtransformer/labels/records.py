@@ -17,10 +17,9 @@ import pyarrow.parquet as pq
 
 from tabtransformer.data.keys import read_rows
 from tabtransformer.data.reading import open_shard
-from tabtransformer.data.schema import Table
+from tabtransformer.data.schema import Table, common_type, converted
 from tabtransformer.data.sources import scan
 from tabtransformer.data.values import WRITTEN, as_series, as_written
-from tabtransformer.scoring.scorers import common_type, converted
 from tabtransformer.storage import formats, fs
 
 LABEL_ID, ROUND, ORDER, CHOSEN_BY = "_label_id", "_round", "_order", "_chosen_by"

@@ -1,4 +1,4 @@
-"""The keys of a pipeline file. Their descriptions are the text of docs/configuration.md."""
+"""The keys of a pipeline file. `make docs` writes their descriptions into the manual."""
 
 import dataclasses
 import re
@@ -10,17 +10,17 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tabtransformer.data.readers.dialect import Dialect, Texts, as_items
+from tabtransformer.data.dialect import Dialect, Texts, as_items
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder
 from tabtransformer.settings import (
     PAPER,
+    ComputeSettings,
     GpuOption,
     HeadSettings,
     ModelSettings,
-    Precision,
     PretrainSettings,
     Recipe,
     Threshold,
@@ -93,18 +93,31 @@ class Data(_Section):
     test: Texts = _key((), "Rows to score on")
     validation: Texts = _key(
         (),
-        "Labels beyond the budget, which choose the [champion](registry.md#the-champion) and stop "
+        "Labels beyond the budget, which choose the "
+        "[champion](../guides/update-models.md#choose-the-champion) and stop "
         "the `mlp` head early",
     )
     label: str | None = _key(None, "The column to predict")
-    key: Texts = _key((), "The columns that [join](data.md#labels-by-key) labels to the shards")
+    key: Texts = _key(
+        (),
+        "The columns that "
+        "[join](../guides/prepare-data.md#join-labels-by-key) labels to the shards",
+    )
     group: Texts = _key(
-        (), "Rows alike in these stay on [one side of a split](scores.md#groups-and-time)"
+        (),
+        "Rows alike in these stay on "
+        "[one side of a split](../guides/judge-a-model.md#keep-groups-and-time-apart)",
     )
     time: str | None = _key(
-        None, "Scores come from rows that are [later](scores.md#groups-and-time) in this column"
+        None,
+        "Scores come from rows that are "
+        "[later](../guides/judge-a-model.md#keep-groups-and-time-apart) in this column",
     )
-    classes: Texts = _key((), "All of the label's [classes](data.md#classes). Others are refused")
+    classes: Texts = _key(
+        (),
+        "All of the label's "
+        "[classes](../guides/prepare-data.md#name-the-classes). Others are refused",
+    )
     relabel: dict[str, str | None] = _key(
         {}, 'Labels to read as others, as in `{"y": "yes", "unsure": null}`'
     )
@@ -115,7 +128,7 @@ class Data(_Section):
     task: Literal["binary", "multiclass", "regression"] | None = _key(None, "Else inferred")
     categorical: Texts = _key((), "Columns of categories. Unlisted columns' roles are inferred")
     numeric: Texts = _key((), "Columns of numbers or times")
-    text: Texts = _key((), "Columns of [words](text.md)")
+    text: Texts = _key((), "Columns of [words](../guides/prepare-data.md#use-text)")
     ignore: Texts = _key((), "Columns to leave out")
     allow_label_copy: Texts = _key(
         (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
@@ -166,7 +179,9 @@ class Data(_Section):
 @dataclass(frozen=True)
 class Pretrain(PretrainSettings):
     continue_from: str | None = described(
-        None, "A backbone to [start from](cluster.md#continue-on-new-shards)", shapes_result=False
+        None,
+        "A backbone to [start from](../guides/update-models.md#continue-on-new-shards)",
+        shapes_result=False,
     )
 
 
@@ -182,49 +197,38 @@ class Finetune(HeadSettings):
     )
     threshold: Annotated[Threshold | Literal["auto"] | None, BeforeValidator(_as_aim)] = described(
         None,
-        "From which probability the model says yes, [an aim](decisions.md#the-threshold) or "
+        "From which probability the model says yes, "
+        "[an aim](../guides/predict.md#set-the-threshold) or "
         "`auto`; else as the last version had it",
         shapes_result=False,  # a budget's plan settles it, and counts that
     )
     base_rate: Annotated[BaseRate | None, BeforeValidator(_as_base_rate)] = described(
         None,
-        "The positive class's [share of the table](scores.md#labels-that-are-no-plain-sample), or "
+        "The positive class's "
+        "[share of the table](../guides/prepare-data.md#correct-balanced-labels), or "
         "a map of each class to its share",
     )
 
 
-class Report(_Section):
+class ReportSettings(_Section):
     draws: int = _key(5, "Draws of the labels per budget", ge=1)
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(as_items)] = _key(
         ("untrained", "linear", "boosted_trees", "mlp"),
-        "What to [compare with](report.md#baselines); `[]` for nothing",
+        "What to [compare with](method.md#baselines); `[]` for nothing",
     )
     find_groups: bool = _key(
-        True, "Hold out a column in which the labels [come in bunches](scores.md#groups-and-time)"
+        True,
+        "Hold out a column in which the labels "
+        "[come in bunches](../guides/judge-a-model.md#keep-groups-and-time-apart)",
     )
     analyses: bool = _key(True, "The map, the probe, and noisy and missing values")
 
 
-class Compute(_Section):
-    workers: int = _key(1, "Data-parallel pretraining workers", ge=1)
-    gpu: bool = _key(False, "One [GPU](gpu.md) per worker")
-    cpus_per_worker: int | None = _key(None, "Else by the machine's cores; 1 on a cluster", ge=1)
-    precision: Precision = _key("auto", "See [Precision](gpu.md#precision)")
-    max_restarts: int = _key(3, "In a row, after [faults](faults.md)", ge=0)
-    cpus_per_finetune: int = _key(1, "Of a submitted fine-tune job", ge=1)
-    gpu_options: Annotated[tuple[GpuOption, ...], BeforeValidator(as_items)] = _key(
-        (), "[Speed-ups](gpu.md#options) that have never run on a GPU"
+@dataclass(frozen=True)
+class Compute(ComputeSettings):
+    gpu_options: Annotated[tuple[GpuOption, ...], BeforeValidator(as_items)] = described(
+        (), "[Speed-ups](../guides/gpu.md#options) that have never run on a GPU"
     )
-
-    @model_validator(mode="after")
-    def _options_fit(self) -> Self:
-        if self.gpu_options and not self.gpu:
-            raise ValueError("gpu_options need gpu: true")
-        if {"cuda_graphs", "overlap"} <= set(self.gpu_options):
-            raise ValueError(
-                "a CUDA graph's backward pass is one launch, so nothing can overlap it"
-            )
-        return self
 
 
 class Pipeline(_Section):
@@ -236,9 +240,12 @@ class Pipeline(_Section):
     workdir: str = Field(description="A path or an `s3://` URI; else `runs/NAME`")
     recipe: Recipe = _key("default", "See [Method](method.md)")
     seed: int = _key(0, "Of weights, row order, corruption and draws", ge=0, lt=2**32)
-    tracking_uri: str | None = _key(None, "The [MLflow store](registry.md#which-store)")
+    tracking_uri: str | None = _key(
+        None, "The [MLflow store](../guides/update-models.md#find-the-store)"
+    )
     experiment: str | None = _key(
-        None, "MLflow's; else `NAME`. [Databricks](registry.md#databricks) needs a path"
+        None,
+        "MLflow's; else `NAME`. [Databricks](../guides/update-models.md#databricks) needs a path",
     )
     model_prefix: str = _key(
         "", "Before each registered name, as in `catalog.schema.`", pattern=r"^[A-Za-z0-9_.-]*$"
@@ -248,7 +255,7 @@ class Pipeline(_Section):
     model: ModelSettings = ModelSettings()
     pretrain: Pretrain = Pretrain()
     finetune: Finetune = Finetune()
-    report: Report = Report()
+    report: ReportSettings = ReportSettings()
     compute: Compute = Compute()
 
     @model_validator(mode="before")

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.cluster import process
-from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.evaluation.decisions import Flags

@@ -12,8 +12,8 @@ from typing import Any
 import polars as pl
 import yaml
 
+from tabtransformer.data.dialect import as_list, setting
 from tabtransformer.data.names import match
-from tabtransformer.data.readers.dialect import as_list, setting
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text

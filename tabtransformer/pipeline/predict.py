@@ -16,21 +16,21 @@ from pydantic import ValidationError
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import list_files
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import scan
 from tabtransformer.data.writing import check_name
 from tabtransformer.errors import UserError
 from tabtransformer.features.vocabulary import sample_ids
 from tabtransformer.finetuning.distillation import MOST_ROWS, Agreement, distil
-from tabtransformer.pipeline.config import Compute
 from tabtransformer.pipeline.config_file import explain
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
 from tabtransformer.scoring.scorers import Extras, Scored, Scoring, Tally, Watch
+from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import formats, fs
 from tabtransformer.storage.locking import claim
 
@@ -48,7 +48,9 @@ def map_on_ray(
         return iter(())
     logs = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-score-"))
     compute = (
-        Compute(gpu=True, workers=max(torch.cuda.device_count(), 1)) if needs_gpu else Compute()
+        ComputeSettings(gpu=True, workers=max(torch.cuda.device_count(), 1))
+        if needs_gpu
+        else ComputeSettings()
     )
     ray = held.enter_context(RaySession(logs, compute))
     ray.start()

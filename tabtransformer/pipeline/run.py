@@ -13,7 +13,7 @@ from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import ClassValue
-from tabtransformer.pipeline.config import Compute, Pipeline, scan_source
+from tabtransformer.pipeline.config import Pipeline, scan_source
 from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan, registered_models
 from tabtransformer.pipeline.finetune_inputs import FinetuneContext, read_labels, store_holding
 from tabtransformer.pipeline.labels import Labels
@@ -23,6 +23,7 @@ from tabtransformer.pipeline.vocabulary import Growth, VocabularyStage, show_as_
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import locking
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,10 @@ def vocab(pipeline: Pipeline) -> Vocabulary:
     stage = _vocabulary_stage(pipeline)
     experiment = Experiment.of(pipeline)
     # Counting needs none of the workers' resources.
-    with locking.hold(pipeline.lock("pretrain")), RaySession(pipeline.workdir, Compute()) as ray:
+    with (
+        locking.hold(pipeline.lock("pretrain")),
+        RaySession(pipeline.workdir, ComputeSettings()) as ray,
+    ):
         vocabulary = stage.build(ray)
         stage.record(vocabulary, experiment)
     return vocabulary

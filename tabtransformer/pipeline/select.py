@@ -16,10 +16,10 @@ from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data import writing
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.keys import names_of
 from tabtransformer.data.listing import would_list
 from tabtransformer.data.names import match
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.reading import read_piece
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import WRITTEN, ValueType
@@ -39,10 +39,11 @@ from tabtransformer.heads.gp.basis import embedded
 from tabtransformer.labels import records
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import Examples
-from tabtransformer.pipeline.config import Compute, Data, Pipeline, scan_source
+from tabtransformer.pipeline.config import Data, Pipeline, scan_source
 from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
 from tabtransformer.pipeline.scoring_rows import Sides
+from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs, locking
 
 COMPARED_ROUNDS = 2
@@ -335,7 +336,10 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
     backbone = open_backbone(pipeline, pipeline.backbone_uri, label, shards)
     backbone.vocabulary.check(shards)
     # Two rounds at once would hand out the same rows.
-    with locking.hold(pipeline.lock("select")), RaySession(pipeline.workdir, Compute()) as ray:
+    with (
+        locking.hold(pipeline.lock("select")),
+        RaySession(pipeline.workdir, ComputeSettings()) as ray,
+    ):
         sources = LabelSources(pipeline, label, output, shards)
         history = History.read(sources, pipeline.data, backbone.vocabulary, draws=random > 0)
         seed = pipeline.seed, history.last_round + 1

@@ -21,8 +21,8 @@ from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers.csv_rows import Parser
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.values import EXACT_INTEGERS
 from tabtransformer.errors import UserError
 from tabtransformer.registry.loading import load_either

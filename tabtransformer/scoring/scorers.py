@@ -4,7 +4,6 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -17,11 +16,10 @@ import torch
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.data import writing
-from tabtransformer.data.arrays import as_array, plain_type
+from tabtransformer.data.dialect import Dialect, setting
 from tabtransformer.data.readers.base import File
-from tabtransformer.data.readers.dialect import Dialect, setting
 from tabtransformer.data.reading import read_piece
-from tabtransformer.data.schema import Column, Piece, Table
+from tabtransformer.data.schema import Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_series, as_written
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
@@ -152,20 +150,6 @@ class Tally:
 Scored = tuple[pa.Table, Tally]
 
 
-def common_type(name: str, column: Column) -> pa.DataType:
-    """Return the type that holds a column of every shard: the widest, or else text."""
-    if ValueType.NESTED in column.value_types and len(column.arrow_types) > 1:
-        raise UserError(f"The column {name!r} has several types, so it cannot be kept.")
-    plain = map(plain_type, column.arrow_types)
-    types = [each.value_type if pa.types.is_dictionary(each) else each for each in plain]
-    with suppress(pa.ArrowException):
-        schemas = [pa.schema([(name, each)]) for each in sorted(types, key=str)]
-        widest = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-        if not (pa.types.is_floating(widest) and any(map(pa.types.is_integer, types))):
-            return pa.string() if pa.types.is_null(widest) else widest
-    return pa.string()  # a float would round a long id
-
-
 @dataclass(frozen=True)
 class Scoring:
     """What to compute for each row. It travels to Ray's tasks as it is."""
@@ -258,15 +242,6 @@ def _with_extras(
         for name, values in extras.columns(scorer, batch, ids).items():
             table = table.append_column(name, values)
     return table
-
-
-def converted(values: pa.Array, field: pa.Field) -> pa.Array:
-    if values.null_count == len(values):
-        return pa.nulls(len(values), field.type)
-    try:
-        return as_array(values).cast(field.type)
-    except pa.ArrowException as error:
-        raise UserError(f"The column {field.name!r} cannot be kept: {error}.") from error
 
 
 def _refuse_earlier_outputs(table: Table, features: Sequence[str]) -> None:

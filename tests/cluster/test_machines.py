@@ -16,8 +16,8 @@ from tabtransformer.cluster.joblog import JobLog
 from tabtransformer.cluster.workers import local_resources
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.pipeline import submit
-from tabtransformer.pipeline.config import Compute
 from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.settings import ComputeSettings
 from tests.support import ROOT, can_unshare
 
 needs_namespaces = pytest.mark.skipif(not can_unshare(), reason="needs Linux namespaces")
@@ -45,7 +45,7 @@ def test_a_torch_with_no_code_for_the_card_gets_the_install_command(monkeypatch,
 def test_a_card_that_is_counted_is_also_tried(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(UserError, match="cannot compute on a GPU"):
-        local_resources(Compute(gpu=True))
+        local_resources(ComputeSettings(gpu=True))
 
 
 @needs_namespaces
@@ -55,7 +55,8 @@ def test_a_containers_quota_bounds_workers_readers_and_torch():
 from tabtransformer.cli import _options; _options()
 import torch
 from tabtransformer.cluster import capacity, workers as own
-print(own.threads_per_worker(own.Compute()), capacity.local_cores(), torch.get_num_threads())
+Own = own.ComputeSettings
+print(own.threads_per_worker(Own()), capacity.local_cores(), torch.get_num_threads())
 """
     command = [
         "unshare",

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers import diagnosis
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError

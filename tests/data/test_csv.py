@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers import csv_rows as csv_rows
 from tabtransformer.data.readers.base import File
 from tabtransformer.data.readers.csv import CsvReader
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.data.values import (

@@ -12,7 +12,7 @@ import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 
-from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError

@@ -1,9 +1,9 @@
 """The file formats, with one reader each, and which of them reads a given file."""
 
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers.arrow import ArrowReader, IcebergReader, ParquetReader
 from tabtransformer.data.readers.base import FIRST_BYTES, File, Reader, is_binary, refuse_foreign
 from tabtransformer.data.readers.csv import CsvReader, ZipReader
-from tabtransformer.data.readers.dialect import Dialect
 from tabtransformer.data.readers.json_lines import JsonReader
 from tabtransformer.data.readers.workbook import WorkbookReader
 from tabtransformer.errors import UserError

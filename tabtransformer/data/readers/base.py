@@ -17,10 +17,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tabtransformer.data import cells
 from tabtransformer.data.arrays import as_array
-from tabtransformer.data.readers import cells
-from tabtransformer.data.readers.cells import PatternCounts
-from tabtransformer.data.readers.dialect import Dialect
+from tabtransformer.data.cells import PatternCounts
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.values import WRITTEN
 from tabtransformer.errors import UserError
 from tabtransformer.storage import formats, fs

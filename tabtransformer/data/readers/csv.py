@@ -12,11 +12,11 @@ from typing import ClassVar, TextIO
 import polars as pl
 import pyarrow as pa
 
+from tabtransformer.data.dialect import NO_QUOTE, Dialect, setting
 from tabtransformer.data.readers import diagnosis
 from tabtransformer.data.readers.base import FIRST_BYTES, File, TextReader, may_be_csv
 from tabtransformer.data.readers.csv_rows import LineError, Parser
 from tabtransformer.data.readers.diagnosis import Examples, Text
-from tabtransformer.data.readers.dialect import NO_QUOTE, Dialect, setting
 from tabtransformer.data.values import LONGEST_LINE
 from tabtransformer.errors import UserError, listing
 from tabtransformer.storage import fs

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tabtransformer.data.readers.dialect import NO_QUOTE, Dialect
+from tabtransformer.data.dialect import NO_QUOTE, Dialect
 from tabtransformer.data.values import LONGEST_CELL, LONGEST_LINE, MOST_COLUMNS
 from tabtransformer.errors import UserError, listing
 

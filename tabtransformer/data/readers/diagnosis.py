@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tabtransformer.data import cells as notation
+from tabtransformer.data.cells import Pattern, fit, trimmed
+from tabtransformer.data.dialect import NO_QUOTE, Dialect, setting
 from tabtransformer.data.names import match
-from tabtransformer.data.readers import cells as notation
-from tabtransformer.data.readers.cells import Pattern, fit, trimmed
 from tabtransformer.data.readers.csv_rows import Parser
-from tabtransformer.data.readers.dialect import NO_QUOTE, Dialect, setting
 from tabtransformer.errors import UserError
 
 HEAD_CHARACTERS, HEAD_COLUMNS = 4_000_000, 2000

@@ -8,11 +8,11 @@ from typing import Any
 
 import polars as pl
 
+from tabtransformer.data.dialect import setting
 from tabtransformer.data.readers import diagnosis
 from tabtransformer.data.readers.base import File, TextReader, is_json
 from tabtransformer.data.readers.csv import lines_of
 from tabtransformer.data.readers.csv_rows import BATCH_CELLS
-from tabtransformer.data.readers.dialect import setting
 from tabtransformer.data.values import LONGEST_LINE, MOST_COLUMNS
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs

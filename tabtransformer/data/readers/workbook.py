@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from tabtransformer.data.arrays import cell_text
+from tabtransformer.data.dialect import Dialect, setting
 from tabtransformer.data.names import match
 from tabtransformer.data.readers.base import File
 from tabtransformer.data.readers.csv import CsvReader
 from tabtransformer.data.readers.diagnosis import Text
-from tabtransformer.data.readers.dialect import Dialect, setting
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.storage import fs
 

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 import pyarrow as pa
 
-from tabtransformer.data.readers import cells
+from tabtransformer.data import cells
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import ValueType
 from tabtransformer.errors import UserError

@@ -125,7 +125,7 @@ class Pretraining:
             "seed": str(pipeline.seed),
         }
         self.lineage |= identity.table_lineage(table)
-        compute = {f"compute.{key}": value for key, value in pipeline.compute}
+        compute = {f"compute.{key}": value for key, value in asdict(pipeline.compute).items()}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
         self.shuffle = Shuffle.of(

@@ -12,7 +12,7 @@ from itertools import combinations
 
 import polars as pl
 
-from tabtransformer.data.readers.dialect import Dialect, setting
+from tabtransformer.data.dialect import Dialect, setting
 from tabtransformer.data.values import CLOCK, ISO_DURATION, NOT_A_NUMBER, ValueType
 from tabtransformer.errors import UserError
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.datetime import as_seconds, part_of
 from tests.support import vocabulary_of
 
@@ -30,12 +31,12 @@ def test_a_time_is_the_same_in_any_zone_and_as_iso_text():
     assert vocabulary.names == ["at", "at (day)", "at (hour)", "at (month)", "at (weekday)"]
     assert vocabulary.columns == ["at"]
     zoned = MOMENTS.dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Kolkata")
-    expected = vocabulary.encode_frame({"at": MOMENTS}).tolist()
+    expected = frame_ids({"at": MOMENTS}, vocabulary).tolist()
     for form in (zoned, zoned.to_pandas(), [moment.isoformat() for moment in zoned]):
-        assert vocabulary.encode_frame({"at": form}).tolist() == expected
-    assert vocabulary.encode_frame({"at": [None]}).tolist() == [[0] * 5]
+        assert frame_ids({"at": form}, vocabulary).tolist() == expected
+    assert frame_ids({"at": [None]}, vocabulary).tolist() == [[0] * 5]
     with pytest.raises(UserError, match="1735689600000 is a number"):
-        vocabulary.encode_frame({"at": [1_735_689_600_000]})
+        frame_ids({"at": [1_735_689_600_000]}, vocabulary)
 
 
 def test_a_few_dates_or_durations_are_still_told_apart():
@@ -44,4 +45,4 @@ def test_a_few_dates_or_durations_are_still_told_apart():
     rows = pl.DataFrame({"day": days, "span": spans})
     vocabulary = vocabulary_of(rows)
     assert vocabulary.names == ["day", "day (day)", "span"]
-    assert vocabulary.encode_frame(rows[:3]).tolist() == [[2, 2, 2], [3, 3, 3], [0, 0, 0]]
+    assert frame_ids(rows[:3], vocabulary).tolist() == [[2, 2, 2], [3, 3, 3], [0, 0, 0]]

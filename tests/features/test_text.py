@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.features import terms
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.terms import TextSample
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.scoring import standalone
@@ -83,7 +84,7 @@ def test_text_stays_text_beyond_the_limit_of_distinct_values(tmp_path):
 
 
 def distance(vocabulary, column, first, second):
-    ids = vocabulary.encode_frame({column: [first, second]})
+    ids = frame_ids({column: [first, second]}, vocabulary)
     return np.linalg.norm(
         [
             f.trends()[0][a] - f.trends()[0][b]
@@ -110,7 +111,7 @@ def test_a_script_with_no_spaces_is_cut_into_words():
     texts = ["".join(random.choice(side, 4)) for side in [good, bad] * 100]
     found = vocabulary_of(pl.DataFrame({"评论": texts}))
     assert found.roles == {"评论": "text"}
-    happy, other, upset = found.encode_frame({"评论": ["非常满意了", "质量很好", "太失望"]})[:, 0]
+    happy, other, upset = frame_ids({"评论": ["非常满意了", "质量很好", "太失望"]}, found)[:, 0]
     assert abs(happy - other) < abs(happy - upset) / 2
 
 
@@ -122,9 +123,9 @@ def test_a_script_with_no_spaces_is_cut_into_words():
 def test_a_text_is_encoded_alike_alone_among_others_as_hashes_and_by_the_export(vocabulary, texts):
     texts = [text and text.translate(dict.fromkeys(range(0x1C, 0x20))) for text in texts]
     rows = pl.DataFrame({"remark": texts, "plan": "pro"}, schema_overrides={"remark": pl.String})
-    ids = vocabulary.encode_frame(rows)
-    assert (vocabulary.encode_frame(rows[-1]) == ids[-1]).all()
-    assert (vocabulary.shipped().encode_frame(rows) == ids).all()
+    ids = frame_ids(rows, vocabulary)
+    assert (frame_ids(rows[-1], vocabulary) == ids[-1]).all()
+    assert (frame_ids(rows, vocabulary.shipped()) == ids).all()
     for given_as in (rows.to_dicts(), rows.to_arrow()):
         assert (standalone.encode(given_as, encoding_tables(vocabulary)) == ids).all()
 
@@ -135,4 +136,4 @@ def test_a_text_is_encoded_alike_alone_among_others_as_hashes_and_by_the_export(
 def test_listed_text_with_next_to_no_words_breaks_nothing(tmp_path, cells):
     rows = pl.DataFrame({"note": cells * 10, "x": np.arange(20) / 3})
     found = vocabulary_of_shards(write_shards(tmp_path, [rows]), text=["note"])
-    assert found.encode_frame(rows).shape == (20, len(found.features))
+    assert frame_ids(rows, found).shape == (20, len(found.features))

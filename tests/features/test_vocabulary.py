@@ -15,6 +15,7 @@ from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features import builder as summary
 from tabtransformer.features.builder import Builder
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import numeric
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.settings import VocabularySettings
@@ -63,7 +64,7 @@ def test_the_vocabulary_is_the_same_under_any_sharding(rows, random):
 @given(ROWS, st.randoms(use_true_random=True))
 def test_the_stored_counts_are_those_of_the_encoded_rows(rows, random):
     vocabulary = Vocabulary.from_json(sharded_vocabulary(rows, random).to_json(), "test")
-    ids = vocabulary.encode_frame(pl.DataFrame(rows, SCHEMA, orient="row"))
+    ids = frame_ids(pl.DataFrame(rows, SCHEMA, orient="row"), vocabulary)
     for column, feature in zip(ids.T, vocabulary.features, strict=True):
         counts = feature.id_counts.tolist()
         assert np.bincount(column, minlength=len(counts)).tolist() == counts
@@ -75,7 +76,7 @@ def test_quantiles_of_many_numbers_merge_exactly_and_stay_even(tmp_path, offset)
     frame = pl.DataFrame({"x": values})
     whole = vocabulary_of(frame)
     assert vocabulary_of_shards(write_shards(tmp_path, frame.sort("x").iter_slices(7000))) == whole
-    levels = whole.encode_frame(frame)[:, 0] - FIRST_VALUE
+    levels = frame_ids(frame, whole)[:, 0] - FIRST_VALUE
     assert np.bincount(levels).tolist() == whole.features[0].counts
     ranks = values.argsort().argsort() / len(values)
     counts = np.array(whole.features[0].counts)
@@ -93,7 +94,7 @@ def test_minimum_count_and_size_cap(tmp_path):
         vocabulary = vocabulary_of_shards(tmp_path, settings)
         feature = vocabulary.features[0]
         assert (feature.values, feature.rare, feature.missing) == (list(kept), rare, 1)
-        ids = vocabulary.encode_frame({"c": ["c", "e", "new", None]})
+        ids = frame_ids({"c": ["c", "e", "new", None]}, vocabulary)
         assert ids[:, 0].tolist() == [FIRST_VALUE, UNSEEN, UNSEEN, MISSING]
         assert vocabulary.count_unseen(ids) == {"c": 2}
 
@@ -146,5 +147,5 @@ def test_a_newer_format_is_refused():
 @pytest.mark.parametrize("scored_as", [pl.Boolean, pl.Int8, pl.Float64])
 def test_a_flag_is_the_same_as_booleans_or_as_0_and_1(built_as, scored_as):
     rows = pl.DataFrame({"flag": [True, True, False, None] * 20})
-    ids = vocabulary_of(rows.cast(built_as)).encode_frame(rows[:4].cast(scored_as))
+    ids = frame_ids(rows[:4].cast(scored_as), vocabulary_of(rows.cast(built_as)))
     assert ids.ravel().tolist() == [FIRST_VALUE, FIRST_VALUE, FIRST_VALUE + 1, MISSING]

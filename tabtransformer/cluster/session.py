@@ -8,10 +8,10 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 import psutil
@@ -40,6 +40,9 @@ LEAN = {
 ALONE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # one process less; no node is drained
 LOOPBACK = "lo" if psutil.LINUX else "lo0"
 EMBEDDED_LABEL = "tabtransformer-embedded"
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -198,6 +201,20 @@ class RaySession(ExitStack):
             elif not self._joined:
                 self._join()
         self._started = True
+
+    def map(
+        self, work: Callable[[Item], Result], items: Sequence[Item], gpu: bool = False
+    ) -> Iterator[Result]:
+        """Like the built-in `map`, but each item is a task on Ray, which starts now if need be.
+
+        With `gpu`, each task takes a GPU. A UserError in a task is raised here as it was.
+        """
+        if not items:
+            return iter(())
+        self.start()
+        from tabtransformer.cluster.tasks import map_tasks
+
+        return map_tasks(work, items, gpu)
 
     def _local_log(self) -> str:
         """Return the file to write. A log that belongs on S3 goes there when the session ends."""

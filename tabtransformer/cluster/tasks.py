@@ -1,7 +1,7 @@
 """Numbered pieces of work as tasks of Ray Data, and the errors that they raise."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -95,3 +95,8 @@ def stream(count: int, work: Callable[[int], Result], needs_gpu: bool = False) -
     for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
         for content in batch["result"]:
             yield pickle.loads(content.as_buffer())
+
+
+def map_tasks(work: Callable[[Any], Result], items: Sequence[Any], gpu: bool) -> Iterator[Result]:
+    with unwrapped():
+        yield from stream(len(items), lambda index: work(items[index]), gpu)

@@ -126,12 +126,7 @@ class Experiment:
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
         store = Store.for_pipeline(pipeline.tracking_uri, pipeline.workdir)
-        if store.uri.startswith("databricks") and not pipeline.experiment_name.startswith("/"):
-            raise UserError("Databricks needs a path in `experiment`, as in /Users/YOU/churn.")
-        if store.is_unity_catalog and pipeline.backbone_name.count(".") != 2:
-            raise UserError(
-                "Unity Catalog needs names of three parts: set `model_prefix: CATALOG.SCHEMA.`"
-            )
+        store.check_names(pipeline.experiment_name, pipeline.backbone_name)
         return cls(store, pipeline.experiment_name)
 
     def _find(self, inputs: str) -> Any:

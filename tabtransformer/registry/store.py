@@ -234,6 +234,15 @@ class Store:
     def is_unity_catalog(self) -> bool:
         return self.registry_uri.startswith(UNITY_CATALOG)
 
+    def check_names(self, experiment: str, model: str) -> None:
+        """Refuse an experiment's or a model's name that Databricks would not take."""
+        if self.uri.startswith("databricks") and not experiment.startswith("/"):
+            raise UserError("Databricks needs a path in `experiment`, as in /Users/YOU/churn.")
+        if self.is_unity_catalog and model.count(".") != 2:
+            raise UserError(
+                "Unity Catalog needs names of three parts: set `model_prefix: CATALOG.SCHEMA.`"
+            )
+
     def tags_of(self, lineage: Mapping[str, str]) -> dict[str, str]:
         """Leave out what is too long for a tag. The model's own files have all of it."""
         longest = 1000 if self.is_unity_catalog else 5000

@@ -1,4 +1,4 @@
-"""A look inside one budget's model: maps, a probe per layer, and damage to the test rows."""
+"""A look inside a model: each column's effect, embedding maps, layer probes and damaged rows."""
 
 import copy
 from functools import partial
@@ -9,11 +9,16 @@ from sklearn.manifold import TSNE
 
 from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.ids import MISSING
-from tabtransformer.backbone.runtime import in_batches
+from tabtransformer.backbone.runtime import default_settings, in_batches
 from tabtransformer.evaluation.baselines import Predictor
 from tabtransformer.evaluation.comparison import Methods, Trial
 from tabtransformer.evaluation.metrics import metrics_of, score
-from tabtransformer.evaluation.results import Analyses, EmbeddingMap
+from tabtransformer.evaluation.results import Analyses, Driver, EmbeddingMap, Shape
+from tabtransformer.features.kinds.base import Feature
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.datetime import Datetime
+from tabtransformer.features.kinds.numeric import Numeric
+from tabtransformer.features.kinds.text import Text
 from tabtransformer.heads.base import Link, Network
 from tabtransformer.heads.linear import fit_linear
 from tabtransformer.labels.splits import draw_order
@@ -22,10 +27,65 @@ from tabtransformer.scoring.model import Model
 
 TEST_ROWS, MAP_ROWS, LEAST_MAP_ROWS = 2000, 1000, 10
 DAMAGED_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8)
+EXPLAINED_ROWS, EXPLAINED_CLASSES = 400, 4
+CHARTED_COLUMNS, BARS = 6, 8
+LEAST_CHARTED_SHARE = 0.02  # of all that moves the score
+
+
+@default_settings()
+def column_effects(model: Model, ids: np.ndarray, labels: np.ndarray) -> list[Driver]:
+    """Rank the columns by their effect on the score. Of many classes, explain the commonest."""
+    target, vocabulary, ids = model.target, model.vocabulary, ids[:EXPLAINED_ROWS]
+    numbers = [target.positive or 0]
+    if target.task == "multiclass":
+        commonest = np.argsort(-np.bincount(labels), kind="stable")
+        numbers = sorted(commonest[:EXPLAINED_CLASSES].tolist())
+    names = target.classes or [target.name]
+    parts = {str(names[n]): model.explainer(n).contributions(ids) for n in numbers}
+    sizes = sum(np.abs(each - each.mean(axis=0)).mean(axis=0) for each in parts.values())
+    shares, drivers = np.asarray(sizes) / (np.sum(sizes) or 1), []
+    for rank, at in enumerate(np.argsort(-shares, kind="stable")):
+        column, shape = vocabulary.columns[at], None
+        is_charted = rank < CHARTED_COLUMNS and shares[at] >= LEAST_CHARTED_SHARE
+        if is_charted and column in vocabulary.names:
+            place = vocabulary.names.index(column)
+            if bars := _bars(vocabulary.features[place]):
+                bar_of_row = bars[0][ids[:, place]]
+                held = np.unique(bar_of_row).tolist()
+                effects = {
+                    name: [float(each[bar_of_row == bar, at].mean()) for bar in held]
+                    for name, each in parts.items()
+                }
+                shape = Shape([bars[1][bar] for bar in held], effects)
+        drivers.append(Driver(column, float(shares[at]), shape))
+    return drivers
+
+
+def _bars(feature: Feature) -> tuple[np.ndarray, list[str]] | None:
+    """Return the bar of each id and the bars' names, or None for a kind that has no chart."""
+    if isinstance(feature, Categorical):
+        kept = feature.values[:BARS]
+        bars = np.minimum(np.arange(len(feature.values)), len(kept))
+        return np.array([len(kept) + 1, len(kept), *bars]), [*kept, "(others)", "(empty)"]
+    if not isinstance(feature, Numeric) or isinstance(feature, Text):
+        return None
+    counts = np.array(feature.counts, dtype=np.float64)
+    ranks = (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
+    bars = np.unique((ranks * BARS).astype(int), return_inverse=True)[1]
+    is_time = isinstance(feature, Datetime)
+    cuts = [_shown(feature.cuts[at], is_time) for at in np.flatnonzero(np.diff(bars))]
+    names = [f"below {cuts[0]}" if cuts else "any", *(f"from {cut}" for cut in cuts)]
+    return np.array([len(names), -1, *bars]), [*names, "(empty)"]
+
+
+def _shown(value: float, is_time: bool) -> str:
+    if is_time:
+        return str(np.datetime64(int(np.clip(value, -1e18, 1e18)), "s").astype("M8[D]"))
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def analyse(methods: Methods, model: Model, trial: Trial) -> Analyses:
-    """`model` was fitted on the trial's training rows. Scores are of the task's first metric."""
+    """Map, probe and damage the trial's test rows, for a model fitted on its training rows."""
     train = trial.train
     test = trial.test.take(draw_order(trial.test.labels, methods.seed)[:TEST_ROWS])
     metric = metrics_of(methods.target.task)[0].key
@@ -85,7 +145,7 @@ def _map(embeddings: np.ndarray, seed: int) -> list[list[float]]:
 
 
 def _probe(methods: Methods, encoders: Encoders, layers: int, train: Examples) -> Predictor:
-    """Fit a linear head on what the first few layers give; on none, the column embeddings."""
+    """Fit a linear head on the output of the first `layers` layers; with 0, on the embeddings."""
     shallow = copy.deepcopy(encoders)
     for member in shallow.each():
         del member.layers[layers:]

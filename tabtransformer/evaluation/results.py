@@ -1,25 +1,19 @@
-"""What a report holds. The fields are the keys of results.json."""
+"""The types of results.json. Their fields are its keys."""
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.evaluation.decisions import Calibration, Decisions
 from tabtransformer.evaluation.metrics import Difference, Estimate, Scores
-from tabtransformer.features.kinds.base import Feature
 from tabtransformer.labels.target import ClassValue, Task
 from tabtransformer.scoring.backbone import PretrainingRecord
-from tabtransformer.scoring.model import Model
 
-EXPLAINED_ROWS, MOST_CLASSES = 400, 4
-SHAPES, STRETCHES = 6, 8
-LEAST_SHARE = 0.02  # of all that moves the score, for a column to have a shape
+Estimates = dict[str, Estimate]  # by metric
+Curves = dict[str, list[float]]  # by method, a score for each point of an axis
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A column's mean contribution, along its values."""
+    """How much a column adds to the score on average, for each of a few ranges or categories."""
 
     values: list[str]
     effects: dict[str, list[float]]  # by the class whose log odds they add to, or by the label
@@ -27,54 +21,16 @@ class Shape:
 
 @dataclass(frozen=True)
 class Driver:
+    """A column, and how much of the variation in the model's scores comes from it."""
+
     column: str
     share: float  # of the contributions' absolute sum
     shape: Shape | None
 
 
-@default_settings()
-def drivers(model: Model, ids: np.ndarray, labels: np.ndarray) -> list[Driver]:
-    """Return every column, the strongest first. Of many classes, the commonest are explained."""
-    target, ids = model.target, ids[:EXPLAINED_ROWS]
-    numbers = [target.positive or 0]
-    if target.task == "multiclass":
-        numbers = sorted(np.argsort(-np.bincount(labels), kind="stable")[:MOST_CLASSES].tolist())
-    parts = {
-        str(target.classes[n]) if target.classes else target.name: model.explainer(n).contributions(
-            ids
-        )
-        for n in numbers
-    }
-    sizes = sum(np.abs(each - each.mean(axis=0)).mean(axis=0) for each in parts.values())
-    shares, found = np.asarray(sizes) / (np.sum(sizes) or 1), []
-    vocabulary = model.vocabulary
-    for rank, at in enumerate(np.argsort(-shares, kind="stable")):
-        column, shape = vocabulary.columns[at], None
-        if rank < SHAPES and shares[at] >= LEAST_SHARE and column in vocabulary.names:
-            place = vocabulary.names.index(column)
-            own = {name: each[:, at] for name, each in parts.items()}
-            shape = _shape(vocabulary.features[place], ids[:, place], own)
-        found.append(Driver(column, float(shares[at]), shape))
-    return found
-
-
-def _shape(feature: Feature, ids: np.ndarray, parts: dict[str, np.ndarray]) -> Shape:
-    numbers, names = feature.stretches(STRETCHES)
-    held = np.unique(numbers[ids]).tolist()
-    effects = {
-        name: [float(own[numbers[ids] == number].mean()) for number in held]
-        for name, own in parts.items()
-    }
-    return Shape([names[number] for number in held], effects)
-
-
-Estimates = dict[str, Estimate]  # by metric
-Curves = dict[str, list[float]]  # by method, a score for each point of an axis
-
-
 @dataclass(frozen=True)
 class BudgetResult:
-    """Every method's scores on one budget. Each map is by method, and empty if nothing scores."""
+    """Every method's scores at one budget. The maps are by method, and empty with no test rows."""
 
     budget: int | str
     labels: int
@@ -90,7 +46,7 @@ class BudgetResult:
     trials: dict[str, list[Scores]]  # per draw or fold
     inputs: dict[str, str]  # a digest of all that the scores depend on
     random_labels: int = 0  # of those beyond the budget, the ones from `select --random`
-    # Release 0.1 wrote none of the rest.
+    # Earlier result files lack the rest.
     intervals: dict[str, Estimates] = field(default_factory=dict)  # of `scores`
     own_intervals: dict[str, Estimates] = field(default_factory=dict)
     leads: dict[str, Difference] = field(default_factory=dict)  # of the model, in the first metric
@@ -102,7 +58,7 @@ class BudgetResult:
 
     @property
     def sample(self) -> str:
-        """What the scores rest on, in words."""
+        """The rows that the scores were measured on, in words."""
         text = self.scored_on + (f", {self.rows:,} rows" if self.cross_validated else "")
         if self.positives is None:
             return text
@@ -112,7 +68,7 @@ class BudgetResult:
 
 @dataclass(frozen=True)
 class Doubling:
-    """The same rows, scored by models of half the labels and of all."""
+    """The gain in score from half of a budget's labels to all of them, on the same test rows."""
 
     fewer: int
     more: int
@@ -121,7 +77,7 @@ class Doubling:
 
 @dataclass(frozen=True)
 class Findings:
-    """On the model of the largest budget."""
+    """What the report says about the model of the largest budget, besides its scores."""
 
     budget: int | str
     threshold: float | None
@@ -134,12 +90,16 @@ class Findings:
 
 @dataclass(frozen=True)
 class EmbeddingMap:
+    """Test rows' embeddings in two dimensions, with the rows' labels."""
+
     labels: list[int | float]
     points: dict[str, list[list[float]]]  # by backbone, each row's x and y
 
 
 @dataclass(frozen=True)
 class Analyses:
+    """The embedding map, the probe of each layer, and the scores on damaged test rows."""
+
     labels: int
     rows: int
     map: EmbeddingMap
@@ -151,6 +111,8 @@ class Analyses:
 
 @dataclass(frozen=True)
 class Report:
+    """The whole of results.json."""
+
     name: str
     label: str
     task: Task

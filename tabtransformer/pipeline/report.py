@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from tabtransformer.errors import UserError
-from tabtransformer.evaluation.analyses import analyse
+from tabtransformer.evaluation.analyses import analyse, column_effects
 from tabtransformer.evaluation.comparison import NEED_UNLABELED, Methods, title
 from tabtransformer.evaluation.decisions import Calibration, Decisions
 from tabtransformer.evaluation.metrics import (
@@ -28,7 +28,6 @@ from tabtransformer.evaluation.results import (
     Estimates,
     Findings,
     Report,
-    drivers,
 )
 from tabtransformer.pipeline.config import Budget
 from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan
@@ -179,7 +178,7 @@ def findings_of(model: BudgetModel, result: BudgetResult) -> Findings:
         return earlier.findings
     log.info("  explaining the model of %s labels", plan.budget)
     threshold, positive = model.model.threshold, plan.target.positive
-    columns = drivers(model.model, context.population, context.labeled.labels)
+    columns = column_effects(model.model, context.population, context.labeled.labels)
     found = Findings(plan.budget, threshold, columns, None, None, None, notes)
     if plan.trials.each:
         rows = Predictions.joined(model.scored.own.trials)

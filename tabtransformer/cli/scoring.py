@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tabtransformer.cli.arguments import Source, TrackingUri, with_csv_flags
-from tabtransformer.cluster import process
+from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
     from tabtransformer.pipeline.predict import Request
@@ -131,6 +131,19 @@ def embed(
     request = Request.of(rows, output, keep or [], csv, gpu=gpu, overwrite=overwrite)
     scorer = load_either(model, tracking_uri)
     _score(scorer.backbone if isinstance(scorer, Model) else scorer, request, ray, address)
+
+
+@joblog.recording_errors()
+def score_job(folder: str, request: str) -> None:
+    """Run, on a cluster, what a scoring command submitted with --address."""
+    from tabtransformer.pipeline.predict import Request, score_files
+    from tabtransformer.registry.loading import load_either
+
+    asked = Request.of(**json.loads(request))
+    count, unseen = score_files(load_either(folder), asked, on_ray=True)
+    show_unseen(unseen)
+    joblog.start_results()
+    show_written(count, asked.output)
 
 
 def show_unseen(unseen: list[str]) -> None:

@@ -11,7 +11,7 @@ from torch import Generator, Tensor, nn
 from tabtransformer.backbone.encoder import Encoders, Linear
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.errors import UserError
-from tabtransformer.heads.gp.head import GaussianProcessHead
+from tabtransformer.heads.gp.head import GaussianProcessHead, Uncertainty
 from tabtransformer.labels.target import Examples
 
 EXCEPTIONS = 0.02  # so small a share of the labels, or one, does not change how others are treated
@@ -144,7 +144,8 @@ class Network(nn.Module):
     def __init__(self, encoders: Encoders, head_kind: str, head: nn.Module) -> None:
         super().__init__()
         self.encoders = encoders
-        self.head_kind = head_kind
+        self.name = self.head_kind = head_kind
+        self.uncertainty: Uncertainty | None = None
         self.head = head
 
     @property

@@ -5,14 +5,28 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
+from tabtransformer.backbone.encoder import Linear
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.errors import NonFiniteLossError
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
 
 BATCH_ROWS = 128
+
+
+def mlp(inputs: int, width: int, outputs: int, generator: Generator) -> nn.Sequential:
+    """The paper's MLP: (rows, inputs) -> (rows, outputs), through 4 and 2 times the width."""
+    return nn.Sequential(
+        Linear(inputs, 4 * width, generator),
+        nn.BatchNorm1d(4 * width),
+        nn.SELU(),
+        Linear(4 * width, 2 * width, generator),
+        nn.BatchNorm1d(2 * width),
+        nn.SELU(),
+        Linear(2 * width, outputs, generator),
+    )
 
 
 def _loss(outputs: Tensor, labels: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Student(nn.Module):
     The vector's last numbers go straight to the outputs.
     """
 
-    head_kind = "student"
+    name = head_kind = "student"
     batch_rows = 4096
     starts: Tensor
 

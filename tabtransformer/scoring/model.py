@@ -51,6 +51,8 @@ class Model:
 
     def __post_init__(self) -> None:
         self.network.eval()
+        if isinstance(self.network, Network) and self.network.uncertainty:
+            object.__setattr__(self, "uncertainty", self.network.uncertainty)
 
     def __repr__(self) -> str:
         label = f"{self.target.task} of {self.target.name!r}"

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,17 +15,16 @@ import torch
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.data import writing
-from tabtransformer.data.dialect import Dialect, setting
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers.base import File
 from tabtransformer.data.reading import read_piece
 from tabtransformer.data.schema import Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_series, as_written
 from tabtransformer.errors import UserError, listing
-from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
 from tabtransformer.features.sentences import computing_on
-from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
 LEVEL, LONGEST_VALUE = 0.9, 200
 
@@ -63,76 +61,7 @@ def _text(batch: Columns | None, name: str) -> pl.Series:
     return text.str.head(LONGEST_VALUE)
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """Of one batch of one file. It travels from Ray's tasks."""
-
-    file: File
-    unseen: Unseen
-    places: np.ndarray  # where `count_ids` is not 0
-    counts: np.ndarray
-    far: dict[str, tuple[int, str]]  # per column, how many cells are, and one of them in words
-
-    @classmethod
-    def of(cls, vocabulary: Vocabulary, file: File, batch: Columns, ids: np.ndarray) -> "Sighting":
-        unseen, counts = Unseen(), count_ids(vocabulary, ids)
-        unseen.note(vocabulary, batch, ids)
-        far = {
-            each.known.feature.name: (len(each.rows), each.known.describe(each.example))
-            for each in far_cells(vocabulary, batch)
-        }
-        return cls(file, unseen, places := np.flatnonzero(counts), counts[places], far)
-
-
-class Watch:
-    """Takes sightings in the order of the files. It keeps counts of all rows and of one file's."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.unseen = vocabulary, Unseen()
-        self._drift = FileDrift(vocabulary)
-        self._file: File | None = None
-        self._own = np.zeros_like(self._drift.counts)
-        self._far: Counter[str] = Counter()
-        self._far_examples: dict[str, str] = {}
-
-    def add(self, seen: Sighting) -> None:
-        if self._file != seen.file:
-            self._close_file()
-            self._file = seen.file
-        self._own[seen.places] += seen.counts
-        self.unseen.add(seen.unseen)
-        for name, (count, example) in seen.far.items():
-            self._far[name] += count
-            self._far_examples.setdefault(name, example)
-
-    def _close_file(self) -> None:
-        if self._file is not None:
-            self._drift.add(self._file.uri, self._own, self.unseen, dict(self._file.partition))
-            self._own[:], self._file = 0, None
-
-    def warnings(self, source: str) -> Iterator[str]:
-        self._close_file()
-        if found := self._drift.differences(self.unseen):
-            yield (
-                f"The rows of {source} have drifted from those that the model knows, so its scores "
-                f"may be off. Check these columns' units and codes:{indented(found.values())}"
-            )
-        if self._far:
-            lines = (
-                f"{n}: {count:,}, {self._far_examples[n]}" for n, count in self._far.most_common()
-            )
-            yield (
-                "Cells far outside the known range, which count as its nearer end. If one means "
-                "missing, make it null. If they are new, as later dates are, pretrain and "
-                f"fine-tune again:{indented(lines)}"
-            )
-        for name, mark in self.unseen.marks.items():
-            yield (
-                f"{name!r} holds {mark}, which meant missing in training. Make it null, or for "
-                f"text give {setting('null_values', mark)}."
-            )
-
-
+Sighting, Watch = BatchCounts, DriftWatch
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 LEAST_ROWS = 256
 
@@ -142,7 +71,7 @@ class Tally:
     """What the user is told of one batch."""
 
     rows: int
-    seen: Sighting
+    seen: BatchCounts
     flagged: int = 0  # at a probability of a half
     expected: float = 0.0
 

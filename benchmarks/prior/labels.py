@@ -5,6 +5,7 @@ from scipy.special import expit, ndtr, ndtri
 from scipy.stats import rankdata
 
 from tabtransformer.features.kinds.base import Feature
+from tabtransformer.heads.gp.basis import trends_of
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
@@ -22,7 +23,7 @@ class LabelMaker:
     def column(self, at: int, as_ranks: bool = False) -> np.ndarray:
         """A number keeps its order, and each category gets a random value."""
         cells = self.ids[:, at]
-        if trends := self.features[at].trends(with_values=True):
+        if trends := trends_of(self.features[at], with_values=True):
             per_id = trends[0 if as_ranks else self.random.integers(2)]
         else:
             per_id = self.random.standard_t(5, len(self.features[at].id_counts))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tabtransformer.backbone.ids import MISSING, UNSEEN
 from tabtransformer.backbone.runtime import default_settings, in_batches, reproducible_sums
 from tabtransformer.errors import UserError
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.heads.student import HIDDEN, Student
 from tabtransformer.scoring.model import Model
 
@@ -39,7 +40,7 @@ def _altered(
 ) -> np.ndarray:
     rows, others = (ids[random.randint(len(ids), size=count)] for _ in range(2))
     draws = random.rand(*rows.shape)
-    can_be_unseen = np.array([not each.trends() for each in model.vocabulary.features])
+    can_be_unseen = np.array([not trends_of(each) for each in model.vocabulary.features])
     is_used = np.array(
         [each.column in model.vocabulary.columns for each in model.vocabulary.features]
     )
@@ -58,7 +59,7 @@ def _smoothing(model: Model) -> tuple[Tensor, Tensor, Tensor]:
     for column, feature in enumerate(model.vocabulary.features):
         count = len(feature.id_counts)
         places = np.arange(count, dtype=float)
-        if feature.trends() and count > KNOTS + 2:
+        if trends_of(feature) and count > KNOTS + 2:
             places[2:] = np.linspace(2, KNOTS + 1, count - 2)
         lower.append(len(columns) + places.astype(int))
         weights.append(places % 1)

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone.encoder import Encoders, IdLookup
-from tabtransformer.backbone.ids import FIRST_VALUE
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.features.kinds.base import Feature
-from tabtransformer.features.kinds.text import Text
+from tabtransformer.features.kinds.ignored import Ignored
+from tabtransformer.features.kinds.numeric import Numeric
+from tabtransformer.features.kinds.text import LEVELS, REACH, Text
 from tabtransformer.heads.gp.head import Design, FeatureMap, by_token
 from tabtransformer.scoring.backbone import Backbone
 
@@ -87,6 +89,62 @@ BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into term
 WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
 LEAST_CHANCE = 1e-4
 MANY_VALUES = 8  # with more, how rare a category is may matter in itself
+THRESHOLDS = 24  # of a number, at which the label may step
+MOST_CONDITIONS = 48  # categories of a column; rarer ones share one variance
+MOST_DEVIATIONS = 6  # a number's standardised value is clipped to this
+
+
+def trends_of(feature: Feature, with_values: bool = False) -> list[np.ndarray]:
+    """Return arrays of a number per id that a label may rise or fall with.
+
+    A number has its normal scores, and `with_values` its standardised values too. Any kind that is
+    not a `Numeric` has none, and is treated as categories.
+    """
+    if isinstance(feature, Text):  # the strongest direction has a spread of about a sixth
+        return [6 * feature.spread * _standard_values(feature)]
+    if not isinstance(feature, Numeric):
+        return []
+    return [feature.normal_scores, *([_standard_values(feature)] if with_values else [])]
+
+
+def _standard_values(feature: Numeric) -> np.ndarray:
+    """Return, per id, the middle of its level, in standard deviations from the mean."""
+    values = np.zeros(len(feature.id_counts), dtype=np.float32)
+    if isinstance(feature, Text):  # its levels are even steps of standard deviations
+        values[FIRST_VALUE:] = (np.arange(LEVELS) - (LEVELS - 1) / 2) * 2 * REACH / (LEVELS - 2)
+    elif feature.cuts:
+        cuts = np.array(feature.cuts) / (np.abs(feature.cuts).max() or 1)
+        gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
+        edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
+        middles = (edges[1:] + edges[:-1]) / 2
+        middles -= np.average(middles, weights=feature.counts)
+        spread = np.sqrt(np.average(middles**2, weights=feature.counts))
+        values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+    return values
+
+
+def _conditions(feature: Feature, seen: np.ndarray) -> list[tuple[int, int]]:
+    """Return the ranges of ids, ends included, at which a label may step.
+
+    `seen` counts the labeled rows of each id. Categories give their commonest ids, one at a time.
+    A number gives its missing cells, and the rarer side of each threshold.
+    """
+    if isinstance(feature, Ignored) or (isinstance(feature, Text) and feature.rank):
+        return []
+    if not isinstance(feature, Numeric):
+        commonest = np.argsort(-seen, kind="stable")[:MOST_CONDITIONS].tolist()
+        return [(each, each) for each in commonest if seen[each]]
+    ranges, counts = [(MISSING, MISSING)] if seen[MISSING] else [], np.array(feature.counts)
+    if isinstance(feature, Text) or len(counts) < 2:
+        return ranges
+    below = counts.cumsum()[:-1] / counts.sum()
+    # Half by rows and half by levels, so that a mostly zero column has thresholds in its tail.
+    ranks = (below + np.arange(1, len(counts)) / len(counts)) / 2
+    wanted = (np.arange(THRESHOLDS) + 0.5) / THRESHOLDS
+    for level in np.unique(np.abs(ranks - wanted[:, None]).argmin(axis=1)).tolist():
+        last = FIRST_VALUE + level
+        ranges.append((FIRST_VALUE, last) if below[level] <= 0.5 else (last + 1, len(seen) - 1))
+    return ranges
 
 
 @dataclass(frozen=True)
@@ -165,7 +223,7 @@ class Basis:
             if isinstance(feature, Text):
                 texts[feature.column, type(feature)].append((column, feature))
                 continue
-            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
             levels = math.log(len(counts)) / 4
             for order, per_id in enumerate(trends):
                 skew = abs(float(np.average(per_id**3, weights=counts + 1e-9)))
@@ -180,7 +238,8 @@ class Basis:
             sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
             parts = sizes / sizes.sum()
             for (column, feature), variance in zip(directions, parts, strict=True):
-                found.append((column, feature.standard_values() * (TEXT * share * variance) ** 0.5))
+                scale = (TEXT * share * variance) ** 0.5
+                found.append((column, _standard_values(feature) * scale))
             self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
         self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
         self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
@@ -189,9 +248,9 @@ class Basis:
         """A range of ids is a condition, or one of the labeled categories that are too rare."""
         ranges, chances, weights, is_condition = [], [], [], []
         for column, feature in enumerate(features):
-            counts, trends = feature.id_counts, feature.trends(with_values=True)
+            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
             shares, seen = counts / counts.sum(), np.bincount(ids[:, column], minlength=len(counts))
-            own = list(feature.conditions(ids[:, column]))
+            own = _conditions(feature, seen)
             taken = {low for low, _ in own}
             rare = [] if trends else [i for i in np.flatnonzero(seen).tolist() if i not in taken]
             every = [*own, *((i, i) for i in rare)]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tabtransformer.features.kinds.base import Feature
-from tabtransformer.heads.gp.basis import Basis, Kind, embedded
+from tabtransformer.heads.gp.basis import Basis, Kind, embedded, trends_of
 from tabtransformer.heads.gp.head import Design, Uncertainty
 from tabtransformer.heads.gp.low_rank import CHUNK_ROWS
 from tabtransformer.heads.gp.prior import Prior, trained_network
@@ -69,7 +69,7 @@ def plain_effects(
     for feature, cells in zip(features, ids.T, strict=True):
         first, size = max(map(np.max, places[-1:]), default=0) + 1, len(feature.id_counts)
         is_held = np.bincount(cells, minlength=size) > 0
-        trends = feature.trends()
+        trends = trends_of(feature)
         places.append(first + (np.zeros(size, int) if trends else is_held.cumsum()))
         values.append(trends[0] if trends else is_held)
     place, value = (

@@ -42,6 +42,8 @@ def load(text: str | bytes, kind: formats.Format, source: str) -> dict[str, Any]
         document.setdefault("checksums", {"vocabulary.json": document["lineage"].get("vocabulary")})
     if kind == "model":
         document.setdefault("probits", document["link"]["classes"] > 1)
+    if kind == "model" and "model" in document:
+        document.setdefault("recipe", "default" if document["model"]["numeric_tokens"] else "paper")
     return document
 
 

@@ -19,6 +19,7 @@ from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.data.frames import frame_columns, schema_of
 from tabtransformer.data.sources import scan
 from tabtransformer.features.builder import Builder
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.scoring.backbone import Backbone
@@ -168,7 +169,7 @@ def pretrained_backbone(frame, recipe="default"):
     paper = recipe == "paper"
     settings = PretrainSettings(**(PAPER["pretrain"] if paper else {}) | {"steps": 120})
     learner = new_learner(vocabulary.specs(SMALL), settings, SMALL_PAPER if paper else SMALL)
-    train(learner, vocabulary.encode_frame(frame))
+    train(learner, frame_ids(frame, vocabulary))
     return Backbone(vocabulary, learner.model.encoders, recipe)
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.data import reading
 from tabtransformer.data.sources import scan
-from tabtransformer.features.vocabulary import sample_ids
+from tabtransformer.features.encoding import sample_ids
 from tabtransformer.pipeline.config import scan_source
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.vocabulary import VocabularyStage

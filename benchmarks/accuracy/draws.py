@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.evaluation.baselines import category_positions, tree_features
 from tabtransformer.evaluation.comparison import Methods
 from tabtransformer.evaluation.metrics import Scores, score
-from tabtransformer.heads.base import Network
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -33,7 +33,7 @@ def target_of(split: Split) -> Target:
 def examples_of(split: Split, backbone: Backbone, rows: pl.DataFrame) -> Examples:
     target = target_of(split)
     labels = target.encode(rows[target.name], split.table)[1]
-    return Examples(backbone.vocabulary.encode_frame(rows), labels)
+    return Examples(frame_ids(rows, backbone.vocabulary), labels)
 
 
 @lru_cache(maxsize=3)
@@ -49,7 +49,8 @@ def _embeddings(split: Split, backbone: Backbone, name: str) -> torch.Tensor:
 def predictions(model: Model, split: Split, backbone: Backbone, name: str) -> np.ndarray:
     """Return the model's predictions for some rows. Frozen encoders embed them only once."""
     ids = encoded(split, backbone, name).ids
-    if not isinstance(network := model.network, Network) or network.head_kind != "gp":
+    network: Any = model.network
+    if network.name != "gp":
         return model.predict_encoded(ids)
     embeddings, cells = _embeddings(split, backbone, name), torch.tensor(ids)
 

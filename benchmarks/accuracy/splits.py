@@ -16,6 +16,7 @@ from benchmarks.accuracy.recipe import backbone_stamp
 from benchmarks.accuracy.rules import random_words, rule_table
 from tabtransformer import load_backbone
 from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.in_memory import pretrained, vocabulary_of
 from tabtransformer.pipeline.config_file import load_pipeline, settle
@@ -103,7 +104,7 @@ class Split:
                 pipeline.vocabulary.text_model,
             )
             vocabulary = vocabulary_of(columns, self.table, text_model, **roles)
-            ids = (tokens := vocabulary.for_pretraining()).encode_frame(frame)
+            ids = frame_ids(frame, tokens := vocabulary.for_pretraining())
             shape = pipeline.recipe, pipeline.model, pipeline.pretrain
             backbone = pretrained(tokens, ids, *shape, pipeline.seed)
             backbone.with_vocabulary(vocabulary).save(kept / "backbone")

@@ -35,6 +35,7 @@ from tabtransformer.data.values import (
 from tabtransformer.data.writing import without_apostrophes
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import Unseen, count_ids, differences, indented
+from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
@@ -315,7 +316,7 @@ class LabeledTable:
         if (key := f"{vocabulary.digest} {vocabulary.null_values}") not in self._encoded:
             ids, unseen = np.zeros((len(self), len(vocabulary.features)), np.int32), Unseen()
             for at, columns in self.feature_batches(vocabulary):
-                ids[at] = vocabulary.encode(columns)
+                ids[at] = batch_ids(columns, vocabulary)
                 unseen.note(vocabulary, columns, ids[at])
             self._encoded[key] = ids, unseen
         return self._encoded[key]

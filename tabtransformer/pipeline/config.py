@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -28,6 +28,9 @@ from tabtransformer.settings import (
     as_threshold,
     described,
 )
+
+if TYPE_CHECKING:
+    from tabtransformer.registry.runs import Experiment
 
 
 def _as_budgets(value: Any) -> Any:
@@ -327,6 +330,16 @@ def scan_source(pipeline: Pipeline, source: Source) -> Table:
     if not (paths := getattr(pipeline.data, source)):
         raise UserError(f"This stage needs data.{source} in the pipeline file.")
     return scan(paths, pipeline.data.csv.of(source), pipeline.workdir)
+
+
+def open_experiment(pipeline: Pipeline) -> "Experiment":
+    """Open the pipeline's MLflow experiment, and create it if need be."""
+    from tabtransformer.registry.runs import Experiment  # here, so that workers load no MLflow
+    from tabtransformer.registry.store import Store
+
+    store = Store.for_pipeline(pipeline.tracking_uri, pipeline.workdir)
+    store.check_names(pipeline.experiment_name, pipeline.backbone_name)
+    return Experiment(store, pipeline.experiment_name)
 
 
 def builder_for(pipeline: Pipeline, table: Table) -> Builder:

@@ -24,7 +24,7 @@ from tabtransformer.labels.target import Target
 from tabtransformer.pipeline.config import Data
 from tabtransformer.pipeline.labels import layout_of
 from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.scorers import Sighting, Watch
+from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +101,11 @@ def _new_to(model: Model, table: LabeledTable) -> LabeledTable:
 
 def _predicted(model: Model, table: LabeledTable) -> np.ndarray:
     vocabulary, places, parts = model.vocabulary, [], []
-    watch, ids = Watch(vocabulary), table.encode(vocabulary).ids
+    watch, ids = DriftWatch(vocabulary), table.encode(vocabulary).ids
     with process.progress("Scoring rows", len(table), log_seconds=10) as show:
         for at, batch in table.batches(vocabulary.columns):
             file = table.lines.tables[table.lines.numbers[at[0]]].file_of(table.lines.rows[at[0]])
-            watch.add(Sighting.of(vocabulary, file, batch, ids[at]))
+            watch.add(BatchCounts.of(vocabulary, file, batch, ids[at]))
             places.append(at)
             parts.append(model.predict_encoded(ids[at]))
             show(sum(map(len, parts)))

@@ -27,7 +27,7 @@ from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.records import OWN_COLUMNS
 from tabtransformer.labels.splits import Layout, drawn_rows
 from tabtransformer.labels.target import Examples, Target
-from tabtransformer.pipeline.config import Budget, Data, Pipeline, scan_source
+from tabtransformer.pipeline.config import Budget, Data, Pipeline, open_experiment, scan_source
 from tabtransformer.pipeline.labels import Labels, layout_of
 from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
@@ -189,7 +189,7 @@ def with_positive(labels: Labels) -> Labels:
     if pipeline.data.positive is None and (positive is None or pipeline.finetune.base_rate):
         with suppress(OutageError):  # pretraining goes on without MLflow
             store, names = (
-                Experiment.of(pipeline).store,
+                open_experiment(pipeline).store,
                 map(pipeline.model_name, pipeline.finetune.budgets),
             )
             registered = (_registered_positive(name, target, store) for name in names)
@@ -230,7 +230,7 @@ def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
 
 def store_holding(pipeline: Pipeline, backbone_uri: str) -> str:
     """Return the pipeline's store or, for another pipeline's backbone, that one's."""
-    return Experiment.of(pipeline).store.holding(backbone_uri, pipeline.workdir)
+    return open_experiment(pipeline).store.holding(backbone_uri, pipeline.workdir)
 
 
 def open_backbone(pipeline: Pipeline, uri: str, label: str, rows: Table | LabeledTable) -> Backbone:
@@ -320,7 +320,7 @@ class FinetuneContext:
 
     @classmethod
     def open(cls, pipeline: Pipeline, labels: Labels, backbone_uri: str) -> Self:
-        experiment = Experiment.of(pipeline)
+        experiment = open_experiment(pipeline)
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
         backbone = with_marks(backbone, pipeline.data, labels.labeled)
         vocabulary, layout = backbone.vocabulary, labels.layout

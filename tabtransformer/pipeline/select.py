@@ -1,10 +1,10 @@
 """The command `select`: a backbone, the shards and the labels so far in, one round's file out."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -20,12 +20,12 @@ from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.keys import names_of
 from tabtransformer.data.listing import would_list
 from tabtransformer.data.names import match
-from tabtransformer.data.reading import read_piece
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import WRITTEN, ValueType
 from tabtransformer.data.writing import EXACT_DIGITS, as_workbook
 from tabtransformer.errors import UserError
-from tabtransformer.features.vocabulary import Vocabulary, sample_ids
+from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.select import (
     Selector,
     Shortlist,
@@ -139,18 +139,6 @@ class History:
             after = before
 
 
-Task = TypeVar("Task")
-
-
-def shortlists_on_ray(
-    work: Callable[[Task], Shortlist], tasks: Sequence[Task]
-) -> Iterator[Shortlist]:
-    from tabtransformer.cluster.tasks import stream, unwrapped
-
-    with unwrapped():
-        yield from stream(len(tasks), lambda index: work(tasks[index]))
-
-
 BATCH_CELLS = 500_000
 CELLS_PER_TASK, MOST_CELLS_HERE = 4_000_000, 25_000_000
 SENTENCE_ROWS = 20_000  # a sentence model is too slow for a whole table
@@ -171,12 +159,11 @@ class Pool:
         vocabulary = self.selector.backbone.vocabulary
         random = np.random.RandomState([*self.seed, *divmod(start, 2**32)])
         batch_rows = max(BATCH_CELLS // len(vocabulary.features), 1)
-        names = list(dict.fromkeys([*vocabulary.columns, *self.sides.columns]))
-        for batch in read_piece(piece, names, batch_rows):
+        for batch in read_batches(piece, vocabulary, batch_rows, also=self.sides.columns):
             rows = len(batch[vocabulary.columns[0]])
             may_choose = self.sides.of_rows(batch, start + np.arange(rows))[0]
             at = np.flatnonzero((random.rand(rows) < self.share) & may_choose)
-            ids = vocabulary.encode({name: values.take(at) for name, values in batch.items()})
+            ids = batch_ids({name: values.take(at) for name, values in batch.items()}, vocabulary)
             yield shortlist_of(self.selector, ids, start + at, self.handed_out, self.size, random)
             start += rows
 
@@ -193,7 +180,7 @@ def shortlist_table(
     sides: Sides,
     size: int,
     seed: tuple[int, ...],
-    start_ray: Callable[[], None],
+    ray: RaySession,
 ) -> Shortlist:
     """A large table goes to Ray. The result is the same either way."""
     vocabulary = selector.backbone.vocabulary
@@ -206,9 +193,7 @@ def shortlist_table(
         start = int(starts[-1])
     parts: Iterator[Shortlist] = map(pool.shortlist, tasks)
     if table.rows * features * min(share, 1) > MOST_CELLS_HERE:
-        start_ray()
-
-        parts = shortlists_on_ray(pool.shortlist, tasks)
+        parts = ray.map(pool.shortlist, tasks)
     with process.progress("Looking at rows", table.rows) as show:
         whole = next(parts)
         for part in parts:
@@ -352,7 +337,7 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
                 sample_ids(shards, backbone.vocabulary, size_for(0), pipeline.seed),
             )
         else:
-            how = history.handed_out, sides.taking(plain), size_for(count), seed, ray.start
+            how = history.handed_out, sides.taking(plain), size_for(count), seed, ray
             shortlist = shortlist_table(selector, shards, *how)
             chosen, sample = choose(selector, shortlist, count), shortlist.ids[shortlist.plain]
         if not (rows := len(chosen) + len(plain)):

@@ -5,7 +5,7 @@ import torch
 from tabtransformer.backbone.encoder import ColumnEmbedding, Encoders, Layer
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.errors import UserError
-from tabtransformer.heads.base import new_head
+from tabtransformer.heads.mlp import mlp
 from tabtransformer.settings import PAPER, ModelSettings
 from tests.support import categorical_spec, numeric_spec
 
@@ -64,13 +64,8 @@ def test_a_masked_number_gives_nothing_away():
 
 def test_the_papers_network_passes_numbers_around_the_encoder():
     encoders = Encoders([CATEGORY, NUMBER, CATEGORY], PAPER_MODEL, ["rtd"], seed=0)
-    head = new_head("mlp", encoders, 2)
+    head = mlp(encoders.feature_width, encoders.feature_width, 2, torch.Generator())
     linear = [tuple(m.weight.shape) for m in head if isinstance(m, torch.nn.Linear)]
     assert linear == [(4 * 65, 65), (2 * 65, 4 * 65), (2, 2 * 65)]
     with pytest.raises(UserError, match="embeds only categories"):
         Encoders([NUMBER], PAPER_MODEL, ["rtd"], seed=0)
-
-
-def test_an_unknown_head_is_refused():
-    with pytest.raises(UserError, match="no head 'forest'"):
-        new_head("forest", Encoders([CATEGORY], PAPER_MODEL, ["rtd"], seed=0), 2)

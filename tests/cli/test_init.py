@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.labels import Labels
 from tests.support import customers, vocabulary_of, write_shards
@@ -141,7 +142,7 @@ def test_labels_by_key_are_the_shards_rows_with_those_labels(cli):
     pipeline, vocabulary = load_pipeline("pipeline.yaml"), vocabulary_of(ROWS.drop("churned"))
     assert "key" not in pipeline.data.categorical
     ids, labels = Labels.read(pipeline, ()).labeled.encode(vocabulary)
-    assert ids.tolist() == vocabulary.encode_frame(ROWS[::-7]).tolist()
+    assert ids.tolist() == frame_ids(ROWS[::-7], vocabulary).tolist()
     assert labels.tolist() == (LABELS["churned"] == "yes").to_list()
     LABELS[:40].write_csv("test.csv")
     with pytest.raises(UserError, match=r"All rows of .* are among those that the model is"):

@@ -16,6 +16,7 @@ from tabtransformer.data.readers import diagnosis
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tests.support import vocabulary_of, write_workbook
 
 START = datetime(1990, 9, 30)
@@ -28,7 +29,7 @@ ROWS = pl.DataFrame(
     }
 )
 VOCABULARY = vocabulary_of(ROWS)
-CLEAN = VOCABULARY.encode_frame(ROWS).tolist()
+CLEAN = frame_ids(ROWS, VOCABULARY).tolist()
 DATES = [
     ("{0:%Y-%m-%d}", "{0:%Y-%m-%d %H:%M}"),
     ("{0:%d.%m.%Y}", "{0:%d.%m.%Y %H:%M}"),

@@ -27,6 +27,7 @@ from tabtransformer.data.values import (
 )
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
+from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.settings import VocabularySettings
 from tests.support import customers, vocabulary_of_shards, write_shards
 
@@ -63,7 +64,7 @@ def expected(tmp_path_factory):
 def encoded(table, vocabulary):
     vocabulary.check(table)
     batches = read_table(table, vocabulary.columns)
-    return [row for batch in batches for row in vocabulary.encode(batch).tolist()]
+    return [row for batch in batches for row in batch_ids(batch, vocabulary).tolist()]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def encoded(table, vocabulary):
 def test_text_needs_no_settings_to_give_what_parquet_does(tmp_path, expected, content, name):
     table = read(tmp_path, content, name)
     assert vocabulary(table) == expected
-    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+    assert encoded(table, expected) == frame_ids(ROWS, expected).tolist()
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_other_text_names_the_setting_that_mends_it(tmp_path, expected, content,
         encoded(read(tmp_path, content), expected)
     table = read(tmp_path, content, **dialect)
     assert vocabulary(table) == expected
-    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+    assert encoded(table, expected) == frame_ids(ROWS, expected).tolist()
 
 
 def test_a_point_among_decimal_commas_is_never_read_as_a_fraction(tmp_path, expected):
@@ -129,7 +130,7 @@ def test_a_point_among_decimal_commas_is_never_read_as_a_fraction(tmp_path, expe
 def test_letter_case_in_a_header_and_unnamed_columns_change_no_id(tmp_path, expected):
     numbered = "".join(f"{at},{line},\n" for at, line in enumerate(BODY.splitlines()))
     table = read(tmp_path, f",{HEADER.upper()},\n{numbered}")
-    assert encoded(table, expected) == expected.encode_frame(ROWS).tolist()
+    assert encoded(table, expected) == frame_ids(ROWS, expected).tolist()
     assert vocabulary(table, label="churned").left_out == {
         "CHURNED": "the label",
         "column_1": "whole numbers that count the rows: an id",

@@ -23,6 +23,7 @@ from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.registry import serving
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
@@ -50,7 +51,7 @@ def of_frame(frame):
     columns = frame_columns(frame, list(map(str, keys_of(frame))))
     builder = Builder.for_table(schema_of(columns, "rows"), SETTINGS)
     vocabulary = builder.build(builder.count(columns))
-    return vocabulary, lambda other: other.encode_frame(frame)
+    return vocabulary, lambda other: frame_ids(frame, other)
 
 
 def of_files(path):
@@ -125,7 +126,7 @@ def test_padded_months_in_folders_are_the_numbers(tmp_path, months):
         part.drop("month").write_parquet(folder / "a.parquet")
     (vocabulary, encode), (expected, _) = of_files(tmp_path / "t"), of_frame(rows)
     assert vocabulary == expected
-    assert sorted(encode(expected).tolist()) == sorted(expected.encode_frame(rows).tolist())
+    assert sorted(encode(expected).tolist()) == sorted(frame_ids(rows, expected).tolist())
 
 
 N = np.arange(ROWS) % 20
@@ -213,13 +214,13 @@ def test_what_is_no_single_value_is_left_out_with_the_reason(column):
     vocabulary, _ = of_frame({"x": column, "y": WORDS})
     assert vocabulary.left_out == {"x": "nested or binary values"}
     with pytest.raises(UserError, match="'y' holds nested or binary"):
-        vocabulary.encode_frame({"y": column})
+        frame_ids({"y": column}, vocabulary)
 
 
 @pytest.mark.parametrize("dates", [DAYS, DAYS.cast(pa.string())])
 def test_dates_are_refused_where_the_model_knows_plain_numbers(dates):
     with pytest.raises(UserError, match=r"'x' holds .* knows it as plain numbers"):
-        of_frame({"x": NUMBERS})[0].encode_frame({"x": dates})
+        frame_ids({"x": dates}, of_frame({"x": NUMBERS})[0])
 
 
 def test_serial_dates_are_refused_where_the_model_knows_dates(tmp_path):

@@ -10,7 +10,7 @@ from tabtransformer.data.reading import read_picked
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.sources import scan
 from tabtransformer.features.builder import Builder
-from tabtransformer.features.vocabulary import encoded, sample_ids
+from tabtransformer.features.encoding import batch_ids, piece_ids, sample_ids
 from tabtransformer.settings import VocabularySettings
 from tests.support import customers, vocabulary_of_shards, write_shards
 
@@ -69,11 +69,11 @@ def test_picked_rows_are_read_and_encoded_as_they_are_in_the_whole(tmp_path):
     for group in table.row_groups:
         (batch,) = read_picked(group, vocabulary.columns)
         picked = np.array([3, 4, 41, group.rows - 2])
-        expected.append(vocabulary.encode(batch)[picked])
+        expected.append(batch_ids(batch, vocabulary)[picked])
         pieces.append(group.only(picked))
         in_batches = map(vocabulary.encode, read_picked(pieces[-1], vocabulary.columns, 7))
         np.testing.assert_array_equal(np.concatenate(list(in_batches)), expected[-1])
-    found = np.concatenate(list(encoded(pieces, vocabulary)))
+    found = np.concatenate(list(piece_ids(pieces, vocabulary)))
     np.testing.assert_array_equal(found, np.concatenate(expected))
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
 
 
@@ -70,4 +71,4 @@ def test_odd_names_are_just_names(tmp_path):
     vocabulary = vocabulary_of_shards(tmp_path)
     assert [f.values for f in vocabulary.features] == [[f"{n}1", f"{n}2"] for n in names]
     for rows in (frame, pl.from_pandas(frame)):
-        assert vocabulary.encode_frame(rows)[:2].tolist() == [[2] * 7, [3] * 7]
+        assert frame_ids(rows, vocabulary)[:2].tolist() == [[2] * 7, [3] * 7]

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 from tabtransformer import load_model
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.finetune_inputs import FinetuneContext, read_labels
 from tests.support import customers, fill_in, write_shards
@@ -58,7 +59,7 @@ def context():
 
 
 def encoded(backbone, ids):
-    return backbone.vocabulary.encode_frame(ROWS[[int(each) for each in ids]])
+    return frame_ids(ROWS[[int(each) for each in ids]], backbone.vocabulary)
 
 
 @pytest.mark.parametrize("key", [["--key=id"], []])

@@ -6,6 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.labels import Labels
 from tests.support import vocabulary_of
@@ -28,4 +29,4 @@ def test_stored_rounds(folder, key, is_rewritten, tmp_path):
     assert (len(labels.labeled), len(labels.random)) == (17, 8)
     for part in (labels.labeled, labels.random):
         ids, numbers = part.encode(vocabulary)
-        assert (ids == vocabulary.encode_frame(rows[numbers.astype(int)])).all()
+        assert (ids == frame_ids(rows[numbers.astype(int)], vocabulary)).all()

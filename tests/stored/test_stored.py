@@ -10,6 +10,7 @@ import torch
 
 from tabtransformer import load_backbone, load_model
 from tabtransformer.backbone.checkpoint import Checkpoint
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.registry.serving import _load_pyfunc
 from tabtransformer.settings import PretrainSettings
@@ -37,7 +38,7 @@ def test_each_formats_current_version_has_a_sample():
 def test_the_vocabulary(stored):
     folder, rows, recorded = stored
     vocabulary = Vocabulary.from_json((folder / "vocabulary.json").read_bytes(), "stored")
-    assert vocabulary.encode_frame(rows).tolist() == recorded["ids"]
+    assert frame_ids(rows, vocabulary).tolist() == recorded["ids"]
 
 
 def test_the_checkpoint_resumes_with_its_optimiser(stored):

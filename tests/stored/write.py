@@ -15,6 +15,7 @@ import torch
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
 from tabtransformer.backbone.checkpoint import Checkpoint
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.distillation import distil
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PAPER, PretrainSettings
@@ -33,8 +34,8 @@ def main(folder):
     (folder / "vocabulary.json").write_text(vocabulary.to_json())
     new = rows[:8].with_columns(rows[:8]["plan"].scatter([0, 1], ["new", None]))
     new.write_parquet(folder / "rows.parquet")
-    ids, columns = vocabulary.encode_frame(rows), vocabulary.specs(SMALL)
-    recorded = {"ids": vocabulary.encode_frame(new).tolist(), "settings": SETTINGS}
+    ids, columns = frame_ids(rows, vocabulary), vocabulary.specs(SMALL)
+    recorded = {"ids": frame_ids(new, vocabulary).tolist(), "settings": SETTINGS}
 
     learner = new_learner(columns, PretrainSettings(**SETTINGS), SMALL)
 
@@ -58,7 +59,7 @@ def main(folder):
     paper = Backbone(vocabulary, paper.model.encoders, "paper")
     wide, grouped = vocabulary_of(pl.DataFrame(many)), replace(SMALL, layers=2, attention="grouped")
     learner = new_learner(wide.specs(grouped), PretrainSettings(steps=9), grouped)
-    train(learner, wide.encode_frame(rows))
+    train(learner, frame_ids(rows, wide))
     wide = Backbone(wide, learner.model.encoders, "default")
     labeled = rows[-40:]
     models = {
@@ -87,9 +88,7 @@ def main(folder):
     recorded["models"] = {}
     for name, model in fitted.items():
         model.save(folder / name)
-        recorded["models"][name] = model.output_table(
-            model.vocabulary.encode_frame(new)
-        ).to_pydict()
+        recorded["models"][name] = model.output_table(frame_ids(new, model.vocabulary)).to_pydict()
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from tabtransformer.data.names import match
-from tabtransformer.data.reading import read_sample
+from tabtransformer.data.reading import Batch, read_sample
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import MOST_FEATURES, ValueType, as_written
 from tabtransformer.errors import UserError, listing
-from tabtransformer.features.kinds import KINDS
+from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.kinds.text import Text, TextCounter
@@ -25,23 +25,20 @@ from tabtransformer.features.sentences import SentenceModel
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.settings import VocabularySettings
 
+log = logging.getLogger(__name__)
+
+SCREENED_ROWS = 32_768
 GATHERED_CELLS, GATHERED_TEXT_BYTES = 1 << 23, 1 << 23  # the latter in any one column
 
-Batch = Mapping[str, pa.Array]
+Embed = Callable[[SentenceModel, list[str]], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The counts of each column over some rows. Those of a table's parts merge into its own."""
+
     rows: int
     counters: dict[str, ColumnCounter]  # by column
-
-    @property
-    def open_columns(self) -> list[str]:
-        """The columns that are still worth reading."""
-        return [name for name, counter in self.counters.items() if counter.is_open]
-
-    def emptied(self) -> Self:
-        return type(self)(0, {name: counter.emptied() for name, counter in self.counters.items()})
 
     def merge(self, other: Self) -> Self:
         merged = {name: own.merge(other.counters[name]) for name, own in self.counters.items()}
@@ -59,31 +56,9 @@ class Summary:
         return type(self)(total, counters)
 
 
-def _gathered(batches: Iterable[Batch]) -> Iterator[tuple[int, dict[str, list[pa.Array]]]]:
-    """Join small batches: each count has a fixed cost, which many small shards would multiply."""
-    rows, text_bytes, chunks = 0, 0, defaultdict(list)
-    for batch in batches:
-        for name, values in batch.items():
-            chunks[name].append(values)
-        rows += len(values)
-        texts = (v.nbytes for v in batch.values() if v.type in (pa.string(), pa.large_string()))
-        text_bytes += max(texts, default=0)
-        if rows * len(batch) >= GATHERED_CELLS or text_bytes >= GATHERED_TEXT_BYTES:
-            yield rows, chunks
-            rows = text_bytes = 0
-            chunks.clear()
-    if rows:
-        yield rows, chunks
-
-
-log = logging.getLogger(__name__)
-
-SCREENED_ROWS = 32_768
-
-
 @dataclass(frozen=True)
 class Builder:
-    """What to count in each column, settled from the schema and the user's lists."""
+    """Counts a table's columns, each as the kind that the schema or the user gave it."""
 
     counters: dict[str, ColumnCounter]  # by column, with no counts yet
     left_out: dict[str, LeftOut]  # whatever their rows hold
@@ -99,7 +74,7 @@ class Builder:
         ignore: Sequence[str] = (),
         **listed: Sequence[str],
     ) -> Self:
-        """`listed` has the columns that the user gave a role, as in `numeric=["age"]`."""
+        """Choose each column's kind. `listed` has the user's roles, as in `numeric=["age"]`."""
         if table.rows < 2:
             raise UserError(f"{table.source} has {table.rows} rows: too few to learn from.")
         roles: dict[str, str] = {}
@@ -142,12 +117,12 @@ class Builder:
 
     @property
     def plan(self) -> dict[str, str]:
-        """Each feature that there may be, and how it is counted."""
+        """The name of each feature that may be built, with how it is counted."""
         counters = self.counters.values()
         return {name: each.counted_as for each in counters for name in each.feature_names}
 
     def warn(self, table: Table) -> None:
-        """Name the columns that are not used as the user may expect."""
+        """Warn of nested columns, and of columns whose inferred type may surprise the user."""
         if nested := [name for name, why in self.left_out.items() if why.cause is Cause.NESTED]:
             log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
         inferred = (name for name, counter in self.counters.items() if not counter.listed)
@@ -158,9 +133,9 @@ class Builder:
             log.warning("The column %r holds %s.%s", name, remark, advice)
 
     def summarise(self, pieces: Sequence[Piece], start: Summary | None = None) -> Summary:
-        """`start` comes from `screen`. It saves work, and changes no result."""
+        """Count the pieces' rows. A `start` from `screen` saves work, and changes no result."""
         start = start or Summary(0, self.counters)
-        names = start.open_columns
+        names = [name for name, counter in start.counters.items() if counter.is_open]
         batches = read_sample(pieces, names) if names else ()
         chosen = (
             {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
@@ -169,7 +144,7 @@ class Builder:
         return replace(start.adding(chosen), rows=sum(piece.rows for piece in pieces))
 
     def screen(self, table: Table) -> Summary:
-        """Learn from the first rows what each task would otherwise find out at a cost."""
+        """Return empty counts that know, from the first rows, which columns need no counting."""
         first = self.summarise(table.first_rows(SCREENED_ROWS))
         suspects = {
             name: counter.emptied()
@@ -178,7 +153,8 @@ class Builder:
         }
         enough = table.first_rows(self.settings.max_distinct * 5 // 4)
         more = self.summarise(enough, Summary(0, suspects))
-        return Summary(0, first.counters | more.counters).emptied()
+        counters = first.counters | more.counters
+        return Summary(0, {name: counter.emptied() for name, counter in counters.items()})
 
     def outcomes(self, summary: Summary) -> dict[str, Feature | LeftOut]:
         """Return, sorted by name, every feature and every column that is left out."""
@@ -197,32 +173,26 @@ class Builder:
         return self.build(self.summarise(table.sample()))
 
     def features_lacking_in(self, held: Iterable[str], table: Table) -> list[str]:
-        """Return the columns beyond `held` that, going by a sample, are no ids and not constant."""
+        """Return the columns that are not in `held` but, going by a sample, would be features."""
         present = match(self.columns, held)
         lacking = {name: each for name, each in self.counters.items() if name not in present}
         found = self.outcomes(self.summarise(table.sample(), Summary(0, lacking))).values()
         return list(dict.fromkeys(each.column for each in found if isinstance(each, Feature)))
 
     def count(self, columns: Mapping[str, pa.Array]) -> Summary:
+        """Count columns that are in memory."""
         return Summary(0, self.counters).adding([{name: columns[name] for name in self.columns}])
 
 
 def remarks(summary: Summary) -> Iterator[str]:
-    """Yield what only the counted rows show, and the user may not expect."""
+    """Yield a warning for each column whose counted cells look mistaken."""
     for name, counter in summary.counters.items():
         if counter.remark:
             yield f"The column {name!r} holds {counter.remark}."
 
 
-def _refuse_too_many(features: int, source: str) -> None:
-    if features > MOST_FEATURES:
-        raise UserError(
-            f"{source} would give {features:,} features, and the limit is {MOST_FEATURES:,}. "
-            "List the least useful columns in data.ignore."
-        )
-
-
 def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Vocabulary:
+    """Return the vocabulary of `Builder.outcomes`; refuse no features, or too many."""
     features = [each for each in outcomes.values() if isinstance(each, Feature)]
     left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
     if not features:
@@ -230,6 +200,24 @@ def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Voc
     tokens = sum(not feature.head_only for feature in features)
     _refuse_too_many(tokens, "The table")  # text may have turned out to be dates
     return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
+
+
+def with_sentences(
+    vocabulary: Vocabulary, summary: Summary, name: str | None, embed: Embed = SentenceModel.embed
+) -> Vocabulary:
+    """Add the features of the sentence model `name`, if any, to the summary's text columns."""
+    roles = vocabulary.roles
+    columns = [column for column in summary.counters if roles.get(column) == Text.role]
+    if not (name and columns):
+        return vocabulary
+    model = SentenceModel.fetch(name)
+    for column in columns:
+        counter = summary.counters[column]
+        counter = counter.categories if isinstance(counter, UntypedCounter) else counter
+        assert isinstance(counter, TextCounter)
+        added = counter.sentence_features(name, model, partial(embed, model))
+        vocabulary = vocabulary.adding(added)
+    return vocabulary
 
 
 def _counter_for(
@@ -244,32 +232,36 @@ def _counter_for(
                 f"The column {name!r} is {found}. List it in data.categorical or "
                 "data.numeric to convert it, or in data.ignore."
             )
-    kind = next(kind for kind in KINDS if kind.recognises(column, role))
+    kind = next(kind for kind in kinds.KINDS if kind.recognises(column, role))
     kind.feature.check(table, name)
     return kind.empty(table, name, role is not None, settings)
+
+
+def _gathered(batches: Iterable[Batch]) -> Iterator[tuple[int, dict[str, list[pa.Array]]]]:
+    """Join small batches: each count has a fixed cost, which many small shards would multiply."""
+    rows, text_bytes, chunks = 0, 0, defaultdict(list)
+    for batch in batches:
+        for name, values in batch.items():
+            chunks[name].append(values)
+        rows += len(values)
+        texts = (v.nbytes for v in batch.values() if v.type in (pa.string(), pa.large_string()))
+        text_bytes += max(texts, default=0)
+        if rows * len(batch) >= GATHERED_CELLS or text_bytes >= GATHERED_TEXT_BYTES:
+            yield rows, chunks
+            rows = text_bytes = 0
+            chunks.clear()
+    if rows:
+        yield rows, chunks
+
+
+def _refuse_too_many(features: int, source: str) -> None:
+    if features > MOST_FEATURES:
+        raise UserError(
+            f"{source} would give {features:,} features, and the limit is {MOST_FEATURES:,}. "
+            "List the least useful columns in data.ignore."
+        )
 
 
 def _no_features(left_out: Mapping[str, LeftOut]) -> UserError:
     reasons = "; ".join(f"{name!r}: {why.reason}" for name, why in list(left_out.items())[:8])
     return UserError(f"No column can be a feature ({reasons}).")
-
-
-Embed = Callable[[SentenceModel, list[str]], np.ndarray]
-
-
-def with_sentences(
-    vocabulary: Vocabulary, summary: Summary, name: str | None, embed: Embed = SentenceModel.embed
-) -> Vocabulary:
-    """`summary` has the counts of the columns that get them. `name` is the model's, if any."""
-    roles = vocabulary.roles
-    columns = [column for column in summary.counters if roles.get(column) == Text.role]
-    if not (name and columns):
-        return vocabulary
-    model = SentenceModel.fetch(name)
-    for column in columns:
-        counter = summary.counters[column]
-        counter = counter.categories if isinstance(counter, UntypedCounter) else counter
-        assert isinstance(counter, TextCounter)
-        added = counter.sentence_features(name, model, partial(embed, model))
-        vocabulary = vocabulary.adding(added)
-    return vocabulary

@@ -1,6 +1,7 @@
 """How rows differ from those that a vocabulary was counted on.
 
-The range is read off a feature's cuts and counts, which the vocabularies of every release have.
+It finds unseen categories, columns whose spread has shifted, and numbers far beyond the known ones.
+It needs only a feature's counts per id, so any column kind works; numbers get finer checks.
 """
 
 from collections import Counter, defaultdict
@@ -12,16 +13,23 @@ import numpy as np
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.data.values import Columns, as_series, as_text
-from tabtransformer.features.kinds.base import DRIFT_BINS, Feature
+from tabtransformer.features.kinds.base import Feature
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.datetime import Datetime
 from tabtransformer.features.kinds.numeric import CODES, LEVELS, Numeric
 from tabtransformer.features.vocabulary import Vocabulary
 
+DRIFT_BINS = 10
 NOTABLE_DISTANCE = 0.12  # the share of rows that would have to move, beyond what chance gives
 LEAST_EMPTY_ROWS = 10
 MOST_NAMED = 8
 EMPTY = "so it has gone empty"
 TAILS = (0.002, 0.01, 0.03)  # shares of the rows at each end of a column of numbers
 LEAST_SORTED = 0.03  # a surplus of this share of all rows is not made up for by a slight shift
+# A value is far if a table of RARITY times the rows would hardly hold one such, and if it lies at
+# least LEAST_REACH times as far from the median as the known ones on its side.
+RARITY, LEAST_REACH = 100, 1.5
+TINY, MOST_EXCESS = 1e-300, 1e12  # they keep ratios finite
 
 
 @dataclass
@@ -33,12 +41,17 @@ class Unseen:
     marks: dict[str, str] = field(default_factory=dict)  # values that meant missing in training
 
     def note(self, vocabulary: Vocabulary, columns: Columns, ids: np.ndarray) -> None:
-        counts = vocabulary.count_unseen(ids)
-        self.counts += counts
+        """Take in a batch of cells with their ids."""
         self.marks |= vocabulary.marks_in(columns)
-        for name in counts.keys() - self.examples.keys():
-            row = int((ids[:, vocabulary.names.index(name)] == UNSEEN).argmax())
-            self.examples[name] = as_text(as_series(columns[name][row : row + 1]), name).item()
+        roles, is_unseen = vocabulary.roles, ids == UNSEEN
+        for place in np.flatnonzero(is_unseen.any(axis=0)):
+            feature, rows = vocabulary.features[place], np.flatnonzero(is_unseen[:, place])
+            if roles[feature.column] != feature.role:  # a new text is understood by its words
+                continue
+            self.counts[feature.name] += len(rows)
+            if feature.name not in self.examples:
+                cell = as_series(columns[feature.column][rows[0] : rows[0] + 1])
+                self.examples[feature.name] = as_text(cell, feature.name).item()
 
     def add(self, later: "Unseen") -> None:
         self.counts += later.counts
@@ -48,11 +61,25 @@ class Unseen:
     def lines(self, vocabulary: Vocabulary) -> Iterator[str]:
         features = {feature.name: feature for feature in vocabulary.features}
         for name, count in self.counts.most_common():
-            yield f"{name}: {count:,}, {features[name].describe_unseen(self.examples[name])}"
+            yield f"{name}: {count:,}, {_describe_unseen(features[name], self.examples[name])}"
 
 
-def _starts(vocabulary: Vocabulary) -> np.ndarray:
-    return np.cumsum([0, *(len(feature.id_counts) for feature in vocabulary.features)])
+def _describe_unseen(feature: Feature, example: str) -> str:
+    text = f"such as {example[:40]!r}"
+    if isinstance(feature, Categorical) and (known := feature.respelled(example)):
+        text += f": the model knows {known!r}, so check letter case, spaces and leading zeros"
+    return text
+
+
+def indented(lines: Iterable[str]) -> str:
+    """Return the first few lines, indented, to follow a colon in a message."""
+    lines = list(lines)
+    if len(lines) > MOST_NAMED:
+        lines[MOST_NAMED:] = [f"and {len(lines) - MOST_NAMED} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+# Columns whose spread has shifted
 
 
 def count_ids(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
@@ -64,9 +91,9 @@ def count_ids(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
 def differences(
     vocabulary: Vocabulary, counts: np.ndarray, unseen: Unseen, are_new: bool = False
 ) -> dict[str, str]:
-    """Describe each column in which the counted rows are spread much unlike the vocabulary's.
+    """Describe, by name, each column whose `count_ids` are spread much unlike the vocabulary's.
 
-    Rows that `are_new` have later times as a matter of course.
+    Rows that `are_new` are expected to have later times, so only a time's blanks are compared.
     """
     read, found = set(vocabulary.columns), {}
     each = np.split(counts, _starts(vocabulary)[1:-1])
@@ -74,34 +101,92 @@ def differences(
         if feature.name not in read or not (rows := own.sum()):
             continue
         expected, observed = feature.id_counts / feature.id_counts.sum(), own / rows
+        only_blanks = are_new and isinstance(feature, Datetime)
         blanks = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
         if own[MISSING] == rows >= LEAST_EMPTY_ROWS and expected[MISSING] ** rows < 1e-4:
             how = f"{blanks}, {EMPTY}"
-        elif not _is_shifted(feature, own, only_blanks=are_new and feature.is_time):
+        elif not _is_shifted(feature, own, only_blanks):
             continue
-        elif _blanks_decide(feature, expected, observed) or (are_new and feature.is_time):
+        elif only_blanks or _blanks_shift_most(feature, observed - expected):
             how = blanks
         else:
-            how = feature.describe_shift(expected, observed, unseen.examples.get(feature.name))
+            how = _describe_shift(feature, expected, observed, unseen.examples.get(feature.name))
         found[feature.name] = f"{feature.heading!r} {how}"
     return found
 
 
+def _starts(vocabulary: Vocabulary) -> np.ndarray:
+    return np.cumsum([0, *(len(feature.id_counts) for feature in vocabulary.features)])
+
+
+def _bins(feature: Feature) -> np.ndarray:
+    """Return each id's bin: missing, unseen, or one of DRIFT_BINS with about equal rows."""
+    held = feature.id_counts[FIRST_VALUE:]
+    of_values = (held.cumsum() - held) * DRIFT_BINS // max(held.sum(), 1)
+    return np.concatenate([[MISSING, UNSEEN], FIRST_VALUE + of_values])
+
+
+def _blanks_shift_most(feature: Feature, shift: np.ndarray) -> bool:
+    return bool(np.abs(np.bincount(_bins(feature), shift)).argmax() == MISSING)
+
+
+def _is_shifted(feature: Feature, own: np.ndarray, only_blanks: bool) -> bool:
+    counts, bins = feature.id_counts, _bins(feature)
+    if only_blanks:
+        return _are_far_apart(counts, own, bins > MISSING)
+    if _are_far_apart(counts, own, bins):
+        return True
+    # A column that is mostly zero or blank shows a new unit only in its other values.
+    is_other = np.arange(len(counts)) != counts.argmax()
+    counts, own = counts * is_other, own * is_other
+    if not (isinstance(feature, Numeric) and min(own.sum(), counts.sum())):
+        return False
+    bins = (counts.cumsum() - counts) * DRIFT_BINS // counts.sum()
+    return bins.max() > 0 and _are_far_apart(counts, own, bins, 2 * NOTABLE_DISTANCE)
+
+
+def _are_far_apart(
+    counts: np.ndarray, own: np.ndarray, bins: np.ndarray, notable: float = NOTABLE_DISTANCE
+) -> bool:
+    theirs, ours = (np.bincount(bins, each / each.sum()) for each in (counts, own))
+    deviations = np.sqrt(theirs * (1 - theirs).clip(min=0)).sum() / 2 + 0.8
+    by_chance = deviations * np.sqrt(1 / own.sum() + 1 / counts.sum())
+    return bool(np.abs(ours - theirs).sum() / 2 > notable + by_chance)
+
+
+def _describe_shift(
+    feature: Feature, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
+) -> str:
+    """Say how the observed shares of a feature's ids differ from the expected ones."""
+    if isinstance(feature, Numeric):
+        gap = (observed - expected)[FIRST_VALUE:].cumsum()
+        return "tends to be lower" if gap.max() > -gap.min() else "tends to be higher"
+    most = np.abs(observed - expected).argmax()
+    shares = f"in {observed[most]:.0%} of them, against {expected[most]:.0%}"
+    if most == UNSEEN:
+        example = f", {_describe_unseen(feature, unseen_example)}" if unseen_example else ""
+        return f"is rare or unseen {shares}{example}"
+    if most == MISSING:
+        return f"is missing {shares}"
+    value = feature.decode(np.array([most])).item()
+    return f"has one value {shares}" if value is None else f"is {str(value)[:40]!r} {shares}"
+
+
 @dataclass(frozen=True)
 class _OddFile:
-    """A file that differs in one column."""
+    """A file that has drifted in one column. Its *heap* is the bins with too many of its rows."""
 
     uri: str
     how: str
-    surplus: np.ndarray  # per fine bin, its rows beyond their due, in the bins where they heap
-    clarity: float  # how far beyond chance that is
+    surplus: np.ndarray  # per fine bin of the heap, the rows beyond those expected; else 0
+    clarity: float  # that surplus, in standard deviations of chance
 
 
 class FileDrift:
-    """The differences of new rows, and of each of their files by itself.
+    """Finds the columns in which new rows have drifted, in all their files or in some.
 
-    Where files are sorted by a column, each is unlike the whole in it, and in whatever goes with
-    it. Then the other files lack the rows that one has too many of. None lacks a broken file's.
+    Files that are sorted by a column each differ from the whole, and that is no drift. It shows in
+    that the other files lack the rows that one has too many of. No file makes up for a broken one.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -112,7 +197,7 @@ class FileDrift:
         self._odd: dict[str, list[_OddFile]] = defaultdict(list)
 
     def add(self, uri: str, counts: np.ndarray, unseen: Unseen, partition: Container[str]) -> None:
-        """Take a whole file's `count_ids`. It has one value in each column of its `partition`."""
+        """Take in a whole file's `count_ids`. The columns that it is partitioned by may differ."""
         for name, how in differences(self.vocabulary, counts, unseen, are_new=True).items():
             if name not in partition:
                 self._odd[name].append(_OddFile(uri, how, *_heap(*self._binned(name, counts))))
@@ -120,7 +205,7 @@ class FileDrift:
         self._files += 1
 
     def _binned(self, name: str, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the vocabulary's counts of a feature and these, in its fine bins."""
+        """Return a feature's known counts and the given ones, both summed in its fine bins."""
         feature, place = self._features[name]
         bins = _fine_bins(feature)
         return np.bincount(bins, feature.id_counts), np.bincount(bins, counts[place])
@@ -143,9 +228,9 @@ class FileDrift:
 
 
 def _fine_bins(feature: Feature) -> np.ndarray:
-    """Return `drift_bins` with a number's tails apart: a wrong unit heaps rows at one end."""
-    bins, held = feature.drift_bins(), feature.id_counts[FIRST_VALUE:]
-    if not (feature.trends() and held.sum()):
+    """Return `_bins`, with more bins in a number's tails: a wrong unit heaps rows at one end."""
+    bins, held = _bins(feature), feature.id_counts[FIRST_VALUE:]
+    if not (isinstance(feature, Numeric) and held.sum()):
         return bins
     below, above = (each.cumsum() / held.sum() for each in (held, held[::-1]))
     tails = np.searchsorted(TAILS, below) - np.searchsorted(TAILS, above)[::-1]
@@ -153,7 +238,7 @@ def _fine_bins(feature: Feature) -> np.ndarray:
 
 
 def _heap(known: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return an `_OddFile`'s surplus and clarity."""
+    """Find the bins in which `own` counts most clearly exceed the `known`. See `_OddFile`."""
     due = (known + 0.5) / (known + 0.5).sum() * own.sum()
     order = (due / (own + 1e-9)).argsort(kind="stable")
     clarities = (own - due)[order].cumsum() / np.sqrt(due[order].cumsum())
@@ -164,7 +249,7 @@ def _heap(known: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, float]:
 def _in_heap(
     file: _OddFile, known: np.ndarray, counts: np.ndarray, rows: int
 ) -> tuple[float, float, float]:
-    """Return so many rows' due in a file's heap, the counts' surplus, and that of chance."""
+    """Return, for a file's heap, the expected count, the surplus, and what chance allows."""
     share = (known[is_heaped := file.surplus > 0].sum() + 1) / (known.sum() + 2)
     due = share * rows
     by_chance = 3 * np.sqrt(due * (1 - share) * (1 + rows / known.sum()))
@@ -172,7 +257,7 @@ def _in_heap(
 
 
 def _is_made_up_for(odd: list[_OddFile], known: np.ndarray, whole: np.ndarray) -> bool:
-    """Say whether the other files plainly lack the rows that the oddest has too many of."""
+    """Say whether the other files lack the rows that the oddest file has too many of."""
     file = max(odd, key=lambda file: file.clarity)
     _, surplus, by_chance = _in_heap(file, known, whole, whole.sum())
     own = file.surplus.sum()
@@ -182,7 +267,7 @@ def _is_made_up_for(odd: list[_OddFile], known: np.ndarray, whole: np.ndarray) -
 def _unexplained(
     odd: list[_OddFile], known: np.ndarray, whole: np.ndarray, is_sort_column: bool
 ) -> list[_OddFile]:
-    """Return the files whose surplus all files together still have, the clearest first."""
+    """Return the odd files that the other files do not make up for, the clearest first."""
     rows, found = whole.sum(), []
     for file in sorted(odd, key=lambda file: -file.clarity):
         due, surplus, by_chance = _in_heap(file, known, whole, rows)
@@ -196,51 +281,12 @@ def _unexplained(
     return found
 
 
-def indented(lines: Iterable[str]) -> str:
-    """Return a few lines to follow a colon."""
-    lines = list(lines)
-    if len(lines) > MOST_NAMED:
-        lines[MOST_NAMED:] = [f"and {len(lines) - MOST_NAMED} more"]
-    return "".join(f"\n  {line}" for line in lines)
-
-
-def _blanks_decide(feature: Feature, expected: np.ndarray, observed: np.ndarray) -> bool:
-    return bool(np.abs(np.bincount(feature.drift_bins(), observed - expected)).argmax() == MISSING)
-
-
-def _is_shifted(feature: Feature, own: np.ndarray, only_blanks: bool) -> bool:
-    counts, bins = feature.id_counts, feature.drift_bins()
-    if only_blanks:
-        return _are_far_apart(counts, own, bins > MISSING)
-    if _are_far_apart(counts, own, bins):
-        return True
-    # A column that is mostly zero or blank shows a new unit only in its other values.
-    is_other = np.arange(len(counts)) != counts.argmax()
-    counts, own = counts * is_other, own * is_other
-    if not (feature.trends() and min(own.sum(), counts.sum())):
-        return False
-    bins = (counts.cumsum() - counts) * DRIFT_BINS // counts.sum()
-    return bins.max() > 0 and _are_far_apart(counts, own, bins, 2 * NOTABLE_DISTANCE)
-
-
-def _are_far_apart(
-    counts: np.ndarray, own: np.ndarray, bins: np.ndarray, notable: float = NOTABLE_DISTANCE
-) -> bool:
-    theirs, ours = (np.bincount(bins, each / each.sum()) for each in (counts, own))
-    deviations = np.sqrt(theirs * (1 - theirs).clip(min=0)).sum() / 2 + 0.8
-    by_chance = deviations * np.sqrt(1 / own.sum() + 1 / counts.sum())
-    return bool(np.abs(ours - theirs).sum() / 2 > notable + by_chance)
-
-
-# A value is far if a table of RARITY times the rows would hardly hold one such, and if it lies at
-# least LEAST_REACH times as far from the median as the known ones on its side.
-RARITY, LEAST_REACH = 100, 1.5
-TINY, MOST_EXCESS = 1e-300, 1e12  # they keep ratios finite
+# Numbers far beyond the known ones
 
 
 @dataclass(frozen=True)
 class KnownRange:
-    """Each pair is of the lower side and the upper one."""
+    """The range of a numeric feature's known values. Each array is a (lower, upper) pair."""
 
     feature: Numeric
     middle: float
@@ -252,7 +298,7 @@ class KnownRange:
     @classmethod
     @np.errstate(over="ignore")  # a fence may be infinite
     def of(cls, feature: Feature) -> Self | None:
-        """A date's calendar parts and a text's directions have none. Nor do two values."""
+        """Return None for categories, calendar parts, text, and a column of two values."""
         if not isinstance(feature, Numeric) or feature.name != feature.column:
             return None
         if len(feature.cuts) < 2:
@@ -268,8 +314,8 @@ class KnownRange:
         usual = min(tail.reached_by(tail.counts.sum() / 2) for tail in tails if len(tail.counts))
         spans = np.abs(ends - values[at]).clip(min=max(usual, TINY))
         reaches = spans * [max(LEAST_REACH, tail.growth(counts.sum())) for tail in tails]
-        if cuts[0] < 0 < cuts[-1] and not feature.is_time:  # a refund may be as large as a bill
-            reaches = reaches.clip(min=spans.max())
+        if cuts[0] < 0 < cuts[-1] and not isinstance(feature, Datetime):
+            reaches = reaches.clip(min=spans.max())  # a refund may be as large as a bill
         fences = values[at] + reaches * [-1, 1]
         return cls(feature, float(values[at]), FIRST_VALUE + at, ends, spans, fences)
 
@@ -315,7 +361,7 @@ class _Tail:
 
 @dataclass(frozen=True)
 class FarCells:
-    """Of one feature, in some rows."""
+    """The rows of a batch in which one feature lies far outside its known range."""
 
     place: int  # of the feature
     known: KnownRange
@@ -324,12 +370,13 @@ class FarCells:
     example: float
 
     def among(self, rows: np.ndarray) -> Self:
-        """Return those in some rows, which rise, numbered by their places there."""
+        """Keep the far cells in `rows`, a sorted array, and number them by their place in it."""
         kept = np.isin(self.rows, rows)
         return replace(self, rows=rows.searchsorted(self.rows[kept]), excess=self.excess[kept])
 
 
 def far_cells(vocabulary: Vocabulary, columns: Columns) -> Iterator[FarCells]:
+    """Yield the far cells of each numeric feature that has any in a batch."""
     read = set(vocabulary.columns)
     for place, feature in enumerate(vocabulary.features):
         if feature.column in read and (known := KnownRange.of(feature)):

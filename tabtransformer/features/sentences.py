@@ -1,4 +1,4 @@
-"""A sentence model from a hub or a folder. Its files travel with what was built on it."""
+"""A pretrained sentence model from a hub or a folder, kept as a zip file beside a vocabulary."""
 
 import hashlib
 import io
@@ -33,21 +33,10 @@ def computing_on(device: str) -> Iterator[None]:
         _device.reset(token)
 
 
-def _library() -> Any:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    try:
-        import sentence_transformers
-        import transformers
-    except ImportError:
-        raise UserError(
-            "A sentence model needs the extra `text`: pip install sentence-transformers."
-        ) from None
-    transformers.logging.disable_progress_bar()
-    return sentence_transformers
-
-
 @dataclass(frozen=True)
 class SentenceModel:
+    """A sentence-transformers model, which turns texts into vectors."""
+
     archive: bytes = field(repr=False)  # a zip file of its folder, with weights as safetensors
 
     @classmethod
@@ -83,3 +72,16 @@ def _loaded(model: SentenceModel, device: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(io.BytesIO(model.archive)).extractall(folder)
         return _library().SentenceTransformer(folder, device=device, local_files_only=True)
+
+
+def _library() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        import sentence_transformers
+        import transformers
+    except ImportError:
+        raise UserError(
+            "A sentence model needs the extra `text`: pip install sentence-transformers."
+        ) from None
+    transformers.logging.disable_progress_bar()
+    return sentence_transformers

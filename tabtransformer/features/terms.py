@@ -23,7 +23,20 @@ _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 _SIGNS = "!?$%\u2600-\u27bf\U0001f300-\U0001faff"
 WORD = re.compile(f"[{UNSPACED}{_SIGNS}]|(?:[^\\W_{UNSPACED}]+|[{_MARKS}])+")
 GRAM_SIZES = (3, 4)
-GRAM = "#"  # no word starts with it
+GRAM = "#"  # marks a run of characters; no word starts with it
+
+MOST_TEXTS, MOST_CHARACTERS = 40_000, 4_000_000
+# What an unlisted column needs to be text. Ids and hashes lack the spaces or the words.
+LEAST_TEXTS, LEAST_PHRASES, LEAST_WORDS, LEAST_WORDED = 40, 0.2, 20, 0.4
+JUDGED_TEXTS = 5000
+
+DIRECTIONS = 48
+SPARE_DIRECTIONS, ITERATIONS = 16, 5
+MOST_TERMS, MOST_GRAMS = 12_000, 6_000
+LEAST_ROWS = 5  # that a term needs if only one distinct text has it
+SPELLING_WEIGHT = 0.5  # of a word's grams together, beside the word's own 1
+
+Product = Callable[[np.ndarray], np.ndarray]
 
 
 def words_of(text: str) -> list[str]:
@@ -31,7 +44,7 @@ def words_of(text: str) -> list[str]:
 
 
 def terms_of(text: str) -> list[str]:
-    """Return its distinct words, and its pairs of neighbouring words."""
+    """Return a text's distinct words, and its pairs of neighbouring words."""
     words = words_of(text)
     return list(dict.fromkeys([*words, *map(" ".join, pairwise(words))]))
 
@@ -41,7 +54,7 @@ def is_pair(term: str) -> bool:
 
 
 def grams_of(word: str) -> list[str]:
-    """Return its runs of a few characters, which a misspelt or inflected form shares."""
+    """Return a word's runs of a few characters, which a misspelt or inflected form shares."""
     ends = f"<{word}>"
     return [GRAM + ends[at : at + n] for n in GRAM_SIZES for at in range(len(ends) - n + 1)]
 
@@ -50,19 +63,13 @@ def hash_of(term: str) -> str:
     return hashlib.sha256(term.encode()).hexdigest()[:16]
 
 
-MOST_TEXTS, MOST_CHARACTERS = 40_000, 4_000_000
-# What an unlisted column needs to be text. Ids and hashes lack the spaces or the words.
-LEAST_TEXTS, LEAST_PHRASES, LEAST_WORDS, LEAST_WORDED = 40, 0.2, 20, 0.4
-JUDGED_TEXTS = 5000
-
-
 def _no_texts() -> pl.DataFrame:
     return pl.DataFrame(schema={"value": pl.String, "count": pl.Int64, "hash": pl.UInt32})
 
 
 @dataclass(frozen=True)
 class TextSample:
-    """The texts with the lowest hashes. One that stays has never left, so its count is exact."""
+    """A sample of a column's distinct texts, with exact counts: those with the lowest hashes."""
 
     kept: pl.DataFrame = field(default_factory=_no_texts)
 
@@ -75,7 +82,7 @@ class TextSample:
 
     @classmethod
     def of(cls, counts: pl.DataFrame) -> Self:
-        """`counts` has the columns `value` and `count`."""
+        """Sample from a frame with the columns `value` and `count`."""
         hashes = [zlib.crc32(text) for text in counts["value"].cast(pl.Binary).to_list()]
         hashed = counts.with_columns(hash=pl.Series(hashes, dtype=pl.UInt32))
         return cls().merge(cls(hashed))
@@ -87,9 +94,8 @@ class TextSample:
         length = pl.col("value").str.len_chars().cast(pl.Int64)
         kept = lowest.filter(length.cum_sum() - length < MOST_CHARACTERS)
         # A filtered column would hold on to all the bytes of the batches that it came from.
-        return type(self)(
-            kept.with_columns(value=pl.Series(kept["value"].to_list(), dtype=pl.String))
-        )
+        copied = pl.Series(kept["value"].to_list(), dtype=pl.String)
+        return type(self)(kept.with_columns(value=copied))
 
     @property
     def has_phrases(self) -> bool:
@@ -106,12 +112,6 @@ class TextSample:
         worded = sum(texts[word] * len(word) for word in shared)
         whole = sum(count * len(word) for word, count in texts.items())
         return len(shared) >= LEAST_WORDS and worded >= LEAST_WORDED * whole
-
-
-DIRECTIONS = 48
-SPARE_DIRECTIONS, ITERATIONS = 16, 5
-
-Product = Callable[[np.ndarray], np.ndarray]
 
 
 def principal_directions(times: Product, transposed: Product, weights: np.ndarray) -> np.ndarray:
@@ -137,17 +137,13 @@ def principal_directions(times: Product, transposed: Product, weights: np.ndarra
 
 
 def packed(matrix: np.ndarray) -> str:
+    """Return a matrix as base64 of float16, for JSON."""
     return base64.b64encode(matrix.astype("<f2").tobytes()).decode()
 
 
 def unpacked(text: str, rows: int) -> np.ndarray:
     flat = np.frombuffer(base64.b64decode(text), "<f2")
     return flat.reshape(rows, len(flat) // max(rows, 1)).astype(np.float64)
-
-
-MOST_TERMS, MOST_GRAMS = 12_000, 6_000
-LEAST_ROWS = 5  # that a term needs if only one distinct text has it
-SPELLING_WEIGHT = 0.5  # of a word's grams together, beside the word's own 1
 
 
 def _incidence(lists: Iterable[Iterable[str]]) -> tuple[sparse.csr_array, list[str]]:
@@ -167,9 +163,9 @@ def _commonest(counts: Iterable[tuple[str, float]], most: int) -> list[str]:
 
 @dataclass(frozen=True)
 class TermEmbedder:
-    """A text's vector is the sum of its terms', each times its weight, over the weights' length.
+    """Embeds a text as the sum of its terms' vectors, weighted by TF-IDF of length 1.
 
-    A word that is no term has the vectors of its grams, and the weight `unseen`.
+    An unknown word gets the vectors of its grams, and the weight `unseen`.
     """
 
     terms: list[str]  # words, pairs and grams
@@ -212,11 +208,11 @@ class TermEmbedder:
         return {term: place for place, term in enumerate(self.terms)}
 
     def _place(self, term: str) -> int:
-        """Return -1 for what is no term."""
+        """Return a term's place in `terms`, or -1 if it is unknown."""
         return self._places.get(hash_of(term) if self.hashed else term, -1)
 
     def _spellings(self, found: Sequence[str]) -> sparse.csr_array:
-        """Return (found, terms): each word's known grams, which together have one length."""
+        """Return a (found, terms) matrix of each word's known grams, scaled by their number."""
         values, indices, ends = [], [], [0]
         for term in found:
             grams = [] if is_pair(term) else grams_of(term)
@@ -233,7 +229,7 @@ class TermEmbedder:
     def _weighted(
         self, present: sparse.csr_array, found: list[str]
     ) -> tuple[sparse.csr_array, sparse.csr_array]:
-        """Return (texts, found) TF-IDF, and the (found, terms) place of each that is a term."""
+        """Return the (texts, found) TF-IDF, and a one-hot (found, terms) matrix of known terms."""
         places = np.array(list(map(self._place, found)), dtype=np.int64)
         others = np.where([is_pair(term) for term in found], 0.0, self.unseen)
         weights = np.where(places < 0, others, np.array([*self.weights, 0.0])[places])
@@ -245,7 +241,7 @@ class TermEmbedder:
         return sparse.csr_array(present * weights / lengths[:, None]), own
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Return (texts, directions)."""
+        """Return each text's score on each direction: (texts, directions)."""
         present, found = _incidence(
             [term for term in terms_of(text) if not is_pair(term) or self._place(term) >= 0]
             for text in texts

@@ -1,13 +1,13 @@
-"""A table's features, the one encoder of its rows, and their file."""
+"""A table's features, and the JSON file that stores them. `encoding` applies them to rows."""
 
 import json
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -20,9 +20,12 @@ from tabtransformer.data.frames import frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_sample
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import WRITTEN, Columns, as_series, find_mark, without_marks
-from tabtransformer.features.kinds import feature_from
-from tabtransformer.features.kinds.base import Feature
-from tabtransformer.features.kinds.ignored import Ignored
+from tabtransformer.errors import UserError
+from tabtransformer.features import kinds
+from tabtransformer.features.kinds.base import Feature, ReadFile
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.numeric import Numeric
+from tabtransformer.features.kinds.text import Sentence
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 
@@ -33,14 +36,16 @@ def _no_file(name: str) -> bytes:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The features that were counted from a table, and the columns that were left out."""
+
     rows: int
     features: list[Feature]  # by name
     left_out: dict[str, str]  # column: reason
     unused: tuple[str, ...] = ()  # a backbone's columns that a model takes as always missing
     null_values: tuple[str, ...] = ()  # what meant missing in the files that a model was fitted on
-    # From the digest of its content to the one that it had before it was `shipped`.
+    # Maps the digest of a `shipped` vocabulary's content to the digest that it had before.
     known_as: dict[str, str] = field(default_factory=dict)
-    # Whether `null_values` are encoded as missing. A model of format 2 keeps its scores, and warns.
+    # Whether `null_values` are encoded as missing. If not, they count as values, with a warning.
     takes_marks: bool = False
 
     @property
@@ -66,11 +71,11 @@ class Vocabulary:
 
     @property
     def attachments(self) -> dict[str, bytes]:
-        """The files that belong beside its JSON."""
+        """The files, by name, that belong beside vocabulary.json."""
         return {name: file for each in self.features for name, file in each.attachments.items()}
 
     def for_pretraining(self) -> Self:
-        """Return it without the features that only a head takes."""
+        """Return the vocabulary without the features that only a head takes."""
         return replace(self, features=[each for each in self.features if not each.head_only])
 
     def adding(self, features: Iterable[Feature]) -> Self:
@@ -84,10 +89,11 @@ class Vocabulary:
         return [feature for feature in self.features if feature.column not in self.unused]
 
     def without(self, columns: Iterable[str]) -> Self:
+        """Return a vocabulary that never reads these columns, and takes them as missing."""
         return replace(self, unused=tuple(sorted({*self.unused, *columns})))
 
     def shipped(self) -> Self:
-        """Return it with no value of an unused column, and with hashes for a text's terms."""
+        """Return the form that models store: no values of unused columns, and hashed words."""
         features = [
             Ignored.of(each) if each.column in self.unused else each.shipped()
             for each in self.features
@@ -106,14 +112,14 @@ class Vocabulary:
 
     @property
     def digest(self) -> str:
-        """Changes when an id or a count does, and so not by being `shipped`."""
+        """A hash that changes when an id or a count does. Being `shipped` does not change it."""
         return self.known_as.get(self._content_digest, self._content_digest)
 
     @cached_property
     def _content_digest(self) -> str:
         entries = [feature.stored() | {"reason": ""} for feature in self.features]
         for entry in entries:
-            entry.pop("holds", None)
+            entry.pop("holds", None)  # like the reason, it changes no id
         return formats.digest(entries, *self.unused)
 
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:
@@ -142,7 +148,7 @@ class Vocabulary:
         return np.ascontiguousarray(ids.T)
 
     def cells_of(self, columns: Columns, name: str) -> pl.Series | pa.Array:
-        """Return a column, in which what meant missing in training is null."""
+        """Return a column of a batch, with null for the marks that meant missing in training."""
         if not (self.takes_marks and self.null_values):
             return columns[name]
         return without_marks(as_series(columns[name]), self.null_values)
@@ -156,17 +162,10 @@ class Vocabulary:
         return ids
 
     def marks_in(self, columns: Columns) -> dict[str, str]:
-        """Return, for each column in which one of `null_values` counts as a value, that one."""
+        """Return, by column, a mark that meant missing in training but is encoded as a value."""
         names = self.columns if self.null_values and not self.takes_marks else ()
         found = {name: find_mark(as_series(columns[name]), self.null_values) for name in names}
         return {name: mark for name, mark in found.items() if mark}
-
-    def count_unseen(self, ids: np.ndarray) -> Counter[str]:
-        """Count, per feature that has any, the cells with a rare or unseen category."""
-        counts, roles = (ids == UNSEEN).sum(axis=0).tolist(), self.roles
-        each = zip(self.features, counts, strict=True)
-        # A new text is understood by its words.
-        return +Counter({f.name: count for f, count in each if roles[f.column] == f.role})
 
     def to_json(self) -> str:
         """Return JSON with each list on one line, so that a column fits on a screen."""
@@ -186,12 +185,10 @@ class Vocabulary:
         return f'{{\n{block(head, "  ")},\n  "features": [\n{features}\n  ]\n}}\n'
 
     @classmethod
-    def from_json(
-        cls, text: str | bytes, source: str, read: Callable[[str], bytes] = _no_file
-    ) -> Self:
-        """`read` gives each of its `attachments` by name."""
+    def from_json(cls, text: str | bytes, source: str, read: ReadFile = _no_file) -> Self:
+        """Parse vocabulary.json. `read` returns each of the `attachments` by name."""
         document, read = migrations.load(text, "vocabulary", source), cache(read)
-        features = [feature_from(each).with_attachments(read) for each in document["features"]]
+        features = [_feature_from(each, read) for each in document["features"]]
         own = {key: document[key] for key in ("rows", "left_out", "known_as", "takes_marks")}
         own |= {key: tuple(document[key]) for key in ("unused", "null_values")}
         return cls(features=features, **own)
@@ -201,6 +198,65 @@ class Vocabulary:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(vars(self.from_json(state["json"], "The pickle", state.__getitem__)))
+
+
+@dataclass(frozen=True)
+class Ignored(Feature):
+    """What a model stores of a backbone's feature that it does not use: a shape, and no value.
+
+    It reads no cell. The encoders' weights still have rows for the ids that the feature had.
+    """
+
+    role: ClassVar = "ignored"
+
+    source: str  # the column
+    counts: list[int]  # per id
+    is_ordered: bool
+
+    @classmethod
+    def of(cls, feature: Feature) -> Self:
+        if isinstance(feature, cls):
+            return feature
+        shape = feature.id_counts.tolist(), isinstance(feature, Numeric)
+        return cls(feature.name, "ignored", feature.column, *shape, head_only=feature.head_only)
+
+    @property
+    def column(self) -> str:
+        return self.source
+
+    @property
+    def heading(self) -> None:
+        return None
+
+    @property
+    def id_counts(self) -> np.ndarray:
+        return np.array(self.counts)
+
+    def parse(self, values: pl.Series | pa.Array, column: str) -> int:
+        return len(values)
+
+    def encode(self, parsed: int) -> np.ndarray:
+        return np.full(parsed, MISSING)
+
+    def spec(self, settings: ModelSettings) -> ColumnSpec:
+        missing, rare, *counts = self.counts
+        if self.is_ordered:
+            return Numeric(self.name, "", missing, [], counts).spec(settings)
+        return Categorical(self.name, "", 0, missing, rare, [], counts).spec(settings)
+
+    def exported(self) -> dict[str, Any]:
+        return {"column": None}
+
+
+def _feature_from(stored: dict[str, Any], read: ReadFile) -> Feature:
+    every: list[type[Feature]] = [Ignored, Sentence, *(kind.feature for kind in kinds.KINDS)]
+    for kind in every:
+        if feature := kind.from_stored(stored, read):
+            return feature
+    raise UserError(
+        f"The column {stored['name']!r} has the unknown role {stored['role']!r}. "
+        "Upgrade tabtransformer."
+    )
 
 
 JOINED_ROWS = 16_384

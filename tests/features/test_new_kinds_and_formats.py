@@ -13,7 +13,7 @@ from tabtransformer.data.readers.base import Reader
 from tabtransformer.data.sources import scan
 from tabtransformer.data.values import ValueType, as_series
 from tabtransformer.errors import UserError
-from tabtransformer.features import builder, kinds
+from tabtransformer.features import kinds
 from tabtransformer.features.kinds.categorical import Categorical, CategoricalCounter
 from tabtransformer.storage import fs
 from tests.support import customers, vocabulary_of, vocabulary_of_shards
@@ -47,8 +47,7 @@ def test_a_new_column_kind_is_pretrained_fitted_and_stored(tmp_path):
     rows = customers(300)
     addresses = rows.select(email=pl.format("{}@{}.example", pl.int_range(300), "churned"))
     with pytest.MonkeyPatch.context() as patch:
-        for module in (kinds, builder):
-            patch.setattr(module, "KINDS", (DomainCounter, *module.KINDS))
+        patch.setattr(kinds, "KINDS", (DomainCounter, *kinds.KINDS))
         classifier = TabTransformerClassifier(pretrain_steps=2)
         classifier.fit(addresses[:40], rows["churned"][:40], unlabeled=addresses)
         classifier.model_.save(tmp_path)

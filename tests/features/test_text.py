@@ -15,6 +15,7 @@ from tabtransformer.features import terms
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.terms import TextSample
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
 from tabtransformer.settings import ModelSettings, VocabularySettings
@@ -85,12 +86,8 @@ def test_text_stays_text_beyond_the_limit_of_distinct_values(tmp_path):
 
 def distance(vocabulary, column, first, second):
     ids = frame_ids({column: [first, second]}, vocabulary)
-    return np.linalg.norm(
-        [
-            f.trends()[0][a] - f.trends()[0][b]
-            for f, a, b in zip(vocabulary.features, *ids, strict=True)
-        ]
-    )
+    trends = [trends_of(feature)[0] for feature in vocabulary.features]
+    return np.linalg.norm([trend[a] - trend[b] for trend, a, b in zip(trends, *ids, strict=True)])
 
 
 def test_a_misspelt_word_lies_near_the_right_one():

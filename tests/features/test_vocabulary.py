@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
-from tabtransformer.features import builder as summary
-from tabtransformer.features.builder import Builder
+from tabtransformer.features.builder import Builder, Summary
+from tabtransformer.features.drift import Unseen
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import numeric
 from tabtransformer.features.vocabulary import Vocabulary
@@ -94,9 +94,12 @@ def test_minimum_count_and_size_cap(tmp_path):
         vocabulary = vocabulary_of_shards(tmp_path, settings)
         feature = vocabulary.features[0]
         assert (feature.values, feature.rare, feature.missing) == (list(kept), rare, 1)
-        ids = frame_ids({"c": ["c", "e", "new", None]}, vocabulary)
+        cells = pl.Series(["c", "e", "new", None])
+        ids = frame_ids({"c": cells}, vocabulary)
         assert ids[:, 0].tolist() == [FIRST_VALUE, UNSEEN, UNSEEN, MISSING]
-        assert vocabulary.count_unseen(ids) == {"c": 2}
+        unseen = Unseen()
+        unseen.note(vocabulary, {"c": cells}, ids)
+        assert (unseen.counts, unseen.examples) == ({"c": 2}, {"c": "e"})
 
 
 def test_roles_are_inferred(tmp_path):
@@ -130,7 +133,7 @@ def test_an_id_stops_costing_memory_at_the_limit(tmp_path):
     table = scan([write_shards(tmp_path, frame.iter_slices(60))])
     settings = VocabularySettings(max_distinct=100)
     builder = Builder.for_table(table, settings)
-    merged = reduce(summary.Summary.merge, [builder.summarise([p]) for p in table.row_groups])
+    merged = reduce(Summary.merge, [builder.summarise([p]) for p in table.row_groups])
     assert merged.counters["key"].categories.counts is None
     assert "more than 100 distinct" in builder.build(merged).left_out["key"]
     with pytest.raises(UserError, match=r"raise vocabulary\.max_distinct"):

@@ -1,7 +1,7 @@
 """What a column kind defines: a counter for the unlabeled rows, and the feature that it builds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
@@ -10,50 +10,33 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
+from tabtransformer.backbone.ids import ColumnSpec
 from tabtransformer.data.schema import Column, Table
+from tabtransformer.errors import UserError
 from tabtransformer.settings import ModelSettings, VocabularySettings
 
-DRIFT_BINS = 10
+ReadFile = Callable[[str], bytes]  # returns, by name, a file that lies beside vocabulary.json
 
 
 @dataclass(frozen=True)
 class Feature(ABC):
     """One input of the model: it gives each cell of a column an id. Its fields are stored."""
 
-    role: ClassVar[str]  # the key of `data` that lists such columns
-    is_time: ClassVar = False
+    role: ClassVar[str]  # what users and vocabulary.json call this kind
+    unstored: ClassVar[tuple[str, ...]] = ()  # the fields that vocabulary.json leaves out
 
     name: str
-    reason: str  # for its role, in words for the user
+    reason: str  # why the column has this role, in words for the user
     head_only: bool = field(default=False, kw_only=True)  # the encoders have no token for it
 
     @property
-    def heading(self) -> str | None:
-        """What users see it as; None if another feature stands for it."""
+    def column(self) -> str:
+        """The column that the feature is read from."""
         return self.name
 
     @property
-    def attachments(self) -> dict[str, bytes]:
-        """Files, by name, that are stored beside vocabulary.json."""
-        return {}
-
-    def with_attachments(self, read: Callable[[str], bytes]) -> Self:
-        return self
-
-    def shipped(self) -> Self:
-        """Return it as backbones, models and exports store it. It gives the same ids."""
-        return self
-
-    def drift_bins(self) -> np.ndarray:
-        """Return, per id, one of the groups in which two tables' shares are compared."""
-        held = self.id_counts[FIRST_VALUE:]
-        of_values = (held.cumsum() - held) * DRIFT_BINS // max(held.sum(), 1)
-        return np.concatenate([[MISSING, UNSEEN], FIRST_VALUE + of_values])
-
-    @property
-    def column(self) -> str:
-        """The column that it is read from."""
+    def heading(self) -> str | None:
+        """The name that users see; None if the feature is shown as a part of another."""
         return self.name
 
     @property
@@ -61,60 +44,58 @@ class Feature(ABC):
     def id_counts(self) -> np.ndarray:
         """How many unlabeled rows hold each id."""
 
-    def stored(self) -> dict[str, Any]:
-        """Return its entry of vocabulary.json."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        if not self.head_only:  # so that earlier vocabularies keep their digests
-            del own["head_only"]
-        return {"name": self.name, "role": self.role} | own
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
-        """Return the feature of such an entry; None if it is another kind's."""
-        own = {key: value for key, value in stored.items() if key != "role"}
-        return cls(**own) if stored["role"] == cls.role else None
-
-    @staticmethod
-    @abstractmethod
+    @staticmethod  # noqa: B027
     def check(table: Table, column: str) -> None:
-        """Refuse a column that cannot be read as this kind, before any row is."""
+        """Refuse, before any row is read, a column that cannot be of this kind."""
 
     @abstractmethod
     def parse(self, values: pl.Series | pa.Array, column: str) -> Any:
-        """Return what `encode` takes. The features of one column share the result."""
+        """Convert raw cells to what `encode` takes. The features of one column share the result."""
 
     @abstractmethod
     def encode(self, parsed: Any) -> np.ndarray:
         """Return each row's id."""
 
+    def decode(self, ids: np.ndarray) -> pl.Series:
+        """Return for each id a typical cell that has it, in the column's own units.
+
+        It is null for missing and unseen, and where an id stands for no one cell, as in text.
+        """
+        return pl.repeat(None, len(ids), eager=True).alias("")
+
     @abstractmethod
     def spec(self, settings: ModelSettings) -> ColumnSpec:
-        """Say how its ids are embedded. Stored backbones rebuild this, so it is their format."""
+        """Say how the ids are embedded. Stored weights depend on this, so it must never change."""
 
-    @abstractmethod
     def trends(self, with_values: bool = False) -> list[np.ndarray]:
         """Return numbers per id that a label may rise or fall with; none if ids have no order."""
+        return []
 
-    @abstractmethod
-    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
-        """Yield ranges of ids, ends included, at which a label may step. Takes labeled ids."""
+    def stored(self) -> dict[str, Any]:
+        """Return the feature's entry in vocabulary.json."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in self.unstored}
+        if not self.head_only:  # a token's entry has no such key, and digests cover the keys
+            del own["head_only"]
+        return {"name": self.name, "role": self.role} | own
 
-    @abstractmethod
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], read: ReadFile) -> Self | None:
+        """Return the feature of an entry in vocabulary.json; None if it is another kind's."""
+        own = {key: value for key, value in stored.items() if key != "role"}
+        return cls(**own) if stored["role"] == cls.role else None
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        """The files, by name, that the feature needs beside vocabulary.json."""
+        return {}
+
+    def shipped(self) -> Self:
+        """Return the feature as backbones, models and exports store it. It gives the same ids."""
+        return self
+
     def exported(self) -> dict[str, Any]:
-        """Return its entry of encoding.json, which `scoring/standalone.py` reads."""
-
-    @abstractmethod
-    def describe_shift(
-        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
-    ) -> str:
-        """Say how some rows' shares of the ids differ from the unlabeled rows'."""
-
-    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
-        """Cut its ids into a few for a chart. Returns each id's number or -1, and their names."""
-        return np.full(len(self.id_counts), -1), []
-
-    def describe_unseen(self, example: str) -> str:
-        return f"such as {example[:40]!r}"
+        """Return the feature's entry in encoding.json, which `scoring/standalone.py` reads."""
+        raise UserError(f"The {self.role} column {self.column!r} cannot be exported.")
 
 
 class Cause(Enum):
@@ -134,6 +115,7 @@ class LeftOut:
 
 
 def uninformative(distinct: int, missing: int) -> LeftOut | None:
+    """Leave out a column whose cells are all the same; return None for any other."""
     if distinct == 0:
         return LeftOut(Cause.UNINFORMATIVE, "always empty")
     if distinct == 1 and not missing:
@@ -143,16 +125,16 @@ def uninformative(distinct: int, missing: int) -> LeftOut | None:
 
 @dataclass(frozen=True)
 class ColumnCounter(ABC):
-    """One column's counts over some rows.
+    """One column's counts over some rows, from which its features are built.
 
-    They take bounded memory, and merge to the same result in any order and grouping.
+    Counts take bounded memory, and merge to the same result in any order and grouping.
     """
 
     feature: ClassVar[type[Feature]]
     counted_as: ClassVar[str]  # part of the vocabulary stage's identity
 
     name: str
-    listed: bool  # the user gave its role
+    listed: bool  # the user gave the column's role
     settings: VocabularySettings
 
     @staticmethod
@@ -166,7 +148,7 @@ class ColumnCounter(ABC):
 
     @property
     def feature_names(self) -> list[str]:
-        """The features that it may build."""
+        """The names of the features that `build` may return."""
         return [self.name]
 
     @property
@@ -180,7 +162,7 @@ class ColumnCounter(ABC):
 
     @property
     def remark(self) -> str | None:
-        """What the user may not expect of the counted rows. It goes on from "the column holds"."""
+        """A warning about the counted cells, worded to follow "The column holds"."""
         return None
 
     @abstractmethod
@@ -191,7 +173,7 @@ class ColumnCounter(ABC):
 
     @abstractmethod
     def emptied(self) -> Self:
-        """Drop the counts, and keep what holds for any table that has these rows."""
+        """Drop the counts, but keep what no further rows can change, such as "this is an id"."""
 
     @abstractmethod
     def build(self) -> Mapping[str, Feature | LeftOut]:

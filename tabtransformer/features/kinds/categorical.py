@@ -31,6 +31,8 @@ _MOMENT = re.compile(
 
 @dataclass(frozen=True)
 class Categorical(Feature):
+    """A column of categories. Rare and unknown values share the id UNSEEN."""
+
     role: ClassVar = "categorical"
 
     distinct: int
@@ -48,7 +50,7 @@ class Categorical(Feature):
         missing: int,
         settings: VocabularySettings,
     ) -> Self:
-        """`counts` has the columns `value` and `count`."""
+        """Keep the frequent values of a frame with the columns `value` and `count`."""
         kept = (
             counts.filter(pl.col("count") >= settings.min_count)
             .sort("count", "value", descending=[True, False])
@@ -59,9 +61,9 @@ class Categorical(Feature):
         return cls(name, reason, len(counts), missing, rare, values, kept_counts)
 
     def extended(self, counts: pl.DataFrame, scale: float, settings: VocabularySettings) -> Self:
-        """Return it with the frequent new values of other rows. Known values keep their ids.
+        """Add the frequent new values of other rows. Known values keep their ids.
 
-        `scale` turns a count of those rows into one of its own.
+        The new `counts` are multiplied by `scale`, to be comparable with the known ones.
         """
         new = counts.filter(~pl.col("value").is_in([text for text in self.ids if text is not None]))
         found = self.from_counts(self.name, "", new, 0, settings)
@@ -90,10 +92,6 @@ class Categorical(Feature):
             others |= {text: i for value, i in ids.items() for text in _spellings_of_time(value)}
         return others | ids
 
-    @staticmethod
-    def check(table: Table, column: str) -> None:
-        """Any cell can be a category."""
-
     def parse(self, values: pl.Series | pa.Array, column: str) -> pl.Series | pa.DictionaryArray:
         if isinstance(values, pa.DictionaryArray) and len(values.dictionary) <= len(values):
             return as_array(values)
@@ -110,51 +108,23 @@ class Categorical(Feature):
     def _look_up(self, distinct: pl.Series) -> list[int]:
         return [self.ids.get(text, UNSEEN) for text in as_text(distinct, self.name).to_list()]
 
+    def decode(self, ids: np.ndarray) -> pl.Series:
+        return pl.Series([None] * FIRST_VALUE + self.values, dtype=pl.String).gather(ids)
+
     def spec(self, settings: ModelSettings) -> ColumnSpec:
         return ColumnSpec(self.id_counts, tokens=np.arange(FIRST_VALUE + len(self.counts)))
-
-    def trends(self, with_values: bool = False) -> list[np.ndarray]:
-        return []
-
-    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
-        """Yield the labeled rows' commonest ids, one at a time."""
-        seen = np.bincount(labeled)
-        frequent = np.argsort(-seen, kind="stable")[:MOST_CONDITIONS]
-        return ((int(i), int(i)) for i in frequent if seen[i])
 
     def exported(self) -> dict[str, Any]:
         ids = {text: i for text, i in self.ids.items() if text is not None}
         return {"column": self.column, "ids": ids}
 
-    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
-        kept = self.values[:most]
-        numbers = np.minimum(np.arange(len(self.values)), len(kept))
-        return np.array([len(kept) + 1, len(kept), *numbers]), [*kept, "(others)", "(empty)"]
-
-    def describe_shift(
-        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
-    ) -> str:
-        most = int(np.abs(observed - expected).argmax())
-        shares = f"in {observed[most]:.0%} of them, against {expected[most]:.0%}"
-        if most != UNSEEN:
-            return f"is {self.values[most - FIRST_VALUE][:40]!r} {shares}"
-        if unseen_example is None:
-            return f"is rare or unseen {shares}"
-        return f"is rare or unseen {shares}, {self.describe_unseen(unseen_example)}"
-
     def respelled(self, unseen: str) -> str | None:
-        """Return the known value that a spreadsheet may have turned into this one."""
+        """Return the known value that a spreadsheet may have turned into an unseen one."""
 
         def bare(value: str) -> str:
             return " ".join(value.casefold().split()).lstrip("0")
 
         return next((value for value in self.values if bare(value) == bare(unseen)), None)
-
-    def describe_unseen(self, example: str) -> str:
-        text = super().describe_unseen(example)
-        if known := self.respelled(example):
-            text += f": the model knows {known!r}, so check letter case, spaces and leading zeros"
-        return text
 
 
 def _spellings_of_time(value: str) -> Iterator[str]:
@@ -176,7 +146,7 @@ def _no_counts() -> pl.DataFrame:
 
 @dataclass(frozen=True)
 class CategoricalCounter(ColumnCounter):
-    """Exact counts, given up for good once there are more than `max_distinct` values.
+    """Exact counts of a column's values, given up once there are over `max_distinct` of them.
 
     Whether that happens depends only on the whole column, and it bounds the memory of an id.
     """
@@ -214,11 +184,9 @@ class CategoricalCounter(ColumnCounter):
             alike = listing(spellings.filter(plain == first).sort())
             return f"{alike}, which look alike but are different categories"
         totals = spellings.filter(plain.str.contains(_TOTAL) & (self.counts["count"] == 1))
-        return (
-            f"{totals.min()!r} once. If that row sums the others, delete it"
-            if any(totals)
-            else None
-        )
+        if any(totals):
+            return f"{totals.min()!r} once. If that row sums the others, delete it"
+        return None
 
     def adding(self, values: pa.ChunkedArray) -> Self:
         raw = value_counts(values)
@@ -226,11 +194,10 @@ class CategoricalCounter(ColumnCounter):
         if self.zero_padded:
             text = text.str.replace(r"^0([0-9])$", "${1}")
         found = pl.DataFrame({"value": text, "count": raw["count"].cast(pl.Int64)}).drop_nulls()
-        missing = len(values) - int(found["count"].sum())
-        return self._adding(found, missing)
+        return self.merge(self._of_batch(found, len(values) - int(found["count"].sum())))
 
-    def _adding(self, counts: pl.DataFrame, missing: int) -> Self:
-        return self.merge(replace(self, counts=counts, missing=missing))
+    def _of_batch(self, counts: pl.DataFrame, missing: int) -> Self:
+        return replace(self, counts=counts, missing=missing)
 
     def merge(self, other: Self) -> Self:
         missing = self.missing + other.missing
@@ -275,7 +242,7 @@ def _codes_of(coded: pa.DictionaryArray) -> np.ndarray:
 
 
 def value_counts(values: pa.ChunkedArray) -> pl.DataFrame:
-    """Return `value` and `count`, for the values that occur."""
+    """Return a frame of each `value` that occurs, with its `count`."""
     if not pa.types.is_dictionary(values.type) or not values.num_chunks:
         return as_series(values).alias("value").value_counts()
     counts = [

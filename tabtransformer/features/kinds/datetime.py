@@ -8,11 +8,18 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from tabtransformer.backbone.ids import MISSING
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import ValueType, as_series, read_numbers
 from tabtransformer.errors import UserError
-from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
-from tabtransformer.features.kinds.numeric import Histogram, Numeric
+from tabtransformer.features.kinds.base import (
+    ColumnCounter,
+    Feature,
+    LeftOut,
+    ReadFile,
+    uninformative,
+)
+from tabtransformer.features.kinds.numeric import Histogram, Numeric, from_seconds
 from tabtransformer.settings import VocabularySettings
 
 Part = Literal["time", "month", "day", "weekday", "hour"]  # all but the first are polars' names
@@ -25,7 +32,7 @@ def feature_name(column: str, part: Part) -> str:
 
 
 def part_of(seconds: np.ndarray, part: Part) -> np.ndarray:
-    """Return a new array. Months and days count from 1, weekdays from Monday as 1, hours from 0."""
+    """Return a calendar part of seconds since 1970, in a new array. January and Monday are 1."""
     if part == "time":
         return seconds.copy()
     # Databases write "infinity" as a year beyond polars' calendar.
@@ -48,7 +55,7 @@ def as_seconds(values: pl.Series | pa.Array, column: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Datetime(Numeric):
-    is_time: ClassVar = True
+    """The instant of a column of times, or one of its calendar parts."""
 
     calendar: tuple[str, Part]  # the column of times, and which part of it this is
 
@@ -57,30 +64,29 @@ class Datetime(Numeric):
         return self.calendar[0]
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
+    def from_stored(cls, stored: Mapping[str, Any], read: ReadFile) -> Self | None:
         if "calendar" not in stored:
             return None
-        return super().from_stored({**stored, "calendar": tuple(stored["calendar"])})
+        return super().from_stored({**stored, "calendar": tuple(stored["calendar"])}, read)
 
     def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        if self._is_time_of_day:
+        # Cuts that all lie in the calendar's first day were counted from times of day, like 09:30.
+        if self.calendar[1] == "time" and self.cuts and self.cuts[-1] < _FIRST_DAY + 86_400:
             seconds, held = read_numbers(as_series(values), column)
             if held.keys() == {ValueType.DURATION}:
                 return seconds + _FIRST_DAY
         return as_seconds(values, column)
-
-    @property
-    def _is_time_of_day(self) -> bool:
-        """Release 0.1 read a date format such as %H:%M as times on the calendar's first day."""
-        return (
-            self.calendar[1] == "time" and bool(self.cuts) and self.cuts[-1] < _FIRST_DAY + 86_400
-        )
 
     def _takes(self, held: ValueType) -> bool:
         return held is ValueType.TIME
 
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(part_of(parsed, self.calendar[1]))
+
+    def decode(self, ids: np.ndarray) -> pl.Series:
+        """Return times. A calendar part's id stands for no one time, so it gives null."""
+        known = ids if self.calendar[1] == "time" else np.full(len(ids), MISSING)
+        return from_seconds(super().decode(known), ValueType.TIME)
 
     def shown(self, value: float) -> str:
         return str(np.datetime64(int(np.clip(value, -1e18, 1e18)), "s").astype("M8[D]"))
@@ -91,6 +97,8 @@ class Datetime(Numeric):
 
 @dataclass(frozen=True)
 class DatetimeCounter(ColumnCounter):
+    """A histogram for each part of a column of times."""
+
     feature: ClassVar = Datetime
     counted_as: ClassVar = "numbers"
 
@@ -103,10 +111,10 @@ class DatetimeCounter(ColumnCounter):
 
     @classmethod
     def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
-        """A column of the table keeps its name, if a part would have the same."""
+        """Count every part, except one whose name another column of the table already has."""
         others = table.columns.keys() - {name}
         parts = [part for part in get_args(Part) if feature_name(name, part) not in others]
-        return cls(name, listed, settings, dict.fromkeys(parts, Histogram.empty()))
+        return cls(name, listed, settings, dict.fromkeys(parts, Histogram()))
 
     @property
     def feature_names(self) -> list[str]:

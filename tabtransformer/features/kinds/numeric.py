@@ -1,7 +1,7 @@
 """Numbers: an id per quantile level, embedded as a coarser bin plus a normal score."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -21,7 +21,144 @@ from tabtransformer.settings import ModelSettings
 
 GRID_CELLS = 16_384
 LEVELS = 1000  # a number is encoded as one of at most this many quantile levels
+FEW_WHOLE_NUMBERS = 10  # a column of at most this many whole numbers holds categories
+LEAST_ID_ROWS = 100
+RANK_CLIP = 0.005
+# Distinct whole numbers are an id if their range is below so many times the rows.
+ID_RANGE, NAMED_ID_RANGE = 1.05, 2
+_ID_NAME = (
+    r"(?i:^(id|unnamed)(\b|_)|(\b|_)(id|key|index|idx|row|no|nr|number|column_1)$)"
+    r"|[a-z](Id|ID|Number)$"
+)
+EPOCH_SECONDS = 3e7, 5e9  # 1971 to 2128
+MOST_MICROSECONDS = 9.2e18  # that an int64 holds
+MOST_DEVIATIONS = 6
+THRESHOLDS = 24  # that the default head may step at
 _SIGN = np.uint64(1 << 63)
+
+# Numbers such as -999 and 99 are often codes for "unknown".
+_NINES = 10.0 ** np.arange(1, 11) - 1
+CODES = np.sort(np.r_[-_NINES, -1, _NINES[1:]])
+LEAST_ROWS, LEAST_OTHERS = 3, 5  # rows with the code, and distinct values beside it
+GAP = 2  # a code lies so many times the others' range away from them
+
+
+@dataclass(frozen=True)
+class Numeric(Feature):
+    """A column of numbers, cut into quantile levels. Each level has an id."""
+
+    role: ClassVar = "numeric"
+    unstored: ClassVar[tuple[str, ...]] = ("code",)
+
+    missing: int
+    cuts: list[float]  # a number's level is how many cuts lie at or below it
+    counts: list[int]  # per level
+    # The ValueType of the unlabeled rows' cells; None if a stored vocabulary does not say.
+    holds: str | None = field(default=None, kw_only=True, compare=False)
+    code: float | None = field(default=None, kw_only=True, compare=False)  # see `unknown_code`
+
+    @property
+    def id_counts(self) -> np.ndarray:
+        return np.array([self.missing, 0, *self.counts])  # no number is unseen
+
+    @staticmethod
+    def check(table: Table, column: str) -> None:
+        table.refuse_non_numbers(column)
+
+    def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
+        numbers, held = read_numbers(as_series(values), column)
+        for value_type, cell in held.items():
+            if self.counts and not self._takes(value_type):
+                known = "durations" if self.holds == ValueType.DURATION else "plain numbers"
+                raise UserError(
+                    f"The column {column!r} holds {cell}, but the model knows it as {known}. "
+                    "Write it as the unlabeled rows have it."
+                )
+        return numbers
+
+    def _takes(self, held: ValueType) -> bool:
+        """Say whether cells of a type may be encoded. Without `holds`, the cuts must tell."""
+        if self.holds or held is not ValueType.TIME:
+            return self.holds in (None, held) or held is ValueType.NUMBER
+        sizes, (least, most) = np.abs(self.cuts), EPOCH_SECONDS
+        return bool(((least <= sizes) & (sizes <= most)).sum() >= 0.9 * len(sizes))
+
+    def encode(self, parsed: np.ndarray) -> np.ndarray:
+        if not self.counts:  # it was always empty, and so has nothing to say about a number
+            return np.full(len(parsed), MISSING)
+        levels = np.searchsorted(self.cuts, parsed, side="right")
+        return np.where(np.isnan(parsed), MISSING, FIRST_VALUE + levels)
+
+    def decode(self, ids: np.ndarray) -> pl.Series:
+        """Return the middle of each id's level. A column of one value has no cuts: null."""
+        middles = np.r_[[np.nan] * FIRST_VALUE, self._middles() if self.cuts else np.nan]
+        numbers = pl.Series(middles[ids], nan_to_null=True)
+        if self.holds not in (ValueType.TIME, ValueType.DURATION):
+            return numbers
+        return from_seconds(numbers, ValueType(self.holds))
+
+    def _middles(self) -> np.ndarray:
+        """Return each level's middle. The outer levels count as being as wide as the next."""
+        cuts = np.array(self.cuts)
+        gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
+        edges = np.r_[cuts[0] - gaps[0], cuts, cuts[-1] + gaps[-1]]
+        # Rounding must not put a middle on the cut above it, which belongs to the next level.
+        return np.minimum((edges[1:] + edges[:-1]) / 2, np.r_[np.nextafter(cuts, -np.inf), np.inf])
+
+    def spec(self, settings: ModelSettings) -> ColumnSpec:
+        bins = np.arange(len(self.counts))
+        if len(bins) > settings.numeric_bins:
+            by_rank = (self.mid_ranks * settings.numeric_bins).astype(int)
+            bins = np.unique(by_rank, return_inverse=True)[1]
+        tokens = np.concatenate([[MISSING, MISSING], bins + 1])
+        return ColumnSpec(self.id_counts, tokens, self.normal_scores)
+
+    @property
+    def mid_ranks(self) -> np.ndarray:
+        """Per level, the share of the rows that lie below its middle."""
+        counts = np.array(self.counts, dtype=np.float64)
+        return (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
+
+    @cached_property
+    def normal_scores(self) -> np.ndarray:
+        """Per id, its rank through the inverse normal distribution; 0 for a missing number."""
+        scores = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
+        ranks = self.mid_ranks.clip(RANK_CLIP, 1 - RANK_CLIP)
+        scores[FIRST_VALUE:] = list(map(NormalDist().inv_cdf, ranks.tolist()))
+        return scores
+
+    def standard_values(self) -> np.ndarray:
+        """Return, per id, the middle of its level, in standard deviations from the mean."""
+        values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
+        if self.cuts:
+            cuts = np.array(self.cuts) / (np.abs(self.cuts).max() or 1)
+            gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
+            edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
+            middles = (edges[1:] + edges[:-1]) / 2
+            middles -= np.average(middles, weights=self.counts)
+            spread = np.sqrt(np.average(middles**2, weights=self.counts))
+            values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return values
+
+    def trends(self, with_values: bool = False) -> list[np.ndarray]:
+        if with_values:
+            return [self.normal_scores, self.standard_values()]
+        return [self.normal_scores]
+
+    def exported(self) -> dict[str, Any]:
+        takes = [held for held in (ValueType.TIME, ValueType.DURATION) if self._takes(held)]
+        return {"column": self.column, "cuts": self.cuts if self.counts else None, "takes": takes}
+
+    def shown(self, value: float) -> str:
+        """Return a parsed number, such as a cut, as users read it."""
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def from_seconds(seconds: pl.Series, held: ValueType) -> pl.Series:
+    """Return seconds as durations or, counted from 1970, as times in UTC."""
+    microseconds = (seconds * 1e6).round().clip(-MOST_MICROSECONDS, MOST_MICROSECONDS)
+    dtype = pl.Datetime("us", "UTC") if held is ValueType.TIME else pl.Duration("us")
+    return microseconds.cast(pl.Int64).cast(dtype)
 
 
 @dataclass(frozen=True)
@@ -32,21 +169,17 @@ class Histogram:
     grid depends only on the whole column. With few distinct values, `shift` is 0 and all is exact.
     """
 
-    cells: np.ndarray  # rising
-    counts: np.ndarray
-    shift: int
-    missing: int
-    whole: bool  # every value is a whole number
-
-    @classmethod
-    def empty(cls) -> Self:
-        return cls(np.zeros(0, np.uint64), np.zeros(0, np.int64), 0, 0, True)
+    cells: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # rising
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    shift: int = 0
+    missing: int = 0
+    whole: bool = True  # every value is a whole number
 
     def emptied(self) -> Self:
         return replace(self, cells=self.cells[:0], counts=self.counts[:0], missing=0)
 
     def adding(self, values: np.ndarray) -> Self:
-        """`values` are float64, with NaN for missing. They are sorted in place."""
+        """Count more float64 values, with NaN for missing. They are sorted in place."""
         values.sort()  # quicker than hashing, and puts NaN last
         numbers = values[: values.searchsorted(np.nan)]
         starts = _run_starts(numbers.view(np.uint64) >> self.shift if self.shift else numbers)
@@ -56,25 +189,19 @@ class Histogram:
         cells = np.where(bits & _SIGN, ~bits, bits | _SIGN) >> self.shift
         return self.merge(type(self)(cells, counts, self.shift, len(values) - len(numbers), whole))
 
-    @classmethod
-    def _coarsened(
-        cls, cells: np.ndarray, counts: np.ndarray, shift: int, missing: int, whole: bool
-    ) -> Self:
-        # Neighbours stay apart while the shift leaves a bit in which they differ.
-        differences = cells[1:] ^ cells[:-1]
-        if len(cells) > GRID_CELLS:
-            extra = int(np.partition(differences, -GRID_CELLS)[-GRID_CELLS]).bit_length()
-            cells, shift = cells >> extra, shift + extra
-        starts = _run_starts(cells)
-        return cls(cells[starts], np.add.reduceat(counts, starts), shift, missing, whole)
-
     def merge(self, other: Self) -> Self:
         shift = max(self.shift, other.shift)
         cells = np.concatenate([part.cells >> (shift - part.shift) for part in (self, other)])
         order = cells.argsort(kind="stable")  # merges the two rising runs
-        counts = np.concatenate([self.counts, other.counts])[order]
+        cells, counts = cells[order], np.concatenate([self.counts, other.counts])[order]
+        if len(cells) > GRID_CELLS:
+            # Neighbours stay apart while the shift leaves a bit in which they differ.
+            differences = cells[1:] ^ cells[:-1]
+            extra = int(np.partition(differences, -GRID_CELLS)[-GRID_CELLS]).bit_length()
+            cells, shift = cells >> extra, shift + extra
+        starts = _run_starts(cells)
         missing, whole = self.missing + other.missing, self.whole and other.whole
-        return self._coarsened(cells[order], counts, shift, missing, whole)
+        return type(self)(cells[starts], np.add.reduceat(counts, starts), shift, missing, whole)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the lowest and the highest number that each cell can hold."""
@@ -102,179 +229,14 @@ def _run_starts(rising: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[len(rising) > 0], rising[1:] != rising[:-1]]))
 
 
-_NINES = 10.0 ** np.arange(1, 11) - 1
-CODES = np.sort(np.r_[-_NINES, -1, _NINES[1:]])
-LEAST_ROWS, LEAST_OTHERS = 3, 5  # rows with the code, and distinct values beside it
-GAP = 2  # a code lies so many times the others' range away from them
-
-
-def code_among(numbers: Histogram) -> float | None:
-    """Return the commonest such code, if there is one.
-
-    Several rows hold it, and it lies far from all other values or is negative where none of them
-    is. A cap that the other values run up to is no code.
-    """
-    low, high = numbers.bounds()
-    places = high.searchsorted(CODES)
-    is_held = np.append(low, np.inf)[places] <= CODES
-    if len(low) - is_held.sum() < LEAST_OTHERS:
-        return None
-    codes, counts = CODES[is_held], numbers.counts[places[is_held]]
-    others, their_counts = (np.delete(each, places[is_held]) for each in (low, numbers.counts))
-    gaps = np.maximum(others[0] - codes, codes - others[-1])
-    # Whole numbers may simply start at -1. Then it is no commoner than the next ones.
-    is_spike = counts > 2 * np.median(their_counts[:LEAST_OTHERS])
-    is_negative = (codes < 0) & (others[0] >= 0) & ((codes < -1) | is_spike)
-    is_code = (counts >= LEAST_ROWS) & (is_negative | (gaps > GAP * np.ptp(others)))
-    return float(codes[(counts * is_code).argmax()]) if is_code.any() else None
-
-
-FEW_WHOLE_NUMBERS = 10  # a column of at most this many whole numbers holds categories
-LEAST_ID_ROWS = 100
-RANK_CLIP = 0.005
-# Distinct whole numbers are an id if their range is below so many times the rows.
-ID_RANGE, NAMED_ID_RANGE = 1.05, 2
-_ID_NAME = (
-    r"(?i:^(id|unnamed)(\b|_)|(\b|_)(id|key|index|idx|row|no|nr|number|column_1)$)"
-    r"|[a-z](Id|ID|Number)$"
-)
-EPOCH_SECONDS = 3e7, 5e9  # 1971 to 2128
-MOST_DEVIATIONS = 6
-THRESHOLDS = 24  # that the default head may step at
-
-
-@dataclass(frozen=True)
-class Numeric(Feature):
-    role: ClassVar = "numeric"
-
-    missing: int
-    cuts: list[float]  # a number's level is how many cuts lie at or below it
-    counts: list[int]  # per level
-    # What the unlabeled rows held. Vocabularies of format 1 don't say.
-    holds: str | None = field(default=None, kw_only=True, compare=False)
-    code: float | None = field(default=None, kw_only=True, compare=False)  # see `unknown_code`
-
-    def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in super().stored().items() if key != "code"}
-
-    @property
-    def id_counts(self) -> np.ndarray:
-        return np.array([self.missing, 0, *self.counts])  # no number is unseen
-
-    @staticmethod
-    def check(table: Table, column: str) -> None:
-        table.refuse_non_numbers(column)
-
-    def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        numbers, held = read_numbers(as_series(values), column)
-        for value_type, cell in held.items():
-            if self.counts and not self._takes(value_type):
-                known = "durations" if self.holds == ValueType.DURATION else "plain numbers"
-                raise UserError(
-                    f"The column {column!r} holds {cell}, but the model knows it as {known}. "
-                    "Write it as the unlabeled rows have it."
-                )
-        return numbers
-
-    def _takes(self, held: ValueType) -> bool:
-        if self.holds or held is not ValueType.TIME:
-            return self.holds in (None, held) or held is ValueType.NUMBER
-        sizes, (least, most) = np.abs(self.cuts), EPOCH_SECONDS
-        return bool(((least <= sizes) & (sizes <= most)).sum() >= 0.9 * len(sizes))
-
-    def encode(self, parsed: np.ndarray) -> np.ndarray:
-        if not self.counts:  # it was always empty, and so has nothing to say about a number
-            return np.full(len(parsed), MISSING)
-        levels = np.searchsorted(self.cuts, parsed, side="right")
-        return np.where(np.isnan(parsed), MISSING, FIRST_VALUE + levels)
-
-    def spec(self, settings: ModelSettings) -> ColumnSpec:
-        bins = np.arange(len(self.counts))
-        if len(bins) > settings.numeric_bins:
-            by_rank = (self._mid_ranks() * settings.numeric_bins).astype(int)
-            bins = np.unique(by_rank, return_inverse=True)[1]
-        tokens = np.concatenate([[MISSING, MISSING], bins + 1])
-        return ColumnSpec(self.id_counts, tokens, self.normal_scores)
-
-    def _mid_ranks(self) -> np.ndarray:
-        counts = np.array(self.counts, dtype=np.float64)
-        return (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
-
-    @cached_property
-    def normal_scores(self) -> np.ndarray:
-        """Per id, its rank through the inverse normal distribution; 0 for a missing number."""
-        scores = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
-        ranks = self._mid_ranks().clip(RANK_CLIP, 1 - RANK_CLIP)
-        scores[FIRST_VALUE:] = list(map(NormalDist().inv_cdf, ranks.tolist()))
-        return scores
-
-    def standard_values(self) -> np.ndarray:
-        """Return, per id, the middle of its level, in standard deviations from the mean."""
-        values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
-        if self.cuts:
-            cuts = np.array(self.cuts) / (np.abs(self.cuts).max() or 1)
-            gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
-            edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
-            middles = (edges[1:] + edges[:-1]) / 2
-            middles -= np.average(middles, weights=self.counts)
-            spread = np.sqrt(np.average(middles**2, weights=self.counts))
-            values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
-        return values
-
-    def trends(self, with_values: bool = False) -> list[np.ndarray]:
-        if with_values:
-            return [self.normal_scores, self.standard_values()]
-        return [self.normal_scores]
-
-    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
-        """Yield a missing number, and the rarer side of each threshold."""
-        if (labeled == MISSING).any():
-            yield MISSING, MISSING
-        counts, highest = np.array(self.counts), FIRST_VALUE + len(self.counts) - 1
-        if len(counts) < 2:
-            return
-        below = counts.cumsum()[:-1] / counts.sum()
-        # Half by rows and half by levels, so that a mostly zero column has thresholds in its tail.
-        ranks = (below + np.arange(1, len(counts)) / len(counts)) / 2
-        wanted = (np.arange(THRESHOLDS) + 0.5) / THRESHOLDS
-        for level in np.unique(np.abs(ranks - wanted[:, None]).argmin(axis=1)).tolist():
-            last = FIRST_VALUE + level
-            yield (FIRST_VALUE, last) if below[level] <= 0.5 else (last + 1, highest)
-
-    def exported(self) -> dict[str, Any]:
-        takes = [held for held in (ValueType.TIME, ValueType.DURATION) if self._takes(held)]
-        return {"column": self.column, "cuts": self.cuts if self.counts else None, "takes": takes}
-
-    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
-        bins = np.unique((self._mid_ranks() * most).astype(int), return_inverse=True)[1]
-        cuts = [self.shown(self.cuts[level]) for level in np.flatnonzero(np.diff(bins))]
-        names = [f"below {cuts[0]}" if cuts else "any", *(f"from {cut}" for cut in cuts)]
-        return np.array([len(names), -1, *bins]), [*names, "(empty)"]
-
-    def shown(self, value: float) -> str:
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-    def describe_shift(
-        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
-    ) -> str:
-        gap = (observed - expected)[FIRST_VALUE:].cumsum()
-        return "tends to be lower" if gap.max() > -gap.min() else "tends to be higher"
-
-
-def unknown_code(feature: Feature) -> float | None:
-    """Return a number such as -999 that seems to stand for "unknown" in a feature, if any does.
-
-    Only a vocabulary that was just counted knows: a stored one has cuts, and no values.
-    """
-    return feature.code if isinstance(feature, Numeric) else None
-
-
 @dataclass(frozen=True)
 class NumericCounter(ColumnCounter):
+    """A histogram of a column of numbers, which may turn out to be categories or an id."""
+
     feature: ClassVar = Numeric
     counted_as: ClassVar = "numbers"
 
-    histogram: Histogram = field(default_factory=Histogram.empty)
+    histogram: Histogram = field(default_factory=Histogram)
     held: dict[ValueType, str] = field(default_factory=dict)  # each with one of its cells
 
     @staticmethod
@@ -328,5 +290,34 @@ class NumericCounter(ColumnCounter):
 
     def _numeric(self, reason: str, holds: str) -> Numeric:
         found = self.histogram
-        code = code_among(found) if holds == ValueType.NUMBER else None
+        code = _code_among(found) if holds == ValueType.NUMBER else None
         return Numeric(self.name, reason, found.missing, *found.levels(), holds=holds, code=code)
+
+
+def _code_among(numbers: Histogram) -> float | None:
+    """Return the commonest of CODES that seems to stand for "unknown", if one does.
+
+    Several rows hold it, and it lies far from all other values or is negative where none of them
+    is. A cap that the other values run up to is no code.
+    """
+    low, high = numbers.bounds()
+    places = high.searchsorted(CODES)
+    is_held = np.append(low, np.inf)[places] <= CODES
+    if len(low) - is_held.sum() < LEAST_OTHERS:
+        return None
+    codes, counts = CODES[is_held], numbers.counts[places[is_held]]
+    others, their_counts = (np.delete(each, places[is_held]) for each in (low, numbers.counts))
+    gaps = np.maximum(others[0] - codes, codes - others[-1])
+    # Whole numbers may simply start at -1. Then it is no commoner than the next ones.
+    is_spike = counts > 2 * np.median(their_counts[:LEAST_OTHERS])
+    is_negative = (codes < 0) & (others[0] >= 0) & ((codes < -1) | is_spike)
+    is_code = (counts >= LEAST_ROWS) & (is_negative | (gaps > GAP * np.ptp(others)))
+    return float(codes[(counts * is_code).argmax()]) if is_code.any() else None
+
+
+def unknown_code(feature: Feature) -> float | None:
+    """Return a number such as -999 that seems to stand for "unknown" in a feature, if any does.
+
+    Only a vocabulary that was just counted knows: a stored one has cuts, and no values.
+    """
+    return feature.code if isinstance(feature, Numeric) else None

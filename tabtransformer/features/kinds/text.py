@@ -1,6 +1,6 @@
 """Text: a number for each principal direction of its embedding. The first few become tokens."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -9,22 +9,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.backbone.ids import FIRST_VALUE
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import NOT_A_NUMBER, ValueType, as_series, as_text
 from tabtransformer.errors import UserError
-from tabtransformer.features.kinds.base import Cause, Feature, LeftOut
+from tabtransformer.features import terms
+from tabtransformer.features.kinds.base import Cause, Feature, LeftOut, ReadFile
 from tabtransformer.features.kinds.categorical import Categorical, CategoricalCounter
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.sentences import SentenceModel
-from tabtransformer.features.terms import (
-    WORD,
-    TermEmbedder,
-    TextSample,
-    packed,
-    principal_directions,
-    unpacked,
-)
+from tabtransformer.features.terms import TermEmbedder, TextSample
 
 TOKENS = 3
 LEVELS, REACH = 96, 6.0  # even steps, out to so many standard deviations
@@ -35,45 +29,23 @@ TEXTS_AT_ONCE = 8192
 
 @dataclass(frozen=True)
 class Text(Numeric):
-    """One direction. The first holds the embedder for all of its column's."""
+    """A text's score on one direction of its embedding. The column's first holds the embedder."""
 
     role: ClassVar = "text"
     suffix: ClassVar = "text"
+    unstored: ClassVar[tuple[str, ...]] = ("code", "cuts", "model")
 
     cuts: list[float] = field(init=False)
     text: str  # the column
     rank: int
     mean: float
     spread: float
-    is_optional: bool = False  # no longer heeded, but a part of every vocabulary's digest
+    is_optional: bool = False  # the column was not listed; only the digest depends on this
     embedder: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         cuts = self.mean + self.spread * np.linspace(-REACH, REACH, LEVELS - 1)
         object.__setattr__(self, "cuts", cuts.tolist())
-
-    @classmethod
-    def directions(
-        cls, column: str, scores: np.ndarray, rows: np.ndarray, tokens: int, **shared: Any
-    ) -> Iterator[Self]:
-        """`scores` are (texts, directions), and `rows` says how many each text stands for."""
-        embedder = shared.pop("embedder")
-        for rank, own in enumerate(scores.T):
-            mean = np.average(own, weights=rows)
-            spread = np.sqrt(np.average((own - mean) ** 2, weights=np.sqrt(rows)))
-            blank = cls(
-                name=f"{column} ({cls.suffix} {rank + 1:02})",
-                counts=[1],
-                text=column,
-                rank=rank,
-                mean=round(float(mean), 4),
-                spread=max(round(float(spread), 4), 1e-4),
-                embedder=None if rank else embedder,
-                head_only=rank >= tokens,
-                **shared,
-            )
-            counts = np.bincount(blank.encode(scores) - FIRST_VALUE, rows, LEVELS)
-            yield replace(blank, counts=counts.round().astype(int).tolist())
 
     @property
     def column(self) -> str:
@@ -82,9 +54,6 @@ class Text(Numeric):
     @property
     def heading(self) -> str | None:
         return None if self.rank else f"{self.column} ({self.suffix})"
-
-    def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in super().stored().items() if key != "cuts"}
 
     def shipped(self) -> Self:
         if not self.embedder:
@@ -112,6 +81,10 @@ class Text(Numeric):
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(parsed[:, self.rank])
 
+    def decode(self, ids: np.ndarray) -> pl.Series:
+        """Return nulls: no text can be read back from a direction."""
+        return Feature.decode(self, ids)
+
     def standard_values(self) -> np.ndarray:
         steps = (np.arange(LEVELS) - (LEVELS - 1) / 2) * 2 * REACH / (LEVELS - 2)
         return np.array([0, 0, *steps], dtype=np.float32)
@@ -120,26 +93,9 @@ class Text(Numeric):
         """Weaker directions stay smaller. The strongest has a spread of about a sixth."""
         return [6 * self.spread * self.standard_values()]
 
-    def conditions(self, labeled: np.ndarray) -> Iterator[tuple[int, int]]:
-        if self.rank == 0 and (labeled == MISSING).any():
-            yield MISSING, MISSING
-
-    def stretches(self, most: int) -> tuple[np.ndarray, list[str]]:
-        """A direction's values mean nothing to a reader."""
-        return Feature.stretches(self, most)
-
-    def describe_shift(
-        self, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
-    ) -> str:
-        return f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
-
-    def drift_bins(self) -> np.ndarray:
-        """Its counts come from a sample of distinct texts, so only that of missing ones is sure."""
-        return np.minimum(np.arange(len(self.id_counts)), FIRST_VALUE) * (self.rank == 0)
-
     def exported(self) -> dict[str, Any]:
         entry = {"column": self.column, "cuts": self.cuts, "direction": self.rank}
-        embedder = self.embedder and self.embedder | {"word": WORD.pattern}
+        embedder = self.embedder and self.embedder | {"word": terms.WORD.pattern}
         return entry | ({"embedder": embedder} if embedder else {})
 
 
@@ -153,34 +109,29 @@ class Sentence(Text):
     model: SentenceModel | None = field(default=None, compare=False)
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
-        return super().from_stored(stored) if "text_model" in stored else None
-
-    def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in super().stored().items() if key != "model"}
+    def from_stored(cls, stored: Mapping[str, Any], read: ReadFile) -> Self | None:
+        if "text_model" not in stored:
+            return None
+        model = None
+        if embedder := stored["embedder"]:
+            model = SentenceModel(read(embedder["file"]))
+            if model.file_name != embedder["file"]:
+                raise OSError(f"its {embedder['file']} is not the one that it was saved with")
+        return super().from_stored({**stored, "model": model}, read)
 
     def shipped(self) -> Self:
-        """It has no terms."""
-        return self
+        return self  # it has no terms to hash
 
     @property
     def attachments(self) -> dict[str, bytes]:
         return {self.model.file_name: self.model.archive} if self.model else {}
-
-    def with_attachments(self, read: Callable[[str], bytes]) -> Self:
-        if not self.embedder:
-            return self
-        model = SentenceModel(read(self.embedder["file"]))
-        if model.file_name != self.embedder["file"]:
-            raise OSError(f"its {self.embedder['file']} is not the one that it was saved with")
-        return replace(self, model=model)
 
     @cached_property
     def _embed(self) -> Callable[[Sequence[str]], np.ndarray]:
         assert self.embedder
         assert self.model
         model = self.model
-        directions = unpacked(self.embedder["directions"], self.embedder["width"])
+        directions = terms.unpacked(self.embedder["directions"], self.embedder["width"])
         return lambda texts: model.embed(texts) @ directions
 
     def exported(self) -> dict[str, Any]:
@@ -192,7 +143,7 @@ class Sentence(Text):
 
 @dataclass(frozen=True)
 class TextCounter(CategoricalCounter):
-    """Words that may be text, categories, both, or an id. The counts say which."""
+    """Counts and a sample of a column of strings, which may be text, categories, both or an id."""
 
     feature: ClassVar = Text
     counted_as: ClassVar = "text"
@@ -212,11 +163,9 @@ class TextCounter(CategoricalCounter):
     def remark(self) -> str | None:
         return None if self._is_text else super().remark
 
-    def _adding(self, counts: pl.DataFrame, missing: int) -> Self:
+    def _of_batch(self, counts: pl.DataFrame, missing: int) -> Self:
         sample, filled = TextSample.of(counts), int(counts["count"].sum())
-        return self.merge(
-            replace(self, counts=counts, missing=missing, sample=sample, filled=filled)
-        )
+        return replace(self, counts=counts, missing=missing, sample=sample, filled=filled)
 
     def merge(self, other: Self) -> Self:
         merged = super().merge(other)
@@ -233,20 +182,6 @@ class TextCounter(CategoricalCounter):
     def _is_text(self) -> bool:
         return self.sample is not None and (self.listed or self.sample.is_language)
 
-    def _directions(self, kind: type[Text], scores: np.ndarray, **own: Any) -> dict[str, Feature]:
-        assert self.sample is not None
-        rows = self.sample.kept["count"].to_numpy()[: len(scores)]
-        features = kind.directions(
-            self.name,
-            scores,
-            rows * (self.filled / rows.sum()),
-            reason="listed" if self.listed else "words that many different values share",
-            missing=self.missing,
-            is_optional=not self.listed,
-            **own,
-        )
-        return {feature.name: feature for feature in features}
-
     def build(self) -> Mapping[str, Feature | LeftOut]:
         as_inferred = replace(self, listed=False)._outcome()
         if not (self._is_text and self.sample):
@@ -256,7 +191,7 @@ class TextCounter(CategoricalCounter):
             unshared = LeftOut(Cause.IDENTIFIER, "no word repeats")
             return {self.name: as_inferred if isinstance(as_inferred, Feature) else unshared}
         scores = embedder.embed(self.sample.texts)
-        built = self._directions(Text, scores, tokens=TOKENS, embedder=embedder.stored())
+        built = self._directions(Text, scores, embedder.stored())
         repeated = sum(as_inferred.counts) if isinstance(as_inferred, Categorical) else 0
         if isinstance(as_inferred, Feature) and repeated >= LEAST_CATEGORY_SHARE * self.filled:
             built[self.name] = as_inferred
@@ -265,12 +200,41 @@ class TextCounter(CategoricalCounter):
     def sentence_features(
         self, name: str, model: SentenceModel, embed: Callable[[list[str]], np.ndarray]
     ) -> list[Feature]:
-        """Return the directions of a sentence model, which `embed` runs."""
+        """Return a feature per principal direction of a sentence model, which `embed` runs."""
         assert self.sample is not None
         vectors = embed(self.sample.texts[:SENTENCE_TEXTS])
         importance = 1 + np.log(self.sample.kept["count"].to_numpy()[:SENTENCE_TEXTS])
-        stored = packed(principal_directions(vectors.dot, vectors.T.dot, importance))
+        stored = terms.packed(terms.principal_directions(vectors.dot, vectors.T.dot, importance))
         embedder = {"file": model.file_name, "width": vectors.shape[1], "directions": stored}
-        scores = vectors @ unpacked(stored, vectors.shape[1])
-        own = {"embedder": embedder, "text_model": name, "model": model}
-        return list(self._directions(Sentence, scores, tokens=0, **own).values())
+        scores = vectors @ terms.unpacked(stored, vectors.shape[1])
+        built = self._directions(Sentence, scores, embedder, text_model=name, model=model)
+        return list(built.values())
+
+    def _directions(
+        self, kind: type[Text], scores: np.ndarray, embedder: dict[str, Any], **fields: Any
+    ) -> dict[str, Feature]:
+        """Return, by name, a feature per direction of the sample's (texts, directions) scores."""
+        assert self.sample is not None
+        counts = self.sample.kept["count"].to_numpy()[: len(scores)]
+        rows = counts * (self.filled / counts.sum())  # that each sampled text stands for
+        features: dict[str, Feature] = {}
+        for rank, own in enumerate(scores.T):
+            mean = np.average(own, weights=rows)
+            spread = np.sqrt(np.average((own - mean) ** 2, weights=np.sqrt(rows)))
+            blank = kind(
+                name=f"{self.name} ({kind.suffix} {rank + 1:02})",
+                reason="listed" if self.listed else "words that many different values share",
+                missing=self.missing,
+                counts=[1],
+                text=self.name,
+                rank=rank,
+                mean=round(float(mean), 4),
+                spread=max(round(float(spread), 4), 1e-4),
+                is_optional=not self.listed,
+                embedder=None if rank else embedder,
+                head_only=kind is Sentence or rank >= TOKENS,
+                **fields,
+            )
+            levels = np.bincount(blank.encode(scores) - FIRST_VALUE, rows, LEVELS)
+            features[blank.name] = replace(blank, counts=levels.round().astype(int).tolist())
+        return features

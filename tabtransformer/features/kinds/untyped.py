@@ -1,4 +1,4 @@
-"""Text in parquet and in frames, which gets its type from its cells as in a CSV file.
+"""Strings that no reader has given a type. Their cells show whether they are numbers or times.
 
 The type is known only once every row is counted, so each possible kind counts until then.
 """
@@ -25,7 +25,7 @@ _NUMERIC = ValueType.NUMBER, ValueType.DURATION
 
 @dataclass(frozen=True)
 class UntypedCounter(ColumnCounter):
-    """With a listed role, it is numeric, and the cells say only whether it holds times."""
+    """Counts strings as words, numbers and times at once. If `listed`, the role is numeric."""
 
     feature: ClassVar = Categorical
     counted_as: ClassVar = "either"
@@ -43,19 +43,13 @@ class UntypedCounter(ColumnCounter):
 
     @classmethod
     def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
-        return cls(
-            name,
-            listed,
-            settings,
-            TextCounter.empty(table, name, listed, settings),
-            NumericCounter.empty(table, name, listed, settings),
-            DatetimeCounter.empty(table, name, listed, settings),
-            table.columns[name].is_category,
-        )
+        same = table, name, listed, settings
+        each = TextCounter.empty(*same), NumericCounter.empty(*same), DatetimeCounter.empty(*same)
+        return cls(name, listed, settings, *each, table.columns[name].is_category)
 
     @property
     def _is_words(self) -> bool:
-        """Then no further cell can change the type, or deserve a remark."""
+        """Whether most cells are words, so that no further cell can change the type."""
         words, _ = self.patterns.get(cells.Pattern.TEXT, (0, ""))
         return 2 * words > sum(count for count, _ in self.patterns.values())
 

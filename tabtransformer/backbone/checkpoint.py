@@ -26,16 +26,10 @@ class DamagedError(ValueError):
     """The bytes are not those of a whole checkpoint."""
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(name.encode(), checksum)
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
-    return checksum
-
-
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights, the optimiser's state and the metrics after a step, on the CPU."""
+
     inputs: str  # the digest of everything that shaped these weights
     step: int
     history: History
@@ -58,7 +52,7 @@ class Checkpoint:
         return self.history[self.step]
 
     def under(self, prefix: str) -> dict[str, Tensor]:
-        """Return the tensors whose names start with a prefix, without it."""
+        """Return the tensors whose names start with a prefix, by the rest of their names."""
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
 
     def restore(self, learner: Learner) -> None:
@@ -88,3 +82,11 @@ class Checkpoint:
         header = formats.parse(tensors.pop(_HEADER).numpy().tobytes(), "checkpoint", source)
         history = {int(step): metrics for step, metrics in header["history"].items()}
         return cls(header["inputs"], header["step"], history, header["scaler"], tensors)
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum

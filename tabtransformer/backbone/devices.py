@@ -1,4 +1,4 @@
-"""What a CPU or GPU can do, and its precision. As a script, it tries each GPU."""
+"""Checking that torch can use a GPU, and choosing the precision. As a script, it tries GPUs."""
 
 import os
 import subprocess
@@ -19,6 +19,7 @@ INSTALL = (
 NEWEST_IN_CU126 = (9, 0)
 # Another process has the card. That says nothing against this torch.
 _IN_USE = ("out of memory", "busy or unavailable")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def install_advice(capability: tuple[int, int] | None = None) -> str:
@@ -27,7 +28,7 @@ def install_advice(capability: tuple[int, int] | None = None) -> str:
 
 
 def check_gpu(device: torch.device) -> None:
-    """Multiply on the card: only that shows whether torch has code for it."""
+    """Refuse a GPU that this build of torch has no code for. Only computing on it shows that."""
     capability = None
     try:
         capability = torch.cuda.get_device_capability(device)
@@ -37,11 +38,9 @@ def check_gpu(device: torch.device) -> None:
         if any(words in str(error) for words in _IN_USE):
             return
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        card = (
-            f"a GPU of compute capability {capability[0]}.{capability[1]}"
-            if capability
-            else "a GPU"
-        )
+        card = "a GPU"
+        if capability:
+            card += f" of compute capability {capability[0]}.{capability[1]}"
         raise UserError(
             f"torch {torch.__version__} cannot compute on {card}: {cause}. "
             + install_advice(capability)
@@ -49,30 +48,20 @@ def check_gpu(device: torch.device) -> None:
 
 
 def check_gpus(count: int) -> None:
-    """Try the first few, in a process of their own. A CUDA context would hold their memory."""
-    here = os.pathsep.join(
-        filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    )
+    """Check the first `count` GPUs in a subprocess: a CUDA context would hold their memory."""
+    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-W", "ignore", "-m", __name__, str(count)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": here}
-    )
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         crashed = f"torch crashed on the GPU, with status {done.returncode}. {install_advice()}"
         raise UserError(done.stdout.strip() or crashed)
 
 
-if __name__ == "__main__":
-    try:
-        for index in range(int(sys.argv[1])):
-            check_gpu(torch.device("cuda", index))
-    except UserError as refusal:
-        print(refusal)
-        sys.exit(1)
-
-
 @dataclass(frozen=True)
 class Hardware:
+    """What a device offers for training."""
+
     capability: tuple[int, int] | None = None  # a GPU's compute capability
     gpu_bytes: int | None = None  # its whole memory, so that a resume sums alike
     cpu_bf16_pays: bool = False
@@ -86,7 +75,7 @@ class Hardware:
 
     @classmethod
     def of_all_workers(cls, device: torch.device) -> Self:
-        """Return the least of each ability. Every worker must call this, and gets the same.
+        """Return what all workers' devices offer. Every worker must call this.
 
         Workers that chose by their own devices would sum a scaled gradient with an unscaled one, or
         issue unlike collectives.
@@ -96,29 +85,30 @@ class Hardware:
         abilities = [100 * major + minor, own.gpu_bytes or 0, int(own.cpu_bf16_pays)]
         least = distributed.least(torch.tensor(abilities, device=device))
         capability, gpu_bytes, bf16_pays = least.tolist()
-        return cls(
-            divmod(capability, 100) if capability else None, gpu_bytes or None, bool(bf16_pays)
-        )
+        version = divmod(capability, 100) if capability else None
+        return cls(version, gpu_bytes or None, bool(bf16_pays))
+
+    def dtype(self, precision: Precision, model: ModelSettings) -> torch.dtype:
+        """Return the type to compute in. On a GPU, `auto` goes by the compute capability.
+
+        `torch.cuda.is_bf16_supported()` is no guide: it says yes on a V100, which emulates bf16.
+        """
+        capability = self.capability
+        if precision == "auto":
+            if self.cpu_bf16_pays and kernel.library_for(model, torch.bfloat16):
+                return torch.bfloat16
+            if capability is None or capability < (7, 0):
+                return torch.float32
+            return torch.bfloat16 if capability >= (8, 0) else torch.float16
+        if precision == "bf16" and capability is not None and capability < (8, 0):
+            raise UserError("A worker's GPU has no bf16. Set compute.precision to auto or fp16.")
+        return _DTYPES[precision]
 
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def choose_dtype(precision: Precision, capability: tuple[int, int] | None) -> torch.dtype:
-    """Choose by a GPU's compute capability, which is None for a CPU.
-
-    `torch.cuda.is_bf16_supported()` is no guide: it says yes on a V100, which only emulates bf16.
-    """
-    if precision == "auto":
-        if capability is None or capability < (7, 0):
-            return torch.float32
-        return torch.bfloat16 if capability >= (8, 0) else torch.float16
-    if precision == "bf16" and capability is not None and capability < (8, 0):
-        raise UserError("A worker's GPU has no bf16. Set compute.precision to auto or fp16.")
-    return _DTYPES[precision]
-
-
-def dtype_for(hardware: Hardware, precision: Precision, model: ModelSettings) -> torch.dtype:
-    if precision == "auto" and hardware.cpu_bf16_pays:
-        return torch.bfloat16 if kernel.library_for(model, torch.bfloat16) else torch.float32
-    return choose_dtype(precision, hardware.capability)
+if __name__ == "__main__":
+    try:
+        for index in range(int(sys.argv[1])):
+            check_gpu(torch.device("cuda", index))
+    except UserError as refusal:
+        print(refusal)
+        sys.exit(1)

@@ -1,6 +1,6 @@
 """Data-parallel training: this worker's rank, and the sum of all workers' gradients.
 
-The layout is fixed, so the order of additions survives a resume.
+Parameters are always summed in the same order, so that a resumed run gives the same weights.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from tabtransformer.backbone.objectives import Share
 
-
-def exists() -> bool:
-    return dist.is_initialized()
+BUCKETS = 4
 
 
 def rank() -> int:
@@ -47,11 +45,8 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
-BUCKETS = 4
-
-
 class FlatParameters:
-    """Turns a model's parameters into views of `flat`, so that the optimiser has one tensor."""
+    """A model's parameters as views of one tensor, `flat`, which the optimiser updates at once."""
 
     def __init__(self, model: nn.Module) -> None:
         self.names = [name for name, _ in model.named_parameters()]

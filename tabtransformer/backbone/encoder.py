@@ -13,9 +13,13 @@ from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, ColumnSpec
 from tabtransformer.errors import UserError
 from tabtransformer.settings import ModelSettings
 
+INITIAL_SCALE = 0.3
+MOST_ONE_HOT = 100
+GROUP_TOKENS = 32  # at most; stored networks depend on it
+
 
 class Linear(nn.Linear):
-    """It draws what `nn.Linear` would."""
+    """An `nn.Linear` that draws its first weights from a given generator, not the global one."""
 
     def __init__(self, inputs: int, outputs: int, generator: Generator) -> None:
         super().__init__(inputs, outputs)
@@ -24,27 +28,27 @@ class Linear(nn.Linear):
         nn.init.uniform_(self.bias, -bound, bound, generator=generator)
 
     def reset_parameters(self) -> None:
-        """`nn.Linear` calls this, and would draw from torch's generator."""
+        """Draw nothing: `nn.Linear` calls this, and would use the global generator."""
 
 
 class IdLookup(nn.Module):
-    """(rows, columns) ids -> (rows, columns) values."""
-
-    values: Tensor
-    starts: Tensor
+    """A fixed table per column, with a value per id: (rows, columns) ids -> the same shape."""
 
     def __init__(self, per_column: Sequence[np.ndarray]) -> None:
         super().__init__()
         values = np.concatenate(per_column) if per_column else np.zeros(0, dtype=np.float32)
         starts = np.cumsum([0, *map(len, per_column)])[:-1]
-        self.register_buffer("values", torch.from_numpy(values), persistent=False)
-        self.register_buffer("starts", torch.from_numpy(starts), persistent=False)
+        self.values = nn.Buffer(torch.from_numpy(values), persistent=False)
+        self.starts = nn.Buffer(torch.from_numpy(starts), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.values[ids + self.starts]
 
+    def per_column(self) -> tuple[Tensor, ...]:
+        return self.values.tensor_split(self.starts[1:])
 
-INITIAL_SCALE = 0.3
+
+# Ids to tokens
 
 
 def _scores(column: ColumnSpec) -> np.ndarray:
@@ -52,17 +56,15 @@ def _scores(column: ColumnSpec) -> np.ndarray:
 
 
 class ColumnEmbedding(nn.Module):
-    """(rows, columns) ids -> (rows, columns, width).
+    """A learned vector for each cell: (rows, columns) ids -> (rows, columns, width).
 
     A cell is its token's vector, plus a learned direction times its score, if it has one. The
     paper's column identifier, if it has a width, is concatenated in front; its ablation adds a
     whole-width one instead.
     """
 
-    mask_rows: Tensor
-
     def __init__(
-        self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: torch.Generator
+        self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: Generator
     ) -> None:
         super().__init__()
         local = [column.tokens for column in columns]
@@ -70,7 +72,7 @@ class ColumnEmbedding(nn.Module):
         bounds = np.cumsum([0, *(int(t.max()) + 1 + own_mask for t in local)])
         starts = bounds[:-1]
         mask_rows = bounds[1:] - 1 if own_mask else starts + MISSING
-        self.register_buffer("mask_rows", torch.from_numpy(mask_rows), persistent=False)
+        self.mask_rows = nn.Buffer(torch.from_numpy(mask_rows), persistent=False)
         self.row_of = IdLookup([t + start for t, start in zip(local, starts, strict=True)])
         self.score_of = IdLookup([_scores(column) for column in columns])
 
@@ -86,7 +88,7 @@ class ColumnEmbedding(nn.Module):
         self.identifier = vectors(len(columns), id_width) if id_width else None
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
-        """`masked` is (rows, columns), true where the cell's value is to be hidden."""
+        """Embed the ids, hiding the cells where the (rows, columns) `masked` is true."""
         rows = self.row_of(ids)
         if masked is not None:
             rows = torch.where(masked, self.mask_rows, rows)
@@ -105,13 +107,12 @@ class ColumnEmbedding(nn.Module):
     @torch.no_grad()
     def fill_missing_with_mean(self) -> None:
         """Replace each column's learned vector for a missing cell by the mean of its values'."""
-        for rows in self.row_of.values.tensor_split(self.row_of.starts[1:]):
+        for rows in self.row_of.per_column():
             if len(rows) > FIRST_VALUE:
                 self.table[rows[MISSING]] = self.table[rows[FIRST_VALUE:].unique()].mean(dim=0)
 
 
-MOST_ONE_HOT = 100
-GROUP_TOKENS = 32  # at most; stored networks depend on it
+# Tokens through the layers
 
 
 class Attention(nn.Module):
@@ -143,7 +144,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Attention and a feed-forward block, each with a residual and a layer norm."""
+    """Attention, then a feed-forward block, with residuals: (rows, tokens, width) -> the same."""
 
     def __init__(self, settings: ModelSettings, generator: Generator) -> None:
         super().__init__()
@@ -165,10 +166,7 @@ class Layer(nn.Module):
 
 
 class TabTransformer(nn.Module):
-    """(rows, tokens) ids -> (rows, tokens, width) contextual embeddings."""
-
-    dealt: Tensor  # the tokens, dealt to the groups in turn
-    gathered: Tensor  # undoes that
+    """Embeds each cell in the context of its row: (rows, tokens) ids -> (rows, tokens, width)."""
 
     def __init__(
         self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: Generator
@@ -179,15 +177,16 @@ class TabTransformer(nn.Module):
         self.layers = nn.Sequential(*(Layer(settings, generator) for _ in range(settings.layers)))
         self.norm = nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
         self.groups = math.ceil(len(columns) / GROUP_TOKENS)
+        # The order that deals the tokens to the groups in turn, and the one that undoes it.
         dealt = (torch.arange(len(columns)) % self.groups).argsort(stable=True)
-        self.register_buffer("dealt", dealt, persistent=False)
-        self.register_buffer("gathered", dealt.argsort(), persistent=False)
+        self.dealt = nn.Buffer(dealt, persistent=False)
+        self.gathered = nn.Buffer(dealt.argsort(), persistent=False)
 
     def forward(self, ids: Tensor, masked: Tensor | None = None) -> Tensor:
         return self.contextualise(self.embedding(ids, masked))
 
     def contextualise(self, x: Tensor) -> Tensor:
-        """(rows, tokens, width) column embeddings -> the same shape, through all layers."""
+        """Pass (rows, tokens, width) column embeddings through all layers."""
         if self.settings.attention != "grouped":
             return self.norm(self._through(self.layers, x))
         # Layers take turns: groups of neighbours, then groups with a token from each of those.
@@ -205,22 +204,18 @@ class TabTransformer(nn.Module):
         return layers(x)
 
     def _in_groups(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """Treat each run of tokens as a row of its own. The first few runs are one longer."""
+        """Apply a layer to each group of neighbouring tokens. The first few are one longer."""
         rows, tokens, width = x.shape
         size, longer = divmod(tokens, self.groups)
-        parts = zip(
-            x.split([longer * (size + 1), (self.groups - longer) * size], 1),
-            (size + 1, size),
-            strict=True,
-        )
-        done = [
-            self._through(nn.Sequential(layer), part.reshape(-1, own, width)).reshape(
-                rows, part.shape[1], width
-            )
-            for part, own in parts
-            if part.shape[1]
-        ]
+        parts, done = x.split([longer * (size + 1), (self.groups - longer) * size], 1), []
+        for part, group_size in zip(parts, (size + 1, size), strict=True):
+            if part.shape[1]:
+                output = self._through(nn.Sequential(layer), part.reshape(-1, group_size, width))
+                done.append(output.reshape(rows, part.shape[1], width))
         return torch.cat(done, dim=1) if longer else done[0]
+
+
+# A backbone's encoders
 
 
 def token_positions(columns: Sequence[ColumnSpec], settings: ModelSettings) -> list[int]:
@@ -244,10 +239,6 @@ class Encoders(nn.Module):
     The initial weights are a function of the seed.
     """
 
-    token_at: Tensor
-    number_at: Tensor
-    one_hot: Tensor  # (features, 2): a column of categories that is no token, and one of its ids
-
     def __init__(
         self,
         columns: Sequence[ColumnSpec],
@@ -259,16 +250,16 @@ class Encoders(nn.Module):
         token_at = token_positions(columns, settings)
         settings = settings.for_tokens(len(token_at))
         scores = {i: each.scores for i, each in enumerate(columns) if each.scores is not None}
-        number_at = list(scores)
-        for name, positions in (("token_at", token_at), ("number_at", number_at)):
-            self.register_buffer(name, torch.tensor(positions, dtype=torch.long), persistent=False)
+        self.token_at = nn.Buffer(torch.tensor(token_at).long(), persistent=False)
+        self.number_at = nn.Buffer(torch.tensor(list(scores)).long(), persistent=False)
+        # A (column, id) pair for each category of the columns that are no token.
         one_hot = [
             (position, value)
             for position, column in enumerate(columns)
             if column.scores is None and not column.is_token
             for value in range(min(len(column.counts), MOST_ONE_HOT))
         ]
-        self.register_buffer("one_hot", torch.tensor(one_hot).long().view(-1, 2), persistent=False)
+        self.one_hot = nn.Buffer(torch.tensor(one_hot).long().view(-1, 2), persistent=False)
         self.settings = settings
         self.token_columns = [columns[i] for i in token_at]
         self.score_of = IdLookup(list(scores.values()))
@@ -277,13 +268,13 @@ class Encoders(nn.Module):
             {name: TabTransformer(self.token_columns, settings, generator) for name in names}
         )
         self.width = len(names) * len(token_at) * settings.width
-        self.feature_width = self.width + len(number_at) + len(one_hot)
+        self.feature_width = self.width + len(scores) + len(one_hot)
 
     def each(self) -> list[TabTransformer]:
         return cast(list[TabTransformer], list(self.members.values()))
 
     def token_ids(self, ids: Tensor) -> Tensor:
-        """(rows, columns) -> (rows, tokens)."""
+        """Keep the columns that are tokens: (rows, columns) -> (rows, tokens)."""
         return ids.index_select(1, self.token_at).long()
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -291,7 +282,7 @@ class Encoders(nn.Module):
         return torch.cat([member(token_ids).flatten(1) for member in self.each()], dim=1)
 
     def plain_features(self, ids: Tensor) -> Tensor:
-        """(rows, columns) -> the normal scores, then the one-hot categories that are no token."""
+        """Return each row's normal scores, then its one-hot categories that are no token."""
         scores = self.score_of(ids.index_select(1, self.number_at))
         if not len(self.one_hot):
             return scores
@@ -299,5 +290,5 @@ class Encoders(nn.Module):
         return torch.cat([scores, is_held.float()], dim=1)
 
     def features(self, ids: Tensor, number_weight: float = 1.0) -> Tensor:
-        """(rows, columns) -> (rows, feature_width): the embeddings, then the plain features."""
+        """Return (rows, feature_width): each row's embedding, then its plain features."""
         return torch.cat([self(ids), number_weight * self.plain_features(ids)], dim=1)

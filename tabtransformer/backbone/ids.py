@@ -20,7 +20,7 @@ class ColumnSpec:
 
 
 def row_hashes(ids: np.ndarray) -> np.ndarray:
-    """Return one number per row, the same for rows that a model cannot tell apart.
+    """Return a hash of each row's ids, equal for rows that a model cannot tell apart.
 
     Models store these, so they must never change.
     """

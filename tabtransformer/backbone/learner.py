@@ -8,45 +8,19 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone import distributed, objectives
-from tabtransformer.backbone.devices import Hardware, dtype_for
+from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.distributed import FlatParameters
 from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, Encoders
 from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
 
-WARM_UPS = 3
-
-
-class CudaGraph:
-    """Whatever changes between calls must be an argument, or a tensor that is changed in place."""
-
-    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
-        self._inputs = [example.clone() for example in examples]
-        aside = torch.cuda.Stream()
-        aside.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(aside):
-            for _ in range(WARM_UPS):
-                function(*self._inputs)
-        torch.cuda.current_stream().wait_stream(aside)
-        self._graph = torch.cuda.CUDAGraph()
-        # Other threads go on using CUDA: the prefetcher's and NCCL's.
-        with torch.cuda.graph(self._graph, stream=aside, capture_error_mode="thread_local"):
-            self._outputs = function(*self._inputs)
-
-    def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
-        """The next call overwrites the results."""
-        for place, argument in zip(self._inputs, arguments, strict=True):
-            place.copy_(argument)
-        self._graph.replay()
-        return self._outputs
-
-
 WARM_UP_SHARE = 0.1
 HELD_OUT_BATCH_ROWS = 256
 MICRO_BATCH_BYTES = 128 << 20
-ACTIVATIONS_PER_LAYER = 12  # that the way back needs, per number of a token
-GPU_SHARE = 0.5  # of its memory, for activations; the way back and the allocator need room too
+ACTIVATIONS_PER_LAYER = 12  # that the backward pass needs, per number of a token
+GPU_SHARE = 0.5  # of its memory, for activations; the backward pass and the allocator need room
 BLOCK_ROWS = 16  # the compiled layers take up to so many rows at once
+WARM_UPS = 3  # calls before a CUDA graph is recorded
 
 
 def learning_rate(settings: PretrainSettings, step: int) -> float:
@@ -61,7 +35,7 @@ def learning_rate(settings: PretrainSettings, step: int) -> float:
 
 
 def gpu_bytes_per_row(encoders: Encoders) -> int:
-    """Bound what the plain layers keep of a row for the way back. They also keep attention."""
+    """Return a bound on the bytes per row that torch's layers keep for the backward pass."""
     settings, tokens = encoders.settings, len(encoders.token_at)
     span = min(tokens, GROUP_TOKENS) if settings.attention == "grouped" else tokens
     per_layer = 4 * (ACTIVATIONS_PER_LAYER + 4) * settings.width + 6 * settings.heads * span
@@ -83,7 +57,7 @@ def micro_batches(share: Share, encoders: Encoders, gpu_bytes: int | None = None
 
 
 class Learner:
-    """Takes steps on this worker's share of each batch. A step never waits for the device."""
+    """Trains a model on this worker's share of each batch. A step never waits for the device."""
 
     def __init__(
         self,
@@ -100,15 +74,12 @@ class Learner:
         self.device = device
         self.options = options
         hardware = Hardware.of_all_workers(device)
-        self.dtype = dtype_for(hardware, precision, model.encoders.settings)
-        self.share = distributed.share_of(
-            settings.batch_size, distributed.rank(), distributed.size()
-        )
+        self.dtype = hardware.dtype(precision, model.encoders.settings)
+        workers = distributed.size()
+        self.share = distributed.share_of(settings.batch_size, distributed.rank(), workers)
         self.parts = micro_batches(self.share, model.encoders, hardware.gpu_bytes)
         # All workers must sum in the same way, and the last has the largest share.
-        largest = distributed.share_of(
-            settings.batch_size, distributed.size() - 1, distributed.size()
-        )
+        largest = distributed.share_of(settings.batch_size, workers - 1, workers)
         self.is_whole = len(micro_batches(largest, model.encoders, hardware.gpu_bytes)) == 1
         for module in model.modules():
             if isinstance(module, Attention):
@@ -149,7 +120,7 @@ class Learner:
         Losses are already divided by the global number of targets, so gradients are summed.
         """
         parameters, noise = self.parameters, Noise(self.seed, self.steps_done)
-        if "overlap" in self.options and distributed.exists() and self.is_whole:
+        if "overlap" in self.options and torch.distributed.is_initialized() and self.is_whole:
             losses = self._losses(ids, self.share, noise)
             parameters.flat.grad = parameters.overlapped_total(self.scaler.scale(losses.sum()))
             return losses.detach()
@@ -182,3 +153,27 @@ class Learner:
                 losses += self._losses(batch, whole, noise, guess) * len(batch) / len(ids)
         self.model.train()
         return distributed.total(losses).tolist()
+
+
+class CudaGraph:
+    """Records a function's GPU work and replays it. Only tensors may change between calls."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
+        self._inputs = [example.clone() for example in examples]
+        aside = torch.cuda.Stream()
+        aside.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(aside):
+            for _ in range(WARM_UPS):
+                function(*self._inputs)
+        torch.cuda.current_stream().wait_stream(aside)
+        self._graph = torch.cuda.CUDAGraph()
+        # Other threads go on using CUDA: the prefetcher's and NCCL's.
+        with torch.cuda.graph(self._graph, stream=aside, capture_error_mode="thread_local"):
+            self._outputs = function(*self._inputs)
+
+    def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
+        """Replay the function on new arguments. The next call overwrites the results."""
+        for place, argument in zip(self._inputs, arguments, strict=True):
+            place.copy_(argument)
+        self._graph.replay()
+        return self._outputs

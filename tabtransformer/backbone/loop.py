@@ -16,60 +16,9 @@ from tabtransformer.backbone.learner import Learner
 from tabtransformer.errors import NonFiniteLossError
 
 CHUNKS_AHEAD = 2
-
-
-def prefetch(chunks: Iterable[np.ndarray], device: torch.device) -> Iterator[Tensor]:
-    """Yield (rows, columns) batches from (steps, rows, columns) chunks that a thread fetches.
-
-    The thread starts at once. A GPU gets each chunk in one asynchronous copy from pinned memory.
-    """
-    ready: queue.Queue[Tensor | Exception | None] = queue.Queue(CHUNKS_AHEAD)
-    on_gpu = device.type == "cuda"
-
-    def fetch() -> None:
-        try:
-            with torch.cuda.device(device) if on_gpu else nullcontext():
-                for chunk in chunks:
-                    # A copy by torch would start a second set of OpenMP threads. With more threads
-                    # than cores, those of the step sleep between operators instead of spinning.
-                    tensor = torch.from_numpy(chunk.copy())
-                    ready.put(tensor.pin_memory() if on_gpu else tensor)
-            ready.put(None)
-        except Exception as error:
-            ready.put(error)
-
-    threading.Thread(target=fetch, name="prefetch", daemon=True).start()
-
-    def batches() -> Iterator[Tensor]:
-        while (item := ready.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield from item.to(device, non_blocking=True)
-
-    return batches()
-
-
-Metrics = dict[str, float]
-
 SECONDS_BETWEEN_VOTES = 0.5
 
-
-class _StopVote:
-    """Whether any worker wants to stop. All hold it after the same steps, twice a second or so."""
-
-    def __init__(self, learner: Learner, wants_to_stop: Callable[[], bool]) -> None:
-        self.learner, self.wants_to_stop = learner, wants_to_stop
-        self.last, self.steps_apart, self.last_time = learner.steps_done, 1, time.perf_counter()
-
-    def says_stop(self) -> bool:
-        if self.learner.steps_done < self.last + self.steps_apart:
-            return False
-        own = [float(self.wants_to_stop()), time.perf_counter() - self.last_time]
-        votes, seconds = distributed.total(torch.tensor(own, device=self.learner.device)).tolist()
-        fitting = self.steps_apart * SECONDS_BETWEEN_VOTES * distributed.size() / seconds
-        self.steps_apart = max(1, min(int(fitting), 2 * self.steps_apart))
-        self.last, self.last_time = self.learner.steps_done, time.perf_counter()
-        return bool(votes)
+Metrics = dict[str, float]
 
 
 def pretrain(
@@ -109,9 +58,8 @@ def pretrain(
 
         # Only here and in a vote does the host read from the device. All workers see the same
         # sums, so they stop together.
-        *train, all_waited = distributed.total(
-            torch.cat([losses, losses.new_tensor([waited])])
-        ).tolist()
+        sums = distributed.total(torch.cat([losses, losses.new_tensor([waited])]))
+        *train, all_waited = sums.tolist()
         seconds = time.perf_counter() - began
         held = learner.evaluate(held_out_ids)
         if not (all(map(math.isfinite, train + held)) and learner.parameters.flat.isfinite().all()):
@@ -134,3 +82,52 @@ def pretrain(
         on_step(done, metrics)
         losses.zero_()
         steps, waited, began = 0, 0.0, time.perf_counter()
+
+
+def prefetch(chunks: Iterable[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+    """Yield (rows, columns) batches from (steps, rows, columns) chunks that a thread fetches.
+
+    The thread starts at once. A GPU gets each chunk in one asynchronous copy from pinned memory.
+    """
+    ready: queue.Queue[Tensor | Exception | None] = queue.Queue(CHUNKS_AHEAD)
+    on_gpu = device.type == "cuda"
+
+    def fetch() -> None:
+        try:
+            with torch.cuda.device(device) if on_gpu else nullcontext():
+                for chunk in chunks:
+                    # A copy by torch would start a second set of OpenMP threads. With more threads
+                    # than cores, those of the step sleep between operators instead of spinning.
+                    tensor = torch.from_numpy(chunk.copy())
+                    ready.put(tensor.pin_memory() if on_gpu else tensor)
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    threading.Thread(target=fetch, name="prefetch", daemon=True).start()
+
+    def batches() -> Iterator[Tensor]:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield from item.to(device, non_blocking=True)
+
+    return batches()
+
+
+class _StopVote:
+    """Asks whether any worker wants to stop. All vote at the same steps, about twice a second."""
+
+    def __init__(self, learner: Learner, wants_to_stop: Callable[[], bool]) -> None:
+        self.learner, self.wants_to_stop = learner, wants_to_stop
+        self.last, self.steps_apart, self.last_time = learner.steps_done, 1, time.perf_counter()
+
+    def says_stop(self) -> bool:
+        if self.learner.steps_done < self.last + self.steps_apart:
+            return False
+        own = [float(self.wants_to_stop()), time.perf_counter() - self.last_time]
+        votes, seconds = distributed.total(torch.tensor(own, device=self.learner.device)).tolist()
+        fitting = self.steps_apart * SECONDS_BETWEEN_VOTES * distributed.size() / seconds
+        self.steps_apart = max(1, min(int(fitting), 2 * self.steps_apart))
+        self.last, self.last_time = self.learner.steps_done, time.perf_counter()
+        return bool(votes)

@@ -1,7 +1,7 @@
 """The tasks that pretraining learns from, MLM and RTD, and the model that trains on them.
 
-They are hashed on the device rather than drawn from a generator. So a resumed run, any number of
-workers, a CPU and a GPU all corrupt a batch alike, and there is no generator state to store.
+Their random numbers are hashes, computed on the device. So a resumed run, any number of workers,
+a CPU and a GPU all corrupt a batch alike, and there is no generator state to store.
 """
 
 import hashlib
@@ -21,6 +21,10 @@ from tabtransformer.settings import ModelSettings, PretrainSettings
 BITS = 32
 RANGE = 1 << BITS
 PURPOSES = ("blank", "mask", "replace", "replacement", "row")
+MOST_CLASSES = 1024
+# Scoring can meet a missing or an unseen value in any column, even one that had none in the
+# shards. Training shows each in place of this share of cells, so that both ids are trained.
+BLANK_RATE = 0.005
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Noise:
-    """The random numbers of one step."""
+    """The random numbers of one training step, as a function of the seed and the step."""
 
     seed: int
     step: int
@@ -73,7 +77,7 @@ class Noise:
         return self._hash(purpose, rows + columns)
 
 
-MOST_CLASSES = 1024
+# Masked language modelling
 
 
 def classes(column: ColumnSpec) -> np.ndarray:
@@ -105,8 +109,6 @@ def choose_masked(ids: Tensor, share: Share, noise: Noise, rate: float) -> tuple
 class _HeadGroup(nn.Module):
     """The heads of columns of similar size, padded to the largest and applied in one product."""
 
-    log_frequency: Tensor
-
     def __init__(self, counts: dict[int, np.ndarray], width: int) -> None:
         super().__init__()
         size = max(map(len, counts.values()))
@@ -114,7 +116,7 @@ class _HeadGroup(nn.Module):
         for row, column in zip(log_frequency, counts.values(), strict=True):
             smoothed = torch.from_numpy(column + 0.5)
             row[0, : len(column)] = (smoothed / smoothed.sum()).log()
-        self.register_buffer("log_frequency", log_frequency, persistent=False)
+        self.log_frequency = nn.Buffer(log_frequency, persistent=False)
         # Logits are added to the log frequencies, so training starts from guessing by frequency.
         self.weight = nn.Parameter(torch.zeros(len(counts), width, size))
         self.bias = nn.Parameter(torch.zeros(len(counts), 1, size))
@@ -130,10 +132,7 @@ class _HeadGroup(nn.Module):
 
 
 class MaskedLanguageModelling(nn.Module):
-    """One softmax head per column, computed for the masked cells only."""
-
-    grouped: Tensor
-    ungrouped: Tensor
+    """Hides some cells, and predicts each with its column's head: ids -> (tokens,) losses."""
 
     def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings, rate: float) -> None:
         super().__init__()
@@ -148,8 +147,8 @@ class MaskedLanguageModelling(nn.Module):
         self.groups = nn.ModuleList(_HeadGroup(group, settings.width) for group in by_size.values())
         grouped = torch.tensor([position for group in by_size.values() for position in group])
         self.sizes = [len(group) for group in by_size.values()]
-        self.register_buffer("grouped", grouped, persistent=False)
-        self.register_buffer("ungrouped", grouped.argsort(), persistent=False)
+        self.grouped = nn.Buffer(grouped, persistent=False)
+        self.ungrouped = nn.Buffer(grouped.argsort(), persistent=False)
 
     def forward(
         self, encoder: TabTransformer | None, ids: Tensor, shown: Tensor, share: Share, noise: Noise
@@ -176,23 +175,22 @@ class MaskedLanguageModelling(nn.Module):
             output = encoder(shown, masked[:rows]).flatten(0, 1).index_select(0, at.flatten())
             hidden = output.unflatten(0, at.shape).split(self.sizes)
         targets = self.token_of(ids).take(at).split(self.sizes)
-        each = zip(
-            self.groups, hidden, targets, ours.T[self.grouped].split(self.sizes), strict=True
-        )
-        losses = [group(*its_own) for group, *its_own in each]
+        counted = ours.T[self.grouped].split(self.sizes)
+        each = zip(self.groups, hidden, targets, counted, strict=True)
+        losses = [group(*arguments) for group, *arguments in each]
         return torch.cat(losses)[self.ungrouped] / (runs * columns)
 
 
+# Replaced token detection
+
+
 class ReplacedTokenDetection(nn.Module):
-    """One binary classifier per column. A draw equal to the true value counts as not replaced.
+    """Replaces some cells, and spots them with a classifier per column: ids -> (tokens,) losses.
 
     Replacements follow the vocabulary's counts, which is the same as taking the cell of a random
     other row but does not depend on which rows a worker holds. `uniform` makes all values that
-    occur equally likely.
+    occur equally likely. A draw equal to the true value counts as not replaced.
     """
-
-    thresholds: Tensor
-    floors: Tensor
 
     def __init__(
         self, columns: Sequence[ColumnSpec], width: int, settings: PretrainSettings
@@ -213,8 +211,8 @@ class ReplacedTokenDetection(nn.Module):
         self.log_odds_of = IdLookup(log_odds)
         # Column c owns the integers from c * RANGE up, so one sorted search serves all columns.
         all_thresholds = torch.from_numpy(np.concatenate(thresholds))
-        self.register_buffer("thresholds", all_thresholds, persistent=False)
-        self.register_buffer("floors", torch.arange(len(columns)) * RANGE, persistent=False)
+        self.thresholds = nn.Buffer(all_thresholds, persistent=False)
+        self.floors = nn.Buffer(torch.arange(len(columns)) * RANGE, persistent=False)
         # Logits are added to those log odds, so training starts from guessing by frequency.
         heads = 1 if settings.rtd_head == "shared" else len(columns)
         self.weight = nn.Parameter(torch.zeros(heads, width))
@@ -240,13 +238,11 @@ class ReplacedTokenDetection(nn.Module):
         return loss.sum(dim=0) / (share.total * ids.shape[1])
 
 
-# Scoring can meet a missing or an unseen value in any column, even one that had none in the
-# shards. Training shows each in place of this share of cells, so that both ids are trained.
-BLANK_RATE = 0.005
+# The model that pretraining trains
 
 
 class PretrainingModel(nn.Module):
-    """(rows, columns) ids -> (objectives,) losses. The objectives share no weights."""
+    """An encoder and a head for each objective: (rows, columns) ids -> (objectives,) losses."""
 
     def __init__(
         self,
@@ -270,23 +266,25 @@ class PretrainingModel(nn.Module):
         return self.by_token(ids, share, noise, guess).sum(dim=1)
 
     def by_token(self, ids: Tensor, share: Share, noise: Noise, guess: bool = False) -> Tensor:
-        """Return the same losses before their sum: (objectives, tokens)."""
+        """Return each objective's loss per token: (objectives, tokens)."""
         shown = ids = self.encoders.token_ids(ids)
         if self.training:
             draws, limit = noise.per_cell("blank", ids, share), int(BLANK_RATE * RANGE)
             shown = ids.masked_fill(draws < 2 * limit, UNSEEN).masked_fill(draws < limit, MISSING)
         noise = replace(noise, static=self.static and self.training)
-        return torch.stack(
-            [
-                objective(None if guess else self.encoders.members[name], ids, shown, share, noise)
-                for name, objective in self.objectives.items()
-            ]
-        )
+        losses = [
+            objective(None if guess else self.encoders.members[name], ids, shown, share, noise)
+            for name, objective in self.objectives.items()
+        ]
+        return torch.stack(losses)
+
+
+# Continuing from an earlier backbone
 
 
 @torch.no_grad()
 def carry_over(old: PretrainingModel, new: PretrainingModel, places: Sequence[int]) -> None:
-    """`places` has, for each of the old network's tokens, its place among the new one's."""
+    """Copy a trained model's weights into a larger one, in which old token i is `places[i]`."""
     at = list(places)
     for theirs, ours in zip(old.encoders.each(), new.encoders.each(), strict=True):
         ours.layers.load_state_dict(theirs.layers.state_dict())
@@ -307,11 +305,11 @@ def carry_over(old: PretrainingModel, new: PretrainingModel, places: Sequence[in
 
 
 def _carry_embedding(old: ColumnEmbedding, new: ColumnEmbedding, at: list[int]) -> None:
-    """A new value starts as an unseen one, which is how the old network took it."""
-    theirs, ours = (each.row_of.values.tensor_split(each.row_of.starts[1:]) for each in (old, new))
-    for rows, place in zip(theirs, at, strict=True):
-        new.table[ours[place][len(rows) :]] = old.table[rows[UNSEEN]]
-        new.table[ours[place][: len(rows)]] = old.table[rows]
+    """Copy the vectors. A new value starts as an unseen one, as the old network took it."""
+    new_rows = new.row_of.per_column()
+    for rows, place in zip(old.row_of.per_column(), at, strict=True):
+        new.table[new_rows[place][len(rows) :]] = old.table[rows[UNSEEN]]
+        new.table[new_rows[place][: len(rows)]] = old.table[rows]
     new.table[new.mask_rows[at]] = old.table[old.mask_rows]
     for source, target in ((old.direction, new.direction), (old.identifier, new.identifier)):
         if source is not None and target is not None:
@@ -320,8 +318,7 @@ def _carry_embedding(old: ColumnEmbedding, new: ColumnEmbedding, at: list[int]) 
 
 def _heads(objective: MaskedLanguageModelling) -> Iterator[tuple[int, list[Tensor]]]:
     """Yield each token with its head's weight and bias, whose last axis is the classes."""
-    for group, tokens in zip(
-        objective.groups, objective.grouped.split(objective.sizes), strict=True
-    ):
+    tokens_by_group = objective.grouped.split(objective.sizes)
+    for group, tokens in zip(objective.groups, tokens_by_group, strict=True):
         for row, token in enumerate(tokens.tolist()):
             yield token, [parameter[row] for parameter in group.parameters()]

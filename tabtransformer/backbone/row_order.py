@@ -1,7 +1,7 @@
 """The order in which pretraining meets the rows: arithmetic on the seed and the number of rows.
 
 One random permutation gives each row of the table a *place*. The first places are held out, and
-training goes round the others, so any stretch of a run is a random sample however the table is
+training goes round the others, so any part of a run is a random sample however the table is
 sorted.
 
 A *window* is the places of several steps. It is cut into one *lane* for each row of a batch, and a
@@ -37,6 +37,8 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class RowOrder:
+    """Which rows of a table are held out, and which make up each step's batch."""
+
     table_rows: int
     seed: int
     settings: PretrainSettings
@@ -51,16 +53,16 @@ class RowOrder:
 
     @property
     def used_rows(self) -> int:
-        """The run needs no place beyond these."""
+        """How many places the run reads: fewer than the table's rows, if the run is short."""
         trained = min(self.pass_rows, self.settings.steps * self.settings.batch_size)
         return len(self.held_out) + trained
 
     def places_of(self, rows: np.ndarray) -> np.ndarray:
-        """`rows` are numbered through the whole table."""
+        """Return the places of some rows, which are numbered through the whole table."""
         return _permuted(rows, self.table_rows, _keys(ROUNDS, self.seed, _PLACES))
 
     def windows(self, start: int, share: slice) -> Iterator[Window]:
-        """Yield these rows of each batch, from step `start` to the last."""
+        """Yield a worker's windows from step `start` on. `share` is its rows of each batch."""
         steps, size = self.settings.steps, self.settings.batch_size
         usual = max(1, min(self.settings.shuffle_rows, self.pass_rows) // size)
         for first in range(start - start % usual, steps, usual):
@@ -85,7 +87,7 @@ def _keys(count: int, *seeds: int) -> np.ndarray:
 
 
 def _hashed(values: np.ndarray, key: np.uint32) -> np.ndarray:
-    """No two values get the same hash. Its high bits are the good ones."""
+    """Return a distinct hash for each value. The high bits are the most random."""
     hashes = (values + key) * np.uint32(0x7FEB352D)
     hashes ^= hashes >> 15
     hashes *= np.uint32(0x846CA68B)

@@ -13,9 +13,18 @@ from torch import Tensor, nn
 
 from tabtransformer.backbone import kernel
 
+BATCH_ROWS = 256  # small enough that a batch's attention weights stay in a CPU's cache
+# BLAS rounds differently for a few odd rows. Padded to a multiple of this, a row gets the same
+# score alone as among others.
+ROW_MULTIPLE = 16
+GPU_BATCH_CELLS = 1 << 17
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 
 class _ProcessSettings:
-    """Torch keeps these per process, so the last thread to leave gives the user's back."""
+    """Resets torch's process-wide settings. The last thread to leave restores the user's."""
 
     def __init__(self) -> None:
         self.lock, self.users, self.restore = threading.Lock(), 0, ExitStack()
@@ -43,7 +52,7 @@ _process_settings = _ProcessSettings()
 
 @contextmanager
 def default_settings() -> Iterator[None]:
-    """Use the libraries' defaults in the block. Every public method that computes has this."""
+    """Compute with torch's and numpy's default settings, whatever the user's program has set."""
     with ExitStack() as held:
         held.enter_context(_process_settings)
         held.enter_context(np.errstate(all="warn", under="ignore"))
@@ -94,19 +103,15 @@ def reproducible_sums() -> Iterator[None]:
         kernel.is_fixed.reset(token)
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
 def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Yield the results in order. Each item gets one core, and few are taken ahead."""
+    """Map a function over items in threads, one per core, and yield the results in order."""
     if (cores := torch.get_num_threads()) == 1:
         yield from map(work, items)
         return
     pool = ThreadPoolExecutor(cores, "core", initializer=hold_to_one_core)
     waiting: deque[Future[Result]] = deque()
     try:
-        for item in items:
+        for item in items:  # only a few are taken ahead, which bounds the memory
             waiting.append(pool.submit(work, item))
             if len(waiting) > cores:
                 yield waiting.popleft().result()
@@ -114,13 +119,6 @@ def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
             yield waiting.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-BATCH_ROWS = 256  # small enough that a batch's attention weights stay in a CPU's cache
-# BLAS rounds differently for a few odd rows. Padded to a multiple of this, a row gets the same
-# score alone as among others.
-ROW_MULTIPLE = 16
-GPU_BATCH_CELLS = 1 << 17
 
 
 @torch.inference_mode()

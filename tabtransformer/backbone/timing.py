@@ -22,6 +22,8 @@ Key = TypeVar("Key")
 
 @dataclass(frozen=True)
 class Timer:
+    """Measures calls on a device, waiting for a GPU to finish each."""
+
     device: torch.device
     warm_ups: int = 10
     repeats: int = 50
@@ -34,7 +36,7 @@ class Timer:
         return time.perf_counter() - began
 
     def median(self, call: Call) -> float:
-        """Return a call's seconds."""
+        """Return the median seconds of a call."""
         return self.interleaved({0: call})[0]
 
     def interleaved(self, calls: Mapping[Key, Call]) -> dict[Key, float]:

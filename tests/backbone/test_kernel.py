@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tabtransformer.backbone import kernel
-from tabtransformer.backbone import kernel as libraries
 from tabtransformer.backbone.encoder import Layer
 from tabtransformer.settings import ModelSettings
 from tests.support import python
 
 
-@pytest.fixture(params=libraries.runnable(torch.float32))
+@pytest.fixture(params=kernel.runnable(torch.float32))
 def _each_library(request, monkeypatch):
-    library, threads = libraries.runnable(torch.float32)[request.param], torch.get_num_threads()
-    monkeypatch.setattr(libraries, "library", lambda dtype: library)
+    library, threads = kernel.runnable(torch.float32)[request.param], torch.get_num_threads()
+    monkeypatch.setattr(kernel, "library", lambda dtype: library)
     yield
     torch.set_num_threads(threads)
 
@@ -105,7 +104,7 @@ def test_huge_scores_are_exact_and_a_nan_stays_in_its_row():
     assert spoilt[4:].equal(clean[4:])
 
 
-@pytest.mark.parametrize("name", libraries.runnable(torch.bfloat16))
+@pytest.mark.parametrize("name", kernel.runnable(torch.bfloat16))
 @given(
     settings=st.builds(
         ModelSettings,
@@ -127,7 +126,7 @@ def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
             y = run(x)
         return [y, *torch.autograd.grad((y * direction).sum(), [x, *layers.parameters()])]
 
-    with mock.patch.object(libraries, "library", lambda dtype: libraries.runnable(dtype)[name]):
+    with mock.patch.object(kernel, "library", lambda dtype: kernel.runnable(dtype)[name]):
         ours = with_gradients(lambda x: kernel.run_layers(layers, settings, x), bf16=True)
     exact, theirs = with_gradients(layers, bf16=False), with_gradients(layers, bf16=True)
     assert 0 < (ours[0] - exact[0]).norm() < 1.5 * (theirs[0] - exact[0]).norm()

@@ -5,12 +5,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tabtransformer.backbone.checkpoint import Checkpoint, DamagedError
-from tabtransformer.backbone.devices import choose_dtype
+from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.learner import learning_rate
 from tabtransformer.backbone.loop import pretrain
 from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.pipeline.pretrain.files import CheckpointManager
-from tabtransformer.settings import PretrainSettings
+from tabtransformer.settings import ModelSettings, PretrainSettings
 from tests.support import id_table, new_learner, python, train
 
 IDS, COLUMNS = id_table(2000, dependent=True)
@@ -107,12 +107,12 @@ def test_a_step_has_static_shapes_and_reads_nothing_back(precision):
     [(None, "float32"), ((6, 1), "float32"), ((7, 0), "float16"), ((8, 0), "bfloat16")],
 )
 def test_precision_follows_the_device(capability, dtype):
-    assert choose_dtype("auto", capability) == getattr(torch, dtype)
+    assert Hardware(capability).dtype("auto", ModelSettings()) == getattr(torch, dtype)
 
 
 def test_bf16_is_refused_on_a_v100():
     with pytest.raises(UserError, match="no bf16"):
-        choose_dtype("bf16", (7, 0))
+        Hardware((7, 0)).dtype("bf16", ModelSettings())
 
 
 def test_one_cycle_rises_to_the_rate_and_falls_toward_zero():

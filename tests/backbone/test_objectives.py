@@ -17,6 +17,7 @@ from tabtransformer.backbone.objectives import (
     Share,
     choose_masked,
 )
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.pretrain.stage import predictability
 from tabtransformer.settings import PAPER, PretrainSettings
 from tests.support import (
@@ -74,7 +75,7 @@ def test_each_ablation_learns_which_columns_predict_each_other(model, pretrain):
         vocabulary_of(rows),
         PretrainSettings(steps=300, corruption_rate=0.3, **pretrain),
     )
-    ids = vocabulary.encode_frame(rows)
+    ids = frame_ids(rows, vocabulary)
     learner = new_learner(vocabulary.specs(SMALL), settings, replace(SMALL, **model))
     train(learner, ids[1000:])
     for shares in predictability(learner.model, vocabulary, ids[:1000]).values():

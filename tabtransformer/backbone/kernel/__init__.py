@@ -22,7 +22,20 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from tabtransformer.settings import ModelSettings
 
+WIDTH_MULTIPLE = 16
+FIXED_PARTS = 12
 _FP32 = ["avx512", "avx2", "portable"]
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# While torch itself is held to one thread, how many the layers may still use.
+reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
+# Whether the result must be the same on any number of threads.
+is_fixed: ContextVar[bool] = ContextVar("is_fixed", default=False)
+# Fresh memory for activations costs a page fault every 4 kB, so a step reuses the last one's.
+_spare_memory: list[Tensor] = []
+
+
+# Finding a library
 
 
 def _sources(folder: Path) -> dict[str, bytes]:
@@ -30,9 +43,9 @@ def _sources(folder: Path) -> dict[str, bytes]:
 
 
 def _folders() -> Iterator[Path]:
-    """A job or a logged model brings libraries that may be for another kind of machine.
+    """Yield this folder, then those of installed copies that were built from the same code.
 
-    An installed copy's will do instead, if they were built from the same code.
+    A job or a logged model brings libraries that may be for another kind of machine.
     """
     own = Path(__file__).parent
     yield own
@@ -49,13 +62,8 @@ def _load(name: str) -> ctypes.CDLL | None:
             loaded = ctypes.CDLL(str(folder / f"{name}.so"))
         except OSError:
             continue
-        for function in (
-            loaded.lanes,
-            loaded.kept_vectors,
-            loaded.scratch_vectors,
-            loaded.block_floats,
-        ):
-            function.restype = ctypes.c_ssize_t
+        for function in ("lanes", "kept_vectors", "scratch_vectors", "block_floats"):
+            getattr(loaded, function).restype = ctypes.c_ssize_t
         return loaded
     return None
 
@@ -79,17 +87,12 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 
 def bf16_pays() -> bool:
-    """AMD's bf16 dot product has twice the rate of its fp32 one. Intel's is not known to."""
+    """Say whether bf16 is quicker than fp32 on this CPU. Only AMD's is known to be."""
     loaded = runnable(torch.bfloat16).get("avx512_bf16")
     return bool(loaded and loaded.is_amd())
 
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-
-# While torch itself is held to one thread, how many the layers may still use.
-reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
-# Whether the result must be the same on any number of threads.
-is_fixed: ContextVar[bool] = ContextVar("is_fixed", default=False)
+# Running calls on several threads
 
 
 def thread_count() -> int:
@@ -104,14 +107,15 @@ def _openmp() -> Any:
 
 @cache
 def _helpers(process: int) -> ThreadPoolExecutor:
-    """One pool per process id, because threads do not survive a fork."""
+    """Return a pool of threads. Each process id gets one, since threads do not survive a fork."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="layers")
 
 
 def run_all(calls: Sequence[Callable[[], None]]) -> None:
-    """Uses torch's threads if it has any: they spin between its operators, and would slow others.
+    """Run the calls side by side, on torch's threads if it has several, and otherwise on ours.
 
-    Ours sleep. So no call waits for a thread that another program keeps from its core.
+    Torch's spin between its operators, and would slow any others. Ours sleep, so no call waits for
+    a thread that another program keeps from its core.
     """
     waiting = list(calls)
 
@@ -134,12 +138,11 @@ def run_all(calls: Sequence[Callable[[], None]]) -> None:
             other.result()
 
 
-WIDTH_MULTIPLE = 16
-FIXED_PARTS = 12
+# Running the layers
 
 
 def library_for(settings: ModelSettings, dtype: torch.dtype) -> ctypes.CDLL | None:
-    """Return the library that runs such layers on a CPU, if one does."""
+    """Return the library that can run a model's layers in a dtype, if there is one."""
     whole_pairs = dtype == torch.float32 or settings.width // settings.heads % 2 == 0
     fits = settings.width % WIDTH_MULTIPLE == 0 and whole_pairs
     return library(dtype) if fits else None
@@ -150,6 +153,7 @@ def _dtype() -> torch.dtype:
 
 
 def suits(settings: ModelSettings, x: Tensor) -> bool:
+    """Say whether the compiled layers can take this input."""
     return (
         x.is_cpu
         and x.dtype == torch.float32
@@ -167,10 +171,6 @@ def run_layers(layers: nn.Sequential, settings: ModelSettings, x: Tensor) -> Ten
     library = library_for(settings, _dtype())
     assert library is not None
     return _Layers.apply(_Plan(library, shape, len(x)), keep, x.contiguous(), *parameters)
-
-
-# Fresh memory of this size costs a page fault every 4 kB, so a step reuses the last one's.
-_spare_memory: list[Tensor] = []
 
 
 def release_memory() -> None:
@@ -216,6 +216,8 @@ class _Plan:
 
 
 class _Layers(torch.autograd.Function):
+    """All layers as one operator: (rows, tokens, width) -> the same."""
+
     @staticmethod
     def forward(ctx: Any, plan: _Plan, keep: bool, x: Tensor, *each: Tensor) -> Tensor:
         y, parameters = torch.empty_like(x), _flatten_dense_tensors(each)

@@ -113,6 +113,10 @@ class LeftOut:
     cause: Cause
     reason: str  # in words for the user
 
+    @property
+    def is_id(self) -> bool:
+        return self.cause is Cause.IDENTIFIER
+
 
 def uninformative(distinct: int, missing: int) -> LeftOut | None:
     """Leave out a column whose cells are all the same; return None for any other."""

@@ -14,9 +14,9 @@ import psutil
 
 from infra.stack import BUCKET, Stack
 from tabtransformer import load_backbone
-from tabtransformer.cluster.jobs import PIPELINE_FILE, Jobs, exit_status
-from tabtransformer.pipeline.config import Pipeline
-from tabtransformer.registry.runs import Experiment
+from tabtransformer.cluster.jobs import Jobs, exit_status
+from tabtransformer.pipeline.config import Pipeline, open_experiment
+from tabtransformer.pipeline.submit import start_job
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
 
@@ -52,9 +52,7 @@ class Run:
     def start(self, **compute: Any) -> str:
         changed = {"compute": replace(self.pipeline.compute, **compute)}
         pipeline = self.pipeline.model_copy(update=changed)
-        self.started.append(
-            self.jobs.start(pipeline, "pretrain", ["job", "pretrain", PIPELINE_FILE])
-        )
+        self.started.append(start_job(self.jobs, pipeline, "pretrain", ["job", "pretrain"]))
         return self.started[-1]
 
     def log(self, job: str | None = None) -> str:
@@ -113,6 +111,6 @@ class Run:
     def backbone(self) -> Backbone:
         """Wait for the latest job, and return the one version that all the jobs registered."""
         expect(self.status(self.started[-1]) == 0, "the last job failed")
-        latest = Experiment.of(self.pipeline).store.latest(self.pipeline.backbone_name)
+        latest = open_experiment(self.pipeline).store.latest(self.pipeline.backbone_name)
         expect(latest and latest.number == 1, "there is not exactly one version")
         return load_backbone(f"models:/{self.pipeline.backbone_name}/1")

@@ -28,7 +28,7 @@ from benchmarks.scale import (
 from tabtransformer.backbone import timing
 from tabtransformer.backbone.timing import Timer
 from tabtransformer.cluster.process import local_cores
-from tabtransformer.cluster.session import embedded_ray
+from tabtransformer.cluster.session import RaySession, embedded_ray
 from tabtransformer.data.sources import scan
 from tabtransformer.evaluation import speed
 from tabtransformer.features.builder import Builder
@@ -57,7 +57,8 @@ PARTS = (
 def build_vocabulary(folder: Path) -> Vocabulary:
     table = scan([str(folder)])
     builder = Builder.for_table(table, VocabularySettings())
-    return builder.build(count(builder, table, start_ray=lambda: None))
+    with tempfile.TemporaryDirectory() as logs, RaySession(logs) as ray:
+        return builder.build(count(builder, table, ray))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from benchmarks.scale.wide import LABELS, learner_for, numbers
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.backbone.runtime import lending_threads
 from tabtransformer.evaluation import speed
+from tabtransformer.features.encoding import frame_ids
 
 SECONDS, TURNS = 2.5, 3
 
@@ -36,7 +37,7 @@ def shares() -> str:
     rows, labels, backbone = numbers(20)
     learner, batch = (
         learner_for(backbone),
-        torch.tensor(backbone.vocabulary.encode_frame(rows[:192])),
+        torch.tensor(frame_ids(rows[:192], backbone.vocabulary)),
     )
 
     def steps() -> None:

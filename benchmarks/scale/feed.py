@@ -4,16 +4,16 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.scale.command import memory
-from tabtransformer.cluster.tasks import stream
+from tabtransformer.cluster.tasks import map_tasks
 from tabtransformer.data.sources import scan
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.pipeline.pretrain.files import ShuffledRows
-from tabtransformer.pipeline.pretrain.shuffle import Shuffle
+from tabtransformer.pipeline.pretrain.shuffle import Shuffle, ShuffledRows
 from tabtransformer.settings import PretrainSettings
 
 WORKERS, ROWS_EACH, WINDOW_ROWS = 64, 2048, 1 << 20
@@ -31,7 +31,7 @@ def _written(shuffle: Shuffle) -> tuple[float, int]:
     """Return the seconds, and the peak memory of this process and Ray's."""
     began, peak = time.perf_counter(), 0
     with ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(shuffle.write, stream)
+        writing = pool.submit(shuffle.write, partial(map_tasks, gpu=False))
         while not wait([writing], 0.5).done:
             peak = max(peak, memory(psutil.Process()))
     writing.result()

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scale import command
-from tabtransformer.features.vocabulary import Vocabulary, sample_ids
+from tabtransformer.features.encoding import sample_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config import scan_source
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.sizing import bare_step

@@ -14,6 +14,7 @@ from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.data.frames import frame_columns
 from tabtransformer.evaluation import speed
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings
@@ -46,7 +47,7 @@ def _measure(columns: int) -> tuple[float, float, float]:
         TabTransformerClassifier(backbone).fit(rows[:LABELS], labels[:LABELS])
         fits.append(time.process_time() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    batch = torch.tensor(backbone.vocabulary.encode_frame(rows[: PretrainSettings.batch_size]))
+    batch = torch.tensor(frame_ids(rows[: PretrainSettings.batch_size], backbone.vocabulary))
     for _ in range(2 + 600 // columns):
         began = time.process_time()
         learner.step(batch)

@@ -16,7 +16,7 @@ from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.data.sources import scan
 from tabtransformer.evaluation import speed
 from tabtransformer.features.builder import Builder
-from tabtransformer.pipeline.pretrain.shuffle import Shuffle, here
+from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.settings import ModelSettings, PretrainSettings, VocabularySettings
 
 ROWS = 256
@@ -45,7 +45,7 @@ def per_row(folder: Path) -> str:
             Shuffle.of(workdir, "", table, vocabulary, 0, one_pass),
             time.process_time(),
         )
-        shuffle.write(on_ray=here)
+        shuffle.write(on_ray=map)
         reading = table.rows / (time.process_time() - began)
         batch = torch.tensor(shuffle.held_out()[:ROWS])
 

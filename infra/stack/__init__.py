@@ -194,7 +194,7 @@ class Stack:
             options |= {"num-cpus": 0, "port": ports["gcs"], "dashboard-port": ports["jobs"]}
             options |= {"ray-client-server-port": own["client"]} | self._head_options
         else:
-            program = ["-P", str(Path(__file__).with_name("node.py")), "start"]
+            program = ["-P", str(Path(__file__).with_name("ray_internals.py")), "start"]
             options |= {"num-cpus": CPUS_PER_NODE, "address": f"{HOST}:{ports['gcs']}"}
             options["include-log-monitor"] = "false"  # the head's reads the one folder of logs
         flags = [f"--{key}={value}" for key, value in options.items()]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tabtransformer.cluster import ray_internals
+from infra.stack import ray_internals
 
 HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # as that provider knows it
 HEAD_ENVIRONMENT = {

@@ -32,10 +32,8 @@ for command in (
     benchmark.benchmark,
 ):
     app.command(cls=Command)(command)
-app.command(hidden=True)(jobs.preflight)
-app.command(hidden=True)(jobs.job)
-app.command(hidden=True)(jobs.select_job)
-app.command(hidden=True)(jobs.score_job)
+for command in (jobs.preflight, jobs.job, scoring.score_job):
+    app.command(hidden=True)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,12 +44,11 @@ def _options(
     if version:
         print(__version__)
         raise typer.Exit
-    from tabtransformer.cluster.process import keep_to_quota
-
-    keep_to_quota()
+    process.keep_to_quota()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and turn a user's mistake into one message and exit status 1."""
     process.show_logs()
     # Otherwise the collector spends seconds on torch's and MLflow's modules, loading and leaving.
     gc.set_threshold(100_000)

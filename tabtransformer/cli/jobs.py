@@ -1,6 +1,5 @@
 """The commands that send jobs to a Ray cluster and look after them."""
 
-import json
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli import scoring
+from tabtransformer.cli import display
 from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random
+from tabtransformer.cli.stages import load, run_stage
 from tabtransformer.cluster import joblog, process
 from tabtransformer.errors import UserError
 
@@ -43,19 +43,19 @@ def submit(
     output: Annotated[str | None, typer.Option(help="The file that `select` writes.")] = None,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    pipeline = load_pipeline(file, overrides or ())
+    pipeline = load(file, overrides)
     from tabtransformer.cluster.jobs import Jobs
     from tabtransformer.pipeline import submit
+    from tabtransformer.storage import fs
 
     if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
         raise UserError("--stage select goes with --output, and with --count or --random.")
-    jobs = Jobs(address)
-    if stage == "select":
-        job = submit.submit_select(jobs, pipeline, count, random, output or "")
-    else:
-        job = submit.submit(jobs, pipeline, stage)
+    jobs, of_select = Jobs(address), []
+    if output:
+        _, path = fs.locate(output)  # or refuses one with credentials
+        output = output if fs.is_remote(output) else path
+        of_select = [f"--count={count}", f"--random={random}", f"--output={output}"]
+    job = submit.submit(jobs, pipeline, stage, *of_select)
     if wait:
         _say(f"Submitted {job}.")
         follow(jobs, job)
@@ -76,12 +76,9 @@ def schedule(
     output: Annotated[Path | None, typer.Option(help="Its file. Default: stdout.")] = None,
 ) -> None:
     """Fine-tune one backbone version on a Ray cluster, with a job for each budget that needs it."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    pipeline = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
+    pipeline = load(file, overrides)
     from tabtransformer.cluster.jobs import Jobs, jobs_address
-    from tabtransformer.pipeline import submit as schedule
+    from tabtransformer.pipeline import submit
     from tabtransformer.pipeline.cronjob import manifest, write_manifest
 
     if cron is not None:
@@ -93,7 +90,7 @@ def schedule(
     if output:
         raise UserError("--output names the file for --cron.")
     jobs = Jobs(address)
-    scheduled = schedule.schedule(jobs, pipeline)
+    scheduled = submit.schedule(jobs, pipeline)
     if not wait:
         for each in scheduled:
             if each.job:
@@ -102,7 +99,7 @@ def schedule(
                 _say(f"Budget {each.budget}: up to date")
         return
     with _leaving(jobs, "JOB"):
-        schedule.wait_for_all(jobs, scheduled)
+        submit.wait_for_all(jobs, scheduled)
     display.print_schedule(scheduled)
     if not all(each.failure for each in scheduled):
         print(f"\nReport: {pipeline.path('report.html')}")
@@ -114,7 +111,6 @@ def status(
     address: Address = None,
 ) -> None:
     """Show the state of a job, or list the jobs."""
-    from tabtransformer.cli import display
     from tabtransformer.cluster.jobs import Jobs, exit_status, failure
 
     def when(milliseconds: int | None) -> str:
@@ -160,6 +156,7 @@ def _say(text: str) -> None:
 
 @contextmanager
 def _leaving(jobs: "Jobs", job: str) -> Iterator[None]:
+    """On Ctrl-C, say that the job goes on, and how to stop it."""
     try:
         yield
     except KeyboardInterrupt:
@@ -169,6 +166,7 @@ def _leaving(jobs: "Jobs", job: str) -> Iterator[None]:
 
 
 def follow(jobs: "Jobs", job: str) -> None:
+    """Show a job's log until it ends, and exit with its status."""
     from tabtransformer.cluster.jobs import exit_status, failure
 
     with _leaving(jobs, job):
@@ -180,53 +178,31 @@ def follow(jobs: "Jobs", job: str) -> None:
     raise typer.Exit(exit_status(details))
 
 
+# The hidden commands that a job runs on the cluster
+
+
 @joblog.recording_errors()
-def preflight(file: PipelineFile, request: str) -> None:
-    from tabtransformer.cluster.joblog import CheckRequest
-    from tabtransformer.pipeline.config_file import load_pipeline
+def preflight(file: PipelineFile, purpose: str, store: str = "", identity: str = "") -> None:
     from tabtransformer.pipeline.preflight import preflight
 
-    answer = preflight(load_pipeline(file), CheckRequest.model_validate_json(request))
-    joblog.print_answer(answer.model_dump_json())
+    joblog.print_answer(preflight(load(file), purpose, store, identity))
 
 
 @joblog.recording_errors()
-def job(stage: str, file: PipelineFile) -> None:
-    from tabtransformer.cli import display
-    from tabtransformer.cluster.joblog import StageAnswer
-    from tabtransformer.pipeline import run
-    from tabtransformer.pipeline.config_file import load_pipeline
-    from tabtransformer.pipeline.preflight import summarise
+def job(file: PipelineFile, stage: str, count: int = 0, random: int = 0, output: str = "") -> None:
+    from tabtransformer.pipeline import run, select
 
-    outcome = getattr(run, stage)(load_pipeline(file))
-    if stage == "vocab":
+    if stage == "select":
+        chosen = select.select(load(file), count, random, output)
         joblog.start_results()
-        display.print_roles(outcome)
-        return
-    budgets = {str(result.budget): summarise(result, outcome.store) for result in outcome.results}
-    joblog.start_results()
-    display.print_outcome(outcome)
-    joblog.print_answer(StageAnswer(budgets=budgets).model_dump_json())
-
-
-@joblog.recording_errors()
-def select_job(file: PipelineFile, count: int, random: int, output: str) -> None:
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline.config_file import load_pipeline
-    from tabtransformer.pipeline.select import select
-
-    chosen = select(load_pipeline(file), count, random, output)
-    joblog.start_results()
-    display.print_round(chosen)
-
-
-@joblog.recording_errors()
-def score_job(folder: str, request: str) -> None:
-    from tabtransformer.pipeline.predict import Request, score_files
-    from tabtransformer.registry.loading import load_either
-
-    asked = Request.of(**json.loads(request))
-    count, unseen = score_files(load_either(folder), asked, on_ray=True)
-    scoring.show_unseen(unseen)
-    joblog.start_results()
-    scoring.show_written(count, asked.output)
+        display.print_round(chosen)
+    elif stage == "vocab":
+        vocabulary = run.vocab(load(file))
+        joblog.start_results()
+        display.print_roles(vocabulary)
+    else:
+        outcome = run_stage(stage, load(file))
+        done = {str(each.budget): run.summarise(each, outcome.store) for each in outcome.results}
+        joblog.start_results()
+        display.print_outcome(outcome)
+        joblog.print_answer(joblog.Answer(done=done))

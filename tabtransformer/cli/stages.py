@@ -3,12 +3,16 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tabtransformer.cli import display
 from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random, with_csv_flags
 from tabtransformer.errors import UserError
+
+if TYPE_CHECKING:
+    from tabtransformer.pipeline.config import Pipeline
 
 
 @with_csv_flags
@@ -41,7 +45,6 @@ def init(
     csv: dict[str, Any],
 ) -> None:
     """Write a pipeline file for a table, and show each column's role."""
-    from tabtransformer.cli import display
     from tabtransformer.pipeline import init as init_pipeline
 
     overrides = overrides or []
@@ -72,37 +75,21 @@ def init(
 
 def run(file: PipelineFile, overrides: Overrides = None) -> None:
     """Run every stage. Finished stages are skipped, and pretraining resumes."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline import run as pipeline
-
-    display.print_outcome(pipeline.run(config))
+    display.print_outcome(run_stage("run", load(file, overrides)))
 
 
 def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
     """Build the vocabulary, and show each column's role."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline import run as pipeline
+    pipeline = load(file, overrides)
     from tabtransformer.pipeline.vocabulary import FILE
 
-    display.print_roles(pipeline.vocab(config))
-    print(f"\nVocabulary: {config.path(FILE)}")
+    display.print_roles(run_stage("vocab", pipeline))
+    print(f"\nVocabulary: {pipeline.path(FILE)}")
 
 
 def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
     """Pretrain and register NAME-backbone, building the vocabulary if need be."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline import run as pipeline
-
-    display.print_outcome(pipeline.pretrain(config))
+    display.print_outcome(run_stage("pretrain", load(file, overrides)))
 
 
 def select(
@@ -113,32 +100,31 @@ def select(
     random: Random = 0,
 ) -> None:
     """Choose the rows whose labels would teach the most, and write them for an expert."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
+    pipeline = load(file, overrides)
     from tabtransformer.pipeline import select as stage
 
-    display.print_round(stage.select(config, count, random, output))
+    display.print_round(stage.select(pipeline, count, random, output))
 
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
     """Fine-tune a registered backbone, register NAME-BUDGET for each budget, and report."""
-    from tabtransformer.pipeline.config_file import load_pipeline
-
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline import run as pipeline
-
-    display.print_outcome(pipeline.finetune(config))
+    display.print_outcome(run_stage("finetune", load(file, overrides)))
 
 
 def report(file: PipelineFile, overrides: Overrides = None) -> None:
     """Compare the registered models with the baselines, into results.json and report.html."""
+    display.print_outcome(run_stage("report", load(file, overrides)))
+
+
+def load(file: Path, overrides: list[str] | None = None) -> "Pipeline":
+    """Read a pipeline file. Call it before torch or Ray loads, so a mistake shows at once."""
     from tabtransformer.pipeline.config_file import load_pipeline
 
-    config = load_pipeline(file, overrides or ())
-    from tabtransformer.cli import display
-    from tabtransformer.pipeline import run as pipeline
+    return load_pipeline(file, overrides or ())
 
-    display.print_outcome(pipeline.report(config))
+
+def run_stage(name: str, pipeline: "Pipeline") -> Any:
+    """Call the function of this name in pipeline/run.py."""
+    from tabtransformer.pipeline import run as stages
+
+    return getattr(stages, name)(pipeline)

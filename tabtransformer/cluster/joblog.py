@@ -1,6 +1,6 @@
 """What a job tells its client through its log, which is the one way back from a cluster.
 
-It holds text for the user, and records for the client: lines that start with a tag.
+The log holds text for the user, and records for the client: lines that start with a tag.
 """
 
 import json
@@ -14,67 +14,44 @@ from pydantic import BaseModel
 
 from tabtransformer.errors import REPORTED
 
-
-class StoreIdentity(BaseModel):
-    """The client's MLflow store, which the nodes may know by another address."""
-
-    uri: str
-    identity: str
-
-
-class CheckRequest(BaseModel):
-    purpose: str  # a stage, or `schedule`
-    store: StoreIdentity | None
+_RECORD = re.compile(r"tabtransformer-(results|answer|error) (.*)")
+_FROM_RAY = re.compile(r"Running entrypoint for job |.*-- Runtime env is setting up")
 
 
 class BudgetSummary(BaseModel):
-    """A budget's line in the table of `schedule`."""
+    """A budget's line in the table that `schedule` prints."""
 
     model: str = ""
     score: str = ""
     champion: str = ""
 
 
-class BudgetState(BaseModel):
-    inputs: str = ""
-    summary: BudgetSummary | None = None  # None if it needs a job
+class Answer(BaseModel):
+    """What a check or a stage found out on the cluster, for the command that submitted it."""
 
-
-class SchedulePlan(BaseModel):
-    backbone: str  # pinned to one version
-    budgets: dict[str, BudgetState]
-
-
-class CheckAnswer(BaseModel):
-    tracking_uri: str | None  # the nodes' address for the client's store
+    tracking_uri: str | None = None  # the nodes' address for the client's MLflow store
     warnings: list[str] = []
-    schedule: SchedulePlan | None = None
+    backbone: str = ""  # the URI to fine-tune, pinned to one version
+    inputs: dict[str, str] = {}  # the digest of each budget's inputs
+    done: dict[str, BudgetSummary] = {}  # the budgets that need no more work
 
 
-class StageAnswer(BaseModel):
-    budgets: dict[str, BudgetSummary] = {}
-
-
-Record = Literal["results", "answer", "error"]
-_RECORD = re.compile(r"tabtransformer-(results|answer|error) (.*)")
-_FROM_RAY = re.compile(r"Running entrypoint for job |.*-- Runtime env is setting up")
-
-
-def _print_record(kind: Record, text: str) -> None:
+def _print_record(kind: Literal["results", "answer", "error"], text: str) -> None:
     print(f"tabtransformer-{kind} {json.dumps(text)}", flush=True)
 
 
 def start_results() -> None:
-    """What follows belongs on the client's stdout, and what came before on its stderr."""
+    """Mark the end of progress, for the client's stderr, and the start of results, for stdout."""
     _print_record("results", "")
 
 
-def print_answer(answer_json: str) -> None:
-    _print_record("answer", answer_json)
+def print_answer(answer: Answer) -> None:
+    _print_record("answer", answer.model_dump_json())
 
 
 @contextmanager
 def recording_errors() -> Iterator[None]:
+    """Record the message of a user's mistake for the client, and let the error go on."""
     try:
         yield
     except REPORTED as error:
@@ -84,18 +61,16 @@ def recording_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class JobLog:
+    """A job's log so far, taken apart by the client."""
+
     progress: list[str]
     results: list[str]
-    answer: str  # the JSON of one of `job_messages`
+    answer: Answer | None
     error: str | None  # the message that the job ended with
-
-    @property
-    def has_answer(self) -> bool:
-        return self.answer != "{}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """A last line that is still being written is left out."""
+        """Read a log, leaving out a last line that is still being written."""
         progress: list[str] = []
         results: list[str] = []
         records: dict[str, str] = {}
@@ -104,4 +79,5 @@ class JobLog:
                 records[record[1]] = json.loads(record[2])
             elif not _FROM_RAY.match(line):
                 (results if "results" in records else progress).append(line)
-        return cls(progress, results, records.get("answer", "{}"), records.get("error"))
+        answer = Answer.model_validate_json(records["answer"]) if "answer" in records else None
+        return cls(progress, results, answer, records.get("error"))

@@ -1,4 +1,4 @@
-"""A cluster's Jobs API: shipping code with a pipeline, and following what runs."""
+"""A client of a Ray cluster's Jobs API, which runs this package's commands there."""
 
 import os
 import shlex
@@ -16,12 +16,9 @@ from ray.job_submission import JobDetails, JobStatus
 
 from tabtransformer.cluster import process, ray_internals
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.cluster.session import environment
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.pipeline.config import Pipeline
 
-PIPELINE_FILE = "pipeline.yaml"
-CHECK = "check"
+CHECK = "check"  # the title of a job that only checks, which `status` does not list
 STOP_SECONDS = 60  # Ray's default of 3 is too short for a checkpoint
 POLL_SECONDS = 1
 OUTAGE_SECONDS = 120
@@ -47,17 +44,31 @@ def jobs_address(given: str | None) -> str:
 
 
 def exit_status(job: JobDetails) -> int:
-    """Return what a shell would for a job that has ended, and 0 for one that has not."""
+    """Return a job's exit status as a shell would give it, or 0 if it has not ended."""
     if job.status == JobStatus.STOPPED:
         return process.STATUS
     code = job.driver_exit_code or int(job.status == JobStatus.FAILED)
     return code if code >= 0 else 128 - code
 
 
+def failure(job: JobDetails, its_log: JobLog) -> str:
+    """Return why a job did not succeed, in its own words if it left any."""
+    if job.status == JobStatus.STOPPED:
+        return "It was stopped."
+    if its_log.error:
+        return its_log.error
+    if job.driver_exit_code:
+        last_words = "".join(its_log.progress[-1:])
+        return f"It ended with status {exit_status(job)}, after: {last_words}"
+    return (job.message or "It failed.").strip().partition("\n")[0]
+
+
 class Jobs:
+    """The jobs of the cluster whose dashboard is at an address."""
+
     def __init__(self, address: str | None) -> None:
         self.address = jobs_address(address)
-        with self._explaining(), environment({"RAY_API_SERVER_ADDRESS": self.address}):
+        with self._explaining(), process.environment({"RAY_API_SERVER_ADDRESS": self.address}):
             try:
                 self._client = ray_internals.job_client(self.address)
             except (RuntimeError, KeyError, TypeError) as error:  # another kind of server
@@ -65,6 +76,7 @@ class Jobs:
 
     @contextmanager
     def _explaining(self, job: str | None = None) -> Iterator[None]:
+        """Turn the errors of Ray's client into messages that name the cluster."""
         try:
             yield
         except AuthenticationError as error:
@@ -84,21 +96,6 @@ class Jobs:
             kind = OutageError if response.status_code >= 500 else UserError
             raise kind(f"{self.address} answered {response.status_code}: {cause}") from error
 
-    def start(
-        self,
-        pipeline: Pipeline,
-        title: str,
-        arguments: Sequence[str],
-        cpus: int = 0,
-        metadata: Mapping[str, str] | None = None,
-    ) -> str:
-        """Run `tabtransformer ARGUMENTS` beside the pipeline's file, and return the job's id."""
-
-        def write(folder: Path) -> None:
-            (folder / PIPELINE_FILE).write_text(pipeline.to_yaml(), encoding="utf-8")
-
-        return self.ship(pipeline.name, title, arguments, write, cpus, metadata)
-
     def ship(
         self,
         name: str,
@@ -108,7 +105,7 @@ class Jobs:
         cpus: int = 0,
         metadata: Mapping[str, str] | None = None,
     ) -> str:
-        """Run `tabtransformer ARGUMENTS` in a folder that `write` fills.
+        """Run `tabtransformer ARGUMENTS` in a folder that `write` fills, and return the job's id.
 
         The job gets this package's code, and none of this process's variables.
         """
@@ -120,7 +117,13 @@ class Jobs:
             caches = shutil.ignore_patterns("__pycache__")
             shutil.copytree(package, Path(folder, package.name), ignore=caches)
             write(Path(folder))
-            _refuse_too_large(Path(folder))
+            size = sum(path.stat().st_size + 200 for path in Path(folder).rglob("*"))  # as a zip
+            if size > (most := ray_internals.MOST_UPLOAD_BYTES):
+                raise UserError(
+                    f"The job would bring {size >> 20:,} MiB along, but Ray takes at most "
+                    f"{most >> 20}. Run the command on a node of the cluster, with "
+                    "RAY_ADDRESS=auto, and --ray in place of --address."
+                )
             return self._client.submit_job(
                 # With `exec`, a stop reaches the driver and not a shell around it.
                 entrypoint=shlex.join(["exec", "python", "-m", package.name, *arguments]),
@@ -186,25 +189,3 @@ class Jobs:
         details = self.wait(job, lambda: catch_up(self.log(job)))
         catch_up(last := self.last_log(job))
         return details, last
-
-
-def _refuse_too_large(folder: Path) -> None:
-    size = sum(path.stat().st_size + 200 for path in folder.rglob("*"))  # with a zip's headers
-    if size > (most := ray_internals.MOST_UPLOAD_BYTES):
-        raise UserError(
-            f"The job would bring {size >> 20:,} MiB along, but Ray takes at most {most >> 20}. "
-            "Run the command on a node of the cluster, with RAY_ADDRESS=auto, and --ray in place "
-            "of --address."
-        )
-
-
-def failure(job: JobDetails, its_log: JobLog) -> str:
-    """Return why a job did not succeed, in its own words if it left any."""
-    if job.status == JobStatus.STOPPED:
-        return "It was stopped."
-    if its_log.error:
-        return its_log.error
-    if job.driver_exit_code:
-        last_words = "".join(its_log.progress[-1:])
-        return f"It ended with status {exit_status(job)}, after: {last_words}"
-    return (job.message or "It failed.").strip().partition("\n")[0]

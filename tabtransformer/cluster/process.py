@@ -1,4 +1,4 @@
-"""This process: its terminal, its signals and its cores."""
+"""This process's output, signals, environment and cores."""
 
 import logging
 import math
@@ -7,26 +7,22 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import joblib
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+STATUS = 128 + signal.SIGTERM  # the exit status after SIGTERM
 
 # Users' text is never read as markup.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 class _Handler(logging.Handler):
-    """A record with `extra={"once": True}` is shown only the first time."""
+    """Prints log records to stderr. One with `extra={"once": True}` is not repeated."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +40,7 @@ class _Handler(logging.Handler):
 
 
 def show_logs() -> None:
+    """Print this package's log on stderr."""
     logger = logging.getLogger("tabtransformer")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)
@@ -112,11 +109,11 @@ def diverted(log_path: str) -> Iterator[None]:
             stderr.file = None  # type: ignore[assignment]  # back to following sys.stderr
 
 
-STATUS = 128 + signal.SIGTERM
+# Signals, the environment and cores
 
 
 class Terminated(SystemExit):
-    """A SystemExit, because Ray's blocking calls let no other exception out of a signal handler."""
+    """Raised on SIGTERM. Ray's blocking calls let only a SystemExit out of a signal handler."""
 
     def __init__(self) -> None:
         super().__init__(STATUS)
@@ -128,7 +125,7 @@ def terminate(*_: Any) -> NoReturn:
 
 @contextmanager
 def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[None]:
-    """Handle a signal so in the block, then as before. Only the main thread can."""
+    """Use this handler for a signal within the block. Outside the main thread, do nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -139,12 +136,25 @@ def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -
         signal.signal(number, before)
 
 
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables within the block."""
+    before = {key: os.environ[key] for key in values if key in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for key in values.keys() - before.keys():
+            del os.environ[key]
+        os.environ.update(before)
+
+
 def local_cores() -> int:
-    """Go by its affinity and by its container's quota."""
+    """Return how many cores this process may use, by its affinity and its container's quota."""
     return int(joblib.cpu_count())
 
 
 def keep_to_quota() -> None:
-    """Call before torch loads. It would start a thread for each of the host's cores."""
+    """Limit torch's threads to a container's CPU quota. Call it before torch loads."""
     if hasattr(os, "sched_getaffinity") and local_cores() < len(os.sched_getaffinity(0)):
         os.environ.setdefault("OMP_NUM_THREADS", str(local_cores()))

@@ -5,7 +5,6 @@ Ray must not load before its variables are set, and a client must not wait for t
 """
 
 import logging
-import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
     from ray.train.torch import TorchConfig, TorchTrainer
 
 HEAD_RESOURCE = "node:__internal_head__"
+MOST_UPLOAD_BYTES = 100 << 20  # the dashboard's limit on a request
+
 Bundle = Mapping[str, float]  # resources that must lie on one node
 
 
@@ -31,7 +32,7 @@ def stay_on_loopback() -> None:
 
 
 def shut_down_without_waiting() -> None:
-    """Ray gives each of its processes a second to answer SIGTERM, which ours do not hear."""
+    """Shut Ray down at once. It would wait a second for each process, as ours block SIGTERM."""
     import ray
 
     if (node := ray._private.worker._global_node) is not None:
@@ -40,24 +41,15 @@ def shut_down_without_waiting() -> None:
     ray.shutdown()
 
 
-def run_command_line_as_loopback_node() -> None:
-    """Run `ray ARGUMENTS` for a worker node on the head's own machine.
+def head_address() -> str:
+    """Return the HOST:PORT of the head of the cluster that this process has joined."""
+    import ray
 
-    The variable that keeps Ray on loopback also makes `ray start` refuse to join a head. This lifts
-    the refusal in the starting process alone. Such nodes share Ray's folder, so each also gets a
-    place of its own for jobs' code, which it would otherwise unpack over another's.
-    """
-    from ray._private import ray_constants, services
-    from ray.scripts.scripts import main
-
-    ray_constants.ENABLE_RAY_CLUSTER = True
-    ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME += f"-{os.getpid()}"
-    services.get_node_ip_address = lambda address=None: "127.0.0.1"
-    main()
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def draining_nodes() -> set[str]:
-    """Return the ids of those that are about to go, as after SIGTERM to `ray start --block`."""
+    """Return the ids of the nodes that are about to go, as after SIGTERM to `ray start --block`."""
     import ray
 
     return set(ray._private.state.state.get_draining_nodes())
@@ -89,21 +81,10 @@ def kv_get(namespace: str, key: str) -> bytes | None:
 # The autoscaler
 
 
-def local_node_provider(config: dict[str, Any], cluster: str) -> Any:
-    """Return Ray's own provider of local processes. Each node gets its own place for jobs' code."""
-    from ray._private import ray_constants
-    from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
-
-    class Provider(FakeMultiNodeProvider):
-        def _create_node_with_resources_and_labels(self, *arguments: Any, **more: Any) -> None:
-            ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"runtime-{uuid.uuid4().hex[:8]}"
-            super()._create_node_with_resources_and_labels(*arguments, **more)
-
-    return Provider(config, cluster)
-
-
 @dataclass(frozen=True)
 class AutoscalerStatus:
+    """What the autoscaler has been asked for, and whether it can give that."""
+
     requested: list[Bundle]  # the cluster's one standing request
     version: int  # of the cluster's state
     seen_version: int  # the last that the autoscaler has looked at
@@ -111,14 +92,14 @@ class AutoscalerStatus:
 
 
 def reports_to_autoscaler() -> bool:
-    """True also where the autoscaler only watches, as in a KubeRay cluster of a fixed size."""
+    """Say whether an autoscaler runs, even one that only watches a cluster of a fixed size."""
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 
     return is_autoscaler_v2(fetch_from_server=True)
 
 
 def has_watching_monitor(port: str) -> bool:
-    """On the head, look for the process that Ray starts if it is given no autoscaling config."""
+    """Say whether this node, the head, runs an autoscaler with no config, which adds no nodes."""
     import psutil
 
     for process in psutil.process_iter(["cmdline"]):
@@ -129,11 +110,10 @@ def has_watching_monitor(port: str) -> bool:
 
 
 def autoscaler_status() -> AutoscalerStatus:
-    import ray
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.core.generated import autoscaler_pb2
 
-    client = GcsClient(address=ray.get_runtime_context().gcs_address)
+    client = GcsClient(address=head_address())
     reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
     status = reply.FromString(client.get_cluster_status())
     cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
@@ -151,12 +131,10 @@ def autoscaler_status() -> AutoscalerStatus:
 
 
 def request_resources(bundles: Sequence[Bundle]) -> None:
-    """Replace the cluster's standing request."""
-    import ray
+    """Ask the autoscaler for these resources in all, in place of any earlier request."""
     from ray.autoscaler.v2.sdk import request_cluster_resources
 
-    address = ray.get_runtime_context().gcs_address
-    request_cluster_resources(address, [{"resources": bundle} for bundle in bundles])
+    request_cluster_resources(head_address(), [{"resources": bundle} for bundle in bundles])
 
 
 # Ray Train
@@ -190,13 +168,11 @@ def torch_config(
 
 
 def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:
-    """Ray's own handler would end the process at once, with no clean-up."""
+    """Keep a trainer from handling Ctrl-C: it would end the process with no clean-up."""
     vars(trainer)["_register_sigint_handler"] = lambda controller: None
 
 
 # The Jobs API
-
-MOST_UPLOAD_BYTES = 100 << 20  # the dashboard's limit on a request
 
 
 def job_client(address: str) -> "JobSubmissionClient":

@@ -1,4 +1,4 @@
-"""The Ray that a pipeline runs on: this process's own, the one at RAY_ADDRESS, or a private one."""
+"""The Ray that a command runs on: one that is already joined, RAY_ADDRESS, or a private one."""
 
 import logging
 import os
@@ -8,20 +8,20 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import psutil
 
-from tabtransformer.cluster import process, ray_internals
-from tabtransformer.cluster.process import local_cores
-from tabtransformer.cluster.workers import WorkerResources, local_resources
+from tabtransformer.cluster import capacity, process, ray_internals
 from tabtransformer.errors import UserError
 from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs
+
+log = logging.getLogger(__name__)
 
 ENVIRONMENT = {
     # Otherwise Ray finds its address by opening a socket toward a public resolver.
@@ -39,130 +39,24 @@ LEAN = {
 }
 ALONE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # one process less; no node is drained
 LOOPBACK = "lo" if psutil.LINUX else "lo0"
-EMBEDDED_LABEL = "tabtransformer-embedded"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {key: os.environ.get(key) for key in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for key, value in before.items():
-            if value is None:
-                del os.environ[key]
-            else:
-                os.environ[key] = value
-
-
-@contextmanager
-def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
-    """Run Ray for the length of the block, with this many logical CPUs."""
-    # Ray reads its token once per process, so the token outlives the block.
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    worker_environment = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": LOOPBACK}
-    if gpus:
-        worker_environment["NCCL_SOCKET_IFNAME"] = LOOPBACK
-    earlier = set(psutil.Process().children())
-    with (
-        environment(ENVIRONMENT | LEAN | ALONE),
-        tempfile.TemporaryDirectory(prefix="tt-home-") as home,
-    ):
-        import ray
-
-        ray_internals.stay_on_loopback()
-        # Ray probes cloud metadata addresses unless its HOME has this file. Workers get the real
-        # HOME back, where users' credentials are.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        try:
-            with environment({"HOME": home}), _children_deaf_to_sigterm(), _naming_a_failed_start():
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    labels={EMBEDDED_LABEL: "true"},
-                    include_dashboard=False,
-                    runtime_env={"env_vars": worker_environment},
-                )
-            yield
-        finally:
-            with process.handling(signal.SIGINT, signal.SIG_IGN):
-                started = _descendants(earlier)
-                try:
-                    ray_internals.shut_down_without_waiting()
-                finally:
-                    _end(started | _descendants(earlier))
-
-
-@contextmanager
-def _naming_a_failed_start() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Ray raises a bare Exception when a node is slow to start
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Ray did not start: {cause}\nIf the machine is busy, or short of memory or of disk in "
-            f"{tempfile.gettempdir()}, free some and run the command again."
-        ) from error
-
-
-def _descendants(earlier: set[psutil.Process]) -> set[psutil.Process]:
-    found = set(psutil.Process().children()) - earlier
-    for child in list(found):
-        with suppress(psutil.NoSuchProcess):
-            found.update(child.children(recursive=True))
-    return found
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    """Kill what outlived the shutdown. Workers notice only seconds later that Ray has gone."""
-    for each in processes:
-        with suppress(psutil.NoSuchProcess):
-            each.kill()
-    deadline = time.monotonic() + 3
-    for each in processes:
-        with suppress(psutil.NoSuchProcess):  # an orphan stays a zombie until init gets to it
-            while each.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
-    psutil.wait_procs(processes, timeout=0)
-
-
-@contextmanager
-def _children_deaf_to_sigterm() -> Iterator[None]:
-    """`timeout`, systemd and Slurm signal every process, but a checkpoint needs Ray to live on."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-log = logging.getLogger(__name__)
-
-
-def join_quietly() -> None:
-    """Join the cluster of the job that this process is, with none of Ray's output in its log."""
-    import ray
-
-    with process.diverted(os.devnull):
-        ray.init()
-
-
 class RaySession(ExitStack):
-    """Starts Ray only when a stage has work for it. Ray's own output goes to a log file."""
+    """A command's use of Ray, which is imported and started only when there is work for it.
 
-    def __init__(self, workdir: str, compute: ComputeSettings) -> None:
+    Ray's own output goes to a log file in the work directory.
+    """
+
+    def __init__(self, workdir: str, compute: ComputeSettings | None = None) -> None:
         super().__init__()
-        self.compute = compute
-        self._resources: WorkerResources | None = None
+        self._compute = compute or ComputeSettings()
+        self._resources: capacity.WorkerResources | None = None
         # An object on S3 cannot be appended to, so there each run has a log of its own.
-        stamp = time.strftime("-%Y%m%d-%H%M%S", time.gmtime())
-        name = f"ray{stamp}.log" if fs.is_remote(workdir) else "ray.log"
-        self.log_path = f"{workdir.rstrip('/')}/logs/{name}"
+        stamp = time.strftime("-%Y%m%d-%H%M%S", time.gmtime()) if fs.is_remote(workdir) else ""
+        self._log_path = f"{workdir.rstrip('/')}/logs/ray{stamp}.log"
         self._address = os.environ.get("RAY_ADDRESS") or "local"
         self._joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._embedded = self._address == "local" and not self._joined
@@ -170,37 +64,6 @@ class RaySession(ExitStack):
 
     def __enter__(self) -> Self:
         return self
-
-    def resources(self) -> WorkerResources:
-        """Return the workers' resources, or refuse. Call it only once they are sure to be needed.
-
-        For a private Ray this starts nothing. An autoscaler may start nodes.
-        """
-        if self._resources is None and self._embedded:
-            self._resources = local_resources(self.compute)
-        elif self._resources is None:
-            self.start()
-            from tabtransformer.cluster import capacity
-
-            if self.compute.gpu:
-                capacity.check_gpu_nodes()
-            self._resources = capacity.cluster_resources(self.compute)
-        return self._resources
-
-    def start(self) -> None:
-        if self._started:
-            return
-        self.enter_context(process.diverted(self._local_log()))
-        # Ray installs a handler of its own, which this takes back afterwards.
-        with process.handling(signal.SIGTERM, process.terminate):
-            if self._embedded:
-                log.info("Starting Ray on this machine. Its log: %s", self.log_path)
-                resources = self.resources()
-                gpus = resources.workers if resources.gpu else 0
-                self.enter_context(embedded_ray(local_cores(), gpus))
-            elif not self._joined:
-                self._join()
-        self._started = True
 
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], gpu: bool = False
@@ -216,22 +79,55 @@ class RaySession(ExitStack):
 
         return map_tasks(work, items, gpu)
 
+    def has_gpus(self) -> bool:
+        """Start Ray, and say whether any of its nodes has a GPU."""
+        self.start()
+        return any(node.get("GPU") for node in capacity.live_nodes().values())
+
+    def resources(self) -> capacity.WorkerResources:
+        """Return the pretraining workers' resources, or refuse if Ray cannot give them.
+
+        Call it only once they are sure to be needed, because an autoscaler may start nodes.
+        """
+        if self._resources is None and self._embedded:
+            self._resources = capacity.local_resources(self._compute)
+        elif self._resources is None:
+            self.start()
+            self._resources = capacity.cluster_resources(self._compute)
+        return self._resources
+
+    def start(self) -> None:
+        """Start or join Ray, unless that is done. It lasts until the session ends."""
+        if self._started:
+            return
+        self.enter_context(process.diverted(self._local_log()))
+        # Ray installs a handler of its own, which this takes back afterwards.
+        with process.handling(signal.SIGTERM, process.terminate):
+            if self._embedded:
+                log.info("Starting Ray on this machine. Its log: %s", self._log_path)
+                resources = self.resources()
+                gpus = resources.workers if resources.gpu else 0
+                self.enter_context(embedded_ray(process.local_cores(), gpus))
+            elif not self._joined:
+                self._join()
+        self._started = True
+
     def _local_log(self) -> str:
         """Return the file to write. A log that belongs on S3 goes there when the session ends."""
-        if not fs.is_remote(self.log_path):
-            return self.log_path
+        if not fs.is_remote(self._log_path):
+            return self._log_path
         local = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tt-log-")), "ray.log")
 
         @self.callback
         def upload() -> None:
             with suppress(OSError):
-                fs.write(self.log_path, local.read_bytes())
+                fs.write(self._log_path, local.read_bytes())
 
         return str(local)
 
     def _join(self) -> None:
         address = self._address
-        log.info("Joining Ray at %s. Its log: %s", address, self.log_path)
+        log.info("Joining Ray at %s. Its log: %s", address, self._log_path)
         if "://" in address:
             raise UserError(
                 f"RAY_ADDRESS is {address}, which takes jobs: use `tabtransformer submit`. To run "
@@ -248,3 +144,82 @@ class RaySession(ExitStack):
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"Cannot join Ray at RAY_ADDRESS={address}: {cause}") from error
         self.callback(ray.shutdown)
+
+
+def join_quietly() -> None:
+    """Join the cluster that runs this job, with none of Ray's output in the job's log."""
+    import ray
+
+    with process.diverted(os.devnull):
+        ray.init()
+
+
+@contextmanager
+def embedded_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
+    """Run a private Ray on loopback for the length of the block, and leave no process behind."""
+    # Ray reads its token once per process, so the token outlives the block.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    of_workers = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": LOOPBACK}
+    if gpus:
+        of_workers["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    earlier = set(psutil.Process().children())
+    with (
+        process.environment(ENVIRONMENT | LEAN | ALONE),
+        tempfile.TemporaryDirectory(prefix="tt-home-") as home,
+    ):
+        ray_internals.stay_on_loopback()
+        # Ray probes cloud metadata addresses unless its HOME has this file. Workers get the real
+        # HOME back, where users' credentials are.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        try:
+            with process.environment({"HOME": home}):
+                _start_node(num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": of_workers})
+            yield
+        finally:
+            with process.handling(signal.SIGINT, signal.SIG_IGN):
+                started = _descendants(earlier)
+                try:
+                    ray_internals.shut_down_without_waiting()
+                finally:
+                    _kill(started | _descendants(earlier))
+
+
+def _start_node(**options: Any) -> None:
+    import ray
+
+    # `timeout`, systemd and Slurm send SIGTERM to every process, but a checkpoint needs Ray to live
+    # on. Its processes inherit this mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        labels = {capacity.EMBEDDED_LABEL: "true"}
+        ray.init(address="local", labels=labels, include_dashboard=False, **options)
+    except Exception as error:  # Ray raises a bare Exception when a node is slow to start
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Ray did not start: {cause}\nIf the machine is busy, or short of memory or of disk in "
+            f"{tempfile.gettempdir()}, free some and run the command again."
+        ) from error
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _descendants(earlier: set[psutil.Process]) -> set[psutil.Process]:
+    """Return this process's children that are not among the `earlier` ones, and all below them."""
+    found = set(psutil.Process().children()) - earlier
+    for child in list(found):
+        with suppress(psutil.NoSuchProcess):
+            found.update(child.children(recursive=True))
+    return found
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    """Kill what outlived the shutdown. Workers notice only seconds later that Ray has gone."""
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+    deadline = time.monotonic() + 3
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):  # an orphan stays a zombie until init gets to it
+            while each.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+    psutil.wait_procs(processes, timeout=0)

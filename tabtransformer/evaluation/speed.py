@@ -17,6 +17,7 @@ from tabtransformer.backbone.learner import HELD_OUT_BATCH_ROWS, Learner
 from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.timing import Call, Timer
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.numeric import LEVELS, Numeric
@@ -144,7 +145,7 @@ class Protocol:
         rows = workload.frame(EPOCH_STEPS * workload.batch)
 
         def run() -> None:
-            ids, learner.steps_done = workload.vocabulary.encode_frame(rows), 0
+            ids, learner.steps_done = frame_ids(rows, workload.vocabulary), 0
             batches = ids.reshape(EPOCH_STEPS, workload.batch, -1)
             pretrain(learner, [batches], ids[:HELD_OUT_BATCH_ROWS], lambda *_: None, lambda _: None)
 

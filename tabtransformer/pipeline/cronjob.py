@@ -7,10 +7,9 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from tabtransformer.cluster.jobs import PIPELINE_FILE
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline.config import Pipeline
-from tabtransformer.pipeline.submit import refuse_credentials
+from tabtransformer.pipeline.submit import PIPELINE_FILE, refuse_credentials
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ _FIELDS = (
 
 
 def checked(expression: str) -> str:
-    """Refuse what Kubernetes would."""
+    """Return a cron expression with single spaces, or refuse one that Kubernetes would."""
     parts = expression.split()
     if len(parts) == 1 and parts[0] in _MACROS:
         return parts[0]
@@ -47,6 +46,8 @@ def checked(expression: str) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes a text of several lines as a block."""
+
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
@@ -101,7 +102,7 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
 
 
 def write_manifest(uri: str, text: str) -> None:
-    """Replace only an empty file, or an earlier manifest of the same resources."""
+    """Write a manifest, replacing only an empty file or an earlier one of the same resources."""
     if fs.info(uri).size and _resources(fs.read(uri)) != _resources(text):
         raise UserError(
             f"{uri} is no earlier manifest of this pipeline, and would be lost. Name another."

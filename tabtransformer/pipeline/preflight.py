@@ -1,129 +1,87 @@
-"""What `submit` and `schedule` check first, as a short job on the cluster itself."""
+"""What `submit` and `schedule` check first, as a short job on the cluster itself.
+
+The stages are imported last, because they load torch, which takes seconds.
+"""
 
 import os
 import uuid
 from contextlib import suppress
 
 from tabtransformer.cluster import capacity
-from tabtransformer.cluster.joblog import (
-    BudgetState,
-    BudgetSummary,
-    CheckAnswer,
-    CheckRequest,
-    SchedulePlan,
-    StoreIdentity,
-)
+from tabtransformer.cluster.joblog import Answer
 from tabtransformer.cluster.session import join_quietly
 from tabtransformer.data.listing import list_files
 from tabtransformer.errors import UserError
-from tabtransformer.evaluation.comparison import Methods
-from tabtransformer.evaluation.metrics import metrics_of
-from tabtransformer.evaluation.results import BudgetResult, Report
-from tabtransformer.pipeline.config import Pipeline
-from tabtransformer.pipeline.finetune import BudgetPlan, has_challenged
-from tabtransformer.pipeline.finetune_inputs import FinetuneContext, read_labels
-from tabtransformer.pipeline.report import RESULTS, methods_to_compare, read_result, scoring_inputs
-from tabtransformer.registry.runs import Experiment
+from tabtransformer.pipeline.config import Pipeline, open_experiment
 from tabtransformer.registry.store import Store, database_path
 from tabtransformer.storage import fs
 
-
-def plan_schedule(pipeline: Pipeline) -> SchedulePlan:
-    """Pin the backbone, and summarise each budget that needs no job."""
-    labels = read_labels(pipeline, budgets=())
-    context = FinetuneContext.open(pipeline, labels, pipeline.backbone_uri)
-    methods = methods_to_compare(context)
-    budgets = {}
-    for budget in pipeline.finetune.budgets:
-        try:
-            labels.check((budget,))
-            plan = BudgetPlan(context, budget)
-            state = BudgetState(inputs=plan.inputs, summary=_summary_if_done(plan, methods))
-        except UserError:  # its job will fail with this message, and the others go on
-            state = BudgetState()
-        budgets[str(budget)] = state
-    return SchedulePlan(backbone=context.methods.backbone.source, budgets=budgets)
-
-
-def _summary_if_done(plan: BudgetPlan, methods: Methods) -> BudgetSummary | None:
-    """A budget is done once it is registered, has met the champion, and is in the report."""
-    model = plan.find()
-    if not model or not has_challenged(model):
-        return None
-    report = read_result(plan.context.pipeline.path(RESULTS), Report)
-    for result in report.budgets if report else ():
-        if result.model == model.version.uri and result.inputs == scoring_inputs(plan, methods):
-            return summarise(result, plan.context.experiment.store)
-    return None
-
-
-def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
-    metric = metrics_of(result.task)[0]
-    own = result.own_intervals.get("pretrained")
-    champion = store.champion(store.resolve(result.model).name)
-    return BudgetSummary(
-        model=result.model,
-        score=f"{metric.title} {own[metric.key]}" if own else "not scored",
-        champion=champion.uri if champion else "",
-    )
-
-
-_NO_LABELS = "vocab", "pretrain", "select"
 _SHARE = "Use s3://, or a folder that every node has mounted."
 
 
-def preflight(pipeline: Pipeline, request: CheckRequest) -> CheckAnswer:
+def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: str) -> Answer:
+    """Refuse a job that would fail for want of a file, the MLflow store, or resources.
+
+    Args:
+        purpose: A stage's name, or `schedule`.
+        store_uri: The client's MLFLOW_TRACKING_URI, or "" if the nodes need not find that store.
+        store_identity: The `Store.identity` of that store.
+    """
     join_quietly()
-    purpose, store = request.purpose, request.store
-    pretrains, finetunes = purpose in ("run", "pretrain"), purpose not in _NO_LABELS
-    on_any_node = finetunes and not pretrains
-    data = pipeline.data
-    sources = [*data.labeled, *data.test, *data.validation] if finetunes else []
-    flags_a_share = (
-        "share" in aim if isinstance(aim := pipeline.finetune.threshold, dict) else False
-    )
-    if not on_any_node or data.key or flags_a_share or pipeline.finetune.base_rate:
-        sources += data.unlabeled
-    local = [path for path in (*sources, pipeline.workdir) if not fs.is_remote(path)]
+    on_any_node = purpose in (
+        "finetune",
+        "report",
+        "schedule",
+    )  # other jobs run on the head
+    sources = _sources(pipeline, purpose, on_any_node)
     if not fs.is_remote(pipeline.workdir) and not os.path.isdir(pipeline.workdir):
         raise UserError(f"The cluster cannot see the work directory {pipeline.workdir}. {_SHARE}")
     files = [_first_file(source) for source in sources]
     if on_any_node and os.path.isdir(pipeline.backbone_uri):
         files.append(pipeline.backbone_uri)
 
-    uri = _address_of(store, pipeline.experiment_name) if store else None
+    name = pipeline.experiment_name
+    uri = _address_of(store_uri, store_identity, name) if store_uri else None
     pipeline = pipeline.model_copy(update={"tracking_uri": uri or pipeline.tracking_uri})
     _refuse_sqlite(pipeline)
-    identity = Experiment.of(pipeline).store.identity(pipeline.experiment_name)
+    store = pipeline.tracking_uri, name, open_experiment(pipeline).store.identity(name)
     marker = pipeline.path(f".seen-{uuid.uuid4().hex}")
     try:
         fs.write(marker, b"")
     except OSError as error:
         raise UserError(f"The cluster cannot write to {pipeline.workdir}: {error}") from error
     try:
-        capacity.check_every_node(pipeline, files, marker, identity if on_any_node else None)
+        capacity.check_every_node(files, pipeline.workdir, marker, store if on_any_node else None)
     finally:
         fs.delete(marker)
 
-    answer = CheckAnswer(tracking_uri=uri)
-    if local and capacity.autoscales():
-        answer.warnings.append(f"Nodes that the autoscaler adds must see {local[0]} too.")
-    # Only these last checks need torch, which takes seconds to import.
-    from tabtransformer.pipeline.run import check
+    from tabtransformer.pipeline import run
 
     if purpose == "schedule":
-        answer.schedule = plan_schedule(pipeline)
-        has_work = not all(state.summary for state in answer.schedule.budgets.values())
+        answer = run.plan_schedule(pipeline)
+        has_work = len(answer.done) < len(pipeline.finetune.budgets)
     else:  # `select` checks first thing, and is short
-        has_work = purpose == "select" or check(pipeline, purpose)
+        answer, has_work = Answer(), purpose == "select" or run.check(pipeline, purpose)
+    answer.tracking_uri = uri
+    local = [path for path in (*sources, pipeline.workdir) if not fs.is_remote(path)]
+    if local and capacity.autoscales():
+        answer.warnings.append(f"Nodes that the autoscaler adds must see {local[0]} too.")
     # These come last, because an autoscaler answers by starting nodes.
-    if has_work and pretrains:
-        if pipeline.compute.gpu:
-            capacity.check_gpu_nodes()
+    if has_work and purpose in ("run", "pretrain"):
         capacity.cluster_resources(pipeline.compute)
     elif has_work:
         capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)
     return answer
+
+
+def _sources(pipeline: Pipeline, purpose: str, only_finetunes: bool) -> list[str]:
+    """Return the paths and URIs of the rows that a job reads."""
+    data, aim = pipeline.data, pipeline.finetune.threshold
+    labeled = [*data.labeled, *data.test, *data.validation]
+    flags_a_share = isinstance(aim, dict) and "share" in aim
+    if only_finetunes and not (data.key or flags_a_share or pipeline.finetune.base_rate):
+        return labeled
+    return [*(labeled if only_finetunes or purpose == "run" else ()), *data.unlabeled]
 
 
 def _first_file(source: str) -> str:
@@ -134,17 +92,17 @@ def _first_file(source: str) -> str:
         raise UserError(f"On the cluster's head: {error}{advice}") from error
 
 
-def _address_of(store: StoreIdentity, experiment: str) -> str | None:
+def _address_of(client_uri: str, identity: str, experiment: str) -> str | None:
     """Return the nodes' address for the client's store; None if they have it in their variable."""
     own = os.environ.get("MLFLOW_TRACKING_URI")
-    for uri in filter(None, (own, store.uri)):
+    for uri in filter(None, (own, client_uri)):
         with suppress(UserError):
             is_there = not (path := database_path(uri)) or path.exists()
-            if is_there and Store(uri).identity(experiment) == store.identity:
+            if is_there and Store(uri).identity(experiment) == identity:
                 return None if uri == own else uri
     theirs = f"Their own, {fs.without_credentials(own)}, is not it. " if own else ""
     raise UserError(
-        f"The cluster's nodes cannot reach the MLflow store {store.uri}. {theirs}Set "
+        f"The cluster's nodes cannot reach the MLflow store {client_uri}. {theirs}Set "
         "tracking_uri to an address that they reach, or unset MLFLOW_TRACKING_URI to use theirs."
     )
 

@@ -15,9 +15,10 @@ from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.timing import Timer, hardware
-from tabtransformer.cluster.workers import threads_per_worker
+from tabtransformer.cluster.capacity import threads_per_worker
 from tabtransformer.errors import UserError
-from tabtransformer.features.vocabulary import Vocabulary, encoded, sample_ids
+from tabtransformer.features.encoding import piece_ids, sample_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config import Pipeline, scan_source
 from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.settings import ModelSettings, PretrainSettings
@@ -136,7 +137,7 @@ def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:
     groups = table.row_groups[:: math.ceil(len(table.row_groups) / TIMED_ROW_GROUPS)]
     timed = [replace(group, stop=min(group.stop, TIMED_ROWS)) for group in groups]
     began = time.perf_counter()
-    reading_rate = sum(map(len, encoded(timed, vocabulary))) / (time.perf_counter() - began)
+    reading_rate = sum(map(len, piece_ids(timed, vocabulary))) / (time.perf_counter() - began)
 
     learner, batch = bare_step(pipeline, vocabulary, ids)
     timer = Timer(learner.device, warm_ups, repeats)

@@ -1,4 +1,4 @@
-"""The vocabulary stage: shards in, vocabulary.json out."""
+"""The vocabulary stage: shards in, vocabulary.json out. It builds one, or grows an earlier one."""
 
 import logging
 import math
@@ -28,43 +28,6 @@ from tabtransformer.pipeline.labels import label_files
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.storage import formats, fs
 
-
-def count_on_ray(builder: Builder, table: Table, start: Summary, tasks: int) -> Summary:
-    from tabtransformer.cluster.tasks import stream, unwrapped
-
-    row_groups = table.row_groups
-
-    def summarise(index: int) -> Summary:
-        mine = row_groups[index * len(row_groups) // tasks : (index + 1) * len(row_groups) // tasks]
-        return builder.summarise(mine, start)
-
-    summary = start
-    with unwrapped(), process.progress("Counting rows", table.rows) as show:
-        for part in stream(tasks, summarise):
-            summary = summary.merge(part)
-            show(summary.rows)
-    return summary
-
-
-def embed_on_ray(model: SentenceModel, texts: list[str], per_task: int, gpu: bool) -> np.ndarray:
-    """With `gpu`, each task takes one if Ray has any."""
-    import ray
-
-    from tabtransformer.cluster.tasks import stream, unwrapped
-
-    on_gpus = gpu and ray.cluster_resources().get("GPU", 0) > 0
-
-    def embed(index: int) -> np.ndarray:
-        if on_gpus:
-            check_gpu(torch.device("cuda"))
-        with computing_on("cuda" if on_gpus else "cpu"):
-            return model.embed(texts[index * per_task : (index + 1) * per_task])
-
-    with unwrapped():
-        parts = stream(math.ceil(len(texts) / per_task), embed, needs_gpu=on_gpus)
-        return np.concatenate(list(parts))
-
-
 log = logging.getLogger(__name__)
 
 FILE = "vocabulary.json"
@@ -72,61 +35,9 @@ CELLS_PER_TASK = 25_000_000  # about a second's work
 TEXTS_PER_TASK = 1000  # of a sentence model
 
 
-def count(builder: Builder, table: Table, start_ray: Callable[[], None]) -> Summary:
-    """A table that one task would count is counted here: Ray takes longer than that to start."""
-    cells = sum(piece.effort for piece in table.row_groups) * len(builder.plan)
-    start = builder.screen(table)
-    if cells <= CELLS_PER_TASK:
-        return builder.summarise(table.row_groups, start)
-    start_ray()
-
-    tasks = min(len(table.row_groups), math.ceil(cells / CELLS_PER_TASK))
-    return count_on_ray(builder, table, start, tasks)
-
-
-def with_text_model(
-    vocabulary: Vocabulary, summary: Summary, pipeline: Pipeline, start_ray: Callable[[], None]
-) -> Vocabulary:
-    """Add the sentence model's directions to the text columns that were counted."""
-    name = pipeline.vocabulary.text_model
-
-    def embed(model: SentenceModel, texts: list[str]) -> np.ndarray:
-        log.info("  Embedding %s texts with %s.", f"{len(texts):,}", name)
-        if len(texts) <= TEXTS_PER_TASK:
-            return model.embed(texts)
-        start_ray()
-
-        return embed_on_ray(model, texts, TEXTS_PER_TASK, pipeline.compute.gpu)
-
-    if name and "text" not in vocabulary.roles.values():
-        log.warning("vocabulary.text_model goes unused: no column is text. List one in data.text.")
-    return with_sentences(vocabulary, summary, name, embed)
-
-
-def stored(pipeline: Pipeline, inputs: str) -> Vocabulary | None:
-    beside = partial(pipeline.path, "vocabularies")
-    if not fs.exists(path := beside(f"{inputs}.json")):
-        return None
-    return Vocabulary.from_json(fs.read(path), path, lambda name: fs.read(beside(name)))
-
-
-def kept(pipeline: Pipeline, inputs: str, build: Callable[[], Vocabulary]) -> Vocabulary:
-    """Return the work directory's vocabulary of these inputs, which is built if there is none."""
-    if vocabulary := stored(pipeline, inputs):
-        log.info("Vocabulary: up to date.")
-        return vocabulary
-    vocabulary, beside = build(), partial(pipeline.path, "vocabularies")
-    for name, content in vocabulary.attachments.items():
-        fs.write(beside(name), content)
-    fs.write(beside(f"{inputs}.json"), vocabulary.to_json().encode())
-    return vocabulary
-
-
-def show_as_current(pipeline: Pipeline, vocabulary: Vocabulary) -> None:
-    fs.write(pipeline.path(FILE), vocabulary.to_json().encode())
-
-
 class VocabularyStage:
+    """Builds a table's vocabulary, and keeps it in the work directory under its inputs' digest."""
+
     def __init__(self, pipeline: Pipeline, table: Table) -> None:
         self.pipeline, self.table, data = pipeline, table, pipeline.data
         self.builder = builder = builder_for(pipeline, table)
@@ -141,28 +52,24 @@ class VocabularyStage:
         has_old = fs.exists(pipeline.path("vocabularies", f"{old}.json"))
         self.inputs = old if has_old else identity.vocabulary_inputs(pipeline, table, builder)
 
+    def stored(self) -> Vocabulary | None:
+        """Return the result, if an earlier command has built it."""
+        return _stored(self.pipeline, self.inputs)
+
     def build(self, ray: RaySession) -> Vocabulary:
-        table, builder = self.table, self.builder
-
-        def build() -> Vocabulary:
-            rows, shards = f"{table.rows:,}", len(table.shards)
-            log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
-            summary = count(builder, table, ray.start)
-            return with_text_model(builder.build(summary), summary, self.pipeline, ray.start)
-
-        show_as_current(self.pipeline, vocabulary := kept(self.pipeline, self.inputs, build))
-        inferred = {c: role for c, role in vocabulary.roles.items() if c not in builder.listed}
+        """Return the stored vocabulary or count a new one, and say which roles were inferred."""
+        vocabulary = _current(self.pipeline, self.inputs, lambda: self._counted(ray))
+        inferred = {c: role for c, role in vocabulary.roles.items() if c not in self.builder.listed}
         for role in ROLES:
             if names := [column for column, own in inferred.items() if own == role]:
                 log.info("  Inferred as %s: %s", role, ", ".join(names))
         for name, reason in vocabulary.left_out.items():
-            log.info(
-                "  Left out: %s (%s)", name, "the key" if name in self.pipeline.data.key else reason
-            )
+            why = "the key" if name in self.pipeline.data.key else reason
+            log.info("  Left out: %s (%s)", name, why)
         return vocabulary
 
     def record(self, vocabulary: Vocabulary, experiment: Experiment) -> None:
-        """Log the stage's run, unless the store has it."""
+        """Log the vocabulary as an MLflow run, unless the experiment has one for these inputs."""
         if experiment.has_finished(self.inputs):
             return
         table = self.table
@@ -174,11 +81,23 @@ class VocabularyStage:
             run.log_metrics(counts | {"rows": table.rows, "shards": len(table.shards)})
             run.log_text(vocabulary.shipped().to_json(), FILE)
 
+    def _counted(self, ray: RaySession) -> Vocabulary:
+        rows, shards = f"{self.table.rows:,}", len(self.table.shards)
+        log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
+        summary = count(self.builder, self.table, ray)
+        return _with_text_model(self.builder.build(summary), summary, self.pipeline, ray)
+
 
 class Growth:
-    """Known categories keep their ids, and numbers and texts their encoding."""
+    """The vocabulary stage of a run that continues from a backbone: it adds new values and columns.
 
-    def __init__(self, pipeline: Pipeline, table: Table, earlier: Vocabulary) -> None:
+    Known categories keep their ids, and numbers and texts their encoding. A run that `has_begun`
+    with the earlier vocabulary keeps that, unless the pipeline lists a new column.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, table: Table, earlier: Vocabulary, has_begun: bool = False
+    ) -> None:
         self.pipeline, self.table, self.earlier, data = pipeline, table, earlier, pipeline.data
         known = set(match(earlier.columns, table.columns).values())
         self.listed = {
@@ -191,27 +110,32 @@ class Growth:
         new = table.columns.keys() - known - {*match(unwanted, table.columns).values()}
         self.columns = new.union(*self.listed.values())
         self.categorical = [each for each in earlier.features if isinstance(each, Categorical)]
+        can_grow = bool(self.columns or self.categorical)
+        self.grows = any(self.listed.values()) if has_begun else can_grow
+        asked = sorted(self.columns), self.listed, identity.vocabulary_settings(pipeline)
+        self.inputs = formats.digest("grown", earlier.digest, table.fingerprint, asked)
 
-    @property
-    def inputs(self) -> str | None:
-        """None if nothing can grow."""
-        if not (self.columns or self.categorical):
-            return None
-        asked = sorted(self.columns), self.listed, identity.vocabulary_settings(self.pipeline)
-        return formats.digest("grown", self.earlier.digest, self.table.fingerprint, asked)
+    def stored(self) -> Vocabulary | None:
+        """Return the result, if it needs no counting."""
+        return _stored(self.pipeline, self.inputs) if self.grows else self.earlier
 
-    def build(self, start_ray: Callable[[], None]) -> Vocabulary:
-        if self.inputs is None:
-            return self.earlier
-        return kept(self.pipeline, self.inputs, lambda: self._grown(start_ray))
+    def build(self, ray: RaySession) -> Vocabulary:
+        """Return the stored vocabulary, or count the table and grow the earlier one."""
+        if self.grows:
+            return _current(self.pipeline, self.inputs, lambda: self._grown(ray))
+        fs.write(self.pipeline.path(FILE), self.earlier.to_json().encode())
+        return self.earlier
 
-    def _grown(self, start_ray: Callable[[], None]) -> Vocabulary:
+    def record(self, vocabulary: Vocabulary, experiment: Experiment) -> None:
+        """Log nothing: a grown vocabulary has no MLflow run of its own."""
+
+    def _grown(self, ray: RaySession) -> Vocabulary:
         table, earlier, settings = self.table, self.earlier, self.pipeline.vocabulary
         spelled = match([feature.column for feature in self.categorical], table.columns)
         listed = self.listed | {"categorical": [*self.listed["categorical"], *spelled.values()]}
         others = table.columns.keys() - self.columns - {*spelled.values()}
         builder = Builder.for_table(table, settings, None, sorted(others), **listed)
-        summary = count(builder, table, start_ray)
+        summary = count(builder, table, ray)
 
         features = {feature.name: feature for feature in earlier.features}
         for feature in self.categorical:
@@ -237,4 +161,73 @@ class Growth:
         )
         for column in sorted(vocabulary.roles.keys() & self.columns):
             log.info("  New column: %s (%s)", column, vocabulary.roles[column])
-        return with_text_model(vocabulary, new, self.pipeline, start_ray)
+        return _with_text_model(vocabulary, new, self.pipeline, ray)
+
+
+def _stored(pipeline: Pipeline, inputs: str) -> Vocabulary | None:
+    beside = partial(pipeline.path, "vocabularies")
+    if not fs.exists(path := beside(f"{inputs}.json")):
+        return None
+    return Vocabulary.from_json(fs.read(path), path, lambda name: fs.read(beside(name)))
+
+
+def _current(pipeline: Pipeline, inputs: str, build: Callable[[], Vocabulary]) -> Vocabulary:
+    """Find or build the vocabulary of these inputs, and write it to vocabulary.json."""
+    if vocabulary := _stored(pipeline, inputs):
+        log.info("Vocabulary: up to date.")
+    else:
+        vocabulary = build()
+        for name, content in vocabulary.attachments.items():
+            fs.write(pipeline.path("vocabularies", name), content)
+        fs.write(pipeline.path("vocabularies", f"{inputs}.json"), vocabulary.to_json().encode())
+    fs.write(pipeline.path(FILE), vocabulary.to_json().encode())
+    return vocabulary
+
+
+def count(builder: Builder, table: Table, ray: RaySession) -> Summary:
+    """Count a table's values: on Ray, or here if that is done sooner than Ray would start."""
+    groups, summary = table.row_groups, builder.screen(table)
+    cells = sum(piece.effort for piece in groups) * len(builder.plan)
+    if cells <= CELLS_PER_TASK:
+        return builder.summarise(groups, summary)
+    tasks = min(len(groups), math.ceil(cells / CELLS_PER_TASK))
+    shares = [
+        groups[i * len(groups) // tasks : (i + 1) * len(groups) // tasks] for i in range(tasks)
+    ]
+    parts = ray.map(partial(builder.summarise, start=summary), shares)
+    with process.progress("Counting rows", table.rows) as show:
+        for part in parts:
+            summary = summary.merge(part)
+            show(summary.rows)
+    return summary
+
+
+def _with_text_model(
+    vocabulary: Vocabulary, summary: Summary, pipeline: Pipeline, ray: RaySession
+) -> Vocabulary:
+    """Add the sentence model's features to the text columns that were counted."""
+    name = pipeline.vocabulary.text_model
+
+    def embed(model: SentenceModel, texts: list[str]) -> np.ndarray:
+        log.info("  Embedding %s texts with %s.", f"{len(texts):,}", name)
+        if len(texts) <= TEXTS_PER_TASK:
+            return model.embed(texts)
+        return embed_on_ray(model, texts, ray, pipeline.compute.gpu)
+
+    if name and "text" not in vocabulary.roles.values():
+        log.warning("vocabulary.text_model goes unused: no column is text. List one in data.text.")
+    return with_sentences(vocabulary, summary, name, embed)
+
+
+def embed_on_ray(model: SentenceModel, texts: list[str], ray: RaySession, gpu: bool) -> np.ndarray:
+    """Embed texts as tasks on Ray. With `gpu`, each task takes one if Ray has any."""
+    on_gpus = gpu and ray.has_gpus()
+
+    def embed(part: list[str]) -> np.ndarray:
+        if on_gpus:
+            check_gpu(torch.device("cuda"))
+        with computing_on("cuda" if on_gpus else "cpu"):
+            return model.embed(part)
+
+    parts = [texts[at : at + TEXTS_PER_TASK] for at in range(0, len(texts), TEXTS_PER_TASK)]
+    return np.concatenate(list(ray.map(embed, parts, on_gpus)))

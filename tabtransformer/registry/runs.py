@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.exceptions import MlflowException
 
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.registry.store import FOLDER, Store, Version, located, naming_a_full_disk
 from tabtransformer.storage.locking import HeldLock
 
@@ -122,12 +121,6 @@ class Experiment:
         if database and located(recorded, database) != recorded:
             store.correct_paths()
         self.id: str = experiment.experiment_id
-
-    @classmethod
-    def of(cls, pipeline: Pipeline) -> Self:
-        store = Store.for_pipeline(pipeline.tracking_uri, pipeline.workdir)
-        store.check_names(pipeline.experiment_name, pipeline.backbone_name)
-        return cls(store, pipeline.experiment_name)
 
     def _find(self, inputs: str) -> Any:
         runs = self.store.client.search_runs([self.id], f"tags.{INPUTS_TAG} = '{inputs}'")

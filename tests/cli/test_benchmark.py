@@ -8,6 +8,7 @@ import torch
 from tabtransformer.backbone.timing import Timer
 from tabtransformer.evaluation import speed
 from tabtransformer.evaluation.speed import Workload
+from tabtransformer.features.encoding import frame_ids
 
 QUICK = ("--warm-ups=0", "--repeats=1")
 
@@ -38,7 +39,7 @@ def test_the_peak_is_of_what_lives_at_once():
 
 def test_the_generated_rows_fit_their_vocabulary():
     workload = Workload(features=4, cardinality=7)
-    encoded, drawn = workload.vocabulary.encode_frame(workload.frame(9000)), workload.ids(9000)
+    encoded, drawn = frame_ids(workload.frame(9000), workload.vocabulary), workload.ids(9000)
     for ids in (encoded, drawn):
         assert (ids.min(axis=0).tolist(), ids.max(axis=0).tolist()) == ([2] * 4, [8, 1001] * 2)
 

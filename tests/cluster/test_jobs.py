@@ -24,17 +24,13 @@ def test_a_log_read_at_any_moment_only_grows(capsys):
     print("one\n\nError: a user's text\nResults:")
     joblog.start_results()
     print("table")
-    joblog.print_answer('{"a": "x\ny"}')
+    joblog.print_answer(answer := joblog.Answer(warnings=["x\ny"]))
     with pytest.raises(UserError), joblog.recording_errors():
         raise UserError("why\nand how")
     text = capsys.readouterr().out
     whole = joblog.JobLog.parse(text)
     assert whole.progress == ["one", "", "Error: a user's text", "Results:"]
-    assert (whole.error, whole.results, whole.answer) == (
-        "why\nand how",
-        ["table"],
-        '{"a": "x\ny"}',
-    )
+    assert (whole.error, whole.results, whole.answer) == ("why\nand how", ["table"], answer)
     assert joblog.JobLog.parse("Error: a user's text\n").error is None
     for end in range(len(text)):
         so_far = joblog.JobLog.parse(text[:end]).progress

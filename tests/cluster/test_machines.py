@@ -12,8 +12,8 @@ import torch
 
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import jobs, ray_internals, session
+from tabtransformer.cluster.capacity import local_resources
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.cluster.workers import local_resources
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.pipeline import submit
 from tabtransformer.pipeline.config_file import load_pipeline
@@ -54,9 +54,9 @@ def test_a_containers_quota_bounds_workers_readers_and_torch():
     code = """
 from tabtransformer.cli import _options; _options()
 import torch
-from tabtransformer.cluster import capacity, workers as own
-Own = own.ComputeSettings
-print(own.threads_per_worker(Own()), capacity.local_cores(), torch.get_num_threads())
+from tabtransformer.cluster import capacity
+threads = capacity.threads_per_worker(capacity.ComputeSettings())
+print(threads, capacity.local_cores(), torch.get_num_threads())
 """
     command = [
         "unshare",
@@ -73,7 +73,7 @@ print(own.threads_per_worker(Own()), capacity.local_cores(), torch.get_num_threa
 
 HOST = """
 import sys, time, datetime, torch, torch.distributed as dist
-from tabtransformer.pipeline.pretrain.driver import bind_gloo_to
+from tabtransformer.cluster.training import bind_gloo_to
 rank, store = int(sys.argv[1]), sys.argv[2]
 bind_gloo_to(f"10.9.0.{rank + 1}")
 patience = datetime.timedelta(seconds=120)
@@ -124,7 +124,7 @@ def test_a_check_whose_log_is_lost_submits_nothing(project):
     ended = SimpleNamespace(status="SUCCEEDED", driver_exit_code=0)
     cluster = SimpleNamespace(
         address="http://head",
-        start=lambda *_: "job",
+        ship=lambda *_: "job",
         wait=lambda _: ended,
         last_log=lambda _: JobLog.parse(""),
     )

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.cluster.workers import WorkerResources
+from tabtransformer.cluster.capacity import WorkerResources
 
 NODE = st.fixed_dictionaries({"CPU": st.integers(0, 5), "GPU": st.integers(0, 2)})
 

@@ -12,19 +12,21 @@ from tabtransformer import load_backbone
 from tabtransformer.backbone.row_order import RowOrder
 from tabtransformer.cluster import capacity, ray_internals
 from tabtransformer.cluster.capacity import check_every_node
+from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.features import builder
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.sentences import SentenceModel
 from tabtransformer.finetuning.select import Selector
 from tabtransformer.labels.fitted_rows import FittedRows
 from tabtransformer.labels.target import Examples
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline import select
+from tabtransformer.pipeline.config import open_experiment
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.scoring_rows import Sides
 from tabtransformer.pipeline.vocabulary import embed_on_ray
-from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
 from tests.backbone.test_row_order import batches_of
@@ -50,6 +52,12 @@ def finished(tmp_path_factory):
     """A whole run with two workers."""
     project = write_project(tmp_path_factory.mktemp("run"))
     return project, stages.run(load_pipeline(project, ["compute={workers: 2, precision: fp32}"]))
+
+
+@pytest.fixture
+def ray(tmp_path):
+    with RaySession(str(tmp_path)) as session:
+        yield session
 
 
 def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
@@ -93,10 +101,10 @@ def test_two_workers_on_ray_train_what_one_process_does(finished, test_rows):
     vocabulary = vocabulary_of_shards(shards, label="churned")
     assert backbone.vocabulary == vocabulary
     table, alone = scan([str(shards)]), new_learner(vocabulary.specs(SMALL), settings, SMALL)
-    ids = vocabulary.encode_frame(customers(3000))
+    ids = frame_ids(customers(3000), vocabulary)
     train(alone, np.concatenate(ids[batches_of(RowOrder(table.rows, 0, settings))]))
     assert not project.with_name("runs").joinpath("churn", "_shuffled").exists()
-    expected = alone.model.encoders(torch.tensor(vocabulary.encode_frame(test_rows))).detach()
+    expected = alone.model.encoders(torch.tensor(frame_ids(test_rows, vocabulary))).detach()
     assert np.abs(backbone.embed(test_rows) - expected.numpy()).mean() < 0.005
 
 
@@ -141,50 +149,50 @@ def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplo
     assert grown.embed(remarks(5)).shape == (5, parent.width // 5 * 8)
 
 
-def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, monkeypatch):
+def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, ray, monkeypatch):
     rows, table = customers(60), scan([str(project.with_name("shards"))])
     labeled = Examples(
-        backbone.vocabulary.encode_frame(rows), (rows["churned"] == "yes").to_numpy() * 1
+        frame_ids(rows, backbone.vocabulary), (rows["churned"] == "yes").to_numpy() * 1
     )
-    selector, started = Selector.of(backbone, labeled, 0), []
+    selector, mapped = Selector.of(backbone, labeled, 0), []
     sides = Sides(np.arange(10), (), None, np.inf, np.inf, np.zeros(0), FittedRows())
     monkeypatch.setattr(select, "CELLS_PER_TASK", 8000)
 
     def shortlist():
         found = select.shortlist_table(
-            selector, table, np.zeros(0, np.uint64), sides, 50, (0, 1), lambda: started.append(1)
+            selector, table, np.zeros(0, np.uint64), sides, 50, (0, 1), ray
         )
         return found.positions.tolist(), found.pool_rows
 
+    on_ray = ray.map
+    monkeypatch.setattr(ray, "map", lambda *given: mapped.append(1) or on_ray(*given))
     here = shortlist()
     monkeypatch.setattr(select, "MOST_CELLS_HERE", 0)
-    assert (shortlist(), started, here[1]) == (here, [1], 2990)
+    assert (shortlist(), mapped, here[1]) == (here, [1], 2990)
 
 
-def test_a_sentence_model_runs_in_tasks(minilm):
+def test_a_sentence_model_runs_in_tasks(minilm, ray):
     model, texts = SentenceModel.fetch(minilm), remarks(6)["remark"].to_list()
-    in_tasks = embed_on_ray(model, texts, 6, gpu=True)  # this Ray has none
+    in_tasks = embed_on_ray(model, texts, ray, gpu=True)  # this Ray has none
     np.testing.assert_allclose(in_tasks, model.embed(texts), atol=1e-5)
 
 
 def test_a_node_that_lacks_a_file_or_the_store_is_named(project):
     pipeline = load_pipeline(project)
-    store = Experiment.of(pipeline).store.identity("churn")
-    check_every_node(pipeline, [str(project)], str(project), store)
+    identity, workdir = open_experiment(pipeline).store.identity("churn"), pipeline.workdir
+    check_every_node([str(project)], workdir, str(project), (None, "churn", identity))
     with pytest.raises(UserError, match=r"On the node .* is not visible"):
-        check_every_node(pipeline, [], str(project.with_name("marker")), None)
+        check_every_node([], workdir, str(project.with_name("marker")), None)
     with pytest.raises(UserError, match="another store"):
-        check_every_node(pipeline, [], str(project), "1-0")
+        check_every_node([], workdir, str(project), (None, "churn", "1-0"))
 
 
-def test_rows_that_ray_data_shuffles_are_in_the_one_order(project, monkeypatch):
-    from tabtransformer.cluster.tasks import stream
-
+def test_rows_that_ray_data_shuffles_are_in_the_one_order(project, ray, monkeypatch):
     monkeypatch.setattr("tabtransformer.pipeline.pretrain.shuffle.MOST_CELLS_HERE", 0)
     settings = PretrainSettings(steps=100, batch_size=77, shuffle_rows=500)
     shuffle = shuffle_of(project.with_name("shards"), project.parent, settings, block_rows=900)
-    shuffle.write(on_ray=stream)
-    ids = shuffle.vocabulary.encode_frame(customers(3000))
+    shuffle.write(on_ray=ray.map)
+    ids = frame_ids(customers(3000), shuffle.vocabulary)
     batches = np.concatenate(list(shuffle.rows.batches(37, slice(38, 77))))
     np.testing.assert_array_equal(batches, ids[batches_of(shuffle.rows.order)[37:, 38:]])
 
@@ -268,13 +276,11 @@ def test_workers_that_the_cluster_has_no_room_for_are_refused(project, cli):
 
 @pytest.mark.slow
 def test_ray_address_is_honoured(project, monkeypatch):
-    import ray
-
-    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    monkeypatch.setenv("RAY_ADDRESS", ray_internals.head_address())
     code = """
 from tabtransformer import cli
-from tabtransformer.stages.vocabulary import stage
-stage.CELLS_PER_TASK = 400_000
+from tabtransformer.pipeline import vocabulary
+vocabulary.CELLS_PER_TASK = 400_000
 cli.main(sys.argv[1:])"""
     python(code, "vocab", project)
     assert "Connected to Ray cluster" in (project.parent / "runs/churn/logs/ray.log").read_text()

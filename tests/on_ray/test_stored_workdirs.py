@@ -7,7 +7,7 @@ import torch
 
 from tabtransformer import __version__
 from tabtransformer.backbone.learner import Learner
-from tabtransformer.pipeline.pretrain.shuffle import here
+from tabtransformer.features.encoding import frame_ids
 from tests.stored.test_workdirs import ARCHIVES, pretraining_in, scored
 from tests.stored.write_workdirs import unpack
 from tests.support import train
@@ -39,10 +39,10 @@ def test_an_interrupted_run_resumes_and_goes_on_in_this_releases_order(
     settings, shuffle = pretraining.pipeline.pretrain, pretraining.shuffle
     learner = Learner(pretraining.model, settings, 0, torch.device("cpu"), "fp32")
     checkpoint.restore(learner)
-    shuffle.write(here)
+    shuffle.write(map)
     batches = np.concatenate(list(shuffle.rows.batches(0, slice(0, settings.batch_size))))
     train(learner, np.concatenate(batches))
-    rows = shuffle.vocabulary.encode_frame(pl.read_csv("test.csv", try_parse_dates=True))
+    rows = frame_ids(pl.read_csv("test.csv", try_parse_dates=True), shuffle.vocabulary)
     expected = learner.model.encoders(torch.tensor(rows)).detach().numpy()
     assert np.abs(ours - expected).mean() < 1e-4
     unbroken = pl.read_parquet("embed.parquet")["embedding"].to_numpy()  # in the earlier order

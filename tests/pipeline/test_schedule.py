@@ -4,8 +4,7 @@ import polars as pl
 import pytest
 
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.preflight import plan_schedule
-from tabtransformer.pipeline.run import finetune
+from tabtransformer.pipeline.run import finetune, plan_schedule
 from tabtransformer.registry.store import Store
 from tests.support import customers, register
 
@@ -23,8 +22,8 @@ def test_only_a_missing_budget_or_a_changed_backbone_or_labels_needs_a_job(
     project, store, backbone
 ):
     def needed(*overrides):
-        budgets = plan_schedule(load_pipeline(project, [QUICK, *overrides])).budgets
-        return [budget for budget, state in budgets.items() if not state.summary]
+        done = plan_schedule(pipeline := load_pipeline(project, [QUICK, *overrides])).done
+        return [str(budget) for budget in pipeline.finetune.budgets if str(budget) not in done]
 
     finetune(load_pipeline(project, [QUICK, "finetune.budgets=50"]))
     assert needed() == ["200"]

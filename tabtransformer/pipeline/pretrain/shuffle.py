@@ -1,53 +1,130 @@
-"""Writing the shuffled rows: an external sort by place, in two rounds of tasks with bounded memory.
+"""The encoded rows of a pretraining, written in shuffled order and read back by its workers.
 
-The first round reads the table once, and encodes only the rows that the run uses. It writes them as
-*runs*, files that are sorted by place. The second fills each block from its range of every run.
+A row's *place* is its position in that order. The files are *blocks* of bare ids, row after row, so
+a range of places is a range of bytes. They are written by an external sort with bounded memory. Its
+first round reads the table once, encodes only the rows in use, and writes *runs*: files sorted by
+place. The second fills each block from its range of every run.
+
+Ray's tasks import this module, so it must not load torch.
 """
 
 import logging
+import math
 import posixpath
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pyarrow.fs import FileSelector
 
-from tabtransformer.backbone.row_order import RowOrder
+from tabtransformer.backbone.row_order import RowOrder, Window
 from tabtransformer.cluster import process
 from tabtransformer.data.reading import BATCH_ROWS
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.errors import UserError
-from tabtransformer.features.vocabulary import Vocabulary, encoded
-from tabtransformer.pipeline.pretrain.files import ShuffledRows, read_into
+from tabtransformer.features.encoding import piece_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.settings import PretrainSettings
-from tabtransformer.storage import fs
+from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
 
 FOLDER = "_shuffled"
+FORMAT = 1  # in the folder's name, so that files of another format are written anew
+BLOCK_BYTES = 64 << 20  # in memory while it is sorted, with 16 for each row's place
+CHUNK_ROWS = 32_768  # about this many go to a worker's device at once
 # Up to so much reading and so much encoding is done sooner than Ray Data starts.
 MOST_CELLS_HERE, MOST_ROWS_HERE = 100_000_000, 1_000_000
 READS_AT_ONCE = 16
 
-Tasks = Callable[[int, Callable[[int], Any]], Iterable[Any]]  # runs work on 0 to a count, in order
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # `map` or `RaySession.map`
 Placed = tuple[np.ndarray, np.ndarray]  # the places of some rows, and their ids
 
 
-def here(tasks: int, work: Callable[[int], Any]) -> Iterable[Any]:
-    return map(work, range(tasks))
+@dataclass(frozen=True)
+class ShuffledRows:
+    """The folder of blocks, as a worker reads it."""
+
+    uri: str
+    order: RowOrder
+    row: np.dtype  # of one row: its ids, in the smallest type that holds them
+    block_rows: int
+
+    @property
+    def size(self) -> int:
+        """The size of all the blocks, in bytes."""
+        return self.order.used_rows * self.row.itemsize
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.order.used_rows / self.block_rows)
+
+    def path(self, block: int) -> str:
+        return f"{self.uri}/block-{block:06}.ids"
+
+    def are_written(self) -> bool:
+        filesystem, folder = fs.locate(self.uri)
+        files = filesystem.get_file_info(FileSelector(folder, allow_not_found=True))
+        return self.size == sum(file.size for file in files if file.extension == "ids")
+
+    def read(self, places: Sequence[range]) -> np.ndarray:
+        """Return the (rows, features) ids at these places."""
+        ids, done = np.empty(sum(map(len, places)), self.row), 0
+        for run in places:
+            next_block = (run.start // self.block_rows + 1) * self.block_rows
+            edges = [run.start, *range(next_block, run.stop, self.block_rows), run.stop]
+            for start, stop in pairwise(edges):
+                block, first = divmod(start, self.block_rows)
+                read_into(ids[done : done + stop - start], self.path(block), first)
+                done += stop - start
+        return ids
+
+    def batches(self, start: int, share: slice) -> Iterator[np.ndarray]:
+        """Yield a worker's rows of each batch from step `start`, as (steps, rows, features) chunks.
+
+        It reads no other worker's rows, and one window ahead.
+        """
+        width = share.stop - share.start
+        read = self._reader((self.order.settings.steps - start) * width)
+        per_chunk = max(1, CHUNK_ROWS // width)
+        windows = self.order.windows(start, share)
+
+        def fetch() -> tuple[Window, np.ndarray] | None:
+            window = next(windows, None)
+            return window and (window, read(window.places))
+
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(fetch)
+            while fetched := coming.result():
+                (window, ids), coming = fetched, pool.submit(fetch)
+                for first in range(0, len(window.batches), per_chunk):
+                    yield ids[window.batches[first : first + per_chunk]].astype(np.int32)
+
+    def _reader(self, wanted_rows: int) -> Callable[[Sequence[range]], np.ndarray]:
+        """Return `read`, or its equal from memory if a worker will go round a small table."""
+        if self.blocks > 1 or wanted_rows < self.order.used_rows:
+            return self.read
+        whole = self.read([range(self.order.used_rows)])
+        return lambda places: np.concatenate([whole[run.start : run.stop] for run in places])
 
 
 class Run(NamedTuple):
+    """A file of the sort's first round."""
+
     uri: str
-    starts: np.ndarray  # of each block's rows in it, and its end
+    starts: np.ndarray  # where each block's rows start in it, and its end
 
 
 @dataclass(frozen=True)
 class Shuffle:
+    """The sort that writes a table's rows into blocks."""
+
     workdir: str
     rows: ShuffledRows
     row_groups: list[Piece]
@@ -63,13 +140,17 @@ class Shuffle:
         seed: int,
         settings: PretrainSettings,
     ) -> Self:
-        """`inputs` identifies the pretraining."""
-        order, trained = RowOrder(table.rows, seed, settings), vocabulary.for_pretraining()
-        rows = ShuffledRows.below(posixpath.join(workdir, FOLDER), inputs, order, trained)
+        """Plan the shuffle of the pretraining whose digest is `inputs`."""
+        trained = vocabulary.for_pretraining()
+        largest = max(len(feature.id_counts) for feature in trained.features) - 1
+        row = np.dtype((np.min_scalar_type(largest).newbyteorder("<"), (len(trained.features),)))
+        block_rows = max(1, BLOCK_BYTES // (row.itemsize + 16))
+        uri = posixpath.join(workdir, FOLDER, formats.digest(inputs, FORMAT, block_rows))
+        rows = ShuffledRows(uri, RowOrder(table.rows, seed, settings), row, block_rows)
         return cls(workdir, rows, table.row_groups, trained)
 
-    def write(self, on_ray: Tasks) -> None:
-        """Write the rows, unless they are there. Those of other runs make room."""
+    def write(self, on_ray: Map) -> None:
+        """Write the blocks unless they are there, deleting those of any other pretraining."""
         rows, used = self.rows, self.rows.order.used_rows
         if rows.are_written():
             return
@@ -77,40 +158,39 @@ class Shuffle:
         self._require_room()
         efforts = np.cumsum([group.effort for group in self.row_groups])
         cells = efforts[-1] * len(self.vocabulary.features)
-        tasks = here if cells <= MOST_CELLS_HERE and used <= MOST_ROWS_HERE else on_ray
-        if tasks is on_ray:
+        tasks: Map = map
+        if cells > MOST_CELLS_HERE or used > MOST_ROWS_HERE:
+            tasks = on_ray
             log.info("  Shuffling %s rows from all over the table.", f"{used:,}")
         cuts = np.flatnonzero(np.diff((efforts - 1) // rows.block_rows)) + 1
         parts = np.split(np.arange(len(self.row_groups)), cuts)
         runs: list[Run] = []
         with process.progress("Shuffling", len(parts) + rows.blocks) as show:
-            for done, own in enumerate(tasks(len(parts), lambda i: self._write_runs(parts[i])), 1):
+            for done, own in enumerate(tasks(self._write_runs, parts), 1):
                 runs += own
                 show(done)
-            tasks = tasks if rows.blocks > 1 else here
-            for done, _ in enumerate(tasks(rows.blocks, partial(self._write_block, runs)), 1):
+            tasks = tasks if rows.blocks > 1 else map
+            for done, _ in enumerate(
+                tasks(partial(self._write_block, runs), range(rows.blocks)), 1
+            ):
                 show(len(parts) + done)
-        fs.delete_folder(self._runs_uri)
+        fs.delete_folder(f"{rows.uri}/runs")
 
     def delete(self) -> None:
         fs.delete_folder(posixpath.join(self.workdir, FOLDER))
 
     def held_out(self) -> np.ndarray:
-        """Once the shuffled rows are deleted, this reads the table again."""
+        """Return the held-out rows' ids, from the blocks or, without them, from the table."""
         if self.rows.are_written():
-            return self.rows.held_out()
+            return self.rows.read([self.rows.order.held_out]).astype(np.int32)
         held_out = np.empty(len(self.rows.order.held_out), self.rows.row)
         for places, ids in self._placed(range(len(self.row_groups)), len(held_out)):
             held_out[places] = ids
         return held_out.astype(np.int32)
 
     @property
-    def _runs_uri(self) -> str:
-        return f"{self.rows.uri}/runs"
-
-    @property
     def _record(self) -> np.dtype:
-        """A row of a run, with its place within its block."""
+        """The type of a run's row: its place within its block, and its ids."""
         return np.dtype([("place", "<u4"), ("ids", self.rows.row)])
 
     @cached_property
@@ -146,7 +226,7 @@ class Shuffle:
                     due.append((self._first_rows[group], picked))
                     yield self.row_groups[group].only(picked)
 
-        for ids in encoded(pieces(), self.vocabulary):
+        for ids in piece_ids(pieces(), self.vocabulary):
             numbers, lacking = [], len(ids)
             while lacking:
                 first, picked = due.popleft()
@@ -167,7 +247,7 @@ class Shuffle:
             places, records = places[by_place], np.empty(len(places), self._record)
             records["place"], records["ids"] = places % rows.block_rows, ids[by_place]
             starts = places.searchsorted(np.arange(rows.blocks + 1) * rows.block_rows)
-            runs.append(Run(f"{self._runs_uri}/{groups[0]}-{len(runs)}", starts.astype(np.uint32)))
+            runs.append(Run(f"{rows.uri}/runs/{groups[0]}-{len(runs)}", starts.astype(np.uint32)))
             _write(runs[-1].uri, records)
         return runs
 
@@ -197,6 +277,15 @@ def _up_to(rows: int, batches: Iterator[Placed]) -> list[Placed]:
         taken.append(batch)
         rows -= len(batch[0])
     return taken
+
+
+def read_into(rows: np.ndarray, uri: str, first: int) -> None:
+    """Fill an array from a file of such rows, starting at row `first`."""
+    filesystem, path = fs.locate(uri)
+    with filesystem.open_input_file(path) as file:
+        file.seek(first * rows.strides[0])
+        if file.readinto(rows.reshape(-1).view(np.uint8)) != rows.nbytes:
+            raise OSError(f"{uri} is cut short.")
 
 
 def _write(uri: str, rows: np.ndarray) -> None:

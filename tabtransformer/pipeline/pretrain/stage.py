@@ -17,97 +17,27 @@ from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import BATCH_ROWS
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
-from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.migrations import old_backbone_digest, old_pretraining_digest
 from tabtransformer.pipeline import identity
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.pretrain.files import CheckpointManager
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
-from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
 from tabtransformer.storage import fs
 from tabtransformer.storage.locking import HeldLock
 
-PASSES = 3  # each corrupts other cells
-
-
-@torch.no_grad()
-def predictability(
-    model: PretrainingModel, vocabulary: Vocabulary, held_out: np.ndarray
-) -> dict[str, dict[str, float]]:
-    """Return, per objective and column, the share of the by-frequency loss that is removed."""
-    model.eval()
-    losses = torch.zeros(2, len(model.objectives), len(model.encoders.token_at))
-    for step, batch in enumerate(torch.tensor(held_out).split(BATCH_ROWS) * PASSES):
-        share, noise = Share(0, len(batch), len(batch)), Noise(0, step)
-        for guess in (False, True):
-            losses[int(guess)] += len(batch) * model.by_token(batch, share, noise, guess)
-    gains = ((losses[1] - losses[0]) / losses[1].clamp(min=1e-6)).tolist()
-    names = [vocabulary.names[position] for position in model.encoders.token_at]
-    return {
-        objective: dict(zip(names, row, strict=True))
-        for objective, row in zip(model.objectives, gains, strict=True)
-    }
-
-
-def open_parent(pipeline: Pipeline, table: Table, uri: str, tracking_uri: str | None) -> Backbone:
-    """Load the backbone to continue from, and refuse a pipeline that does not fit it."""
-    parent = load_backbone(uri, tracking_uri)
-    members = list(parent.encoders.members)
-    theirs = {f"model.{key}": value for key, value in asdict(parent.encoders.settings).items()}
-    ours = {f"model.{key}": value for key, value in asdict(pipeline.model).items()}
-    theirs |= {"pretrain.objective": "both" if len(members) > 1 else members[0]}
-    ours |= {"pretrain.objective": pipeline.pretrain.objective}
-    if pipeline.model.attention == "auto":
-        del theirs["model.attention"]
-    differing = [f"{key}={value}" for key, value in theirs.items() if ours[key] != value]
-    if parent.recipe != pipeline.recipe:
-        differing = [f"recipe={parent.recipe}"]
-    if differing:
-        raise UserError(f"To continue from {parent.source}, set {' '.join(differing)} as it has.")
-    parent.vocabulary.check(table)
-    names = match(parent.vocabulary.columns, table.columns).values()
-    if pipeline.data.label:
-        refuse_leak(parent, pipeline.data.label)
-    if ignored := sorted(set(pipeline.data.ignore) & set(names)):
-        raise UserError(f"data.ignore lists {listing(ignored)}, a feature of {parent.source}.")
-    return parent
-
-
-def first_weights(
-    pipeline: Pipeline, parent: Backbone, vocabulary: Vocabulary
-) -> dict[str, Tensor]:
-    """Return the parent's encoders, and those of its objectives' heads that have the same shape."""
-    old, new = (
-        PretrainingModel(
-            own.specs(pipeline.model), pipeline.model, pipeline.pretrain, pipeline.seed
-        )
-        for own in (parent.vocabulary, vocabulary)
-    )
-    fresh = old.objectives.state_dict()
-    heads = {k: v for k, v in parent.objectives.items() if k in fresh and fresh[k].shape == v.shape}
-    old.encoders.load_state_dict(parent.encoders.state_dict())
-    old.objectives.load_state_dict(heads, strict=False)
-    tokens = [vocabulary.names[at] for at in new.encoders.token_at]
-    carry_over(
-        old, new, [tokens.index(parent.vocabulary.names[at]) for at in old.encoders.token_at]
-    )
-    return new.state_dict()
-
-
 log = logging.getLogger(__name__)
 
-PARENT_TAG = "continued_from_weights"
+PARENT_TAG = "continued_from_weights"  # the digest of the backbone that a run started from
+PASSES = 3  # over the held-out rows, for `predictability`; each corrupts other cells
 
 
 class Pretraining:
-    """Training needs only the work directory. Registering is a step of its own."""
+    """One pretraining, from scratch or from a `parent` backbone. Only registering needs MLflow."""
 
     def __init__(
         self, pipeline: Pipeline, table: Table, vocabulary: Vocabulary, parent: Backbone | None
@@ -132,65 +62,6 @@ class Pretraining:
             pipeline.workdir, self.inputs, table, vocabulary, pipeline.seed, pipeline.pretrain
         )
 
-    def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
-        """Settle `auto`. A wide table's run that began with full attention keeps it."""
-        if pipeline.model.attention != "auto":
-            return pipeline
-        kept = self.parent.encoders.settings.attention if self.parent else "full"
-        same = pipeline.model_copy(update={"model": replace(pipeline.model, attention=kept)})
-        if self.parent or self._has_checkpoints(same, {}):
-            return same
-        tokens = len(token_positions(columns, pipeline.model))
-        return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
-
-    def _inputs(self, lineage: Mapping[str, str], pipeline: Pipeline | None = None) -> str:
-        """A run of an earlier release keeps its digest, if one window held the whole table."""
-        pipeline, rows = pipeline or self.pipeline, self.table.rows
-        old = self._old_inputs(lineage, pipeline)
-        is_one_window = rows - held_out_rows(rows) <= pipeline.pretrain.shuffle_rows
-        if is_one_window and fs.names_in(pipeline.path("checkpoints", old)):
-            return old
-        parent = lineage.get(PARENT_TAG)
-        return identity.pretraining_inputs(pipeline, self.table, self.vocabulary.digest, parent)
-
-    def _old_inputs(self, lineage: Mapping[str, str], pipeline: Pipeline) -> str:
-        parent, settings = lineage.get(PARENT_TAG), identity.pretraining_settings(pipeline)
-        if self.parent and parent == self.parent.digest:
-            parent = old_backbone_digest(self.parent.encoders, self.parent.vocabulary.digest)
-        return old_pretraining_digest(self.table, self.vocabulary.digest, settings, parent)
-
-    def _has_checkpoints(self, pipeline: Pipeline, lineage: Mapping[str, str]) -> bool:
-        names = {self._inputs(lineage, pipeline), self._old_inputs(lineage, pipeline)}
-        return any(fs.names_in(pipeline.path("checkpoints", name)) for name in names)
-
-    @property
-    def has_begun(self) -> bool:
-        """Say whether it has a checkpoint, or is the run whose result it would continue from."""
-        earlier = [self.parent.lineage] if self.parent else []
-        return any(self._has_checkpoints(self.pipeline, each) for each in [self.lineage, *earlier])
-
-    def checkpoint_to_resume(self) -> Checkpoint | None:
-        """That of a run which an earlier release left unfinished becomes this run's own."""
-        if checkpoint := self.checkpoints.latest():
-            return checkpoint
-        inputs = self._old_inputs(self.lineage, self.pipeline)
-        earlier = CheckpointManager(self.pipeline.path("checkpoints", inputs), inputs)
-        if inputs == self.inputs or not (checkpoint := earlier.latest()):
-            return None
-        if checkpoint.step == self.pipeline.pretrain.steps:
-            log.info(
-                "An earlier release finished this pretraining on runs of neighbouring rows. It is "
-                "redone on rows from the whole table, and the earlier backbone stays usable."
-            )
-            return None
-        log.info(
-            "An earlier release took the first %d steps on runs of neighbouring rows. The rest "
-            "take rows from the whole table. Another seed starts over.",
-            checkpoint.step,
-        )
-        self.checkpoints.save(checkpoint := replace(checkpoint, inputs=self.inputs))
-        return checkpoint
-
     def registered(self, experiment: Experiment) -> Version | None:
         """Return the latest version, if it is this stage's result."""
         name = self.pipeline.backbone_name
@@ -200,6 +71,13 @@ class Pretraining:
             version = experiment.registered(name, self._inputs(self.parent.lineage))
             if version and version.uri != self.parent.source:
                 return None
+        return version
+
+    def up_to_date(self, experiment: Experiment) -> Version | None:
+        """Like `registered`, but also say so, and close a run that was cut off at its very end."""
+        if version := self.registered(experiment):
+            experiment.finish(self.inputs)
+            log.info("Pretraining: up to date, as %s.", version.uri)
         return version
 
     def train(self, ray: RaySession, experiment: Callable[[], Experiment]) -> None:
@@ -235,29 +113,24 @@ class Pretraining:
                     if step < settings.steps:  # the last step's are logged with the backbone
                         send(step, metrics)
 
-            TrainingDriver(
-                pipeline,
-                ray.resources(),
-                self.shuffle,
-                weights,
-                self.checkpoints,
-                on_step,
-                start,
-            ).run()
+            TrainingDriver(pipeline, self.shuffle, weights, self.checkpoints, start).run(
+                ray, on_step
+            )
 
     def register(self, experiment: Experiment, lock: HeldLock) -> Version:
+        """Register the last checkpoint as a backbone, unless the registry has it already."""
+        if version := self.up_to_date(experiment):
+            return version
         checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
         self.model.load_state_dict(checkpoint.under("model/"))
-        held_out = self.shuffle.held_out()
+        trained, held_out = self.shuffle.vocabulary, self.shuffle.held_out()
         record: PretrainingRecord = {
             "curves": {
                 key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
                 for key in checkpoint.metrics
                 if key.endswith("_loss")
             },
-            "predictability": predictability(
-                self.model, self.vocabulary.for_pretraining(), held_out
-            ),
+            "predictability": predictability(self.model, trained, held_out),
         }
         backbone = Backbone(
             self.vocabulary,
@@ -272,6 +145,107 @@ class Pretraining:
         log.info("Registered %s.", version.uri)
         self.shuffle.delete()
         return version
+
+    # Identity. An earlier release gave the same inputs another digest.
+
+    def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
+        """Replace `attention: auto` by the parent's, a begun run's, or what suits the table."""
+        if pipeline.model.attention != "auto":
+            return pipeline
+        kept = self.parent.encoders.settings.attention if self.parent else "full"
+        same = pipeline.model_copy(update={"model": replace(pipeline.model, attention=kept)})
+        if self.parent or self._has_checkpoints(same, {}):
+            return same
+        tokens = len(token_positions(columns, pipeline.model))
+        return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
+
+    def _inputs(self, lineage: Mapping[str, str], pipeline: Pipeline | None = None) -> str:
+        """Return the run's digest: the old one, if it exists and its order of rows was sound."""
+        pipeline, rows = pipeline or self.pipeline, self.table.rows
+        old = self._old_inputs(lineage, pipeline)
+        is_one_window = rows - held_out_rows(rows) <= pipeline.pretrain.shuffle_rows
+        if is_one_window and fs.names_in(pipeline.path("checkpoints", old)):
+            return old
+        parent = lineage.get(PARENT_TAG)
+        return identity.pretraining_inputs(pipeline, self.table, self.vocabulary.digest, parent)
+
+    def _old_inputs(self, lineage: Mapping[str, str], pipeline: Pipeline) -> str:
+        parent, settings = lineage.get(PARENT_TAG), identity.pretraining_settings(pipeline)
+        if self.parent and parent == self.parent.digest:
+            parent = old_backbone_digest(self.parent.encoders, self.parent.vocabulary.digest)
+        return old_pretraining_digest(self.table, self.vocabulary.digest, settings, parent)
+
+    def _has_checkpoints(self, pipeline: Pipeline, lineage: Mapping[str, str]) -> bool:
+        names = {self._inputs(lineage, pipeline), self._old_inputs(lineage, pipeline)}
+        return any(fs.names_in(pipeline.path("checkpoints", name)) for name in names)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether this run has a checkpoint, or is the very run that gave its parent."""
+        earlier = [self.parent.lineage] if self.parent else []
+        return any(self._has_checkpoints(self.pipeline, each) for each in [self.lineage, *earlier])
+
+    def checkpoint_to_resume(self) -> Checkpoint | None:
+        """Return the newest checkpoint, taking over one that an earlier release left unfinished."""
+        if checkpoint := self.checkpoints.latest():
+            return checkpoint
+        inputs = self._old_inputs(self.lineage, self.pipeline)
+        earlier = CheckpointManager(self.pipeline.path("checkpoints", inputs), inputs)
+        if inputs == self.inputs or not (checkpoint := earlier.latest()):
+            return None
+        if checkpoint.step == self.pipeline.pretrain.steps:
+            log.info(
+                "An earlier release finished this pretraining on runs of neighbouring rows. It is "
+                "redone on rows from the whole table, and the earlier backbone stays usable."
+            )
+            return None
+        log.info(
+            "An earlier release took the first %d steps on runs of neighbouring rows. The rest "
+            "take rows from the whole table. Another seed starts over.",
+            checkpoint.step,
+        )
+        self.checkpoints.save(checkpoint := replace(checkpoint, inputs=self.inputs))
+        return checkpoint
+
+
+@torch.no_grad()
+def predictability(
+    model: PretrainingModel, vocabulary: Vocabulary, held_out: np.ndarray
+) -> dict[str, dict[str, float]]:
+    """Return, per objective and column, how much lower the loss is than guessing by frequency."""
+    model.eval()
+    losses = torch.zeros(2, len(model.objectives), len(model.encoders.token_at))
+    for step, batch in enumerate(torch.tensor(held_out).split(BATCH_ROWS) * PASSES):
+        share, noise = Share(0, len(batch), len(batch)), Noise(0, step)
+        for guess in (False, True):
+            losses[int(guess)] += len(batch) * model.by_token(batch, share, noise, guess)
+    gains = ((losses[1] - losses[0]) / losses[1].clamp(min=1e-6)).tolist()
+    names = [vocabulary.names[position] for position in model.encoders.token_at]
+    return {
+        objective: dict(zip(names, row, strict=True))
+        for objective, row in zip(model.objectives, gains, strict=True)
+    }
+
+
+def first_weights(
+    pipeline: Pipeline, parent: Backbone, vocabulary: Vocabulary
+) -> dict[str, Tensor]:
+    """Return the weights to start from: the parent's, fitted to a vocabulary that has grown."""
+    old, new = (
+        PretrainingModel(
+            own.specs(pipeline.model), pipeline.model, pipeline.pretrain, pipeline.seed
+        )
+        for own in (parent.vocabulary, vocabulary)
+    )
+    fresh = old.objectives.state_dict()
+    heads = {k: v for k, v in parent.objectives.items() if k in fresh and fresh[k].shape == v.shape}
+    old.encoders.load_state_dict(parent.encoders.state_dict())
+    old.objectives.load_state_dict(heads, strict=False)
+    tokens = [vocabulary.names[at] for at in new.encoders.token_at]
+    carry_over(
+        old, new, [tokens.index(parent.vocabulary.names[at]) for at in old.encoders.token_at]
+    )
+    return new.state_dict()
 
 
 def _describe(pipeline: Pipeline, step: int, metrics: Metrics) -> str:

@@ -9,6 +9,7 @@ import polars as pl
 from benchmarks.trust.tables import Rows, Tables
 from benchmarks.trust.tasks import Task, generated, of_column
 from tabtransformer.evaluation.baselines import linear
+from tabtransformer.features.encoding import frame_ids
 
 DRAWS = {50: 10, 500: 4, 3000: 1}
 SEGMENTS = "Segment", "Others"
@@ -60,7 +61,7 @@ def _measured(task: Task, budget: int, seed: int) -> list[float]:
     train, truth = task.draw(budget, seed), task.truth
     model, ridge = task.model(train), linear(task.backbone.vocabulary, train)
     predicted, (low, high) = model.predict(task.scored), model.predict_interval(task.scored).T
-    theirs = ridge(task.backbone.vocabulary.encode_frame(task.scored))
+    theirs = ridge(frame_ids(task.scored, task.backbone.vocabulary))
     figures = [np.sqrt(np.square(each - truth).mean()) for each in (predicted, theirs)]
     is_odd = task.scored.get_column("segment", default=pl.Series([True] * len(truth))).to_numpy()
     for rows in (is_odd, ~is_odd) if task.name in KINDS else (is_odd,):

@@ -9,7 +9,8 @@ import polars as pl
 from benchmarks.trust.tables import Rows, Tables
 from benchmarks.trust.tasks import Task, generated, of_column
 from tabtransformer.evaluation.baselines import linear
-from tabtransformer.finetuning.label_checks import BaseRates, shifted
+from tabtransformer.features.encoding import frame_ids
+from tabtransformer.finetuning.base_rate import BaseRates, population_of, shifted
 
 DRAWS = {200: 3, 1200: 1}
 GENERATED = (
@@ -61,11 +62,12 @@ def clusters(
 def _measured(task: Task, budget: int, seed: int) -> list[float]:
     """Both methods get the table's class shares, as they do in the pipeline."""
     train, vocabulary = task.draw(budget, seed), task.backbone.vocabulary
-    rates = BaseRates.of(task.draw(len(task.labels), 0), 0)
-    ids, figures = vocabulary.encode_frame(task.scored), []
+    whole = task.draw(len(task.labels), 0)
+    rates = BaseRates.of(whole.labels, population_of(whole, None, 0), None)
+    ids, figures = frame_ids(task.scored, vocabulary), []
     for predict in (task.model(train).predict_encoded, linear(vocabulary, train)):
         chances = predict(ids)
-        if rates.distort(train.labels):
+        if rates.apply_to(train.labels):
             chances = shifted(chances, rates.offsets(predict))
         surprise = -np.log(chances[np.arange(len(ids)), task.truth] + 1e-12).mean()
         right = (chances.argmax(axis=1) == task.truth).mean()

@@ -11,6 +11,7 @@ from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
 from tabtransformer.data.frames import frame_columns
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, differences, far_cells
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.in_memory import vocabulary_of
@@ -20,7 +21,7 @@ FILES = 12
 
 
 def _drifted(vocabulary: Vocabulary, rows: pl.DataFrame) -> set[str]:
-    counts = count_ids(vocabulary, vocabulary.encode_frame(rows))
+    counts = count_ids(vocabulary, frame_ids(rows, vocabulary))
     return set(differences(vocabulary, counts, Unseen(), are_new=True))
 
 
@@ -34,9 +35,7 @@ def _other_mix(cells: pl.Series) -> pl.Series:
 def _by_file(vocabulary: Vocabulary, files: list[pl.DataFrame]) -> dict[str, str]:
     found = FileDrift(vocabulary)
     for number, rows in enumerate(files):
-        found.add(
-            f"{number}.csv", count_ids(vocabulary, vocabulary.encode_frame(rows)), Unseen(), ()
-        )
+        found.add(f"{number}.csv", count_ids(vocabulary, frame_ids(rows, vocabulary)), Unseen(), ())
     return found.differences(Unseen())
 
 

@@ -8,9 +8,10 @@ from benchmarks.trust.tables import Rows, Tables
 from tabtransformer.data.frames import frame_columns
 from tabtransformer.data.values import as_text
 from tabtransformer.evaluation.comparison import Methods, Trials
-from tabtransformer.evaluation.groups import find_bunches
+from tabtransformer.evaluation.groups import find_hidden_group
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
-from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.splits import SplitBy
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.settings import HeadSettings
 
@@ -29,7 +30,7 @@ def grouped_table(groups: int, rows: int, seed: int) -> pl.DataFrame:
 def _is_warned(methods: Methods, rows: Examples, frame: pl.DataFrame) -> bool:
     cells = {name: as_text(frame[name], name).fill_null("") for name in frame.columns}
     columns = {name: own.to_numpy() for name, own in cells.items()}
-    return find_bunches(methods, rows, columns) is not None
+    return find_hidden_group(methods, rows, columns) is not None
 
 
 def groups(tables: Tables) -> Rows:
@@ -41,10 +42,10 @@ def groups(tables: Tables) -> Rows:
             vocabulary = vocabulary_of(frame_columns(frame, frame.columns[:-2]), "generated")
             target = Target.infer(frame["label"], "label")
             methods = Methods(new_backbone(vocabulary, None, 0, 0), target, HeadSettings(), 0)
-            rows = Examples(vocabulary.encode_frame(frame), frame["label"].to_numpy())
+            rows = Examples(frame_ids(frame, vocabulary), frame["label"].to_numpy())
             plans = (
-                Trials.plan(rows, None, ROWS, 1, 0, layout)
-                for layout in (Layout(), Layout(frame["customer"].to_numpy()))
+                Trials.plan(rows, None, ROWS, 1, 0, split_by)
+                for split_by in (SplitBy(), SplitBy(frame["customer"].to_numpy()))
             )
             aucs = [methods.scored("pretrained", plan).estimate("auc").value for plan in plans]
             found.append([*aucs, _is_warned(methods, rows, frame.drop("label"))])

@@ -15,7 +15,7 @@ from benchmarks.trust.tasks import generated
 from tabtransformer import TabTransformerRegressor
 from tabtransformer.data.frames import frame_columns
 from tabtransformer.evaluation.comparison import Methods, Trials
-from tabtransformer.evaluation.metrics import Scored, score
+from tabtransformer.evaluation.metrics import TrialPredictions, score
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.storage import fs
 
@@ -32,7 +32,9 @@ QUANTITIES = {
 }
 
 
-def _measured(split: Split, methods: Methods, name: str) -> tuple[Scored, dict[str, float]]:
+def _measured(
+    split: Split, methods: Methods, name: str
+) -> tuple[TrialPredictions, dict[str, float]]:
     """Return the cross-validation of a draw, and the true AUC of its model. Both are kept."""
     path, backbone = split.folder / f"trust-{stamp('default')}" / name, methods.backbone
     if not path.exists():

@@ -8,10 +8,12 @@ import numpy as np
 from benchmarks.accuracy.draws import target_of
 from benchmarks.trust.tables import Rows, Tables
 from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
+from tabtransformer.finetuning.base_rate import contradicted_share
 from tabtransformer.finetuning.in_memory import vocabulary_of
-from tabtransformer.finetuning.label_checks import contradicted_share, label_copies
-from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.finetuning.label_checks import label_copies
+from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import Examples
 
 DRAWS, COUNTS, RARE, SCORED_ROWS = 10, (50, 200, 500), 0.2, 1000
@@ -25,10 +27,8 @@ def refusals(tables: Tables) -> Rows:
         names = train.drop(target.name, *split.text_columns).columns
         roles = {role: split.spec[role] for role in ROLES if role in split.spec}
         vocabulary = vocabulary_of(frame_columns(train, names), table, **roles)
-        every = Examples(
-            vocabulary.encode_frame(train), target.encode(train[target.name], table)[1]
-        )
-        others = vocabulary.encode_frame(split.rows(tables.scored)[:SCORED_ROWS])
+        every = Examples(frame_ids(train, vocabulary), target.encode(train[target.name], table)[1])
+        others = frame_ids(split.rows(tables.scored)[:SCORED_ROWS], vocabulary)
         for count, seed in ((count, seed) for count in COUNTS for seed in range(DRAWS)):
             order = np.random.RandomState(seed).permutation(len(train))
             drawn, units = every.take(order[:count]), np.arange(count)

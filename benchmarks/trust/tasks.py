@@ -9,8 +9,9 @@ import polars as pl
 
 from benchmarks.trust.tables import Tables
 from tabtransformer.data.frames import frame_columns
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
-from tabtransformer.finetuning.fit import fit_model
+from tabtransformer.finetuning.fit import fine_tune
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import MOST_CLASSES, Examples, Target
@@ -48,11 +49,11 @@ class Task:
         """Classes are drawn as the pipeline draws them, and values at random."""
         shuffled = np.random.RandomState(seed).permutation(len(self.labels))
         rows = (draw_order(self.labels, seed) if self.classes else shuffled)[:budget]
-        return Examples(self.backbone.vocabulary.encode_frame(self.pool[rows]), self.labels[rows])
+        return Examples(frame_ids(self.pool[rows], self.backbone.vocabulary), self.labels[rows])
 
     def model(self, train: Examples) -> Model:
         target = Target("y", list(range(self.classes)), 0 if self.classes == 2 else None)
-        return fit_model(self.backbone, target, train, None, HeadSettings(), 0)
+        return fine_tune(self.backbone, target, train, HeadSettings(), 0)
 
 
 def generated(name: str, generator: Generator, tables: Tables, count: int = SCORED_ROWS) -> Task:

@@ -1,13 +1,11 @@
 """What a threshold's aim gives on rows that it was not chosen on."""
 
-from functools import partial
-
 import numpy as np
 
 from benchmarks.accuracy.draws import encoded, examples_of, predictions
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.finetuning.threshold import with_threshold
-from tabtransformer.labels.splits import Layout
+from tabtransformer.finetuning.fit import fine_tune
+from tabtransformer.labels.splits import BY_ROW
 
 AIM, DRAWS = 0.8, 3
 
@@ -19,9 +17,10 @@ def recall(tables: Tables) -> Rows:
         is_positive = encoded(split, backbone, tables.scored).labels == positive
         for number in range(DRAWS):
             train = examples_of(split, backbone, split.rows(f"labels/200-{number}"))
-            folds, refit = Layout().folds(train.labels, 0), partial(methods.fit, "pretrained")
-            aim = {"recall": AIM}
-            model = with_threshold(methods.model(train), aim, train.ids, train, folds, refit)[0]
+            aim, folds = {"recall": AIM}, BY_ROW.folds(train.labels, 0)
+            model = fine_tune(
+                backbone, methods.target, train, methods.settings, 0, threshold=aim, folds=folds
+            )
             decided = model.decide(predictions(model, split, backbone, tables.scored))
             found.append((decided[is_positive] == positive).mean())
         by_table.append(found)

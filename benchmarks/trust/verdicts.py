@@ -12,7 +12,7 @@ from benchmarks.trust.tables import Rows, Tables
 from tabtransformer.evaluation.baselines import Predictor
 from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials
 from tabtransformer.evaluation.metrics import Predictions, independent_rows
-from tabtransformer.labels.splits import draw
+from tabtransformer.labels.splits import drawn_rows
 from tabtransformer.labels.target import Examples
 from tabtransformer.pipeline.config import ReportSettings
 from tabtransformer.report.verdict import side
@@ -38,7 +38,8 @@ def _names_a_winner(pair: tuple[Fit, Fit], labeled: Examples, test: Examples | N
 
 def _twin(methods: Methods, random: np.random.RandomState, train: Examples) -> Predictor:
     """Logistic regression on a random two thirds of the labels."""
-    return methods.fit("linear", draw(train, 2 * len(train.labels) // 3, random.randint(2**31)))
+    rows = drawn_rows(train.labels, 2 * len(train.labels) // 3, random.randint(2**31))
+    return methods.fit("linear", train.take(rows))
 
 
 def winners(tables: Tables) -> Rows:
@@ -56,7 +57,7 @@ def winners(tables: Tables) -> Rows:
                 )
                 pair = partial(methods.fit, "pretrained"), partial(methods.fit, "linear")
                 kind = "Coin tosses"
-            few = draw(rows, BUDGETS[number % 2], 0)
+            few = rows.take(drawn_rows(rows.labels, BUDGETS[number % 2], 0))
             named[kind].append(
                 (_names_a_winner(pair, few, None), _names_a_winner(pair, rows, test))
             )

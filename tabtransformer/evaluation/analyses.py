@@ -19,7 +19,7 @@ from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.datetime import Datetime
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.text import Text
-from tabtransformer.heads.base import Link, Network
+from tabtransformer.heads.base import Link
 from tabtransformer.heads.linear import fit_linear
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples
@@ -151,7 +151,7 @@ def _probe(methods: Methods, encoders: Encoders, layers: int, train: Examples) -
         del member.layers[layers:]
     link = Link.of(len(methods.target.classes), train.labels)
     head = fit_linear(shallow, link.standardise(train), methods.settings.C)
-    return partial(link.predict, Network(shallow, "linear", head))
+    return partial(link.predict, lambda ids: head(shallow.features(ids)))
 
 
 def _mean_filled(model: Model) -> Model:

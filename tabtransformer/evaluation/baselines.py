@@ -1,4 +1,4 @@
-"""What a user would get from the same labels without this package's model."""
+"""The baselines that the report compares with: linear models, boosted trees, MLPs and TabNet."""
 
 import contextlib
 import copy
@@ -17,13 +17,14 @@ from scipy import sparse
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils import prune
 
 from tabtransformer.backbone.encoder import IdLookup, Linear
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.heads.base import Link, mlp
-from tabtransformer.heads.mlp import BATCH_ROWS, train_network
+from tabtransformer.heads.base import Link
+from tabtransformer.heads.mlp import BATCH_ROWS, mlp, train_network
 from tabtransformer.labels.splits import for_early_stopping
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
@@ -33,6 +34,20 @@ Predictor = Callable[[np.ndarray], np.ndarray]  # ids -> (rows, classes) probabi
 MANY_LABELS = 2000
 TREE_CATEGORIES = 255  # scikit-learn's limit; ids fall in frequency, so the rarest are pooled
 
+# The MLP and its variants
+WIDTH = 64
+MOST_CATEGORIES = 100
+TRAINING = HeadSettings(learning_rate=1e-3)
+ENTROPY_WEIGHT = 0.5
+PSEUDO_LABEL_WEIGHT, RAMP_START, RAMP_END = 3.0, 30, 70
+PRUNINGS, PRUNED_SHARE = 2, 0.68  # which leaves a tenth of the hidden weights
+BOTTLENECK, BOTTLENECK_WEIGHT = 32, 0.01
+SWAP_RATE, AUTOENCODER_STEPS = 0.15, 1000
+
+# TabNet's own batch of 1,024 would give few labels one step an epoch, and its patience ten steps.
+LEAST_BATCHES, MOST_BATCH_ROWS, PATIENCE, EPOCHS = 4, 1024, 15, 200
+CATEGORY_WIDTH = 2
+
 
 def _fit(estimator: Any, features: Callable[[np.ndarray], Any], train: Examples) -> Predictor:
     estimator.fit(features(train.ids), train.labels)
@@ -41,7 +56,7 @@ def _fit(estimator: Any, features: Callable[[np.ndarray], Any], train: Examples)
 
 
 def linear(vocabulary: Vocabulary, train: Examples) -> Predictor:
-    """Fit on one-hot categories and normal scores; a regression, on standardised values too."""
+    """Fit a logistic or ridge regression on one-hot categories and numbers' normal scores."""
     by_id = []  # each column's matrix has one row per id: that id's features
     for feature in vocabulary.features:
         if trends := feature.trends(with_values=train.is_regression):
@@ -58,7 +73,7 @@ def linear(vocabulary: Vocabulary, train: Examples) -> Predictor:
 
 
 def tree_features(vocabulary: Vocabulary, ids: np.ndarray, most: int | None = None) -> pd.DataFrame:
-    """A number's level has the number's own order, which is all that a tree looks at."""
+    """Return ids as a frame for trees. A number's id keeps its order, which is all trees need."""
     categories = set(category_positions(vocabulary))
     columns = {}
     for position, cells in enumerate(ids.T):
@@ -75,7 +90,7 @@ def category_positions(vocabulary: Vocabulary) -> list[int]:
 
 
 def boosted_trees(vocabulary: Vocabulary, train: Examples, seed: int) -> Predictor:
-    """Fit scikit-learn's, with leaves small enough to split 50 rows."""
+    """Fit scikit-learn's boosted trees, with leaves small enough to split 50 rows."""
     rows = len(train.labels)
     kind = HistGradientBoostingRegressor if train.is_regression else HistGradientBoostingClassifier
     estimator = kind(
@@ -111,16 +126,6 @@ def catboost(vocabulary: Vocabulary, train: Examples, seed: int) -> Predictor:
         **few,
     )
     return _fit(estimator, lambda ids: tree_features(vocabulary, ids), train)
-
-
-WIDTH = 64
-MOST_CATEGORIES = 100
-TRAINING = HeadSettings(learning_rate=1e-3)
-ENTROPY_WEIGHT = 0.5
-PSEUDO_LABEL_WEIGHT, RAMP_START, RAMP_END = 3.0, 30, 70
-PRUNINGS, PRUNED_SHARE = 2, 0.68  # which leaves a tenth of the hidden weights
-BOTTLENECK, BOTTLENECK_WEIGHT = 32, 0.01
-SWAP_RATE, AUTOENCODER_STEPS = 0.15, 1000
 
 
 class OneHotMlp(nn.Module):
@@ -180,7 +185,7 @@ def fit_mlp(
     unlabeled: np.ndarray | None,
     seed: int,
 ) -> Predictor:
-    """Fit the baseline of that name."""
+    """Fit the plain MLP, or the variant of it that `method` names."""
     link = Link.of(classes, train.labels)
     train, held = map(link.standardise, for_early_stopping(train, validation, seed))
     generator = torch.Generator().manual_seed(seed)
@@ -192,14 +197,12 @@ def fit_mlp(
 
     def entropy(epoch: int) -> Tensor:
         logits = network(some_rows())
-        return ENTROPY_WEIGHT * nn.functional.cross_entropy(logits, logits.softmax(dim=1))
+        return ENTROPY_WEIGHT * cross_entropy(logits, logits.softmax(dim=1))
 
     def pseudo_labels(epoch: int) -> Tensor:
         ramp = min(max((epoch - RAMP_START) / (RAMP_END - RAMP_START), 0), 1)
         logits = network(some_rows())
-        return (
-            PSEUDO_LABEL_WEIGHT * ramp * nn.functional.cross_entropy(logits, logits.argmax(dim=1))
-        )
+        return PSEUDO_LABEL_WEIGHT * ramp * cross_entropy(logits, logits.argmax(dim=1))
 
     def divergence(epoch: int) -> Tensor:
         return BOTTLENECK_WEIGHT * bottleneck.divergence
@@ -243,24 +246,18 @@ def _denoise(
     optimizer = torch.optim.AdamW(autoencoder.parameters(), TRAINING.learning_rate, fused=True)
     for _ in range(AUTOENCODER_STEPS):
         ids = some_rows()
-        noisy = torch.where(
-            torch.rand(ids.shape, generator=generator) < SWAP_RATE, some_rows(), ids
-        )
+        is_swapped = torch.rand(ids.shape, generator=generator) < SWAP_RATE
+        noisy = torch.where(is_swapped, some_rows(), ids)
         optimizer.zero_grad()
         restored = autoencoder(network.features(noisy))
-        nn.functional.mse_loss(restored, network.features(ids)).backward()
+        mse_loss(restored, network.features(ids)).backward()
         optimizer.step()
-
-
-# The package's batch of 1,024 would give few labels one step an epoch, and its patience ten steps.
-LEAST_BATCHES, MOST_BATCH_ROWS, PATIENCE, EPOCHS = 4, 1024, 15, 200
-CATEGORY_WIDTH = 2
 
 
 def fit_tabnet(
     vocabulary: Vocabulary, train: Examples, validation: Examples | None, seed: int
 ) -> Predictor:
-    """Fit with the package's own network and optimiser, on categories and normal scores."""
+    """Fit pytorch-tabnet's network with its own optimiser, on categories and normal scores."""
     from pytorch_tabnet.tab_model import TabNetClassifier, TabNetRegressor
 
     is_regression = train.is_regression

@@ -1,7 +1,7 @@
-"""Scores of predictions, their intervals, and paired differences between methods.
+"""Measures of predictions, with intervals: scores, paired differences, flags and calibration.
 
-A score's error is a sum of each test row's *influence*. Rows of one unit, such as a customer, are
-summed before they are squared.
+A score's error comes from each test row's *influence* on it. Rows of one *unit*, such as a
+customer, are not independent, so their influences are summed before they are squared.
 """
 
 import math
@@ -15,6 +15,12 @@ from scipy.stats import t as student
 from sklearn.metrics import log_loss, mean_absolute_error, roc_auc_score, root_mean_squared_error
 
 from tabtransformer.labels.target import Task
+
+LEVEL = 0.9
+# Folds share their training rows, and none scores the model of all the rows.
+FOLD_INFLATION = 1.2
+PRIOR_ROWS = 10  # how much a textbook AUC's variance counts, beside the measured one
+CURVE_POINTS, CALIBRATION_BINS, LEAST_BIN_ROWS = 50, 10, 20
 
 Scores = dict[str, float]  # by metric
 
@@ -50,14 +56,10 @@ def score(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None 
     return {"auc": float(np.mean(aucs)), "log_loss": float(loss)}
 
 
-LEVEL = 0.9
-# Folds share their training rows, and none scores the model of all the rows.
-FOLD_INFLATION = 1.2
-PRIOR_ROWS = 10  # how much a textbook AUC's variance counts, beside the measured one
-
-
 @dataclass(frozen=True)
 class Estimate:
+    """A score with its 90% interval."""
+
     value: float
     low: float
     high: float
@@ -86,6 +88,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Difference:
+    """The difference between two scores, with its standard error and degrees of freedom."""
+
     value: float
     error: float
     freedom: float
@@ -97,7 +101,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Predictions:
-    """Of one fitted model, for rows that it was not fitted on."""
+    """One model's predictions for rows that it was not fitted on, with their true labels."""
 
     labels: np.ndarray
     predicted: np.ndarray  # (rows, classes) probabilities, or (rows,) values
@@ -106,7 +110,7 @@ class Predictions:
 
     @property
     def weights(self) -> np.ndarray:
-        """How much each row counts, where the table's class shares are not these rows'."""
+        """Each row's weight, which gives the classes the shares that they have in the table."""
         return np.ones(len(self.labels)) if self.given_weights is None else self.given_weights
 
     @property
@@ -122,7 +126,7 @@ class Predictions:
 
 
 def _won_pairs(is_positive: np.ndarray, chances: np.ndarray) -> np.ndarray:
-    """Return (2, rows): of a row's pairs with the other class, those in order, and all."""
+    """Count each row's pairs with the other class: those ranked rightly, and all of them."""
     positives, below = is_positive.sum(), rankdata(chances)
     for side in (is_positive, ~is_positive):
         below[side] -= rankdata(chances[side])
@@ -151,7 +155,7 @@ def _influences(folds: Sequence[Predictions], metric: str) -> tuple[float, np.nd
 
 
 def _variance(influence: np.ndarray, units: np.ndarray) -> tuple[float, int]:
-    """Return it with its degrees of freedom."""
+    """Return a score's variance and degrees of freedom, from its rows' influences."""
     sums = np.bincount(np.unique(units, return_inverse=True)[1], influence)
     freedom = max(len(sums) - 1, 1)
     return float(np.square(sums).sum()) * len(sums) / freedom, freedom
@@ -185,7 +189,7 @@ def proportion(
 
 
 @dataclass(frozen=True)
-class Scored:
+class TrialPredictions:
     """One method's predictions in each trial: the draws of a budget, or the folds of one."""
 
     trials: Sequence[Predictions]
@@ -193,9 +197,9 @@ class Scored:
     are_drawn: bool = False  # each fold's model has a draw of its own
 
     @property
-    def own(self) -> "Scored":
-        """What stands for the model of the first draw."""
-        return self if self.are_folds else Scored(self.trials[:1])
+    def own(self) -> "TrialPredictions":
+        """The predictions that score the registered model: the first draw's, or all the folds'."""
+        return self if self.are_folds else TrialPredictions(self.trials[:1])
 
     def _linearised(self, metric: str) -> tuple[float, np.ndarray, np.ndarray]:
         """Return the score, each row's influence, and each trial's score."""
@@ -206,6 +210,7 @@ class Scored:
         return float(values.mean()), np.concatenate([i for _, i in each]) / len(each), values
 
     def estimate(self, metric: str) -> Estimate:
+        """Return the score over all trials, with its interval."""
         value, influence, values = self._linearised(metric)
         rows, count = Predictions.joined(self.trials), len(values)
         variance, freedom = _variance(influence, rows.units)
@@ -213,9 +218,8 @@ class Scored:
         if count > 1 and not self.are_folds:
             parts.append((values.var(ddof=1) / count, count - 1))
         elif count > 1 and self.are_drawn:  # the registered model is one more such draw
-            parts.append(
-                (max(values.var(ddof=1) - count * variance, 0) * (1 + 1 / count), count - 1)
-            )
+            between = max(values.var(ddof=1) - count * variance, 0)
+            parts.append((between * (1 + 1 / count), count - 1))
         variance, degrees = _summed(parts)
         reach = float(student.ppf((1 + LEVEL) / 2, degrees))
         reach *= FOLD_INFLATION**0.5 if self.are_folds else 1
@@ -224,15 +228,14 @@ class Scored:
         factor = math.exp(reach * variance**0.5 / (value or 1))  # a loss is skewed, and positive
         return Estimate(value, value / factor, value * factor)
 
-    def minus(self, other: "Scored", metric: str) -> Difference:
-        """Both have the same rows in each trial."""
+    def minus(self, other: "TrialPredictions", metric: str) -> Difference:
+        """Return this score less another method's, which was tested on the same rows."""
         ours, theirs = self._linearised(metric), other._linearised(metric)
         values, units = ours[2] - theirs[2], Predictions.joined(self.trials).units
         variance, freedom = _variance(ours[1] - theirs[1], units)
         own = Predictions.joined(self.own.trials)
-        parts = [
-            (variance, float(min(freedom, max(independent_rows(own.labels, own.units) - 1, 1))))
-        ]
+        freedom = min(freedom, max(independent_rows(own.labels, own.units) - 1, 1))
+        parts = [(variance, float(freedom))]
         if (count := len(values)) > 1:
             between = values.var(ddof=1) / count
             parts.append((max(between - variance, 0) if self.are_folds else between, count - 1))
@@ -242,14 +245,14 @@ class Scored:
 
 
 def independent_rows(labels: np.ndarray, units: np.ndarray) -> int:
-    """Count the rows or groups. Of classes, the commonest does not count: the others decide."""
+    """Count the independent units, leaving out the commonest class, which is never scarce."""
     if labels.dtype.kind != "f":
         units = units[labels != np.bincount(labels).argmax()]
     return len(np.unique(units))
 
 
 def _auc_interval(value: float, variance: float, reach: float, rows: Predictions) -> Estimate:
-    """Return every AUC from which `value` lies within reach, by that AUC's own variance.
+    """Return the true AUCs that lie within `reach` of their own standard errors from `value`.
 
     A few positives that all rank first would otherwise have no error at all. The variance has
     Newcombe's shape, scaled to the measured one.
@@ -268,3 +271,96 @@ def _auc_interval(value: float, variance: float, reach: float, rows: Predictions
     scale = max(scale, measured) if least > PRIOR_ROWS else scale
     within = aucs[np.square(aucs - value) <= reach**2 * scale * shape]
     return Estimate(value, float(within.min()), float(within.max()))
+
+
+# What acting on the predictions would give
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The share, recall and precision of the rows whose probability reaches a threshold."""
+
+    threshold: float
+    share: float  # of all rows
+    recall: Estimate | None  # None with no positive
+    precision: Estimate | None  # None with no flag
+
+    @classmethod
+    def at(cls, threshold: float | None, rows: Predictions, positive: int) -> Self:
+        threshold = 0.5 if threshold is None else threshold
+        is_flagged, is_positive = rows.predicted[:, positive] >= threshold, rows.labels == positive
+        recall = precision = None
+        if is_positive.any():
+            recall = proportion(is_flagged[is_positive], rows.units[is_positive])
+        if is_flagged.any():
+            precision = _share(is_positive, rows, is_flagged)
+        share = float(np.average(is_flagged, weights=rows.weights))
+        return cls(threshold, share, recall, precision)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What flagging gives at a range of thresholds. The lists start at the highest one."""
+
+    rate: float  # of positives
+    flags: Flags  # at the model's own threshold
+    options: list[Flags]  # for a few shares of the rows
+    shares: list[float]
+    recalls: list[float]
+    precisions: list[float]
+
+    @classmethod
+    def of(cls, rows: Predictions, positive: int, threshold: float | None) -> Self:
+        chances, is_positive = rows.predicted[:, positive], rows.labels == positive
+        weights = rows.weights
+
+        def for_shares(shares: np.ndarray) -> np.ndarray:
+            found = np.quantile(chances, 1 - shares, method="inverted_cdf", weights=weights)
+            return np.unique(found)[::-1]
+
+        def mean(values: np.ndarray, among: np.ndarray | slice = slice(None)) -> float:
+            return float(np.average(values[among], weights=weights[among]))
+
+        rate, least = mean(is_positive), min(10 / len(chances), 0.5)
+        shares = np.geomspace(max(least, rate / 10), 1, CURVE_POINTS)
+        flagged = [chances >= each for each in for_shares(shares)]
+        options = for_shares(np.clip(rate * np.array([0.5, 1, 2]), least, 0.9))
+        return cls(
+            rate,
+            Flags.at(threshold, rows, positive),
+            [Flags.at(float(f"{each:.2g}"), rows, positive) for each in options],
+            [mean(each) for each in flagged],
+            [mean(each, is_positive) for each in flagged],
+            [mean(is_positive, each) for each in flagged],
+        )
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The mean prediction and the mean outcome, in bins of rows sorted by prediction."""
+
+    predicted: list[float]
+    observed: list[Estimate]
+
+    @classmethod
+    def of(cls, rows: Predictions, positive: int | None) -> Self:
+        """Bin by the positive class's probability or, with over two classes, the likeliest's."""
+        said, truth = rows.predicted, rows.labels
+        if said.ndim > 1:
+            numbers = said.argmax(axis=1) if positive is None else positive
+            said, truth = said[np.arange(len(said)), numbers], truth == numbers
+        count = max(1, min(CALIBRATION_BINS, len(said) // LEAST_BIN_ROWS))
+        bins = np.array_split(said.argsort(kind="stable"), count)
+        observed = [
+            _share(truth, rows, at) if truth.dtype == bool else _mean(truth[at]) for at in bins
+        ]
+        return cls([float(np.average(said[at], weights=rows.weights[at])) for at in bins], observed)
+
+
+def _share(is_hit: np.ndarray, rows: Predictions, among: np.ndarray) -> Estimate:
+    return proportion(is_hit[among], rows.units[among], rows.weights[among] / rows.weights.max())
+
+
+def _mean(values: np.ndarray) -> Estimate:
+    mean, margin = float(values.mean()), 1.645 * float(values.std()) / len(values) ** 0.5
+    return Estimate(mean, mean - margin, mean + margin)

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tabtransformer.evaluation.decisions import Calibration, Decisions
-from tabtransformer.evaluation.metrics import Difference, Estimate, Scores
+from tabtransformer.evaluation.metrics import Calibration, Decisions, Difference, Estimate, Scores
 from tabtransformer.labels.target import ClassValue, Task
 from tabtransformer.scoring.backbone import PretrainingRecord
 
@@ -41,12 +40,11 @@ class BudgetResult:
     model_id: str | None
     scored_on: str
     cross_validated: bool
-    scores: dict[str, Scores]  # the mean of the trials
-    own_scores: dict[str, Scores]  # on the registered model's draw
-    trials: dict[str, list[Scores]]  # per draw or fold
-    inputs: dict[str, str]  # a digest of all that the scores depend on
+    scores: dict[str, Scores] = field(default_factory=dict)  # the mean of the trials
+    own_scores: dict[str, Scores] = field(default_factory=dict)  # of the registered model
+    trials: dict[str, list[Scores]] = field(default_factory=dict)  # per draw or fold
+    inputs: dict[str, str] = field(default_factory=dict)  # a digest of what the scores depend on
     random_labels: int = 0  # of those beyond the budget, the ones from `select --random`
-    # Earlier result files lack the rest.
     intervals: dict[str, Estimates] = field(default_factory=dict)  # of `scores`
     own_intervals: dict[str, Estimates] = field(default_factory=dict)
     leads: dict[str, Difference] = field(default_factory=dict)  # of the model, in the first metric

@@ -1,1 +1,1 @@
-"""Label draws, heads and the estimators. Needs no Ray."""
+"""From a backbone and labeled rows to a model: the fit, the estimators, and choosing rows."""

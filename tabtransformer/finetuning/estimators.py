@@ -1,8 +1,11 @@
-"""The scikit-learn face of fine-tuning."""
+"""The scikit-learn estimators, which fine-tune on rows in memory."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
@@ -20,23 +23,23 @@ from tabtransformer.data.frames import frame_columns, keys_of, schema_of
 from tabtransformer.data.names import lacking
 from tabtransformer.data.values import ValueType, as_numbers, as_series, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
+from tabtransformer.features.builder import Builder, Summary
+from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.features.kinds import ROLES
-from tabtransformer.finetuning.fit import fit_model, refuse_leak
-from tabtransformer.finetuning.in_memory import (
-    builder_of,
-    lacking_in,
-    new_backbone,
-    vocabulary_of,
-    with_head_columns,
+from tabtransformer.finetuning.base_rate import (
+    POPULATION_ROWS,
+    BaseRates,
+    class_shares,
+    population_of,
 )
+from tabtransformer.finetuning.fit import Roles, builder_of, fine_tune, refuse_leak, with_roles
+from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
-from tabtransformer.finetuning.threshold import with_threshold
-from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.splits import BY_ROW
 from tabtransformer.labels.target import ClassValue, Examples, Target
 from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.model import Model
 from tabtransformer.settings import (
     Head,
     HeadSettings,
@@ -47,9 +50,8 @@ from tabtransformer.settings import (
 )
 
 
+@dataclass(repr=False, eq=False)
 class _Estimator(BaseEstimator, ABC):
-    C = HeadSettings.C
-    threshold: Threshold | None = None
     _parameter_constraints: ClassVar = {
         "backbone": [str, Path, Backbone, None],
         "head": [StrOptions(set(get_args(Head)))],
@@ -64,39 +66,24 @@ class _Estimator(BaseEstimator, ABC):
         "text_model": [str, None],
         "ignore": ["array-like"],
         "threshold": [Real, dict, None],
+        "base_rate": [Interval(Real, 0, 1, closed="neither"), dict, None],
         "random_state": ["random_state"],
     }
 
-    def __init__(
-        self,
-        backbone: str | Path | Backbone | None = None,
-        *,
-        head: Head = HeadSettings.head,
-        learning_rate: float = HeadSettings.learning_rate,
-        patience: int = HeadSettings.patience,
-        max_epochs: int = HeadSettings.max_epochs,
-        pretrain_steps: int = PretrainSettings.steps,
-        categorical: Sequence[str] = (),
-        numeric: Sequence[str] = (),
-        ignore: Sequence[str] = (),
-        random_state: int | np.random.RandomState | None = 0,
-        tracking_uri: str | None = None,
-        text: Sequence[str] = (),
-        text_model: str | None = None,
-    ) -> None:
-        self.backbone = backbone
-        self.head = head
-        self.learning_rate = learning_rate
-        self.patience = patience
-        self.max_epochs = max_epochs
-        self.pretrain_steps = pretrain_steps
-        self.categorical = categorical
-        self.numeric = numeric
-        self.ignore = ignore
-        self.random_state = random_state
-        self.tracking_uri = tracking_uri
-        self.text = text
-        self.text_model = text_model
+    backbone: str | Path | Backbone | None = None
+    _: KW_ONLY
+    head: Head = HeadSettings.head
+    learning_rate: float = HeadSettings.learning_rate
+    patience: int = HeadSettings.patience
+    max_epochs: int = HeadSettings.max_epochs
+    pretrain_steps: int = PretrainSettings.steps
+    categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    random_state: int | np.random.RandomState | None = 0
+    tracking_uri: str | None = None
+    text: Sequence[str] = ()
+    text_model: str | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(LATER_ESTIMATOR_PARAMETERS | state)
@@ -121,7 +108,7 @@ class _Estimator(BaseEstimator, ABC):
             validation: `(X, y)` for the `mlp` head to stop early on, in place of a fifth of the
                 rows.
             unlabeled: Rows with the columns of `X`, to pretrain a backbone on first, in this
-                process. Only with no backbone.
+                process. With a backbone, they only serve as the rows on which `base_rate` is met.
 
         Returns:
             This estimator.
@@ -130,9 +117,10 @@ class _Estimator(BaseEstimator, ABC):
             TabTransformerClassifier().fit(X, y, unlabeled=all_rows)
         """
         self._validate_params()
-        seed = self.random_state
-        if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31)
+        state = self.random_state
+        seed = int(
+            state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
+        )
         labels, name = as_labels(y), getattr(y, "name", None)
         name = None if name is None else str(name)
         if (keys := keys_of(X)) is None:
@@ -144,48 +132,59 @@ class _Estimator(BaseEstimator, ABC):
             self.feature_names_in_ = np.array(self._names, dtype=object)
         self.n_features_in_ = len(self._names)
         target = self._target(y, labels, name or "y")
-        if (aim := as_threshold(self.threshold)) is not None:
+        given = self.get_params(deep=False)  # a regressor lacks some of the classifier's
+        if (aim := as_threshold(given.get("threshold"))) is not None:
             target.require_two_classes("A threshold")
-        backbone = self._backbone(X, unlabeled, name, int(seed))
+        rate = given.get("base_rate")
+        shares = None if rate is None else class_shares(target, rate, "base_rate")
+        if self.backbone is None:
+            backbone = self._new_backbone(X, unlabeled, name, seed)
+        elif len(self.ignore) or (unlabeled is not None and shares is None):
+            raise UserError(
+                "A backbone is pretrained already, and has its columns. Leave out either it, or "
+                "unlabeled and ignore."
+            )
+        else:
+            backbone = self._given_backbone(self.backbone, X, name)
         self._warn_of_left_out(backbone, name)
 
-        def examples(rows: Any, labels: pl.Series, source: str) -> Examples:
-            ids = backbone.vocabulary.encode_frame(self._named(rows))
-            has_label, encoded = target.encode(labels, source)
+        def examples(rows: Any, labels: Any, source: str) -> Examples:
+            ids = frame_ids(self._named(rows), backbone.vocabulary)
+            has_label, encoded = target.encode(as_labels(labels), source)
             if len(ids) != len(has_label):
                 raise UserError(f"{source} has {len(ids)} rows but {len(has_label)} labels.")
             return Examples(ids[has_label], encoded)
 
-        train, held = examples(X, labels, "The training data"), None
-        if validation:
-            held_rows, held_labels = validation
-            held = examples(held_rows, as_labels(held_labels), "The validation data")
-        settings = HeadSettings(
-            self.head, self.C, self.learning_rate, self.patience, self.max_epochs
-        )
+        train = examples(X, labels, "The training data")
+        held = examples(*validation, "The validation data") if validation else None
         if remark := target.remark_on(train.labels, "the training data"):
             warnings.warn(remark, stacklevel=3)
         if copies := label_copies(backbone.vocabulary, train):
             warnings.warn(describe_copies(copies, target.name), stacklevel=3)
-
-        def fitted(rows: Examples) -> Model:
-            return fit_model(backbone, target, rows, held, settings, int(seed))
-
-        model = fitted(train)
-        if aim is not None:
-            folds = Layout().folds(train.labels, int(seed))
-            model, warning = with_threshold(
-                model, aim, train.ids, train, folds, lambda rows: fitted(rows).predict_encoded
-            )
-            if warning:
-                warnings.warn(warning, stacklevel=3)
+        if shares is None or unlabeled is None:
+            population = population_of(train, shares, seed)
+        else:
+            ids = frame_ids(self._named(unlabeled), backbone.vocabulary)
+            population = ids[np.random.RandomState(seed).permutation(len(ids))[:POPULATION_ROWS]]
+        settings = {each.name: given.get(each.name, each.default) for each in fields(HeadSettings)}
+        model = fine_tune(
+            backbone,
+            target,
+            train,
+            HeadSettings(**settings),
+            seed,
+            validation=held,
+            base_rates=None if shares is None else BaseRates.of(train.labels, population, shares),
+            threshold=aim,
+            population=population,
+            folds=BY_ROW.folds(train.labels, seed) if aim else (),
+            warn=partial(warnings.warn, stacklevel=5),
+        )
         self.model_, self.backbone_ = model, backbone
         return self
 
     def _array(self, X: Any, least_rows: int = 0) -> np.ndarray:
-        if isinstance(X, list) and any(
-            isinstance(cell, str) for row in X[:1] for cell in np.ravel(row)
-        ):
+        if isinstance(X, list) and any(isinstance(cell, str) for cell in np.ravel(X[:1])):
             X = np.array(X, dtype=object)  # or None would become the text "None"
         how = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": least_rows}
         return check_array(X, estimator=self, **how)
@@ -201,29 +200,18 @@ class _Estimator(BaseEstimator, ABC):
             )
         return dict(zip(self._names, array.T, strict=True))
 
-    def _backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
-        if self.backbone is None:
-            return self._new_backbone(X, unlabeled, label, seed)
-        if unlabeled is not None or len(self.ignore):
-            raise UserError(
-                "A backbone is pretrained already, and has its columns. Leave out either it, or "
-                "unlabeled and ignore."
-            )
-        backbone = self.backbone
-        if not isinstance(backbone, Backbone):
-            backbone = load_backbone(backbone, self.tracking_uri)
+    def _given_backbone(self, given: str | Path | Backbone, X: Any, label: str | None) -> Backbone:
+        backbone = given if isinstance(given, Backbone) else load_backbone(given, self.tracking_uri)
         if keys_of(X) is None and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
-        listed = lacking_in(backbone, self._roles())
-        if names := [name for own in listed.values() for name in own]:
-            columns = frame_columns(self._named(X), names, "X")
+
+        def count(roles: Roles) -> Iterator[tuple[Builder, Summary]]:
+            columns = frame_columns(self._named(X), list(chain(*roles.values())), "X")
             settings = VocabularySettings(text_model=self.text_model)
-            builder = builder_of(schema_of(columns, "X"), settings, listed)
-            backbone = with_head_columns(backbone, builder, builder.count(columns))
-        roles = backbone.vocabulary.roles
-        for role, names in self._roles().items():
-            if unlike := [name for name in names if roles.get(name, role) != role]:
-                raise UserError(f"The backbone has {listing(unlike)} in another role than {role}.")
+            builder = builder_of(schema_of(columns, "X"), settings, roles)
+            yield builder, builder.count(columns)
+
+        backbone = with_roles(backbone, self._roles(), count)
         if label:
             refuse_leak(backbone, label)
         return backbone
@@ -245,11 +233,11 @@ class _Estimator(BaseEstimator, ABC):
                 n for n in names if types[n] is ValueType.NUMBER and n not in others
             ]
         vocabulary = vocabulary_of(columns, source, self.text_model, **listed)
-        ids = None if unlabeled is None else vocabulary.encode(columns)
+        ids = None if unlabeled is None else batch_ids(columns, vocabulary)
         return new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
     def _listed(self, names: Sequence[str | int]) -> list[str]:
-        """A frame's columns may have numbers as names. For an array, a number is a place."""
+        """Return listed columns' names as text. For an array, the number 0 stands for `x0`."""
         prefix = "" if hasattr(self, "feature_names_in_") else "x"
         return [prefix * isinstance(name, Integral) + str(name) for name in names]
 
@@ -305,6 +293,7 @@ class _Estimator(BaseEstimator, ABC):
         return float(metric(labels.filter(kept), predicted.filter(kept), sample_weight=weights))
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class TabTransformerClassifier(ClassifierMixin, _Estimator):
     """Fine-tunes a backbone on labeled rows, as `tabtransformer finetune` does on one draw.
 
@@ -330,6 +319,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         tracking_uri: The MLflow store that holds `backbone`, if that is a registry URI.
         threshold: The probability from which `predict` gives the positive class, or an aim such
             as `{"recall": 0.8}`.
+        base_rate: The positive class's share of the table, or a map of class to share, if the
+            labels have other shares. The mean probabilities are corrected to it.
 
     Attributes:
         model_: The fitted model. `model_.save(folder)` stores it for `load_model` and the commands.
@@ -342,47 +333,14 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         ['leaves']
     """
 
-    score = _Estimator.score  # the mixin's, which would come first, fails on a null label
-    _given_classes: np.ndarray | None = None  # in the order of the model's, which has their text
+    C: float = HeadSettings.C
+    positive: ClassValue | None = None
+    threshold: Threshold | None = None
+    base_rate: float | dict[Any, float] | None = None
+    # The classes as `y` had them, in the model's order, if the model only has their text.
+    _given_classes: np.ndarray | None = field(default=None, init=False)
 
-    def __init__(
-        self,
-        backbone: str | Path | Backbone | None = None,
-        *,
-        head: Head = HeadSettings.head,
-        C: float = HeadSettings.C,
-        learning_rate: float = HeadSettings.learning_rate,
-        patience: int = HeadSettings.patience,
-        max_epochs: int = HeadSettings.max_epochs,
-        positive: ClassValue | None = None,
-        pretrain_steps: int = PretrainSettings.steps,
-        categorical: Sequence[str] = (),
-        numeric: Sequence[str] = (),
-        ignore: Sequence[str] = (),
-        random_state: int | np.random.RandomState | None = 0,
-        tracking_uri: str | None = None,
-        text: Sequence[str] = (),
-        text_model: str | None = None,
-        threshold: Threshold | None = None,
-    ) -> None:
-        super().__init__(
-            backbone,
-            head=head,
-            learning_rate=learning_rate,
-            patience=patience,
-            max_epochs=max_epochs,
-            pretrain_steps=pretrain_steps,
-            categorical=categorical,
-            numeric=numeric,
-            ignore=ignore,
-            random_state=random_state,
-            tracking_uri=tracking_uri,
-            text=text,
-            text_model=text_model,
-        )
-        self.C = C
-        self.positive = positive
-        self.threshold = threshold
+    score = _Estimator.score  # the mixin's, which would come first, fails on a null label
 
     def _target(self, y: Any, labels: pl.Series, name: str) -> Target:
         target = Target.of_classes(labels, name, self.positive, as_given=True)
@@ -424,8 +382,8 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
 class TabTransformerRegressor(RegressorMixin, _Estimator):
     """Fine-tunes a backbone to predict a quantity's mean.
 
-    The arguments and attributes are those of `TabTransformerClassifier`, less `C`, `positive` and
-    `threshold`.
+    The arguments and attributes are those of `TabTransformerClassifier`, less `C`, `positive`,
+    `threshold` and `base_rate`.
 
     Example:
         >>> rows = {"seats": [1.5 * number for number in range(40)]}
@@ -442,28 +400,25 @@ class TabTransformerRegressor(RegressorMixin, _Estimator):
 
 def _as_given(y: Any, labels: pl.Series, target: Target) -> np.ndarray | None:
     """Return the classes as `y` has them, if they are objects such as the bins of `pandas.cut`."""
-    if (
-        not isinstance(target.classes[0], str)
-        or getattr(y, "ndim", 1) > 1
-        or keys_of(y) is not None
-    ):
+    if not isinstance(target.classes[0], str) or _is_a_table(y):
         return None
     texts, cells = labels.cast(pl.String), np.asarray(y, dtype=object).ravel()
     given = cells[np.array([texts.index_of(name) for name in target.classes])]
     return given if len(set(map(type, given))) == 1 and not isinstance(given[0], str) else None
 
 
+def _is_a_table(y: Any) -> bool:
+    return getattr(y, "ndim", 1) > 1 or keys_of(y) is not None
+
+
 def as_labels(y: Any) -> pl.Series:
+    """Return `y`, in any form that scikit-learn takes, as one series."""
     if y is None:
         raise UserError("This estimator requires y to be passed, but the target y is None.")
     if isinstance(y, pl.LazyFrame):
         y = y.collect()
     if not hasattr(y, "__len__"):
         y = np.asarray(y)
-    if (
-        getattr(y, "ndim", 1) > 1
-        or keys_of(y) is not None
-        or (isinstance(y, list) and np.ndim(y) > 1)
-    ):
+    if _is_a_table(y) or (isinstance(y, list) and np.ndim(y) > 1):
         y = column_or_1d(y, warn=True)
     return as_series(y)

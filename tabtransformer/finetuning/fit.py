@@ -1,68 +1,140 @@
-"""Fitting a model on encoded rows: the one implementation behind the estimator and the job."""
+"""The one fine-tuning, which the estimators, the job and the report's trials all run.
 
-import copy
+`with_roles` settles a backbone's columns. Rows are encoded for those, and `fine_tune` fits on them.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
-from torch import nn
 
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.errors import UserError
-from tabtransformer.heads.base import Link, Network, new_head
-from tabtransformer.heads.gp import fit
-from tabtransformer.heads.gp.fit import fit_values
-from tabtransformer.heads.linear import fit_linear
-from tabtransformer.heads.mlp import train_network
-from tabtransformer.labels.fitted_rows import FittedRows
-from tabtransformer.labels.splits import for_early_stopping
+from tabtransformer.data.names import match
+from tabtransformer.data.schema import Table
+from tabtransformer.errors import UserError, listing
+from tabtransformer.features.builder import Builder, Summary, with_sentences
+from tabtransformer.features.kinds.base import Feature
+from tabtransformer.features.kinds.text import Text
+from tabtransformer.finetuning.base_rate import BaseRates
+from tabtransformer.finetuning.in_memory import settings_for
+from tabtransformer.finetuning.threshold import with_threshold
+from tabtransformer.heads import fit_head
+from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.splits import BY_ROW, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
-from tabtransformer.settings import HeadSettings
+from tabtransformer.settings import HeadSettings, Threshold, VocabularySettings
+
+log = logging.getLogger(__name__)
+
+Roles = Mapping[str, Sequence[str]]  # the columns that the user listed, by their role
+
+
+def fine_tune(
+    backbone: Backbone,
+    target: Target,
+    train: Examples,
+    settings: HeadSettings,
+    seed: int,
+    *,
+    validation: Examples | None = None,
+    split_by: SplitBy = BY_ROW,
+    base_rates: BaseRates | None = None,
+    threshold: Threshold | Literal["auto"] | None = None,
+    population: np.ndarray | None = None,
+    folds: Sequence[Fold] = (),
+    warn: Callable[[str], object] = log.warning,
+) -> Model:
+    """Fit a head on a copy of the backbone, correct it to the base rates, and set its threshold.
+
+    Args:
+        validation: Rows for the `mlp` head to stop early on. Else it holds out a part of `train`.
+        split_by: The groups and times of `train`, which that part must respect.
+        base_rates: The table's class shares, which the mean probabilities are made to match.
+        threshold: A probability or an aim. `auto` lowers 0.5 only if that flags too few rows.
+        population: The ids of rows like those that the model will score, for the threshold.
+        folds: Folds of `train`, to check an aim on. Give none if `train` is no random sample.
+        warn: Takes a message if the aim is out of reach.
+    """
+    lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
+    lineage["seed"] = str(seed)
+
+    @reproducible_sums()
+    def fit(rows: Examples, split_by: SplitBy = BY_ROW) -> Model:
+        kept, held = rows, validation
+        if settings.kind(backbone.recipe) == "mlp":
+            kept, held = split_by.stopping_rows(rows, validation, seed)
+        if not target.classes:
+            kept, held = _without_mistakes(kept), held and _without_mistakes(held)
+        network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed)
+        fitted = FittedRows.of(backbone.vocabulary, rows.ids)
+        model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
+        if base_rates and base_rates.apply_to(rows.labels):
+            offsets = base_rates.offsets(model.predict_encoded)
+            return replace(model, link=replace(link, offsets=offsets))
+        return model
+
+    model = fit(train, split_by)
+    if threshold is None:
+        return model
+    held_out = (
+        (fit(train.take(kept)).predict_encoded(train.ids[held]), train.labels[held])
+        for kept, held in folds
+    )
+    rows = train.ids if population is None else population
+    return with_threshold(model, threshold, rows, held_out, warn)
+
+
+def _without_mistakes(values: Examples) -> Examples:
+    return values.take(np.flatnonzero(~are_mistakes(values.labels)))
+
+
+def with_roles(
+    backbone: Backbone,
+    roles: Roles,
+    count: Callable[[Roles], Iterable[tuple[Builder, Summary]]],
+) -> Backbone:
+    """Add the listed columns that the backbone lacks, for the head. Refuse a conflicting role.
+
+    Any column may be listed as text. `count` takes the columns to add, and counts their values.
+    """
+    held, lacking = backbone.vocabulary.roles, {}
+    for role, names in roles.items():
+        if role == Text.role:
+            known = match(names, [column for column in held if held[column] == role])
+        else:
+            known = match(names, held)
+        if unlike := [name for name, own in known.items() if held[own] != role]:
+            raise UserError(
+                f"The backbone {backbone.source} has {listing(unlike)} in another role than "
+                f"{role}. Take it off that list or, to change its role, pretrain again."
+            )
+        lacking[role] = [name for name in names if name not in known]
+    for builder, summary in count(lacking) if any(lacking.values()) else ():
+        added = [
+            replace(feature, head_only=True)
+            for name, feature in builder.outcomes(summary).items()
+            if isinstance(feature, Feature) and name not in backbone.vocabulary.names
+        ]
+        grown, text_model = backbone.vocabulary.adding(added), builder.settings.text_model
+        backbone = backbone.with_vocabulary(with_sentences(grown, summary, text_model))
+    return backbone
+
+
+def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Builder:
+    """Return a builder that counts only the listed columns."""
+    own = table.require((name for names in roles.values() for name in names), "listed as features")
+    others = sorted(table.columns.keys() - own.values())
+    return Builder.for_table(table, settings_for(table.rows, settings), None, others, **roles)
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
+    """Refuse a backbone that has the label among its features."""
     if label in backbone.vocabulary.columns:
         raise UserError(
             f"The label {label!r} is a feature of the backbone {backbone.source}. "
             "Pretrain again with data.label set, which leaves it out."
         )
-
-
-def _sound(values: Examples) -> Examples:
-    return values.take(np.flatnonzero(~are_mistakes(values.labels)))
-
-
-@reproducible_sums()
-def fit_model(
-    backbone: Backbone,
-    target: Target,
-    train: Examples,
-    validation: Examples | None,
-    settings: HeadSettings,
-    seed: int,
-) -> Model:
-    """Fit a head on a copy of the backbone. Only the `mlp` head tunes it, and uses `validation`."""
-    kind, encoders = settings.kind(backbone.recipe), copy.deepcopy(backbone.encoders)
-    fitted = FittedRows.of(backbone.vocabulary, train.ids)
-    if not target.classes:
-        train, validation = _sound(train), validation and _sound(validation)
-    link, uncertainty = Link.of(len(target.classes), train.labels), None
-    head: nn.Module
-    if kind == "gp" and link.classes:
-        head, uncertainty = fit.Fit.of(backbone, train, link.classes, seed).head()
-    elif kind == "gp":
-        link, head, uncertainty = fit_values(backbone, train, seed)
-    elif kind == "linear":
-        head = fit_linear(encoders, link.standardise(train), settings.C)
-    else:
-        head = new_head(kind, encoders, link.outputs, seed)
-    network = Network(encoders, kind, head)
-    if kind == "mlp":
-        held = link.standardise(validation) if validation else None
-        parts = for_early_stopping(link.standardise(train), held, seed)
-        train_network(network, *parts, settings, seed)
-    if kind != "gp" and not link.classes:
-        link = link.floored(train.labels, link.predict(network.eval(), train.ids))
-    lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
-    lineage["seed"] = str(seed)
-    return Model(backbone.vocabulary, network, target, link, lineage, uncertainty, fitted=fitted)

@@ -1,4 +1,4 @@
-"""A backbone, or the columns that one lacks, from rows in memory."""
+"""Building and pretraining a backbone from rows in memory, without Ray."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,56 +15,22 @@ from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import reproducible_sums
 from tabtransformer.data.frames import schema_of
-from tabtransformer.data.names import match
-from tabtransformer.data.schema import Table
 from tabtransformer.features.builder import (
     Builder,
-    Summary,
     remarks,
     vocabulary_from,
     with_sentences,
 )
-from tabtransformer.features.kinds.base import Feature
-from tabtransformer.features.kinds.text import Text
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 
 FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
 
-Listed = Mapping[str, Sequence[str]]  # columns, by their role
-
-
-def lacking_in(backbone: Backbone, listed: Listed) -> dict[str, list[str]]:
-    """Return the listed columns that it lacks, or that it does not read as the text they are."""
-    roles = backbone.vocabulary.roles
-    texts = [column for column, role in roles.items() if role == Text.role]
-    return {
-        role: [n for n in names if not match([n], texts if role == Text.role else roles)]
-        for role, names in listed.items()
-    }
-
 
 def settings_for(rows: int, settings: VocabularySettings) -> VocabularySettings:
+    """Return the settings for counting so many rows: a small table keeps rarer categories."""
     return replace(settings, min_count=min(settings.min_count, 2)) if rows < FEW_ROWS else settings
-
-
-def builder_of(table: Table, settings: VocabularySettings, listed: Listed) -> Builder:
-    """Return a builder that counts only the listed columns."""
-    own = table.require((name for names in listed.values() for name in names), "listed as features")
-    others = sorted(table.columns.keys() - own.values())
-    return Builder.for_table(table, settings_for(table.rows, settings), None, others, **listed)
-
-
-def with_head_columns(backbone: Backbone, builder: Builder, summary: Summary) -> Backbone:
-    vocabulary = backbone.vocabulary
-    added = [
-        replace(feature, head_only=True)
-        for name, feature in builder.outcomes(summary).items()
-        if isinstance(feature, Feature) and name not in vocabulary.names
-    ]
-    grown = with_sentences(vocabulary.adding(added), summary, builder.settings.text_model)
-    return backbone.with_vocabulary(grown)
 
 
 def vocabulary_of(
@@ -73,7 +39,7 @@ def vocabulary_of(
     text_model: str | None = None,
     **listed: Sequence[str],
 ) -> Vocabulary:
-    """`listed` has the columns that the user gave a role, by that role."""
+    """Count these columns into a vocabulary. `listed` maps a role to the columns given it."""
     table = schema_of(columns, source)
     settings = settings_for(table.rows, VocabularySettings())
     builder = Builder.for_table(table, settings, None, (), **listed)
@@ -103,7 +69,7 @@ def pretrained(
     settings: PretrainSettings,
     seed: int,
 ) -> Backbone:
-    """Run the workers' own loop in this process."""
+    """Pretrain a backbone in this process, with the loop that Ray's workers run."""
     columns = vocabulary.specs(network)
     model = PretrainingModel(columns, network, settings, seed)
     random = np.random.RandomState(seed)

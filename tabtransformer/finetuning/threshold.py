@@ -1,13 +1,11 @@
 """Choosing the probability from which a model says yes, to meet an aim."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
-from tabtransformer.labels.splits import Fold
-from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import Threshold
 
@@ -26,7 +24,7 @@ class Evidence:
 
     @classmethod
     def expected(cls, chances: np.ndarray) -> Self:
-        """Take the model at its word."""
+        """Count each row as a positive by its predicted probability."""
         weight = MODEL_WEIGHT / max(chances.sum(), 1e-9)
         return cls(chances, weight * chances, weight * (1 - chances))
 
@@ -45,8 +43,39 @@ class Evidence:
         return thresholds, found, false
 
 
+def with_threshold(
+    model: Model,
+    aim: Threshold | Literal["auto"],
+    population: np.ndarray,
+    held_out: Iterable[tuple[np.ndarray, np.ndarray]],
+    warn: Callable[[str], object],
+) -> Model:
+    """Return the model with a threshold that meets the aim.
+
+    Args:
+        population: The ids of rows like those that the model will score.
+        held_out: Each cross-validation fold's probabilities and labels. Only read if needed.
+        warn: Takes a message if the aim is out of reach.
+    """
+    if aim == "auto":
+        return _flagging_enough(model, population)
+    if not isinstance(aim, Mapping):
+        return model.with_threshold(aim)
+    if "false_positive" in aim:  # from here on, a yes has a lower expected cost than a no
+        return model.with_threshold(aim["false_positive"] / sum(aim.values()))
+    positive = model.target.positive
+    evidence = Evidence.expected(model.predict_encoded(population)[:, positive])
+    if "share" not in aim and (folds := list(held_out)):
+        chances, labels = map(np.concatenate, zip(*folds, strict=True))
+        evidence = evidence.adding(chances[:, positive], labels == positive)
+    threshold, warning = threshold_for(aim, evidence)
+    if warning:
+        warn(warning)
+    return model.with_threshold(threshold)
+
+
 def threshold_for(aim: Mapping[str, float], evidence: Evidence) -> tuple[float, str | None]:
-    """Return it, and a warning if the aim is out of reach."""
+    """Return the threshold that best meets the aim, and a warning if it is out of reach."""
     thresholds, found, false = evidence.curve()
     recall, flagged = found / found[-1], found + false
     if "recall" in aim:
@@ -62,8 +91,8 @@ def threshold_for(aim: Mapping[str, float], evidence: Evidence) -> tuple[float, 
     )
 
 
-def flagging_enough(model: Model, population: np.ndarray) -> Model:
-    """Where a half flags under half the expected positives, lower it to flag that number."""
+def _flagging_enough(model: Model, population: np.ndarray) -> Model:
+    """If a threshold of 0.5 flags under half the expected positives, lower it to flag as many."""
     chances = model.predict_encoded(population)[:, model.target.positive]
     expected, flagged = chances.sum(), (chances > 0.5).sum()
     if flagged >= expected / 2:
@@ -72,32 +101,3 @@ def flagging_enough(model: Model, population: np.ndarray) -> Model:
     # Where most rows have one probability, no threshold flags about so many.
     is_fair = (chances >= threshold).sum() <= 2 * expected + 1
     return model.with_threshold(threshold) if is_fair else model
-
-
-def with_threshold(
-    model: Model,
-    aim: Threshold,
-    population: np.ndarray,
-    train: Examples,
-    folds: list[Fold],
-    refit: Callable[[Examples], Callable[[np.ndarray], np.ndarray]],
-) -> tuple[Model, str | None]:
-    """Return the model with a threshold, and a warning if the aim is out of reach.
-
-    Args:
-        population: Rows like those that it will score. Their labels are not used.
-        folds: Of `train`, the model's own labels. Give none if those are no random sample.
-        refit: Fits such a model on other rows, and returns its probabilities.
-    """
-    if not isinstance(aim, Mapping):
-        return model.with_threshold(aim), None
-    if "false_positive" in aim:  # a yes then costs less than a no, as expected
-        return model.with_threshold(aim["false_positive"] / sum(aim.values())), None
-    positive = model.target.positive
-    evidence = Evidence.expected(model.predict_encoded(population)[:, positive])
-    if folds and "share" not in aim:
-        chances = [refit(train.take(kept))(train.ids[held])[:, positive] for kept, held in folds]
-        is_positive = np.concatenate([train.labels[held] == positive for _, held in folds])
-        evidence = evidence.adding(np.concatenate(chances), is_positive)
-    threshold, warning = threshold_for(aim, evidence)
-    return model.with_threshold(threshold), warning

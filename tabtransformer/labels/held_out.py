@@ -1,42 +1,163 @@
-"""The one rule for which labeled rows may score a model. docs/scores.md states it."""
+"""Which labeled rows may score a model, and what it remembers of its training rows to tell.
 
+docs/guides/judge-a-model.md#which-rows-are-scored states the rule.
+"""
+
+import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
+import torch
+from scipy.stats import poisson
+from torch import Tensor
 
+from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.data.names import match
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.labels.fitted_rows import FittedRows, text_hashes
-from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.splits import SplitBy
+
+if TYPE_CHECKING:  # loading a model needs none of the code that reads labels
+    from tabtransformer.labels.labeled_table import LabeledTable
 
 log = logging.getLogger(__name__)
 
+COMMON = 5  # so many rows alike may be a kind of row that the table often has
+FALSE_ALARMS = 0.001  # even if the number that chance gives was estimated a third too low
+FINE_LEVELS, STEPS, MOST_MOVED = 50, 5, 50_000
 _LEADING_ZEROS = r"(^|\x1f)0+(\d)"  # a spreadsheet may have dropped them
+_STORED_AS = {"hidden_groups": "bunches", "hidden_group": "bunched_in"}  # keys in a model's files
+
+
+def text_hashes(texts: Iterable[str | None]) -> np.ndarray:
+    """Return a number for each text, and 0 for None."""
+    digests = (
+        hashlib.blake2b(t.encode(), digest_size=8).digest() if t else bytes(8) for t in texts
+    )
+    return np.frombuffer(b"".join(digests), "<i8").copy()
 
 
 def value_hashes(texts: pl.Series) -> np.ndarray:
-    """Return `text_hashes` of keys or groups."""
+    """Return `text_hashes` of keys or groups, without their leading zeros."""
     plain = texts.str.replace_all(_LEADING_ZEROS, "${1}${2}")
     hashes = np.append(0, text_hashes(plain.drop_nulls().unique().sort()))
     return hashes[plain.rank("dense").fill_null(0).to_numpy()]
 
 
-def _is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return (hashes != 0) & np.isin(hashes, known)
+def _no_hashes() -> np.ndarray:
+    return np.zeros(0, dtype=np.int64)
 
 
-def with_bunches(fitted: FittedRows, table: LabeledTable, column: str) -> FittedRows:
-    """Add a column in which the labels were found to come in bunches."""
-    return replace(fitted, bunched_in=column, bunches=value_hashes(table.bunches([column])[0]))
+@dataclass(frozen=True, eq=False)
+class FittedRows:
+    """Hashes of a model's training rows, one per row or none at all. 0 stands for no value."""
+
+    contents: np.ndarray = field(default_factory=_no_hashes)  # of its ids
+    chances: np.ndarray = field(default_factory=_no_hashes)  # that another row has those ids
+    label_ids: np.ndarray = field(default_factory=_no_hashes)
+    keys: np.ndarray = field(default_factory=_no_hashes)
+    groups: np.ndarray = field(default_factory=_no_hashes)
+    hidden_groups: np.ndarray = field(default_factory=_no_hashes)
+    key: tuple[str, ...] = ()
+    group: tuple[str, ...] = ()
+    hidden_group: str | None = None  # a column that groups the rows, though the user did not say so
+    time: str | None = None
+    latest: float | None = None  # of the rows' times
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, ids: np.ndarray) -> Self:
+        chances = _shares(vocabulary, ids).prod(axis=0).astype(np.float32)
+        return cls(row_hashes(ids).view(np.int64), chances)
+
+    def repeated_in(self, vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
+        """Return a mask of the rows that repeat a training row, going by their features alone.
+
+        Different rows can have equal features. So a match does not count if such rows are common,
+        and none counts if chance explains the number of matches.
+        """
+        contents = row_hashes(ids).view(np.int64)
+        if len(contents) and np.array_equal(np.sort(contents), np.sort(self.contents)):
+            return np.ones(len(ids), dtype=bool)
+        at = np.flatnonzero(np.isin(contents, self.contents))
+        distinct, counts = np.unique(np.append(contents[at], self.contents), return_counts=True)
+        alike, rows = counts[distinct.searchsorted(contents[at])], len(ids) + len(self.contents)
+        at_most = 3 * rows * _shares(vocabulary, ids[at]).min(axis=0)  # by its rarest cell
+        is_common = (alike >= COMMON) & (alike - 1 <= at_most)
+        others = ~np.isin(self.contents, contents[at[is_common]])
+        by_chance = len(ids) * float(self.chances[others].sum())  # if columns are independent
+        if not is_common.all():
+            by_chance = max(by_chance, _near_misses(vocabulary, ids, self.contents[others]))
+        is_repeated = np.zeros(len(ids), dtype=bool)
+        is_repeated[at[~is_common]] = (~is_common).sum() > poisson.isf(
+            FALSE_ALARMS, 1.5 * by_chance + 1e-12
+        )
+        return is_repeated
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return the entry for a model's manifest, and the tensors for its weights file."""
+        own = {_STORED_AS.get(f.name, f.name): getattr(self, f.name) for f in fields(self)}
+        tensors = {n: torch.tensor(a) for n, a in own.items() if isinstance(a, np.ndarray)}
+        return {name: value for name, value in own.items() if name not in tensors}, tensors
+
+    @classmethod
+    def from_stored(cls, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        own: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in entry.items()}
+        own.update({name: tensor.numpy() for name, tensor in tensors.items()})
+        names = {key: name for name, key in _STORED_AS.items()}
+        return cls(**{names.get(key, key): value for key, value in own.items()})
+
+
+def _near_misses(vocabulary: Vocabulary, ids: np.ndarray, contents: np.ndarray) -> float:
+    """Count the rows that would be among `contents` if their finest number were a little off.
+
+    Chance gives as many near misses as exact matches, even where columns are correlated.
+    """
+    levels = [
+        len(each.id_counts) * bool(each.trends() and each.column not in vocabulary.unused)
+        for each in vocabulary.features
+    ]
+    if max(levels) < FINE_LEVELS:
+        return 0.0
+    moved, finest, counts = ids[:: 1 + len(ids) // MOST_MOVED].copy(), np.argmax(levels), []
+    cells = moved[:, finest].copy()
+    for step in (*range(-STEPS, 0), *range(1, STEPS + 1)):
+        moved[:, finest] = cells + step
+        counts.append(np.isin(row_hashes(moved).view(np.int64), contents).mean())
+    return len(ids) * float(np.mean(counts))
+
+
+def _shares(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
+    """Return (features, rows): the share of the unlabeled rows that has each cell's id."""
+    shares = np.ones(ids.T.shape, dtype=np.float32)
+    for place, feature in enumerate(vocabulary.features):
+        if feature.column not in vocabulary.unused:
+            counts = feature.id_counts
+            shares[place] = (counts[ids[:, place]] + 1) / (counts.sum() + 1)
+    return shares
+
+
+def split_by_of(table: "LabeledTable", group: Sequence[str], time: str | None) -> SplitBy:
+    """Read each row's group and time. A row with no group forms a group by itself."""
+    groups = None
+    if group:
+        alone = pl.Series([f"\x1f{place}" for place in range(len(table))], dtype=pl.String)
+        groups = table.groups(group).fill_null(alone).to_numpy()
+    return SplitBy(groups, table.times(time) if time else None)
+
+
+def with_hidden_group(fitted: FittedRows, table: "LabeledTable", column: str) -> FittedRows:
+    """Also remember the rows' values in a column that was found to group them."""
+    hashes = value_hashes(table.bunches([column])[0])
+    return replace(fitted, hidden_group=column, hidden_groups=hashes)
 
 
 def fitted_rows(
-    table: LabeledTable, vocabulary: Vocabulary | None, group: Sequence[str], time: str | None
+    table: "LabeledTable", vocabulary: Vocabulary | None, group: Sequence[str], time: str | None
 ) -> FittedRows:
-    """With no vocabulary yet, rows are known by all but their features."""
+    """Record a table's rows as training rows. With no vocabulary, their features are left out."""
     fitted = FittedRows.of(vocabulary, table.encode(vocabulary).ids) if vocabulary else FittedRows()
     if (table.picks.rounds > 0).any():
         fitted = replace(fitted, label_ids=text_hashes(table.picks.label_ids))
@@ -49,13 +170,13 @@ def fitted_rows(
     return fitted
 
 
-def unfit_to_score(
-    table: LabeledTable, fitted: FittedRows, vocabulary: Vocabulary | None
+def _unfit_to_score(
+    table: "LabeledTable", fitted: FittedRows, vocabulary: Vocabulary | None
 ) -> dict[str, np.ndarray]:
-    """Return, for each reason that some rows would flatter the model, which those are."""
+    """Return masks of the rows that would flatter the model, each under its reason."""
     label_ids, keys = text_hashes(table.picks.label_ids), value_hashes(table.keys(key=fitted.key))
     is_fitted = _is_among(label_ids, fitted.label_ids) | _is_among(keys, fitted.keys)
-    # Two ids are two rows. Two keys need not be, after a spreadsheet.
+    # Different label ids prove that rows differ. Keys do not: a spreadsheet may have changed them.
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
@@ -64,12 +185,10 @@ def unfit_to_score(
     if fitted.group:
         is_shared = _is_among(value_hashes(table.groups(fitted.group)), fitted.groups)
         reasons[f"share their {' and '.join(fitted.group)} with a fitted row"] = is_shared
-    if fitted.bunched_in and match([fitted.bunched_in], table.columns):
-        (bunches,) = table.bunches([fitted.bunched_in])
-        is_shared = _is_among(value_hashes(bunches), fitted.bunches) & ~table.picks.is_random
-        reasons[
-            f"share their {fitted.bunched_in} with a fitted row, and labels are bunched in it"
-        ] = is_shared
+    if (column := fitted.hidden_group) and match([column], table.columns):
+        is_shared = _is_among(value_hashes(table.bunches([column])[0]), fitted.hidden_groups)
+        reason = f"share their {column} with a fitted row, and the labels come in groups by it"
+        reasons[reason] = is_shared & ~table.picks.is_random
     if fitted.time and fitted.latest is not None:
         is_early = ~(table.times(fitted.time) > fitted.latest)
         reasons[f"are no later in {fitted.time} than the latest fitted row"] = is_early
@@ -77,19 +196,21 @@ def unfit_to_score(
 
 
 def held_out(
-    table: LabeledTable, fitted: FittedRows, vocabulary: Vocabulary | None, quietly: bool = False
-) -> tuple[LabeledTable, str]:
+    table: "LabeledTable", fitted: FittedRows, vocabulary: Vocabulary | None, quietly: bool = False
+) -> tuple["LabeledTable", str]:
     """Return the rows that may score the model. If none is left, also say why."""
     is_kept, causes = np.ones(len(table), dtype=bool), {}
-    for reason, is_out in unfit_to_score(table, fitted, vocabulary).items():
+    for reason, is_out in _unfit_to_score(table, fitted, vocabulary).items():
         if count := int((is_kept & is_out).sum()):
             causes[reason] = count
         is_kept &= ~is_out
-    if not is_kept.any():
-        reasons = ", or ".join(causes)
-        return table.take(np.flatnonzero(is_kept)), (
-            f"All rows of {table.source} {reasons}, so they would flatter the model."
-        )
+    kept, reasons = table.take(np.flatnonzero(is_kept)), ", or ".join(causes)
+    if not kept:
+        return kept, f"All rows of {table.source} {reasons}, so they would flatter the model."
     for reason, count in () if quietly else causes.items():
         log.warning("Left %s rows of %s unscored: they %s.", f"{count:,}", table.source, reason)
-    return table.take(np.flatnonzero(is_kept)), ""
+    return kept, ""
+
+
+def _is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return (hashes != 0) & np.isin(hashes, known)

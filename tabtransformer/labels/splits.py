@@ -11,14 +11,20 @@ from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
 
 from tabtransformer.errors import UserError
-from tabtransformer.labels.target import Examples
+from tabtransformer.labels.target import Examples, Target
 
 LEAST_PER_CLASS = 2  # one to learn from and one to validate on
 VALUE_STRATA = 5  # a regression's values are stratified by quantile
 VALIDATION_SHARE = 0.2
+FOLDS = 5
+TIME_CUTS = (1 / 2, 2 / 3, 5 / 6)  # quantiles; a fold is tested from one of them to the next
+LEAST_TIMES = 10
+
+Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those to test on
 
 
 def strata(labels: np.ndarray) -> np.ndarray:
+    """Return each row's class or, for a regression, the quantile range of its value."""
     if labels.dtype.kind != "f":
         return labels
     return np.searchsorted(np.quantile(labels, np.arange(1, VALUE_STRATA) / VALUE_STRATA), labels)
@@ -45,8 +51,8 @@ def drawn_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.sort(draw_order(labels, seed)[:count])
 
 
-def draw(labeled: Examples, count: int, seed: int) -> Examples:
-    return labeled.take(drawn_rows(labeled.labels, count, seed))
+def least_budget(target: Target) -> int:
+    return LEAST_PER_CLASS * (len(target.classes) or VALUE_STRATA)
 
 
 def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +67,7 @@ def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.nd
 def for_early_stopping(
     train: Examples, validation: Examples | None, seed: int
 ) -> tuple[Examples, Examples]:
-    """Return training and validation rows. Unless given, the latter come out of the former."""
+    """Return training and validation rows. With no validation rows, take them from `train`."""
     if validation is not None:
         return train, validation
     kept, held = split_validation(train.labels, VALIDATION_SHARE, seed)
@@ -70,16 +76,9 @@ def for_early_stopping(
     return train.take(kept), train.take(held)
 
 
-FOLDS = 5
-TIME_CUTS = (1 / 2, 2 / 3, 5 / 6)  # quantiles; a fold is tested from one of them to the next
-LEAST_TIMES = 10
-
-Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those to test on
-
-
 @dataclass(frozen=True)
-class Layout:
-    """Each row's group and time, where the pipeline names them."""
+class SplitBy:
+    """Each row's group and time, which a split must respect. With neither, it splits by row."""
 
     groups: np.ndarray | None = None  # text
     times: np.ndarray | None = None  # NaN where a row has none
@@ -88,17 +87,11 @@ class Layout:
         return type(self)(*(a if a is None else a[rows] for a in (self.groups, self.times)))
 
     @property
-    def is_plain(self) -> bool:
+    def is_by_row(self) -> bool:
         return self.groups is None and self.times is None
 
-    @property
-    def words(self) -> str:
-        """How its folds are cut, for a reader."""
-        by_group = "" if self.groups is None else " by group"
-        return by_group + ("" if self.times is None else ", on later rows")
-
     def units(self, rows: int) -> np.ndarray:
-        """Number the rows alike that are not independent: a group's, or those of one time."""
+        """Give each row the number of its independent unit: its group, its time, or itself."""
         if self.groups is not None:
             return np.unique(self.groups, return_inverse=True)[1]
         if self.times is not None and len(np.unique(self.times)) >= LEAST_TIMES:
@@ -106,7 +99,7 @@ class Layout:
         return np.arange(rows)
 
     def folds(self, labels: np.ndarray, seed: int) -> list[Fold]:
-        """Return those in which both sides have labels that differ. There may be none."""
+        """Return the cross-validation folds that have varied labels on both sides, if any do."""
         folds = self._by_group(labels, seed) if self.groups is not None else []
         if self.times is not None:
             folds = _by_time(self.times, None if self.groups is None else folds)
@@ -119,15 +112,23 @@ class Layout:
             if len(np.unique(labels[train])) > 1 and len(np.unique(labels[test])) >= least_tested
         ]
 
-    def for_early_stopping(self, labels: np.ndarray, seed: int) -> Fold | None:
+    def stopping_fold(self, labels: np.ndarray, seed: int) -> Fold | None:
         """Return the last fold that trains on every class; None if rows may be split at random."""
         classes = len(np.unique(labels)) if labels.dtype.kind != "f" else 0
-        folds = [] if self.is_plain else self.folds(labels, seed)
+        folds = [] if self.is_by_row else self.folds(labels, seed)
         whole = [fold for fold in folds if len(np.unique(labels[fold[0]])) >= classes]
         return whole[-1] if whole else None
 
+    def stopping_rows(
+        self, train: Examples, validation: Examples | None, seed: int
+    ) -> tuple[Examples, Examples | None]:
+        """Return rows to train on and to stop early on; None if a random split will do."""
+        if validation is None and (fold := self.stopping_fold(train.labels, seed)):
+            return train.take(fold[0]), train.take(fold[1])
+        return train, validation
+
     def with_groups(self, more: np.ndarray) -> Self:
-        """Return it with the groups that keep together all rows alike in either grouping."""
+        """Add a second grouping. Rows that share a group in either one stay together."""
         if self.groups is None:
             return replace(self, groups=more)
         ours, theirs = (np.unique(each, return_inverse=True)[1] for each in (self.groups, more))
@@ -146,7 +147,7 @@ class Layout:
             return list(splitter.split(classes, classes, _pooled(groups, seed)))
 
 
-PLAIN = Layout()
+BY_ROW = SplitBy()
 
 
 def _pooled(groups: np.ndarray, seed: int, most: int = 500) -> np.ndarray:
@@ -163,7 +164,7 @@ def _by_row(labels: np.ndarray, seed: int) -> list[Fold]:
 
 
 def _by_time(times: np.ndarray, by_group: list[Fold] | None) -> list[Fold]:
-    """A row with no time is never tested on."""
+    """Train on earlier rows and test on later ones. A row with no time is never tested on."""
     if len(distinct := np.unique(known := times[~np.isnan(times)])) < 2:
         return []
     cuts = np.quantile(known, TIME_CUTS, method="higher").clip(min=distinct[1])

@@ -11,43 +11,8 @@ from tabtransformer.data.values import as_numbers, as_series, as_text
 from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.features.kinds.numeric import CODES
 
-
-class Examples(NamedTuple):
-    ids: np.ndarray  # (rows, features)
-    labels: np.ndarray  # (rows,): class numbers as integers, or a regression's values as floats
-
-    @property
-    def is_regression(self) -> bool:
-        return self.labels.dtype.kind == "f"
-
-    def take(self, rows: np.ndarray | slice) -> "Examples":
-        return Examples(self.ids[rows], self.labels[rows])
-
-
 WILD_GAP = 10  # a label so many times as far from the median as the next one is wild
 LEAST_LABELS = 10
-
-
-def are_wild(labels: np.ndarray) -> np.ndarray:
-    """Return a mask of at most a tenth of the labels, or two."""
-    if len(labels) < LEAST_LABELS:
-        return np.zeros(len(labels), bool)
-    distances = np.abs(labels - np.median(labels))
-    far = np.sort(distances)[-max(len(labels) // 10, 2) - 1 :]
-    gaps = np.flatnonzero((far[1:] > WILD_GAP * far[:-1]) & (far[:-1] > 0))
-    return distances > (far[gaps[0]] if len(gaps) else np.inf)
-
-
-def are_mistakes(labels: np.ndarray) -> np.ndarray:
-    """Return which wild labels no model is fitted on: codes such as 99999, and a lone one.
-
-    Several others are a real tail, as of rare claims, and belong in the mean.
-    """
-    is_wild = are_wild(labels)
-    is_code = is_wild & np.isin(labels, CODES)
-    return is_wild if (is_wild & ~is_code).sum() == 1 else is_code
-
-
 MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
 LARGEST_VALUE = 1e100
@@ -60,8 +25,24 @@ ClassValue = str | int | float | bool
 Task = Literal["binary", "multiclass", "regression"]
 
 
+class Examples(NamedTuple):
+    """Encoded rows with their labels."""
+
+    ids: np.ndarray  # (rows, features)
+    labels: np.ndarray  # (rows,): class numbers as integers, or a regression's values as floats
+
+    @property
+    def is_regression(self) -> bool:
+        return self.labels.dtype.kind == "f"
+
+    def take(self, rows: np.ndarray | slice) -> "Examples":
+        return Examples(self.ids[rows], self.labels[rows])
+
+
 @dataclass(frozen=True)
 class Target:
+    """The column to predict: its name, its classes, and which of two is the positive one."""
+
     name: str
     classes: list[ClassValue]  # sorted, in the label's own type; none for a regression
     positive: int | None  # the class that `probability` is of; None unless there are two
@@ -80,7 +61,7 @@ class Target:
         positive: ClassValue | None = None,
         task: Task | None = None,
     ) -> Self:
-        """Settle the task, unless it is given, and the classes."""
+        """Infer the task from the labels, unless it is given, and find the classes."""
         if task == "regression" or (task is None and is_quantity(labels, name)):
             if positive is not None:
                 raise UserError(f"The label {name!r} is a quantity, so it has no positive class.")
@@ -105,15 +86,14 @@ class Target:
         positive: ClassValue | None = None,
         as_given: bool = False,
     ) -> Self:
-        """Find the classes. Of two, the positive one is by default `evident_positive`, or the last.
+        """Find the classes. Of two, the positive one defaults to `evident_positive`, or the last.
 
         `as_given` keeps the spaces around text, for code that compares predictions with labels.
         """
         text = as_text(labels, name)
         if not (labels.dtype.is_integer() or labels.dtype.is_float() or labels.dtype == pl.Boolean):
-            labels = (
-                labels.cast(pl.String) if as_given else labels.cast(pl.String).str.strip_chars()
-            )
+            labels = labels.cast(pl.String)
+            labels = labels if as_given else labels.str.strip_chars()
         found = (
             pl.DataFrame({"text": text, "value": labels})
             .drop_nulls("text")
@@ -161,14 +141,14 @@ class Target:
             raise UserError(f"{what} needs a label of two classes, but {self.name!r} {held}.")
 
     def positives_among(self, labels: np.ndarray) -> int | None:
-        """Of over two classes, count the rarest one's rows."""
+        """Count the positive labels or, with over two classes, those of the rarest class."""
         if not self.classes:
             return None
         counts = np.bincount(labels, minlength=len(self.classes))
         return int(counts.min() if self.positive is None else counts[self.positive])
 
     def remark_on(self, labels: np.ndarray, source: str) -> str | None:
-        """Name a regression's labels that lie far beyond all the others."""
+        """Return a warning if some of a regression's labels lie far beyond all the others."""
         if self.classes or not (is_wild := are_wild(labels)).any():
             return None
         others, wild = labels[~is_wild], labels[is_wild]
@@ -209,7 +189,7 @@ class Target:
 def evident_positive(classes: list[ClassValue], counts: np.ndarray) -> int | None:
     """Of two classes, return the one that says yes, or else the clearly rarer one, if any.
 
-    `counts` are those in a plain sample of the table.
+    `counts` are the classes' sizes in a random sample of the table.
     """
     says_yes = as_text(as_series(classes), "").str.to_lowercase().is_in(list(YES))
     if says_yes.sum() == 1:
@@ -220,8 +200,28 @@ def evident_positive(classes: list[ClassValue], counts: np.ndarray) -> int | Non
 
 
 def is_quantity(labels: pl.Series, name: str) -> bool:
-    """Go by the values, so that numbers stored as text give the same task."""
+    """Say whether labels are amounts and not classes, also if they are stored as text."""
     numbers = as_text(labels.unique(), name).drop_nulls().unique().cast(pl.Float64, strict=False)
     if numbers.has_nulls():
         return False
     return len(numbers) > MOST_NUMBERED_CLASSES or bool((numbers % 1 != 0).any())
+
+
+def are_wild(labels: np.ndarray) -> np.ndarray:
+    """Return a mask of a regression's extreme outliers: at most a tenth of the labels, or two."""
+    if len(labels) < LEAST_LABELS:
+        return np.zeros(len(labels), bool)
+    distances = np.abs(labels - np.median(labels))
+    far = np.sort(distances)[-max(len(labels) // 10, 2) - 1 :]
+    gaps = np.flatnonzero((far[1:] > WILD_GAP * far[:-1]) & (far[:-1] > 0))
+    return distances > (far[gaps[0]] if len(gaps) else np.inf)
+
+
+def are_mistakes(labels: np.ndarray) -> np.ndarray:
+    """Return a mask of the outliers to leave out of a fit: codes such as 99999, and a lone one.
+
+    Several outliers are a real tail, as of rare claims, and belong in the mean.
+    """
+    is_wild = are_wild(labels)
+    is_code = is_wild & np.isin(labels, CODES)
+    return is_wild if (is_wild & ~is_code).sum() == 1 else is_code

@@ -13,16 +13,20 @@ from tabtransformer.cluster import process
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
-from tabtransformer.evaluation.decisions import Flags
-from tabtransformer.evaluation.metrics import Estimate, Predictions, Scored, metrics_of
+from tabtransformer.evaluation.metrics import (
+    Estimate,
+    Flags,
+    Predictions,
+    TrialPredictions,
+    metrics_of,
+)
 from tabtransformer.labels.classes import spelled_as
 from tabtransformer.labels.files import LabelFiles
-from tabtransformer.labels.held_out import held_out
+from tabtransformer.labels.held_out import held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader
 from tabtransformer.labels.target import Target
 from tabtransformer.pipeline.config import Data
-from tabtransformer.pipeline.labels import layout_of
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
@@ -33,7 +37,7 @@ MOST_SLICES = 50
 
 @dataclass(frozen=True)
 class Slice:
-    """All rows, or those with one value of a column."""
+    """A model's scores on all rows, or on the rows with one value of a column."""
 
     value: str | None
     rows: int
@@ -64,7 +68,7 @@ def evaluate(
             raise UserError(f"--by takes at most {MOST_SLICES} values, but {by!r} has {count:,}.")
         if remark := target.remark_on(labeled.labels, source):
             log.warning("%s", remark)
-        units = layout_of(labeled, group or model.fitted.group, None).units(len(labeled))
+        units = split_by_of(labeled, group or model.fitted.group, None).units(len(labeled))
         rows = Predictions(labeled.labels, _predicted(model, labeled), units)
     slices = [_slice(model, None, rows)]
     if values is not None:
@@ -118,13 +122,13 @@ def _slice(model: Model, value: str | None, rows: Predictions) -> Slice:
     target, count = model.target, len(rows.labels)
     is_varied = len(np.unique(rows.labels)) > 1
     scores = {
-        metric.key: Scored([rows]).estimate(metric.key)
+        metric.key: TrialPredictions([rows]).estimate(metric.key)
         for metric in metrics_of(target.task)
         if len(np.unique(rows.units)) > 1 and (is_varied or metric.key != "auc")
     }
     positives = target.positives_among(rows.labels)
     if target.positive is None:
         return Slice(value, count, positives, scores, None, None)
-    flags = Flags.at(0.5 if model.threshold is None else model.threshold, rows, target.positive)
+    flags = Flags.at(model.threshold, rows, target.positive)
     expected = float(rows.predicted[:, target.positive].sum())
     return Slice(value, count, positives, scores, expected, flags)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -16,16 +15,19 @@ from tabtransformer.data.schema import Table
 from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.finetuning.label_checks import contradicted_share, describe_copies, label_copies
+from tabtransformer.finetuning.base_rate import class_shares, contradicted_share
+from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
 from tabtransformer.labels.files import LabelFiles
-from tabtransformer.labels.held_out import fitted_rows, held_out
+from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader, refuse_unused_rounds
 from tabtransformer.labels.records import Record
-from tabtransformer.labels.splits import LEAST_PER_CLASS, VALUE_STRATA, Layout, draw_order
+from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
 from tabtransformer.labels.target import Examples, Target, evident_positive
 from tabtransformer.pipeline.config import Budget, Data, Pipeline, Source, builder_for, scan_source
+
+log = logging.getLogger(__name__)
 
 
 class LabelSources:
@@ -38,7 +40,7 @@ class LabelSources:
         next_round: str | None = None,
         shards: Table | None = None,
     ) -> None:
-        """`select` gives the file that it is about to write, and the shards that it has scanned."""
+        """Read them all. `select` passes the file that it will write, and its scanned shards."""
         self.pipeline, data = pipeline, pipeline.data
         self.shards = cache(
             lambda: (shards or scan_source(pipeline, "unlabeled")) if data.unlabeled else None
@@ -65,9 +67,8 @@ class LabelSources:
 
     def _has_features(self, table: Table) -> bool:
         data, shards = self.pipeline.data, self.shards()
-        if not shards or len(table.columns) == len(
-            match([*data.key, data.label or ""], table.columns)
-        ):
+        named = match([*data.key, data.label or ""], table.columns)
+        if not shards or len(named) == len(table.columns):
             return False
         return not builder_for(self.pipeline, shards).features_lacking_in(table.columns, shards)
 
@@ -89,18 +90,6 @@ def label_files(pipeline: Pipeline, source: Source, next_round: str | None = Non
             f"{error} If there are no labels yet, `tabtransformer pretrain` and then "
             "`tabtransformer select` choose rows to label."
         ) from error
-
-
-log = logging.getLogger(__name__)
-
-
-def layout_of(table: LabeledTable, group: Sequence[str], time: str | None) -> Layout:
-    """A row with no group is one of its own."""
-    groups = None
-    if group:
-        alone = pl.Series([f"\x1f{place}" for place in range(len(table))], dtype=pl.String)
-        groups = table.groups(group).fill_null(alone).to_numpy()
-    return Layout(groups, table.times(time) if time else None)
 
 
 def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -> None:
@@ -135,7 +124,7 @@ def _target_of(table: LabeledTable, data: Data) -> Target:
 
 
 def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
-    """Return all but the random rows. Chosen ones follow the other labels, in their own order."""
+    """Return the rows that budgets take: given labels first, then chosen rows in their order."""
     picks = labeled.picks
     if not picks.rounds.any():
         return labeled
@@ -148,6 +137,8 @@ def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
 
 @dataclass(frozen=True)
 class Labels:
+    """The target, and the rows that have a label, set apart by what they are used for."""
+
     pipeline: Pipeline
     target: Target
     labeled: LabeledTable
@@ -184,11 +175,11 @@ class Labels:
         return [part for part in (self.labeled, self.test, self.validation, self.random) if part]
 
     @property
-    def layout(self) -> Layout:
-        return layout_of(self.labeled, self.pipeline.data.group, self.pipeline.data.time)
+    def split_by(self) -> SplitBy:
+        return split_by_of(self.labeled, self.pipeline.data.group, self.pipeline.data.time)
 
     def held_apart(self, vocabulary: Vocabulary | None, quietly: bool = False) -> Self:
-        """Return them without the test, validation and random rows that would flatter a model."""
+        """Drop the test, validation and random rows that would flatter a model."""
         data = self.pipeline.data
         fitted, kept = fitted_rows(self.labeled, vocabulary, data.group, data.time), {}
         for name in ("test", "validation", "random"):
@@ -221,24 +212,8 @@ class Labels:
     @property
     def shares(self) -> Any:
         """Each class's share of the table, by `finetune.base_rate`; None if that is not set."""
-        rate, target = self.pipeline.finetune.base_rate, self.target
-        if rate is None:
-            return None
-        if not isinstance(rate, dict):
-            target.require_two_classes("finetune.base_rate as one number")
-            return np.where(np.arange(2) == target.positive, rate, 1 - rate)
-        places = {target.place_of(name): share for name, share in rate.items()}
-        left = 1 - sum(places.values())
-        is_whole = len(places) == len(target.classes) and abs(left) < 0.02
-        if None in places or not (
-            is_whole or (len(places) == len(target.classes) - 1 and left > 0)
-        ):
-            raise UserError(
-                "finetune.base_rate needs shares that add up to 1, for the classes "
-                f"{listing(target.classes)}. One of them may be left out."
-            )
-        shares = np.array([places.get(number, left) for number in range(len(target.classes))])
-        return shares / shares.sum()
+        rate = self.pipeline.finetune.base_rate
+        return None if rate is None else class_shares(self.target, rate, "finetune.base_rate")
 
     def check_features(self, vocabulary: Vocabulary) -> None:
         """Refuse labels that would give a wrong model with these features."""
@@ -253,11 +228,11 @@ class Labels:
         return Examples(*map(np.concatenate, zip(*parts, strict=True)))
 
     def doubt_of_shares(self, vocabulary: Vocabulary) -> str | None:
-        """Say so if the labels that `select` did not hand out have other shares than the table."""
+        """Return a message if the given labels' class shares are clearly unlike the table's."""
         is_sample = self.labeled.picks.rounds == 0
         if not (self.target.classes and self.shares is None and is_sample.any()):
             return None
-        rows, units = self._all_labels(vocabulary), self.layout.units(len(is_sample))
+        rows, units = self._all_labels(vocabulary), self.split_by.units(len(is_sample))
         random = np.arange(len(rows.labels) - len(units))
         units, is_sample = np.append(units, len(units) + random), np.append(is_sample, random < 0)
         if not (found := contradicted_share(vocabulary, rows, units, is_sample)):
@@ -274,43 +249,15 @@ class Labels:
 
     @property
     def are_chosen(self) -> bool:
-        """Then they are no random sample, and a budget takes the first of them."""
+        """Whether `select` chose rows. Those are no sample, and budgets take them in order."""
         return bool(self.labeled.picks.is_chosen.any())
 
     @property
     def least_budget(self) -> int:
-        return LEAST_PER_CLASS * (len(self.target.classes) or VALUE_STRATA)
+        return least_budget(self.target)
 
     def check(self, budgets: tuple[Budget, ...]) -> None:
-        labels, source, classes = self.labeled.labels, self.labeled.source, self.target.classes
+        """Refuse a budget that these labels cannot fill."""
         aside = ", apart from the random ones, which only score" if self.random else ""
-        if (
-            classes
-            and (counts := np.bincount(labels, minlength=len(classes))).min() < LEAST_PER_CLASS
-        ):
-            raise UserError(
-                f"The class {classes[counts.argmin()]!r} has only {counts.min()} row(s) "
-                f"in {source}{aside}. Each class needs at least {LEAST_PER_CLASS}."
-                + " For a quantity, set data.task: regression."
-                * (len(classes) > 2 and isinstance(classes[0], Real))
-            )
-        for budget in budgets:
-            count = len(labels) if budget == "all" else budget
-            if count > len(labels):
-                raise UserError(
-                    f"The budget {budget} is above the {len(labels):,} labels in {source}{aside}. "
-                    "Lower finetune.budgets, or use `all`."
-                )
-            if count < self.least_budget:
-                task = f"{len(classes)} classes" if classes else "a regression"
-                raise UserError(
-                    f"The budget {budget} is too small for {task}: at least {self.least_budget} "
-                    "labels are needed."
-                )
-            if classes and self.are_chosen:
-                counts = np.bincount(labels[:count], minlength=len(classes))
-                if counts.min() < LEAST_PER_CLASS:
-                    raise UserError(
-                        f"The first {count:,} labels hold only {counts.min()} of the class "
-                        f"{classes[counts.argmin()]!r}. Take that budget out of finetune.budgets."
-                    )
+        source = self.labeled.source + aside
+        check_budgets(self.target, self.labeled.labels, budgets, source, self.are_chosen)

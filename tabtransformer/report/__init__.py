@@ -1,4 +1,4 @@
-"""results.json as one self-contained page."""
+"""Renders results.json as one self-contained HTML page."""
 
 import jinja2
 
@@ -6,7 +6,6 @@ from tabtransformer.evaluation.comparison import title
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import Report
 from tabtransformer.report import charts, verdict
-from tabtransformer.report.verdict import answers
 
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -35,7 +34,7 @@ def render(report: Report) -> str:
         are_comparable=are_comparable,
         metrics=metrics,
         titles={method: title(method, task) for result in scored for method in result.scores},
-        answers=answers(report),
+        answers=verdict.answers(report),
         paid=verdict.pretraining(report.budgets),
         pictures=pictures,
     )

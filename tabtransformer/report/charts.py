@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tabtransformer.evaluation.comparison import title
-from tabtransformer.evaluation.decisions import Calibration, Decisions
-from tabtransformer.evaluation.metrics import Metric
+from tabtransformer.evaluation.metrics import Calibration, Decisions, Metric
 from tabtransformer.evaluation.results import Analyses, BudgetResult, EmbeddingMap, Shape
 from tabtransformer.labels.target import ClassValue, Task
 from tabtransformer.scoring.backbone import PretrainingRecord
@@ -70,7 +69,7 @@ def _picture(axes: Axes, description: str) -> Picture:
 
 
 def _short(name: object) -> str:
-    """Return users' text as a chart can hold it. XML has no control characters."""
+    """Shorten a name for a chart, and drop the control characters that XML forbids."""
     text = "".join(each if each.isprintable() else " " for each in str(name))
     return text if len(text) <= LONGEST_NAME else text[: LONGEST_NAME - 1] + "…"
 
@@ -81,7 +80,7 @@ def _axis_title(metric: Metric) -> str:
 
 @_styled
 def budgets(results: list[BudgetResult], metric: Metric, are_comparable: bool) -> Picture:
-    """Only scores on the same rows are joined by a line."""
+    """Plot each method's score by budget. Lines join only scores on the same test rows."""
     axes, methods = _panel(3.6), list(results[0].scores)
     for index, method in enumerate(methods):
         scores = [result.intervals[method][metric.key] for result in results]
@@ -145,19 +144,14 @@ def shape(column: str, found: Shape, task: Task) -> Picture:
     y, bars = np.arange(len(found.values)), []
     for index, effects in enumerate(found.effects.values()):
         colours = None if count > 1 else [OURS if each > 0 else "#e08a00" for each in effects]
-        bars.append(
-            axes.barh(
-                y + 0.8 * (index - (count - 1) / 2) / count, effects, 0.8 / count, color=colours
-            )
-        )
+        places = y + 0.8 * (index - (count - 1) / 2) / count
+        bars.append(axes.barh(places, effects, 0.8 / count, color=colours))
     names = list(map(_short, found.effects))
     if count > 1:
         axes.legend(bars, names, fontsize=8)
     of = "" if count > 1 else f" of {names[0]}"
-    axes.set(
-        title=_short(column),
-        xlabel="Adds to the " + ("prediction" if task == "regression" else f"log odds{of}"),
-    )
+    score = "prediction" if task == "regression" else f"log odds{of}"
+    axes.set(title=_short(column), xlabel=f"Adds to the {score}")
     axes.set_yticks(y, list(map(_short, found.values)))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.invert_yaxis()

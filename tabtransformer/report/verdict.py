@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 from tabtransformer.errors import listing
 from tabtransformer.evaluation.comparison import title
-from tabtransformer.evaluation.decisions import Decisions, Flags
-from tabtransformer.evaluation.metrics import Difference, metrics_of
+from tabtransformer.evaluation.metrics import Decisions, Difference, Flags, metrics_of
 from tabtransformer.evaluation.results import BudgetResult, Findings, Report
 
 LEAST_ROWS = 10  # independent ones, outside the commonest class
-# Of naming a winner between equals: at one budget, and anywhere in a report.
+# The risk of naming a winner between equals: at one budget, and anywhere in a report.
 RISK, REPORT_RISK = 0.05, 0.1
+NAMED_DRIVERS = 3
 TOO_FEW = "too few labels to tell"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A sentence for the reader, marked as good or bad news."""
+
     text: str
     good: bool | None = None  # for the pretrained model; None where it is neither
 
@@ -24,7 +26,7 @@ class Verdict:
 def side(result: BudgetResult, lead: Difference, budgets: int = 1, rivals: int = 1) -> int:
     """Return 1 if the model is surely ahead, -1 if it is surely behind, and else 0.
 
-    It wins only against all rivals, but any one of them could beat it by luck.
+    A loss needs more evidence than a win, since any of the `rivals` could be ahead by luck.
     """
     if result.independent_rows < LEAST_ROWS:
         return 0
@@ -49,7 +51,7 @@ def _open(result: BudgetResult, lead: Difference) -> str:
 
 
 def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
-    """Compare with the baselines, if any ran. The report has so many `budgets`."""
+    """Say whether the model beats the baselines at one of a report's `budgets`, if any ran."""
     metric, leads = metrics_of(result.task)[0], result.leads
     if not (rivals := [method for method in leads if method not in ("pretrained", "untrained")]):
         return None
@@ -73,6 +75,7 @@ def contests(results: Sequence[BudgetResult]) -> list[Verdict]:
 
 
 def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
+    """Say for each budget whether the pretrained backbone beat an untrained one."""
     verdicts = []
     for result in results:
         if lead := result.leads.get("untrained"):
@@ -86,11 +89,8 @@ def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
     return verdicts
 
 
-NAMED_DRIVERS = 3
-
-
 def answers(report: Report) -> dict[str, list[Verdict]]:
-    """Answer each question that the results can, for the model of the largest budget."""
+    """Answer the questions at the top of the page, for the model of the largest budget."""
     result, found = report.budgets[-1], report.findings
     assert found
     if not result.scores:

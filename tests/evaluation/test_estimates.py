@@ -4,7 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 
-from tabtransformer.evaluation.metrics import Estimate, Predictions, Scored, proportion, score
+from tabtransformer.evaluation.metrics import (
+    Estimate,
+    Predictions,
+    TrialPredictions,
+    proportion,
+    score,
+)
 
 
 def ranked(random, positives, rows, separation=1.0, repeats=1):
@@ -22,7 +28,7 @@ def test_an_estimate_is_scikit_learns_score_and_lies_in_its_interval(seed, class
     if classes:
         labels, counts = np.arange(30) % classes, random.randint(1, 4, (30, classes))
         predicted = counts / counts.sum(axis=1, keepdims=True)  # with ties
-    scored = Scored([Predictions(labels, predicted, np.arange(30))])
+    scored = TrialPredictions([Predictions(labels, predicted, np.arange(30))])
     for metric, value in score(labels, predicted).items():
         estimate = scored.estimate(metric)
         assert estimate.low < estimate.value == pytest.approx(value)
@@ -33,13 +39,14 @@ def test_an_estimate_is_scikit_learns_score_and_lies_in_its_interval(seed, class
 def test_nine_in_ten_intervals_hold_the_true_auc(positives, rows, repeats):
     random, truth = np.random.RandomState(0), ndtr(1.5 / 2**0.5)
     each = [
-        Scored([ranked(random, positives, rows, 1.5, repeats)]).estimate("auc") for _ in range(300)
+        TrialPredictions([ranked(random, positives, rows, 1.5, repeats)]).estimate("auc")
+        for _ in range(300)
     ]
     assert 0.86 < np.mean([own.low <= truth <= own.high for own in each]) < 0.97
 
 
 def test_a_perfect_ranking_of_three_positives_is_no_certainty():
-    estimate = Scored([ranked(np.random.RandomState(0), 3, 50, 20)]).estimate("auc")
+    estimate = TrialPredictions([ranked(np.random.RandomState(0), 3, 50, 20)]).estimate("auc")
     assert (estimate.value, estimate.high) == (1, 1)
     assert estimate.low < 0.85
 
@@ -52,16 +59,16 @@ def test_a_difference_is_paired_and_counts_what_the_draws_add():
         chances = rows.predicted[:, 1] + by * rows.labels
         return Predictions(rows.labels, np.stack([1 - chances, chances], axis=1), rows.units)
 
-    theirs, ours = Scored([rows] * 3), Scored([moved(0.01)] * 3)
+    theirs, ours = TrialPredictions([rows] * 3), TrialPredictions([moved(0.01)] * 3)
     assert ours.estimate("auc").low < theirs.estimate("auc").value
     assert ours.minus(theirs, "auc").at().low > 0
-    assert Scored([moved(0.1), moved(-0.06), rows]).minus(theirs, "auc").at().low < 0
+    assert TrialPredictions([moved(0.1), moved(-0.06), rows]).minus(theirs, "auc").at().low < 0
 
 
 def test_folds_whose_models_have_other_scales_are_not_mixed():
     first, second = (ranked(np.random.RandomState(seed), 10, 30, 20) for seed in (0, 1))
     second = Predictions(second.labels, second.predicted / 1000, second.units + 30)
-    assert Scored([first, second], are_folds=True).estimate("auc").value == 1
+    assert TrialPredictions([first, second], are_folds=True).estimate("auc").value == 1
 
 
 @pytest.mark.parametrize(

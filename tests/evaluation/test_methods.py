@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tabtransformer.evaluation.comparison import NEED_CLASSES, Methods, Trials
 from tabtransformer.evaluation.metrics import score
-from tabtransformer.labels.splits import draw
+from tabtransformer.features.encoding import frame_ids
+from tabtransformer.labels.splits import drawn_rows
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.pipeline.config import Baseline
 from tabtransformer.settings import HeadSettings
@@ -25,7 +26,7 @@ def prepared(backbone, task):
     rows = customers(900, seed=3)
     labels = rows.select(LABELS[task]).to_series()
     target = Target.infer(labels, "y")
-    ids, labels = backbone.vocabulary.encode_frame(rows), target.encode(labels, "rows")[1]
+    ids, labels = frame_ids(rows, backbone.vocabulary), target.encode(labels, "rows")[1]
     methods = Methods(backbone, target, HeadSettings(), 0, unlabeled=ids)
     return methods, Examples(ids[:150], labels[:150]), Examples(ids[150:], labels[150:])
 
@@ -68,7 +69,7 @@ def test_no_trial_scores_on_its_own_rows_or_exceeds_the_budget(rows, share, regr
     labels = np.random.RandomState(seed).rand(rows) if regression else np.arange(rows) % 3
     labeled, count = Examples(np.arange(rows)[:, None], labels), 10 + int(share * (rows - 10))
     trials = Trials.plan(labeled, None, count, 3, seed)
-    drawn = set(draw(labeled, count, seed).ids.ravel())
+    drawn = set(drawn_rows(labels, count, seed))
     for trial in trials.each:
         train, test = trial.train, trial.test
         assert not set(train.ids.ravel()) & set(test.ids.ravel())

@@ -13,6 +13,7 @@ from tabtransformer import (
 )
 from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.scoring.backbone import Backbone
 from tests.support import SMALL_PAPER, customers, pretrained_backbone, vocabulary_of
 
@@ -117,7 +118,7 @@ def test_three_classes(backbone, test_rows):
         return np.array(["low", "mid", "top"])[np.digitize(frame["spend"], [2, 10])]
 
     model = TabTransformerClassifier(backbone).fit(TRAIN, tier(TRAIN)).model_
-    output = model.output_table(model.vocabulary.encode_frame(test_rows))
+    output = model.output_table(frame_ids(test_rows, model.vocabulary))
     assert output.column_names == [
         "prediction",
         *(f"probability_{c}" for c in ("low", "mid", "top")),

@@ -1,16 +1,20 @@
 """Copies of the label, shares that the table contradicts, and rows that a model has seen."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.evaluation import comparison
-from tabtransformer.finetuning.label_checks import contradicted_share, label_copies
-from tabtransformer.finetuning.threshold import flagging_enough
-from tabtransformer.labels.fitted_rows import FittedRows
-from tabtransformer.labels.splits import Layout
+from tabtransformer.features.encoding import frame_ids
+from tabtransformer.finetuning import fit
+from tabtransformer.finetuning.base_rate import contradicted_share
+from tabtransformer.finetuning.label_checks import label_copies
+from tabtransformer.finetuning.threshold import with_threshold
+from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.splits import SplitBy
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.settings import HeadSettings
 from tests.support import customers, vocabulary_of
@@ -42,7 +46,7 @@ AMOUNT = np.exp(NOISE).round(2)
 def test_a_copy_of_the_label_is_found_in_any_coding(labels, column, rows, is_copy):
     frame = ROWS.drop("churned").with_columns(other=pl.Series(column, nan_to_null=True))
     vocabulary = vocabulary_of(frame)
-    labeled = Examples(vocabulary.encode_frame(frame[:rows]), labels[:rows])
+    labeled = Examples(frame_ids(frame[:rows], vocabulary), labels[:rows])
     assert label_copies(vocabulary, labeled) == ["other"] * is_copy
 
 
@@ -54,7 +58,7 @@ def test_the_estimator_warns_of_a_copy(backbone):
 
 
 def test_only_labels_that_are_no_plain_sample_contradict_the_table(backbone):
-    labeled = Examples(backbone.vocabulary.encode_frame(ROWS), CHURNED)
+    labeled = Examples(frame_ids(ROWS, backbone.vocabulary), CHURNED)
     for seed in range(30):
         at = np.random.RandomState(seed).permutation(len(ROWS))[: (30, 200, 1000)[seed % 3]]
         assert contradicted_share(backbone.vocabulary, labeled.take(at), at) is None
@@ -70,7 +74,7 @@ def test_rows_that_are_alike_by_chance_are_no_repeats(columns):
     if columns is None:  # most customers are idle
         frame = frame[np.where(NOISE > 0.5, np.arange(len(ROWS)), 0)]
     vocabulary = vocabulary_of(frame)
-    ids = vocabulary.encode_frame(frame)
+    ids = frame_ids(frame, vocabulary)
     fitted = FittedRows.of(vocabulary, ids[:200])
     assert fitted.repeated_in(vocabulary, ids[200:1000]).sum() <= 8
     assert fitted.repeated_in(vocabulary, ids[:200][::-1]).all()
@@ -80,24 +84,24 @@ def test_rows_that_are_alike_by_chance_are_no_repeats(columns):
 
 
 @pytest.mark.parametrize("by_time", [False, True])
-def test_the_mlp_head_stops_early_on_other_groups_or_later_rows(backbone, monkeypatch, by_time):
-    monkeypatch.setattr(comparison, "fit_model", lambda _, __, train, held, *rest: (train, held))
+def test_the_mlp_head_stops_early_on_other_groups_or_later_rows(backbone, by_time):
     days = np.arange(200) // 5
-    layout = Layout(times=days.astype(float)) if by_time else Layout(days)
+    split_by = SplitBy(times=days.astype(float)) if by_time else SplitBy(days)
     target, settings = Target("y", [0, 1], 1), HeadSettings(head="mlp")
-    train, held = comparison.Methods(backbone, target, settings, 0).model(
-        Examples(days[:, None], CHURNED[:200]), layout
-    )
+    rows = Examples(days[:, None], CHURNED[:200])
+    with mock.patch.object(fit, "fit_head", side_effect=EOFError) as head, pytest.raises(EOFError):
+        fit.fine_tune(backbone, target, rows, settings, 0, split_by=split_by)
+    train, held = head.call_args.args[2:4]
     assert not set(train.ids[:, 0]) & set(held.ids[:, 0])
     assert not by_time or train.ids.max() < held.ids.min()
 
 
 def test_a_model_that_cannot_tell_rows_apart_is_not_made_to_flag_them_all(backbone):
     model = TabTransformerClassifier(backbone).fit(ROWS[:100], np.arange(100) % 20 == 0).model_
-    ids = backbone.vocabulary.encode_frame(ROWS[:1000])
+    ids = frame_ids(ROWS[:1000], backbone.vocabulary)
     assert model.threshold is None
-    assert flagging_enough(model, ids).threshold < 0.5
-    assert flagging_enough(model, ids[[0] * 1000]).threshold is None
+    assert with_threshold(model, "auto", ids, [], print).threshold < 0.5
+    assert with_threshold(model, "auto", ids[[0] * 1000], [], print).threshold is None
 
 
 def test_labels_from_cut_come_back_as_its_intervals(backbone):

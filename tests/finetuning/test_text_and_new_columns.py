@@ -13,6 +13,7 @@ from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.pretrain.stage import first_weights
 from tabtransformer.pipeline.vocabulary import Growth
@@ -64,9 +65,8 @@ def test_a_listed_column_that_the_backbone_lacks_goes_to_the_head(backbone, role
     settings = {"head": head, "learning_rate": 1e-3, "max_epochs": 30, role: ["clue"]}
     TabTransformerClassifier(backbone, **settings).fit(train, train["angry"]).model_.save(tmp_path)
     assert auc(load_model(tmp_path), rows=test) > 0.9
-    assert (
-        load_model(tmp_path).backbone.embed(test) == backbone.embed(test)
-    ).all() or head == "mlp"
+    is_unchanged = (load_model(tmp_path).backbone.embed(test) == backbone.embed(test)).all()
+    assert is_unchanged == (head != "mlp"), "only the mlp head tunes the encoders"
 
 
 def test_an_unlisted_one_stays_unused(backbone):
@@ -103,7 +103,7 @@ def test_a_grown_network_starts_with_all_that_the_old_one_had(tmp_path, recipe):
     tokens = [grown.names[at] for at in new.encoders.token_at]
     kept = [tokens.index(vocabulary.names[at]) for at in old.encoders.token_at]
     before, after = (
-        model.encoders.token_ids(torch.tensor(own.encode_frame(rows)))
+        model.encoders.token_ids(torch.tensor(frame_ids(rows, own)))
         for model, own in ((old, vocabulary), (new, grown))
     )
     for theirs, ours in zip(old.encoders.each(), new.encoders.each(), strict=True):

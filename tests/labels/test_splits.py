@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.labels.splits import Layout
+from tabtransformer.labels.splits import SplitBy
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(1, 40), st.booleans(), st.booleans(), st.booleans())
@@ -11,7 +11,7 @@ def test_no_group_is_on_both_sides_and_test_rows_are_later(seed, most, group, ti
     labels = random.rand(200) if regression else random.randint(3, size=200)
     groups = random.randint(most, size=200).astype(str).astype(object)
     times = np.where(random.rand(200) < 0.1, np.nan, random.randint(most, size=200))
-    folds = Layout(groups if group else None, times if time else None).folds(labels, seed)
+    folds = SplitBy(groups if group else None, times if time else None).folds(labels, seed)
     assert folds or most < 5
     for train, test in folds:
         assert not set(train) & set(test)

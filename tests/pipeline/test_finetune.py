@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.errors import UserError
-from tabtransformer.evaluation.comparison import Methods
+from tabtransformer.finetuning import fit
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.finetune import BudgetPlan
@@ -79,12 +79,12 @@ def test_a_fresh_model_is_planned_and_fitted_once_and_never_downloaded(project, 
 
     with (
         counted(BudgetPlan, "__init__") as planned,
-        counted(Methods, "model") as fitted,
+        counted(fit, "fit_head") as fitted,
         counted(Store, "download") as downloaded,
     ):
         other(project, outcome, "once", "finetune.budgets=50", "report.analyses=true")
     assert planned.call_count == 1
-    assert [len(call.args[1].labels) for call in fitted.call_args_list] == [50, 25]
+    assert [len(call.args[2].labels) for call in fitted.call_args_list] == [50, 25]
     assert [call.args[1].name for call in downloaded.call_args_list] == ["churn-backbone"]
 
 

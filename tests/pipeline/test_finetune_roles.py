@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tabtransformer import load_model
+from tabtransformer import TabTransformerClassifier, load_model
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.run import finetune
 from tabtransformer.registry.store import Store
@@ -42,12 +43,19 @@ def test_an_ignored_column_of_the_backbone_is_not_used(fit, caplog):
         ValueError, match=r"'tenur', which is no column here\. Did you mean 'tenure"
     ):
         fit("data.ignore=tenur")
-    model = fit("data.ignore=[plan, zip]", "data.categorical=spend", rows=ROWS.drop("plan"))
+    model = fit("data.ignore=[plan, zip]", rows=ROWS.drop("plan"))
     assert (model.predict_proba(ROWS) == model.predict_proba(ROWS.drop("plan"))).all()
     exported = standalone.encode(ROWS.drop("plan").to_dicts(), encoding_tables(model.vocabulary))
-    assert (exported == model.vocabulary.encode_frame(ROWS)).all()
+    assert (exported == frame_ids(ROWS, model.vocabulary)).all()
     assert "'zip', which is no column here" in caplog.text
-    assert "data.categorical lists 'spend'" in caplog.text
+
+
+def test_the_job_and_the_estimator_both_refuse_a_role_that_the_backbone_lacks(fit, backbone):
+    refusal = "has 'spend' in another role than categorical"
+    with pytest.raises(ValueError, match=refusal):
+        fit("data.categorical=spend")
+    with pytest.raises(ValueError, match=refusal):
+        TabTransformerClassifier(backbone, categorical=["spend"]).fit(ROWS, ROWS["churned"])
 
 
 def test_listed_columns_that_the_backbone_lacks_are_counted_where_they_are(fit, caplog):
@@ -94,9 +102,9 @@ def test_a_registered_name_keeps_its_positive_class(fit, caplog):
 def test_the_mark_that_meant_missing_still_does_wherever_the_model_scores(fit, cli):
     marked = ROWS.with_columns(pl.col("tenure").fill_null(-999))
     model = fit("data.csv.null_values=['-999.0', '?']", rows=marked)
-    expected = model.vocabulary.encode_frame(ROWS.with_columns(plan=None))
+    expected = frame_ids(ROWS.with_columns(plan=None), model.vocabulary)
     marked = marked.with_columns(plan=pl.lit(" ?"))
-    assert (model.vocabulary.encode_frame(marked) == expected).all()
+    assert (frame_ids(marked, model.vocabulary) == expected).all()
     assert (standalone.encode(marked, encoding_tables(model.vocabulary)) == expected).all()
     errors = cli("predict", "models:/churn-100/1", "labeled.csv", "out.parquet")[2]
     assert "-999" not in errors
@@ -104,7 +112,7 @@ def test_the_mark_that_meant_missing_still_does_wherever_the_model_scores(fit, c
     np.testing.assert_allclose(scores, model.predict_proba(ROWS)[:, 1], atol=1e-6)
     stored = replace(model.vocabulary, takes_marks=False)
     with pytest.warns(UserWarning, match=r"holds .*, which meant missing"):
-        assert (stored.encode_frame(marked) != expected).any()
+        assert (frame_ids(marked, stored) != expected).any()
 
 
 def test_a_mark_that_parquet_rows_hold_stays_the_value_that_the_model_learned(fit):

@@ -47,12 +47,14 @@ def auc(results):
 def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained, cli):
     results, errors = finetune(GROUPED, untrained, "label")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
-    assert "bunched in 'customer'" in errors
-    assert "bunched in &#39;customer&#39;" in Path("runs/t/report.html").read_text()
+    assert "come in groups by 'customer'" in errors
+    assert "come in groups by &#39;customer&#39;" in Path("runs/t/report.html").read_text()
     GROUPED[200:].write_parquet("test.parquet")
     results, errors = finetune(GROUPED[:200], untrained, "label", "data.test=test.parquet")
     assert (auc(results)["value"] < 0.7, "share their customer" in errors) == (True, True)
-    assert "labels are bunched in it" in cli("evaluate", "models:/t-all/latest", "test.parquet")[2]
+    assert (
+        "labels come in groups by it" in cli("evaluate", "models:/t-all/latest", "test.parquet")[2]
+    )
     chosen = GROUPED[:200].with_columns(_round=1, _chosen_by=pl.lit("model"))
     assert (
         finetune(chosen, untrained, "label", "data.test=test.parquet")[0]["budgets"][0]["rows"] < 20
@@ -60,18 +62,18 @@ def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained
     assert auc(finetune(GROUPED, untrained, "label", "report.find_groups=false")[0])["low"] > 0.8
     results, errors = finetune(GROUPED, untrained, "label", "data.group=customer")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
-    assert "bunched" not in errors
+    assert "come in groups" not in errors
 
 
-def test_rows_of_one_day_are_bunched_and_time_tests_on_later_ones(finetune, untrained):
+def test_rows_of_one_day_are_a_group_and_time_tests_on_later_ones(finetune, untrained):
     days = GROUPED["customer"].str.slice(1).cast(int)
     times = [datetime(2026, 1, 1) + timedelta(day, row) for row, day in enumerate(days)]
     rows = GROUPED.drop("customer").with_columns(departed=pl.Series(times))
-    assert "bunched in 'departed'" in finetune(rows, untrained, "label")[1]
+    assert "come in groups by 'departed'" in finetune(rows, untrained, "label")[1]
     results, errors = finetune(
         rows, untrained, "label", "data.time=departed", "finetune.budgets=50,all"
     )
-    assert (auc(results)["value"] < 0.7, "bunched" in errors) == (True, False)
+    assert (auc(results)["value"] < 0.7, "come in groups" in errors) == (True, False)
     few, all_ = results["budgets"]
     assert (few["scored_rows"], few["rows"]) == (all_["scored_rows"], 150)
 
@@ -117,7 +119,7 @@ def test_a_threshold_is_stored_and_test_rows_do_not_choose_it(finetune, backbone
         customers(300, seed).write_parquet("test.parquet")
         results, errors = finetune(rows, backbone, "churned", "data.test=test.parquet", aim)
         assert results["budgets"][0]["model"] == "models:/t-all/1"
-        assert "bunched" not in errors
+        assert "come in groups" not in errors
     flags = results["findings"]["decisions"]["flags"]
     model, test = load_model("models:/t-all/1"), customers(300, 3)
     assert flags["threshold"] == model.threshold != 0.5

@@ -16,7 +16,6 @@ from tabtransformer.evaluation.metrics import metrics_of, score
 from tabtransformer.evaluation.results import Analyses, Driver, EmbeddingMap, Shape
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.categorical import Categorical
-from tabtransformer.features.kinds.datetime import Datetime
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.text import Text
 from tabtransformer.heads.base import Link
@@ -69,19 +68,10 @@ def _bars(feature: Feature) -> tuple[np.ndarray, list[str]] | None:
         return np.array([len(kept) + 1, len(kept), *bars]), [*kept, "(others)", "(empty)"]
     if not isinstance(feature, Numeric) or isinstance(feature, Text):
         return None
-    counts = np.array(feature.counts, dtype=np.float64)
-    ranks = (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
-    bars = np.unique((ranks * BARS).astype(int), return_inverse=True)[1]
-    is_time = isinstance(feature, Datetime)
-    cuts = [_shown(feature.cuts[at], is_time) for at in np.flatnonzero(np.diff(bars))]
+    bars = np.unique((feature.mid_ranks * BARS).astype(int), return_inverse=True)[1]
+    cuts = [feature.shown(feature.cuts[level]) for level in np.flatnonzero(np.diff(bars))]
     names = [f"below {cuts[0]}" if cuts else "any", *(f"from {cut}" for cut in cuts)]
     return np.array([len(names), -1, *bars]), [*names, "(empty)"]
-
-
-def _shown(value: float, is_time: bool) -> str:
-    if is_time:
-        return str(np.datetime64(int(np.clip(value, -1e18, 1e18)), "s").astype("M8[D]"))
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def analyse(methods: Methods, model: Model, trial: Trial) -> Analyses:

@@ -24,6 +24,7 @@ from tabtransformer.backbone.encoder import IdLookup, Linear
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import Link
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.heads.mlp import BATCH_ROWS, mlp, train_network
 from tabtransformer.labels.splits import for_early_stopping
 from tabtransformer.labels.target import Examples
@@ -59,7 +60,7 @@ def linear(vocabulary: Vocabulary, train: Examples) -> Predictor:
     """Fit a logistic or ridge regression on one-hot categories and numbers' normal scores."""
     by_id = []  # each column's matrix has one row per id: that id's features
     for feature in vocabulary.features:
-        if trends := feature.trends(with_values=train.is_regression):
+        if trends := trends_of(feature, with_values=train.is_regression):
             by_id.append(sparse.csr_array(np.stack(trends, axis=1)))
         else:
             by_id.append(sparse.eye_array(len(feature.id_counts), format="csr"))
@@ -86,7 +87,7 @@ def tree_features(vocabulary: Vocabulary, ids: np.ndarray, most: int | None = No
 
 def category_positions(vocabulary: Vocabulary) -> list[int]:
     """Return the places of the features whose ids have no order."""
-    return [i for i, feature in enumerate(vocabulary.features) if not feature.trends()]
+    return [i for i, feature in enumerate(vocabulary.features) if not trends_of(feature)]
 
 
 def boosted_trees(vocabulary: Vocabulary, train: Examples, seed: int) -> Predictor:
@@ -136,7 +137,7 @@ class OneHotMlp(nn.Module):
         places, values, self.inputs = [], [], 0  # per id: which input it sets, and to what
         for feature in vocabulary.features:
             ids = np.arange(len(feature.id_counts))
-            if trends := feature.trends():
+            if trends := trends_of(feature):
                 place, value = np.zeros_like(ids), trends[0]
             else:
                 place, value = ids.clip(max=MOST_CATEGORIES - 1), np.ones(len(ids), np.float32)
@@ -264,7 +265,7 @@ def fit_tabnet(
     link = Link.of(0 if is_regression else int(train.labels.max()) + 1, train.labels)
     train, held = map(link.standardise, for_early_stopping(train, validation, seed))
     by_id = [
-        (feature.trends() or [np.arange(len(feature.id_counts)).clip(max=MOST_CATEGORIES - 1)])[0]
+        (trends_of(feature) or [np.arange(len(feature.id_counts)).clip(max=MOST_CATEGORIES - 1)])[0]
         for feature in vocabulary.features
     ]
 

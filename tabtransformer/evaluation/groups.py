@@ -11,6 +11,7 @@ from tabtransformer.data.values import ValueType
 from tabtransformer.evaluation.comparison import Methods, Trials
 from tabtransformer.evaluation.metrics import TrialPredictions, metrics_of
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.records import OWN_COLUMNS
 from tabtransformer.labels.splits import BY_ROW, Fold, SplitBy
@@ -159,7 +160,7 @@ def _is_given_away(vocabulary: Vocabulary, suspect: _Suspect, ids: np.ndarray) -
     distances = np.diag(np.full(len(rows), np.inf))
     for feature, cells in zip(vocabulary.features, ids[rows].T, strict=True):
         if feature.column != suspect.column:
-            scores = trends[0][cells] if (trends := feature.trends()) else cells
+            scores = trends[0][cells] if (trends := trends_of(feature)) else cells
             distances += np.abs(scores[:, None] - scores).clip(max=1)
     own = suspect.groups[rows]
     by_chance = np.square(np.bincount(own) / len(own)).sum()

@@ -14,6 +14,7 @@ from sklearn.model_selection import KFold
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.labels.splits import LEAST_PER_CLASS
 from tabtransformer.labels.target import Examples, Target
 
@@ -145,7 +146,7 @@ def _features(vocabulary: Vocabulary, ids: np.ndarray) -> tuple[sparse.csr_array
     for feature, cells in zip(vocabulary.features, ids.T, strict=True):
         counts = feature.id_counts
         by_id = sparse.eye_array(len(counts), format="csr")
-        if trends := feature.trends():
+        if trends := trends_of(feature):
             by_id = sparse.csr_array(np.stack([*trends, np.arange(len(counts)) == MISSING], axis=1))
         if feature.column not in vocabulary.unused:
             parts.append(by_id[cells])

@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.labels.splits import LEAST_PER_CLASS, draw_order, least_budget
 from tabtransformer.labels.target import MOST_CLASSES, Examples, Target
 
@@ -63,7 +64,7 @@ def label_copies(vocabulary: Vocabulary, labeled: Examples) -> list[str]:
     ids, labels = labeled.take(draw_order(labeled.labels, seed=0)[:MOST_ROWS])
     most, copies = math.log(CHANCE / len(vocabulary.columns)), []
     for feature, cells in zip(vocabulary.features, ids.T, strict=True):
-        is_ordered, is_filled = labeled.is_regression and bool(feature.trends()), cells != MISSING
+        is_ordered, is_filled = labeled.is_regression and bool(trends_of(feature)), cells != MISSING
         # Being empty may itself be the coding, or the copy may have gaps.
         chances = [_of_pairing(cells, labels), _of_pairing(cells[is_filled], labels[is_filled])]
         chances.append(_of_pairing(is_filled, labels))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.data.names import match
+from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.splits import SplitBy
 
@@ -116,7 +117,7 @@ def _near_misses(vocabulary: Vocabulary, ids: np.ndarray, contents: np.ndarray) 
     Chance gives as many near misses as exact matches, even where columns are correlated.
     """
     levels = [
-        len(each.id_counts) * bool(each.trends() and each.column not in vocabulary.unused)
+        len(each.id_counts) * (isinstance(each, Numeric) and each.column not in vocabulary.unused)
         for each in vocabulary.features
     ]
     if max(levels) < FINE_LEVELS:

@@ -134,3 +134,9 @@ def test_mistakes_are_named(backbone):
         classifier.fit(TRAIN, TRAIN["churned"][:100])
     with pytest.raises(UserError, match="matched by name"):
         classifier.fit(TRAIN.to_numpy(), TRAIN["churned"])
+
+
+@pytest.mark.parametrize("rate", [0, 1.5, {"maybe": 0.1}, {"yes": 0.5, "no": 0.2}, {"yes": -0.1}])
+def test_a_base_rate_that_is_no_share_of_the_classes_is_refused(backbone, rate):
+    with pytest.raises(ValueError, match="base_rate"):
+        TabTransformerClassifier(backbone, base_rate=rate).fit(TRAIN, TRAIN["churned"])

@@ -8,6 +8,7 @@ import pytest
 
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.labels.splits import drawn_rows
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.run import finetune
 from tabtransformer.registry.store import Store
@@ -97,6 +98,34 @@ def test_a_registered_name_keeps_its_positive_class(fit, caplog):
     flipped = fit("data.positive=kept", "data.validation=held.csv", rows=rows)
     assert (flipped.target.positive, "has been that of the other class" in caplog.text) == (1, True)
     assert load_model("models:/churn-100@champion").target.positive_class == "gone"
+
+
+def test_the_estimator_corrects_a_rare_class_as_the_job_does(fit, backbone):
+    rows, is_kept = customers(2000, seed=6), np.random.RandomState(0).rand(2000) < 0.05
+    rows = rows.with_columns((pl.col("churned") == "yes") & pl.Series(is_kept))
+    rate, drawn = rows["churned"].mean(), rows[drawn_rows(rows["churned"].to_numpy(), 50, seed=0)]
+    fit("finetune.budgets=[50, 100]", "finetune.head=gp", rows=rows)
+    job = load_model("models:/churn-50/1").predict_proba(rows)[:, 1]
+
+    def chances(base_rate, unlabeled=None):
+        classifier = TabTransformerClassifier(backbone, base_rate=base_rate)
+        return classifier.fit(drawn, drawn["churned"], None, unlabeled).predict_proba(rows)[:, 1]
+
+    assert job.mean() == pytest.approx(rate, rel=0.01)
+    np.testing.assert_allclose(chances(rate, unlabeled=rows), job, rtol=1e-6)
+    # Here only the 50 rows stand for the table, where the job has all 2,000.
+    np.testing.assert_allclose(chances(rate), job, rtol=0.1)
+    assert chances(None).mean() > 3 * rate
+
+
+@pytest.mark.parametrize("rate", [0.01, {"yes": 0.01}])
+def test_the_same_labels_rate_and_aim_give_the_jobs_model(fit, backbone, rate):
+    aim = {"recall": 0.8}
+    job = fit(f"finetune.base_rate={rate}", f"finetune.threshold={aim}", rows=ROWS[:100])
+    classifier = TabTransformerClassifier(backbone, head="linear", base_rate=rate, threshold=aim)
+    ours = classifier.fit(ROWS[:100], ROWS["churned"][:100]).model_
+    assert (ours.predict_proba(ROWS) == job.predict_proba(ROWS)).all()
+    assert ours.threshold == job.threshold
 
 
 def test_the_mark_that_meant_missing_still_does_wherever_the_model_scores(fit, cli):

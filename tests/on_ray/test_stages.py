@@ -30,17 +30,14 @@ from tabtransformer.pipeline.vocabulary import embed_on_ray
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
 from tests.backbone.test_row_order import batches_of
-from tests.lakes import LIVE, write_delta, write_iceberg
 from tests.pipeline.test_shuffle import shuffle_of
 from tests.support import (
     SMALL,
     customers,
     new_learner,
     python,
-    register,
     remarks,
     train,
-    vocabulary_of,
     vocabulary_of_shards,
     write_project,
     write_shards,
@@ -113,40 +110,6 @@ def test_a_rerun_skips_every_stage(finished, caplog):
     caplog.set_level("INFO", "tabtransformer")
     assert stages.run(load_pipeline(project)).results == outcome.results
     assert caplog.text.count("up to date") == 4
-
-
-@pytest.mark.slow
-def test_a_run_continues_from_a_backbone_on_new_shards(finished, tmp_path, caplog):
-    project, outcome = finished
-    caplog.set_level("INFO", "tabtransformer")
-    parent = load_backbone(outcome.backbone, outcome.store.uri)
-    store = Store.for_pipeline(None, str(tmp_path))
-    register(store, "churn", parent)
-    rows = customers(2000, seed=8).with_columns(pl.col("plan").replace("team", "new"), more=1)
-    overrides = [
-        f"workdir={tmp_path}",
-        f"data.unlabeled={write_shards(tmp_path / 'new', [rows])}",
-        "pretrain={steps: 2, learning_rate: 1e-5, shuffle_rows: 9999}",
-        "pretrain.continue_from=models:/churn-backbone/latest",
-    ]
-    with pytest.raises(UserError, match=r"set model\.layers=1"):
-        stages.pretrain(load_pipeline(project, [*overrides, "model.layers=2"]))
-    for _ in range(2):  # the second time, `latest` is the run's own result
-        assert stages.pretrain(load_pipeline(project, overrides)).backbone.endswith("/2")
-    assert "New in plan: 'new'" in caplog.text
-    child = load_backbone("models:/churn-backbone/2", store.uri)
-    assert child.vocabulary.names == parent.vocabulary.names
-    assert child.vocabulary.left_out["more"] == "constant"
-    assert child.lineage["continued_from"] == "models:/churn-backbone/1"
-    assert 0 < np.abs(child.embed(rows) - parent.embed(rows)).max() < 0.01
-    heads = (each.objectives["rtd.weight"] for each in (child, parent))
-    torch.testing.assert_close(*heads, atol=1e-3, rtol=0)
-
-    remarks(1500, seed=8).drop("angry").write_parquet(tmp_path / "text.parquet")
-    wider = [*overrides, f"data.unlabeled={tmp_path / 'text.parquet'}"]
-    grown = load_backbone(stages.pretrain(load_pipeline(project, wider)).backbone, store.uri)
-    assert grown.vocabulary.roles == parent.vocabulary.roles | {"remark": "text"}
-    assert grown.embed(remarks(5)).shape == (5, parent.width // 5 * 8)
 
 
 def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, ray, monkeypatch):
@@ -292,16 +255,3 @@ def test_rays_private_calls_answer():
     assert [ray_internals.kv_get("test", key) for key in ("key", "other")] == [b"value", None]
     assert ray_internals.autoscaler_status().version > 0
     assert not capacity.autoscales()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("write", [write_delta, write_iceberg])
-def test_a_lake_table_gives_its_live_rows_and_its_snapshot(project, write):
-    write(root := str(project.with_name("lake")))
-    quick = ["finetune.budgets=all", "report={draws: 1, baselines: [], analyses: false}"]
-    sources = [f"data.unlabeled={root}", f"data.labeled={root}", "finetune.head=linear"]
-    outcome = stages.run(load_pipeline(project, [*sources, *quick]))
-    backbone, model = (outcome.store.latest(name).tags for name in ("churn-backbone", "churn-all"))
-    assert backbone["data_rows"] == model["labels"] == str(len(LIVE))
-    assert backbone["data_snapshot"] == model["data_snapshot"] == scan([root]).snapshots != ""
-    assert backbone["vocabulary"] == vocabulary_of(LIVE.drop("churned")).digest

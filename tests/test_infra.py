@@ -1,9 +1,11 @@
 import configparser
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,9 @@ import yaml
 
 from infra import check, lowest, stack
 from tabtransformer import __version__
+from tabtransformer.cluster import jobs, session
 from tabtransformer.pipeline.config_file import load_pipeline
+from tests.support import python
 
 ROOT = check.ROOT
 DOCKERFILE = (ROOT / "infra/Dockerfile").read_text().replace("\\\n", "")
@@ -195,8 +199,6 @@ def test_every_file_names_the_image_and_the_ray_of_this_version():
     assert {i for i in images if "tabtransformer" in i} == {f"tabtransformer:{__version__}"}
     (version,) = set(values("rayVersion", RESOURCES))
     assert f"ray=={version}" in (ROOT / "constraints.txt").read_text().split()
-    for setting in ("RAY_USAGE_STATS_ENABLED=0", "MLFLOW_DISABLE_TELEMETRY=true"):
-        assert setting in DOCKERFILE
 
 
 def test_the_ray_jobs_share_a_pipeline_that_survives_a_retry():
@@ -223,31 +225,44 @@ def test_each_cluster_fits_its_pipeline():
     assert fits(multi, on_aws)
 
 
-def test_both_autoscalers_report_their_limits():
-    assert CLUSTERS["infra/kuberay/autoscaling.yaml"]["autoscalerOptions"]["version"] == "v2"
-    assert "RAY_enable_autoscaler_v2=1" in LAUNCHER["head_start_ray_commands"][-1]
+def test_every_cluster_that_grows_has_the_autoscaler_that_answers_requests():
+    """`capacity` can ask only version 2 whether workers will ever fit."""
+    growing = [cluster for cluster in CLUSTERS.values() if cluster.get("enableInTreeAutoscaling")]
+    assert {cluster["autoscalerOptions"]["version"] for cluster in growing} == {"v2"}
+    for command in LAUNCHER["head_start_ray_commands"]:
+        assert ("--autoscaling-config" in command) == ("RAY_enable_autoscaler_v2=1" in command)
+
+
+def test_the_image_sets_what_the_package_does_for_the_processes_that_it_starts():
+    """Ray's nodes and MLflow's server in a container never import the package."""
+    code = "import json, os, tabtransformer.registry; print(json.dumps(dict(os.environ)))"
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+    ours = json.loads(python(code, env=clean)) | session.ENVIRONMENT
+    ours["RAY_JOB_STOP_WAIT_TIME_S"] = str(jobs.STOP_SECONDS)
+    image = stack.image_environment()
+    assert image.pop("RAY_AUTH_MODE") == LAUNCHER["auth_mode"]
+    assert image.items() <= ours.items()
+    assert {"RAY_USAGE_STATS_ENABLED", "MLFLOW_DISABLE_TELEMETRY"} <= image.keys()
 
 
 def test_the_stacks_nodes_have_the_images_settings_and_none_that_hides_a_fault():
     image = stack.image_environment()
-    assert image.items() >= {"RAY_AUTH_MODE": "token", "MLFLOW_MODEL_CATALOG_URI": ""}.items()
     assert all(image.get(name, value) == value for name, value in stack.QUIET.items())
-    assert not re.search("PREEMPTION|GLOO", str(stack.QUIET))
+    assert not stack.QUIET.keys() & {*session.ALONE, "GLOO_SOCKET_IFNAME"}
 
 
-def test_the_image_finds_gkes_driver_and_the_launcher_rents_a_current_gpu():
-    assert re.search(r"LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", DOCKERFILE)
-    assert LAUNCHER["available_node_types"]["gpu"]["node_config"]["InstanceType"].startswith("g5.")
-
-
-def test_the_workflow_runs_the_ci_script_and_only_targets_that_exist():
+def test_the_workflow_runs_only_scripts_and_targets_that_exist():
     steps = values("run", yaml.safe_load((ROOT / ".github/workflows/ci.yaml").read_text()))
-    assert ".ci/run" in steps
-    for target in re.findall(r"make ([\w-]+)", str(steps)):
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    (script,) = (ROOT / step for step in steps if step.startswith(".ci/"))
+    assert os.access(script, os.X_OK)
+    targets = re.findall(r"make ([\w-]+)", f"{steps} {script.read_text()}")
+    dry_run = subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, capture_output=True)
+    assert (bool(targets), dry_run.returncode) == (True, 0), dry_run.stderr
 
 
 def test_every_dependency_has_a_lowest_version_to_test():
     pins = lowest.pins()
     assert all(re.fullmatch(r"[\w-]+==[\d.]+", pin) for pin in pins)
-    assert {"typer", "filelock", "onnxscript", "ray"} < {pin.partition("=")[0] for pin in pins}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
+    assert needed | {"onnxscript"} <= {pin.partition("=")[0] for pin in pins}

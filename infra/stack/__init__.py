@@ -117,6 +117,9 @@ class Stack:
             file, gcs = self.folder / "autoscaling.json", f"{HOST}:{self._state['ports']['gcs']}"
             file.write_text(json.dumps(autoscaling.config(node_types, gcs)))
             self._head_environment |= autoscaling.HEAD_ENVIRONMENT
+            # The autoscaler imports its node provider from this package.
+            paths = filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")))
+            self._head_environment["PYTHONPATH"] = os.pathsep.join(paths)
             self._head_options = {"autoscaling-config": file}
         self.restart("mlflow", "head")
 

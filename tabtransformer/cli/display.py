@@ -1,4 +1,4 @@
-"""The commands' results, on stdout."""
+"""Printing the commands' results on stdout, as tables and sentences."""
 
 import math
 import re
@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # each command imports only what it prints
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:
-    """Print a table. It is wrapped only on a terminal, and its text is never read as markup."""
+    """Print a table, with the columns in `numbers` aligned right. It wraps only on a terminal."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):
         table.add_column(title, justify="right" if index in numbers else "left", overflow="fold")
@@ -48,7 +48,7 @@ def print_roles(vocabulary: "Vocabulary") -> None:
 
 
 def _natural(name: str) -> str:
-    """Sorts column_2 before column_10."""
+    """Return a key that sorts column_2 before column_10."""
     return re.sub("[0-9]+", lambda number: number[0].zfill(9), name)
 
 
@@ -89,7 +89,7 @@ def _logged_score(metrics: Mapping[str, float]) -> str:
         keys = metric.key, f"{metric.key}_low", f"{metric.key}_high"
         if metrics.keys() >= set(keys):
             return f"{metric.title} {Estimate(*(metrics[key] for key in keys))}"
-        if metric.key in metrics:  # release 0.1 logged no interval
+        if metric.key in metrics:  # a run may have logged no interval
             return f"{metric.title} {metrics[metric.key]:.3g}"
     return ""
 
@@ -171,9 +171,7 @@ def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None
     from tabtransformer.report.verdict import flagging
 
     metrics, whole = metrics_of(target.task), slices[0]
-    counts = {"binary": ["Positives"], "multiclass": ["Rarest class"], "regression": []}[
-        target.task
-    ]
+    counts = {"binary": ["Positives"], "multiclass": ["Rarest class"]}.get(target.task, [])
     header = [by or "", "Rows", *counts, *(metric.title for metric in metrics)]
     rows = []
     for each in slices:

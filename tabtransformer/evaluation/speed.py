@@ -3,9 +3,9 @@
 import io
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -27,14 +27,25 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, Precision, PretrainSettings
 from tabtransformer.storage import formats, fs
 
+log = logging.getLogger(__name__)
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+SWEEPS = {
+    "features": (8, 16, 32, 64),
+    "batch": (16, 64, 256, 1024, 4096),
+    "width": (16, 32, 64, 128),
+    "depth": (1, 3, 6, 12),
+    "cardinality": (10, 1_000, 100_000),
+}
+EPOCH_STEPS, FIT_LABELS = 64, 200
+LONG_REPEATS = 5  # of an epoch and of a fit, after one warm-up
+HEADER = ("Measurement", "dtype", "Repeats", "Rows", "ms", "Rows/s", "Peak MB", "Parameters")
+PLOT = "sweeps.png"
+_PLOTTED = {"latency_ms": "Latency, ms", "rows_per_second": "Rows a second", "peak_mb": "Peak MB"}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Half of the features are uniform numbers, and half are categories."""
+    """A generated table and a network to time. Half its features are numbers, half categories."""
 
     features: int = 16
     batch: int = 256
@@ -74,21 +85,10 @@ class Workload:
         return Learner(model, settings, 0, device, precision)
 
 
-log = logging.getLogger(__name__)
-
-SWEEPS = {
-    "features": (8, 16, 32, 64),
-    "batch": (16, 64, 256, 1024, 4096),
-    "width": (16, 32, 64, 128),
-    "depth": (1, 3, 6, 12),
-    "cardinality": (10, 1_000, 100_000),
-}
-EPOCH_STEPS, FIT_LABELS = 64, 200
-LONG_REPEATS = 5  # of an epoch and of a fit, after one warm-up
-
-
 @dataclass(frozen=True)
 class Measurement:
+    """The speed and memory of one operation on one workload."""
+
     kind: str
     workload: dict[str, int]
     dtype: str
@@ -100,100 +100,86 @@ class Measurement:
     peak_mb: float
     parameters: int
 
-
-@dataclass(frozen=True)
-class Protocol:
-    timer: Timer
-    precision: Precision
-
-    def _measure(
-        self, kind: str, workload: Workload, dtype: torch.dtype, rows: int, size: int, call: Call
-    ) -> Measurement:
-        timer = self.timer
-        seconds, peak = timer.median(call), timer.peak_bytes(call)
-        how = asdict(workload), str(dtype).removeprefix("torch."), timer.warm_ups, timer.repeats
-        return Measurement(kind, *how, rows, 1e3 * seconds, rows / seconds, peak / 1e6, size)
-
-    def _for_long_calls(self, device: torch.device) -> "Protocol":
-        return replace(self, timer=Timer(device, 1, min(self.timer.repeats, LONG_REPEATS)))
-
-    def forward_and_step(self, workload: Workload) -> Iterator[Measurement]:
-        device = self.timer.device
-        learner = workload.learner(device, self.precision)
-        encoders, ids = (
-            learner.model.encoders,
-            torch.tensor(workload.ids(workload.batch)).to(device),
-        )
-
-        @torch.inference_mode()
-        def forward() -> None:
-            with learner.autocast():
-                encoders(ids)
-
-        how = workload, learner.dtype, workload.batch
-        size = sum(parameter.numel() for parameter in encoders.eval().parameters())
-        yield self._measure("forward", *how, size, forward)
-        encoders.train()
-        yield self._measure(
-            "training step", *how, len(learner.parameters.flat), lambda: learner.step(ids)
-        )
-
-    def epoch(self, workload: Workload) -> Measurement:
-        """Encode raw rows, and run the workers' loop over them once."""
-        learner = workload.learner(self.timer.device, self.precision)
-        learner.settings = replace(learner.settings, steps=EPOCH_STEPS)
-        rows = workload.frame(EPOCH_STEPS * workload.batch)
-
-        def run() -> None:
-            ids, learner.steps_done = frame_ids(rows, workload.vocabulary), 0
-            batches = ids.reshape(EPOCH_STEPS, workload.batch, -1)
-            pretrain(learner, [batches], ids[:HELD_OUT_BATCH_ROWS], lambda *_: None, lambda _: None)
-
-        size = len(learner.parameters.flat)
-        protocol = self._for_long_calls(self.timer.device)
-        return protocol._measure("epoch", workload, learner.dtype, len(rows), size, run)
-
-    def full_fit(self, workload: Workload) -> Measurement:
-        """Fine-tuning runs on the CPU in fp32, whatever the device."""
-        cpu = torch.device("cpu")
-        encoders = workload.learner(cpu, "fp32").model.encoders
-        estimator = TabTransformerClassifier(Backbone(workload.vocabulary, encoders, "default"))
-        rows, size = workload.frame(FIT_LABELS), sum(p.numel() for p in encoders.parameters())
-        labels = (rows.to_series(1) > 0.5).alias("label")
-        return self._for_long_calls(cpu)._measure(
-            "full fit",
-            workload,
-            torch.float32,
-            len(rows),
-            size,
-            lambda: estimator.fit(rows, labels),
-        )
-
-    def basics(self) -> list[Measurement]:
-        log.info("Measuring a forward pass, a training step, an epoch and a full fit.")
-        base = Workload()
-        return [*self.forward_and_step(base), self.epoch(base), self.full_fit(base)]
-
-    def sweep(self, name: str) -> list[Measurement]:
-        log.info("Sweeping %s.", name)
-        workloads = [Workload(**{name: value}) for value in SWEEPS[name]]
-        return [each for workload in workloads for each in self.forward_and_step(workload)]
+    def cells(self) -> list[str]:
+        """Return its row in a table under `HEADER`."""
+        counts = self.kind, self.dtype, str(self.repeats), f"{self.rows:,}"
+        speed = f"{self.latency_ms:,.2f}", f"{self.rows_per_second:,.0f}"
+        return [*counts, *speed, f"{self.peak_mb:,.1f}", f"{self.parameters:,}"]
 
 
-HEADER = ("Measurement", "dtype", "Repeats", "Rows", "ms", "Rows/s", "Peak MB", "Parameters")
-PLOT = "sweeps.png"
-_PLOTTED = {"latency_ms": "Latency, ms", "rows_per_second": "Rows a second", "peak_mb": "Peak MB"}
+def measure_basics(timer: Timer, precision: Precision) -> list[Measurement]:
+    """Measure the four basic operations on the default workload."""
+    log.info("Measuring a forward pass, a training step, an epoch and a full fit.")
+    base, long = Workload(), Timer(timer.device, 1, min(timer.repeats, LONG_REPEATS))
+    quick = _forward_and_step(base, timer, precision)
+    return [*quick, _epoch(base, long, precision), _full_fit(base, long.repeats)]
 
 
-def cells(each: Measurement) -> list[str]:
-    return [
-        *(each.kind, each.dtype, str(each.repeats), f"{each.rows:,}", f"{each.latency_ms:,.2f}"),
-        *(f"{each.rows_per_second:,.0f}", f"{each.peak_mb:,.1f}", f"{each.parameters:,}"),
-    ]
+def measure_sweep(name: str, timer: Timer, precision: Precision) -> list[Measurement]:
+    """Measure a forward pass and a training step at each value of one of the workload's fields."""
+    log.info("Sweeping %s.", name)
+    workloads = [Workload(**{name: value}) for value in SWEEPS[name]]
+    return [each for own in workloads for each in _forward_and_step(own, timer, precision)]
+
+
+def _measure(
+    kind: str,
+    workload: Workload,
+    timer: Timer,
+    dtype: torch.dtype,
+    rows: int,
+    size: int,
+    call: Call,
+) -> Measurement:
+    seconds, peak = timer.median(call), timer.peak_bytes(call)
+    how = asdict(workload), str(dtype).removeprefix("torch."), timer.warm_ups, timer.repeats
+    return Measurement(kind, *how, rows, 1e3 * seconds, rows / seconds, peak / 1e6, size)
+
+
+def _forward_and_step(workload: Workload, timer: Timer, precision: Precision) -> list[Measurement]:
+    learner = workload.learner(timer.device, precision)
+    encoders, ids = learner.model.encoders, torch.tensor(workload.ids(workload.batch))
+    ids, how = ids.to(timer.device), (workload, timer, learner.dtype, workload.batch)
+
+    @torch.inference_mode()
+    def forward() -> None:
+        with learner.autocast():
+            encoders(ids)
+
+    first = _measure("forward", *how, sum(p.numel() for p in encoders.eval().parameters()), forward)
+    encoders.train()
+    size = len(learner.parameters.flat)
+    return [first, _measure("training step", *how, size, lambda: learner.step(ids))]
+
+
+def _epoch(workload: Workload, timer: Timer, precision: Precision) -> Measurement:
+    """Measure encoding raw rows, and running the workers' loop over them once."""
+    learner = workload.learner(timer.device, precision)
+    learner.settings = replace(learner.settings, steps=EPOCH_STEPS)
+    rows, size = workload.frame(EPOCH_STEPS * workload.batch), len(learner.parameters.flat)
+
+    def run() -> None:
+        ids, learner.steps_done = frame_ids(rows, workload.vocabulary), 0
+        batches = ids.reshape(EPOCH_STEPS, workload.batch, -1)
+        pretrain(learner, [batches], ids[:HELD_OUT_BATCH_ROWS], lambda *_: None, lambda _: None)
+
+    return _measure("epoch", workload, timer, learner.dtype, len(rows), size, run)
+
+
+def _full_fit(workload: Workload, repeats: int) -> Measurement:
+    """Measure fine-tuning, which runs on the CPU in fp32 whatever the device."""
+    timer = Timer(torch.device("cpu"), 1, repeats)
+    encoders = workload.learner(timer.device, "fp32").model.encoders
+    estimator = TabTransformerClassifier(Backbone(workload.vocabulary, encoders, "default"))
+    rows, size = workload.frame(FIT_LABELS), sum(p.numel() for p in encoders.parameters())
+    fit = partial(estimator.fit, rows, (rows.to_series(1) > 0.5).alias("label"))
+    return _measure("full fit", workload, timer, torch.float32, len(rows), size, fit)
 
 
 @dataclass(frozen=True)
-class Report:
+class SpeedReport:
+    """All the measurements of one `benchmark`, to write as JSON, Markdown and a plot."""
+
     hardware: str
     software: str
     basics: list[Measurement]
@@ -212,10 +198,10 @@ class Report:
             "Memory": "The peak of the tensors that one call allocates",
         }
         parts = ["# Benchmark", table(("", ""), facts.items())]
-        parts += [table(HEADER, map(cells, self.basics))]
+        parts += [table(HEADER, map(Measurement.cells, self.basics))]
         parts += ["Timings on generated rows say nothing of accuracy.", f"![The sweeps]({PLOT})"]
         for name, sweep in self.sweeps.items():
-            rows = [[f"{each.workload[name]:,}", *cells(each)] for each in sweep]
+            rows = [[f"{each.workload[name]:,}", *each.cells()] for each in sweep]
             parts += [f"## By {name}", table((name.title(), *HEADER), rows)]
         return "\n\n".join(parts) + "\n"
 
@@ -241,3 +227,8 @@ class Report:
         fs.write(f"{folder}/benchmark.json", json.dumps(document, indent=1).encode())
         fs.write(f"{folder}/benchmark.md", self.markdown().encode())
         fs.write(f"{folder}/{PLOT}", self.plot())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -1,6 +1,6 @@
 """The size of a pretraining for a table and a machine, and how long it will take.
 
-docs/accuracy.md has the curves that these rules follow.
+docs/reference/accuracy.md#what-the-settings-change has the curves that these rules follow.
 """
 
 import math
@@ -24,21 +24,27 @@ from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.settings import ModelSettings, PretrainSettings
 
 MOST_PASSES, LEAST_STEPS = 50, 600
-CPU_SECONDS = 1800  # a table that would take longer is not passed over whole
-LEAST_BATCHES = 16  # in a pass
+CPU_SECONDS = 1800  # the longest pretraining to propose for a CPU
+LEAST_BATCHES = 16  # in one pass over the table
 MOST_RATE = 0.015
 NARROW = 16  # the width for a machine on which the fewest steps would take too long
+
+PATIENT_SECONDS = 30  # the most that `estimate_time` spends on timing steps
+GLANCE_CELLS = 8192  # in each of the small steps that `rows_per_second` times
+TIMED_ROW_GROUPS, TIMED_ROWS = 8, 32_768  # how much is read to time the reader
 
 
 @dataclass(frozen=True)
 class Size:
+    """The length, batch and network width that `init` writes into a pipeline file."""
+
     steps: int
     batch_size: int
     width: int
 
 
 def learning_rate_for(batch_size: int) -> float:
-    """The rate grows with the square root of the batch."""
+    """Return a learning rate that grows with the square root of the batch size, up to a limit."""
     usual = PretrainSettings()
     return round(min(usual.learning_rate * math.sqrt(batch_size / usual.batch_size), MOST_RATE), 4)
 
@@ -46,10 +52,10 @@ def learning_rate_for(batch_size: int) -> float:
 def size_for(
     rows: int, most_batch_size: int, rows_per_second: Callable[[int], float] | None
 ) -> Size:
-    """Pass over a large table once, and over a small one no more often than pays.
+    """Choose a size that passes over a large table once, and over a small one while that helps.
 
     Args:
-        most_batch_size: What the machine's preset has.
+        most_batch_size: The batch size in the machine's preset.
         rows_per_second: Measures this machine at a width. None if another machine will train.
     """
     usual, width = PretrainSettings(), ModelSettings.width
@@ -65,13 +71,13 @@ def size_for(
     return Size(steps, batch_size, width)
 
 
-PATIENT_SECONDS = 30
-GLANCE_CELLS = 8192
-TIMED_ROW_GROUPS, TIMED_ROWS = 8, 32_768
+# Timing this machine
 
 
 @dataclass(frozen=True)
-class Estimate:
+class TimeEstimate:
+    """How long a pipeline's pretraining will take, and the measurements behind that."""
+
     hardware: str
     dtype: str
     table_rows: int
@@ -110,7 +116,7 @@ def bare_step(
 
 
 def rows_per_second(pipeline: Pipeline, vocabulary: Vocabulary) -> float:
-    """Time a few small steps of all workers, on rows of missing cells. It takes about a second."""
+    """Measure in about a second how many rows a second all the workers here would train on."""
     features = len(vocabulary.features)
     rows = min(max(GLANCE_CELLS // features // 16, 1) * 16, pipeline.pretrain.batch_size)
     small = replace(pipeline.pretrain, batch_size=rows * pipeline.compute.workers)
@@ -121,8 +127,8 @@ def rows_per_second(pipeline: Pipeline, vocabulary: Vocabulary) -> float:
     return small.batch_size / seconds
 
 
-def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:
-    """Time one worker's share of a step. Starts no Ray."""
+def estimate_time(pipeline: Pipeline, warm_ups: int, repeats: int) -> TimeEstimate:
+    """Estimate pretraining's duration by timing one worker's share of a step, with no Ray."""
     settings, compute = pipeline.pretrain, pipeline.compute
     if compute.gpu and not torch.cuda.is_available():
         raise UserError(
@@ -149,7 +155,7 @@ def estimate(pipeline: Pipeline, warm_ups: int, repeats: int) -> Estimate:
 
     every = (settings.log_every, settings.checkpoint_every)
     pauses = sum(settings.steps // n for n in every) - settings.steps // math.lcm(*every)
-    return Estimate(
+    return TimeEstimate(
         hardware(timer.device),
         str(learner.dtype).removeprefix("torch."),
         table.rows,

@@ -13,6 +13,8 @@ from tabtransformer.registry.store import Store, paged
 
 @dataclass(frozen=True)
 class Entry:
+    """One registered version, with the metrics of its run."""
+
     uri: str
     created_ms: int
     aliases: list[str]
@@ -22,6 +24,8 @@ class Entry:
 
 @dataclass
 class Family:
+    """A backbone and the models that were fine-tuned from it."""
+
     backbone: Entry | None  # None for a folder, a deleted version or one in another store
     models: list[Entry]
 
@@ -45,7 +49,7 @@ def _entries(store: Store, pipeline: str | None) -> Iterator[Entry]:
 
 
 def families(store: Store, pipeline: str | None = None) -> dict[str, Family]:
-    """Return them by the backbone's URI, oldest first. `pipeline` is a name to keep to."""
+    """Return a store's families by backbone URI, oldest first: all, or one pipeline's."""
     found: dict[str, Family] = defaultdict(lambda: Family(None, []))
     with store.explaining():
         entries = sorted(_entries(store, pipeline), key=lambda entry: entry.created_ms)

@@ -47,13 +47,14 @@ def load_model(source: str | Path, tracking_uri: str | None = None) -> Model:
 
 
 def load_either(source: str | Path, tracking_uri: str | None = None) -> Backbone | Model:
+    """Load a backbone or a model, whichever the source holds."""
     with _folder(source, tracking_uri) as (folder, pinned):
         kind = Backbone if bundle.is_backbone(folder) else Model
         return kind.load(folder, pinned)
 
 
 def with_shards_here(model: Model, source: str, tracking_uri: str | None) -> Model:
-    """Return it naming the shards of the project that it was loaded from, if that has moved."""
+    """Return the model with the paths of its shards corrected, if its project folder has moved."""
     from tabtransformer.registry.store import Store, moved_along
 
     if os.path.isdir(source) or "unlabeled" not in model.lineage:
@@ -85,7 +86,7 @@ def _download(model_uri: str, tracking_uri: str | None, folder: Path, only: str 
 
 @contextmanager
 def _folder(source: str | Path, tracking_uri: str | None) -> Iterator[tuple[Path, str]]:
-    """Yield a local folder with the source's files, and a name that will always mean those."""
+    """Yield a local folder with the source's files, and a URI or path pinned to this version."""
     if os.path.isdir(source):
         yield Path(source), os.path.abspath(source)
         return

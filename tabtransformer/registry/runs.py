@@ -15,29 +15,100 @@ from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.exceptions import MlflowException
 
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.registry.store import FOLDER, Store, Version, located, naming_a_full_disk
+from tabtransformer.registry.store import FOLDER, Store, Version, naming_a_full_disk
 from tabtransformer.storage.locking import HeldLock
 
 if TYPE_CHECKING:
     from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
 
+log = logging.getLogger(__name__)
+
+PARTING_SECONDS = 5  # how long the last live metrics may take to send
 INPUTS_TAG = "inputs"  # the digest that identifies a stage, on its run and on its model version
 
 History = Mapping[int, Mapping[str, float]]  # metrics by step
+Send = Callable[[int, Mapping[str, float]], None]
 
 
-def _entities(history: History, model_id: str | None = None) -> list[Metric]:
-    now = int(time.time() * 1000)
-    return [
-        Metric(key, value, now, step, model_id=model_id)
-        for step, metrics in history.items()
-        for key, value in metrics.items()
-    ]
+class Experiment:
+    """The MLflow experiment of one pipeline, in which a stage's run is found by its inputs."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store = store
+        # MLflow would keep the files of an SQLite store in the current folder.
+        database = store.database
+        beside = str(database.with_name(FOLDER)) if database else None
+        with store.explaining():
+            if store.client.get_experiment_by_name(name) is None:
+                with _unless_it_exists():
+                    store.client.create_experiment(name, beside)
+            experiment = store.client.get_experiment_by_name(name)
+        assert experiment is not None
+        if experiment.lifecycle_stage != "active":
+            raise UserError(
+                f"The MLflow experiment {name!r} was deleted. Restore it with `mlflow experiments "
+                f"restore --experiment-id {experiment.experiment_id}`, or choose another name."
+            )
+        store.correct_paths(experiment.artifact_location)
+        self.id: str = experiment.experiment_id
+
+    def _find(self, inputs: str) -> Any:
+        runs = self.store.client.search_runs([self.id], f"tags.{INPUTS_TAG} = '{inputs}'")
+        return runs[0] if runs else None
+
+    def has_finished(self, inputs: str) -> bool:
+        with self.store.explaining():
+            run = self._find(inputs)
+        return run is not None and run.info.status == "FINISHED"
+
+    def registered(self, name: str, inputs: str) -> Version | None:
+        """Return the latest version, if it came from these inputs.
+
+        Only the latest counts, so that `latest` is always this pipeline's last result.
+        """
+        latest = self.store.latest(name)
+        return latest if latest and latest.tags.get(INPUTS_TAG) == inputs else None
+
+    def finish(self, inputs: str) -> None:
+        """Close the run of a stage that was cut off just after it registered its result."""
+        with self.store.explaining():
+            if (run := self._find(inputs)) and run.info.status != "FINISHED":
+                self.store.client.set_terminated(run.info.run_id)
+
+    def open(self, name: str, inputs: str, params: Mapping[str, Any]) -> "Run":
+        """Open the run of the stage with these inputs. A stage that resumes keeps its run."""
+        client = self.store.client
+        texts = {key: str(value) for key, value in params.items()}
+        with self.store.explaining():
+            found = self._find(inputs) or client.create_run(
+                self.id, tags={INPUTS_TAG: inputs}, run_name=name
+            )
+            client.update_run(found.info.run_id, "RUNNING")
+            new = [Param(key, text) for key, text in texts.items() if key not in found.data.params]
+            client.log_batch(found.info.run_id, params=new)
+        return Run(self.store, found.info.run_id, self.id, texts)
+
+    @contextmanager
+    def run(self, name: str, inputs: str, params: Mapping[str, Any]) -> Iterator["Run"]:
+        """Open a stage's run for the length of the block, and end it as finished or failed."""
+        run = self.open(name, inputs, params)
+        try:
+            with self.store.explaining():
+                yield run
+        except OutageError:
+            raise
+        except BaseException as error:
+            with suppress(UserError):
+                run.end(error)
+            raise
+        run.end()
 
 
 @dataclass(frozen=True)
 class Run:
+    """The MLflow run of one stage."""
+
     store: Store
     id: str
     experiment_id: str
@@ -58,7 +129,7 @@ class Run:
             self.store.client.set_terminated(self.id, status)
 
     def _catch_up(self, history: History, model_id: str) -> None:
-        """Log the steps that the store missed, and the last one as the model's."""
+        """Log the metrics that were dropped in an outage, and the last step's as the model's."""
         last = max(history)
         logged = self.store.client.get_metric_history(self.id, next(iter(history[last])))
         absent = history.keys() - {last} - {metric.step for metric in logged}
@@ -98,103 +169,11 @@ class Run:
         return self.store.version_of(version)
 
 
-class Experiment:
-    """The runs of one pipeline."""
-
-    def __init__(self, store: Store, name: str) -> None:
-        self.store = store
-        # MLflow would keep the files of an SQLite store in the current folder.
-        database = store.database
-        beside = str(database.with_name(FOLDER)) if database else None
-        with store.explaining():
-            if store.client.get_experiment_by_name(name) is None:
-                with _unless_it_exists():
-                    store.client.create_experiment(name, beside)
-            experiment = store.client.get_experiment_by_name(name)
-        assert experiment is not None
-        if experiment.lifecycle_stage != "active":
-            raise UserError(
-                f"The MLflow experiment {name!r} was deleted. Restore it with `mlflow experiments "
-                f"restore --experiment-id {experiment.experiment_id}`, or choose another name."
-            )
-        recorded = experiment.artifact_location
-        if database and located(recorded, database) != recorded:
-            store.correct_paths()
-        self.id: str = experiment.experiment_id
-
-    def _find(self, inputs: str) -> Any:
-        runs = self.store.client.search_runs([self.id], f"tags.{INPUTS_TAG} = '{inputs}'")
-        return runs[0] if runs else None
-
-    def has_finished(self, inputs: str) -> bool:
-        with self.store.explaining():
-            run = self._find(inputs)
-        return run is not None and run.info.status == "FINISHED"
-
-    def registered(self, name: str, inputs: str) -> Version | None:
-        """Return the latest version, if it came from these inputs.
-
-        Only the latest counts, so that `latest` is always this pipeline's last result.
-        """
-        latest = self.store.latest(name)
-        return latest if latest and latest.tags.get(INPUTS_TAG) == inputs else None
-
-    def finish(self, inputs: str) -> None:
-        """Close the run of a stage that was cut off just after it registered its result."""
-        with self.store.explaining():
-            if (run := self._find(inputs)) and run.info.status != "FINISHED":
-                self.store.client.set_terminated(run.info.run_id)
-
-    def open(self, name: str, inputs: str, params: Mapping[str, Any]) -> Run:
-        """Open the run of the stage with these inputs. A stage that resumes keeps its run."""
-        client = self.store.client
-        texts = {key: str(value) for key, value in params.items()}
-        with self.store.explaining():
-            found = self._find(inputs) or client.create_run(
-                self.id, tags={INPUTS_TAG: inputs}, run_name=name
-            )
-            client.update_run(found.info.run_id, "RUNNING")
-            new = [Param(key, text) for key, text in texts.items() if key not in found.data.params]
-            client.log_batch(found.info.run_id, params=new)
-        return Run(self.store, found.info.run_id, self.id, texts)
-
-    @contextmanager
-    def run(self, name: str, inputs: str, params: Mapping[str, Any]) -> Iterator[Run]:
-        """Open a run for the length of the block."""
-        run = self.open(name, inputs, params)
-        try:
-            with self.store.explaining():
-                yield run
-        except OutageError:
-            raise
-        except BaseException as error:
-            with suppress(UserError):
-                run.end(error)
-            raise
-        run.end()
-
-
-@contextmanager
-def _unless_it_exists() -> Iterator[None]:
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # Unity Catalog's
-            raise
-
-
-log = logging.getLogger(__name__)
-
-PARTING_SECONDS = 5
-
-Send = Callable[[int, Mapping[str, float]], None]
-
-
 @contextmanager
 def live_metrics(open_run: Callable[[], Run]) -> Iterator[Send]:
     """Yield a function that logs a step's metrics from a thread, or drops them if MLflow is down.
 
-    If the block fails, the run is marked so. Otherwise it stays open.
+    If the block fails, the run is marked as failed. Otherwise it stays open.
     """
     waiting: queue.SimpleQueue[Callable[[Run], None] | None] = queue.SimpleQueue()
 
@@ -226,3 +205,21 @@ def live_metrics(open_run: Callable[[], Run]) -> Iterator[Send]:
             while True:
                 waiting.get_nowait()
         waiting.put(None)
+
+
+def _entities(history: History, model_id: str | None = None) -> list[Metric]:
+    now = int(time.time() * 1000)
+    return [
+        Metric(key, value, now, step, model_id=model_id)
+        for step, metrics in history.items()
+        for key, value in metrics.items()
+    ]
+
+
+@contextmanager
+def _unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # Unity Catalog's
+            raise

@@ -1,8 +1,4 @@
-"""Which MLflow store to use, and looking up and fetching its model versions.
-
-MLflow records them by absolute path, and has no call that changes one. So a reader works out the
-new path, and a pipeline corrects the database before it logs anything.
-"""
+"""Which MLflow store to use, and looking up and fetching its model versions."""
 
 import errno
 import glob
@@ -35,6 +31,11 @@ from requests import RequestException
 from tabtransformer.errors import OutageError, UserError, suggestion
 from tabtransformer.storage import fs
 
+SQLITE = "sqlite:///"
+DATABASE = "mlflow.db"
+CHAMPION = "champion"
+REGISTRY, UNITY_CATALOG = "MLFLOW_REGISTRY_URI", "databricks-uc"
+_MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
 FOLDER = "mlartifacts"
 _PATH = re.compile(rf"(?P<home>/.*)/{FOLDER}(?P<own>/(?P<model>models/m-)?\w+/artifacts)?")
 # A version's `source` stays, and so tells where its project was when it was registered.
@@ -46,43 +47,10 @@ _COLUMNS = {
 }
 
 
-def located(recorded: str, database: Path) -> str:
-    """Return where an experiment's, a run's or a model's files are now."""
-    if not (match := _PATH.fullmatch(recorded)):
-        return recorded  # the user chose that place
-    here = f"{database.with_name(FOLDER)}{match['own'] or ''}"
-    was_left_behind = match["model"] and not os.path.isdir(here)
-    return recorded if was_left_behind else here
-
-
-def correct(file: Path, database: Path) -> None:
-    """Rewrite the paths in `file`, which is the store's database or its registry's."""
-    with closing(sqlite3.connect(file, timeout=60)) as connection, connection:
-        connection.create_function("located", 1, lambda path: path and located(path, database))
-        for table, column in _COLUMNS.items():
-            connection.execute(f"UPDATE {table} SET {column} = located({column})")
-
-
-def moved_along(path: str, source: str, database: Path) -> str:
-    """Return a path or glob as it lies to the store now, if there is anything at that place.
-
-    `source` is that of the version which names it.
-    """
-    if not (os.path.isabs(path) and (match := _PATH.fullmatch(source))):
-        return path
-    here = os.path.normpath(database.parent / os.path.relpath(path, match["home"]))
-    return here if os.path.exists(here) or glob.glob(here, recursive=True) else path
-
-
-SQLITE = "sqlite:///"
-DATABASE = "mlflow.db"
-CHAMPION = "champion"
-REGISTRY, UNITY_CATALOG = "MLFLOW_REGISTRY_URI", "databricks-uc"
-_MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
-
-
 @dataclass(frozen=True)
 class Version:
+    """One version of a registered backbone or model."""
+
     name: str
     number: int
     tags: dict[str, str]
@@ -93,59 +61,6 @@ class Version:
     @property
     def uri(self) -> str:
         return f"models:/{self.name}/{self.number}"
-
-
-def _configured_uri() -> str | None:
-    """Return the URI from MLFLOW_TRACKING_URI or `mlflow.set_tracking_uri`."""
-    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-
-
-def database_path(uri: str) -> Path | None:
-    """Return the file of an SQLite store."""
-    is_sqlite = uri.startswith(SQLITE)
-    return Path(uri.removeprefix(SQLITE).partition("?")[0]).absolute() if is_sqlite else None
-
-
-def _create_database(path: Path) -> None:
-    """MLflow's migrations leave a broken store if they are cut off, or if two run at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        if not path.exists():
-            with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
-                mlflow.MlflowClient(f"{SQLITE}{scratch}/{DATABASE}")
-                Path(scratch, DATABASE).replace(path)
-
-
-def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
-    if not (match := _MODEL_URI.fullmatch(model_uri)):
-        raise UserError(
-            f"{model_uri} is neither a folder nor a registry URI, such as "
-            "models:/churn-50/latest, models:/churn-50/3 or models:/churn-50@champion."
-        )
-    return match[1], match[2], match[3]
-
-
-def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
-    page = search(*arguments)
-    yield from page
-    while page.token:
-        yield from (page := search(*arguments, page_token=page.token))
-
-
-@contextmanager
-def naming_a_full_disk(*folders: Path) -> Iterator[None]:
-    """MLflow passes on only the text of a failed write. It was to one of these folders."""
-    try:
-        yield
-    except (MlflowException, OSError) as error:
-        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            if cause in f"{error} {error.__cause__ or error.__context__}":
-                paths = ([folder.absolute(), *folder.absolute().parents] for folder in folders)
-                disks = {str(next(each for each in path if each.is_mount())) for path in paths}
-                raise UserError(
-                    f"Cannot write to the disk at {' or '.join(sorted(disks))}: {cause}."
-                ) from error
-        raise
 
 
 class Store:
@@ -175,6 +90,7 @@ class Store:
 
     @classmethod
     def for_pipeline(cls, uri: str | None, workdir: str) -> Self:
+        """Open the store that is set, or else the work directory's, creating it if need be."""
         uri = uri or _configured_uri()
         if uri is None:
             if fs.is_remote(workdir):
@@ -185,7 +101,7 @@ class Store:
 
     @classmethod
     def for_reading(cls, uri: str | None, model_uri: str) -> Self:
-        """With no store set, look in the default work directory of the model's pipeline."""
+        """Open the store that is set, or else that of the model's pipeline below runs/."""
         pipeline = _parse(model_uri)[0].rpartition("-")[0]
         local = Path("runs", pipeline, DATABASE).absolute()
         registry = None if local.exists() else os.environ.get(REGISTRY)
@@ -202,7 +118,7 @@ class Store:
 
     @classmethod
     def all_for_reading(cls, uri: str | None, workdirs: Sequence[Path]) -> list[Self]:
-        """Return the store that is set, or else those in these work directories."""
+        """Open the store that is set, or else every store in these work directories."""
         if uri := uri or _configured_uri():
             return [cls._existing(uri, "the models")]
         files = [file for workdir in workdirs if (file := workdir / DATABASE).exists()]
@@ -214,7 +130,7 @@ class Store:
         return [cls(f"{SQLITE}{file.absolute()}") for file in files]
 
     def holding(self, model_uri: str, workdir: str) -> str:
-        """Return its own URI, unless it is a work directory's and a neighbour's has the model."""
+        """Return the URI of the store that has a model: this one, or a nearby work directory's."""
         if self.database != Path(workdir, DATABASE) or os.path.isdir(model_uri):
             return self.uri
         name = _parse(model_uri)[0]
@@ -244,22 +160,27 @@ class Store:
             )
 
     def tags_of(self, lineage: Mapping[str, str]) -> dict[str, str]:
-        """Leave out what is too long for a tag. The model's own files have all of it."""
+        """Return the entries that are short enough for tags. The model's files keep them all."""
         longest = 1000 if self.is_unity_catalog else 5000
         return {key: value for key, value in lineage.items() if len(value) <= longest}
 
-    def correct_paths(self) -> None:
-        """Make an SQLite store that was moved or copied keep its files beside it again."""
-        assert self.database
+    def correct_paths(self, recorded: str) -> None:
+        """Rewrite an SQLite store's paths if this one, an experiment's, shows that it has moved."""
+        if not (database := self.database) or located(recorded, database) == recorded:
+            return
         try:
-            # Its own comes last, because that is where a move is noticed.
-            for file in filter(None, (database_path(self.registry_uri), self.database)):
-                correct(file, self.database)
+            # The registry's file comes first, because a move is noticed in the other.
+            for file in filter(None, (database_path(self.registry_uri), database)):
+                with closing(sqlite3.connect(file, timeout=60)) as connection, connection:
+                    connection.create_function("located", 1, lambda p: p and located(p, database))
+                    for table, column in _COLUMNS.items():
+                        connection.execute(f"UPDATE {table} SET {column} = located({column})")
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
     @property
     def how_to_open(self) -> str:
+        """The URL of the store's web page, or the command that serves it."""
         if self.uri.startswith(("http", "databricks")):
             return self.shown
         beside_python = Path(sys.executable).with_name("mlflow")
@@ -295,7 +216,7 @@ class Store:
             raise self._failure(error) from error
 
     def identity(self, experiment: str) -> str | None:
-        """Return what is the same under every address of this store, and differs in any other."""
+        """Return an id that tells this store from any other, at whatever address it is reached."""
         with self.explaining():
             found = self.client.get_experiment_by_name(experiment)
         return f"{found.experiment_id}-{found.creation_time}" if found else None
@@ -325,7 +246,7 @@ class Store:
             return self.version_of(self.client.get_model_version(name, str(newest)))
 
     def resolve(self, model_uri: str) -> Version:
-        """Pin a URI to the version that it means now."""
+        """Return the version that a URI with a number, `latest` or an alias means now."""
         name, number, alias = _parse(model_uri)
         with self.explaining():
             if (latest := self.latest(name)) is None:
@@ -369,3 +290,82 @@ class Store:
             repository = get_artifact_repository(source, self.uri, self.registry_uri)
             if not only or repository.list_artifacts(only):
                 repository.download_artifacts(only, str(folder))
+
+
+def _configured_uri() -> str | None:
+    """Return the URI from MLFLOW_TRACKING_URI or `mlflow.set_tracking_uri`."""
+    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+
+
+def database_path(uri: str) -> Path | None:
+    """Return the file of an SQLite store, or None for any other kind."""
+    is_sqlite = uri.startswith(SQLITE)
+    return Path(uri.removeprefix(SQLITE).partition("?")[0]).absolute() if is_sqlite else None
+
+
+def _create_database(path: Path) -> None:
+    """Create an SQLite store atomically: MLflow breaks one if it is cut off, or if two race."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
+                mlflow.MlflowClient(f"{SQLITE}{scratch}/{DATABASE}")
+                Path(scratch, DATABASE).replace(path)
+
+
+def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
+    if not (match := _MODEL_URI.fullmatch(model_uri)):
+        raise UserError(
+            f"{model_uri} is neither a folder nor a registry URI, such as "
+            "models:/churn-50/latest, models:/churn-50/3 or models:/churn-50@champion."
+        )
+    return match[1], match[2], match[3]
+
+
+def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
+    """Yield the results on every page of one of MLflow's searches."""
+    page = search(*arguments)
+    yield from page
+    while page.token:
+        yield from (page := search(*arguments, page_token=page.token))
+
+
+@contextmanager
+def naming_a_full_disk(*folders: Path) -> Iterator[None]:
+    """Turn a write to these folders that ran out of room into a message that names the disk."""
+    try:
+        yield
+    except (MlflowException, OSError) as error:
+        # MLflow passes on only the error's text.
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in f"{error} {error.__cause__ or error.__context__}":
+                paths = ([folder.absolute(), *folder.absolute().parents] for folder in folders)
+                disks = {str(next(each for each in path if each.is_mount())) for path in paths}
+                raise UserError(
+                    f"Cannot write to the disk at {' or '.join(sorted(disks))}: {cause}."
+                ) from error
+        raise
+
+
+# Projects that have moved. MLflow records files by absolute path, and has no call that changes one.
+# So a reader works out the new path, and a pipeline corrects the database before it logs anything.
+
+
+def located(recorded: str, database: Path) -> str:
+    """Return where an experiment's, a run's or a model's files are now."""
+    if not (match := _PATH.fullmatch(recorded)):
+        return recorded  # the user chose that place
+    here = f"{database.with_name(FOLDER)}{match['own'] or ''}"
+    was_left_behind = match["model"] and not os.path.isdir(here)
+    return recorded if was_left_behind else here
+
+
+def moved_along(path: str, source: str, database: Path) -> str:
+    """Return where a path or glob is now if it moved along with the store, or else the same path.
+
+    `source` is `Version.source` of the model that names the path.
+    """
+    if not (os.path.isabs(path) and (match := _PATH.fullmatch(source))):
+        return path
+    here = os.path.normpath(database.parent / os.path.relpath(path, match["home"]))
+    return here if os.path.exists(here) or glob.glob(here, recursive=True) else path

@@ -32,12 +32,12 @@ VERSIONS: dict[Format, int] = {
 
 
 def stamp(kind: Format) -> dict[str, Any]:
-    """Return the keys that open a stored document."""
+    """Return the two keys that name a stored document's format and version."""
     return {"format": kind, "format_version": VERSIONS[kind]}
 
 
 def parse(text: str | bytes, kind: Format, source: str) -> dict[str, Any]:
-    """Return a stamped JSON document, refusing another kind or a newer version."""
+    """Parse a stored JSON document, refusing one of another kind or of a newer version."""
     try:
         document = json.loads(text)
         found, version = document["format"], int(document["format_version"])

@@ -11,13 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import pyarrow as pa
-from pyarrow.fs import (
-    FileInfo,
-    FileSelector,
-    FileSystem,
-    FileType,
-    LocalFileSystem,
-)
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
 from tabtransformer.errors import UserError
 from tabtransformer.storage import s3
@@ -56,12 +50,12 @@ def bucket_and_key(uri: str) -> tuple[str, str]:
 
 
 def plain_uri(uri: str) -> str:
-    """Return a location of Hadoop's or Spark's as a path or an s3:// URI."""
+    """Turn a file:, s3a: or s3n: URI, as Hadoop and Spark write them, into a path or s3://."""
     return re.sub("^s3[an]://", S3, re.sub("^file:(//)?", "", uri))
 
 
 def info(uri: str) -> FileInfo:
-    """Its `size` is None unless it is a file."""
+    """Return the type, size and time of what is at a URI. Only a file has a size."""
     filesystem, path = locate(uri)
     return filesystem.get_file_info(path)
 
@@ -88,7 +82,7 @@ def read(uri: str) -> bytes:
 
 
 def open_text(uri: str, encoding: str) -> TextIO:
-    """Open a file, which may be compressed, with its line endings as they are."""
+    """Open a text file, which may be compressed, and leave its line endings as they are."""
     filesystem, path = locate(uri)
     return io.TextIOWrapper(filesystem.open_input_stream(path), encoding, newline="")
 
@@ -104,18 +98,19 @@ def delete(uri: str) -> None:
 
 
 def delete_folder(uri: str) -> None:
-    """Delete a folder of ours, if it is there."""
+    """Delete a folder and all in it, ignoring any failure."""
     with suppress(OSError):
         filesystem, path = locate(uri)
         filesystem.delete_dir(path)
 
 
 def identity(uri: str) -> str:
-    """Return what all names of a file have in common."""
+    """Return one name for a file however it is reached: the URI, or the path with no links."""
     return uri if is_remote(uri) else os.path.realpath(uri)
 
 
 def keep_mode(old: str, new: str) -> None:
+    """Give a new file the permissions of the one that it replaces, if there is one."""
     with suppress(FileNotFoundError):
         shutil.copymode(old, new)
 
@@ -142,7 +137,7 @@ def is_partial(name: str, of: str) -> bool:
 def writing(uri: str) -> Iterator[pa.NativeFile]:
     """Open a file that appears under its name only once the block has ended without an error.
 
-    A link stays, and the file that it leads to is written.
+    If the name is a symbolic link, the link stays and its target is written.
     """
     filesystem, path = locate(target := identity(uri))
     if (held := filesystem.get_file_info(path).type) not in (FileType.File, FileType.NotFound):

@@ -1,7 +1,7 @@
 """Locks on a disk or on S3, so that two runs take turns. A killed run leaves none for long.
 
-All that a command puts beside the output NAME is hidden, and named for it: a lock, a scratch folder
-and a partial file. Whoever gets the lock knows that no live command owns the rest.
+A command that writes the output NAME keeps three hidden things beside it: a lock, a scratch folder
+and a partial file. Whoever holds the lock may delete the other two, as no live command owns them.
 """
 
 import logging
@@ -14,9 +14,10 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import filelock
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
@@ -26,16 +27,99 @@ from tabtransformer.storage import fs, s3
 
 log = logging.getLogger(__name__)
 
+LOCK, SCRATCH = ".tt-lock", ".tt-scratch"
 LEASE_SECONDS = 30
 RENEWALS_PER_LEASE = 6
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
-class Lock(Protocol):
-    def take(self) -> bool:
-        """Take or keep the lock. Returns False while another run has it."""
+@dataclass(frozen=True)
+class HeldLock:
+    """A lock that this run has taken."""
 
-    def release(self, remove: bool) -> None: ...
+    lock: "_FileLock | _Lease"
+    uri: str
+
+    def confirm(self) -> None:
+        """Refuse to go on if the lock is lost, as a lease is when its run was frozen for long."""
+        if not self.lock.take():
+            raise UserError(f"Another run has taken over {self.uri}, so this one ends here.")
+
+
+@contextmanager
+def hold(uri: str, wait: bool = True, remove: bool = False) -> Iterator[HeldLock]:
+    """Wait until no other run holds the lock at a path or s3:// URI, and hold it for the block.
+
+    `remove` deletes its file afterwards.
+    """
+    lock = _Lease(uri) if fs.is_remote(uri) else _FileLock(uri)
+    if not lock.take():
+        if not wait:
+            raise UserError(f"Another run holds {uri}.")
+        log.info("Waiting for another run, which holds %s.", uri)
+        while not lock.take():
+            time.sleep(1)
+    ended = threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+            with suppress(UserError):
+                lock.take()
+
+    renewing = threading.Thread(target=renew, name="lock", daemon=True)
+    renewing.start()
+    try:
+        yield HeldLock(lock, uri)
+    finally:
+        ended.set()
+        renewing.join()
+        lock.release(remove)
+
+
+@contextmanager
+def claim(uri: str) -> Iterator[str]:
+    """Lock an output, clear up what killed commands left beside it, and yield a scratch folder."""
+    folder, name = posixpath.split(fs.identity(uri))
+    with hold(f"{folder}/.{name}{LOCK}", remove=True):
+        found = fs.names_in(folder)
+        _clear(folder, name, found)
+        others = {each[1 : -len(LOCK)] for each in found if re.fullmatch(rf"\..+\{LOCK}", each)}
+        for other in others - {name}:
+            lock = hold(f"{folder}/.{other}{LOCK}", wait=False, remove=True)
+            with suppress(*REPORTED), lock:  # a live command's, or another user's
+                _clear(folder, other, fs.names_in(folder))
+        scratch = f"{folder}/.{name}{SCRATCH}"
+        try:
+            yield scratch
+        finally:
+            fs.delete_folder(scratch)
+
+
+def _clear(folder: str, name: str, found: list[str]) -> None:
+    for each in found:
+        if each == f".{name}{SCRATCH}":
+            fs.delete_folder(f"{folder}/{each}")
+        elif fs.is_partial(each, name):
+            fs.delete(f"{folder}/{each}")
+
+
+@contextmanager
+def new_folder(directory: str | Path) -> Iterator[Path]:
+    """Yield a folder to fill, which replaces a missing or empty `directory` if all goes well."""
+    if fs.is_remote(str(directory)):
+        raise UserError(f"Give a local folder, not {directory}.")
+    directory = Path(directory).resolve()
+    with claim(str(directory)) as scratch:
+        if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+            raise UserError(f"{directory} exists and is not an empty folder. Name another one.")
+        Path(scratch).mkdir(0o700)
+        (folder := Path(scratch, "new")).mkdir()
+        yield folder
+        fs.keep_mode(str(directory), str(folder))
+        folder.replace(directory)
+
+
+# The two kinds of lock. `take` takes or renews one, and returns False while another run has it.
 
 
 class _FileLock:
@@ -114,91 +198,3 @@ class _Lease:
         expired = (now - found["LastModified"]).total_seconds() > LEASE_SECONDS
         is_free = not holder or expired or holder.startswith(self._holder)
         return {"IfMatch": found["ETag"]} if is_free else None
-
-
-class HeldLock:
-    """A lock that this run has taken."""
-
-    def __init__(self, lock: Lock, uri: str) -> None:
-        self._lock, self._uri = lock, uri
-
-    def confirm(self) -> None:
-        """Call before what must happen once. A run that was frozen may have lost its lease."""
-        if not self._lock.take():
-            raise UserError(f"Another run has taken over {self._uri}, so this one ends here.")
-
-
-@contextmanager
-def hold(uri: str, wait: bool = True, remove: bool = False) -> Iterator[HeldLock]:
-    """Wait until no other run holds the lock at a path or s3:// URI, and hold it for the block.
-
-    `remove` deletes its file afterwards.
-    """
-    lock: Lock = _Lease(uri) if fs.is_remote(uri) else _FileLock(uri)
-    if not lock.take():
-        if not wait:
-            raise UserError(f"Another run holds {uri}.")
-        log.info("Waiting for another run, which holds %s.", uri)
-        while not lock.take():
-            time.sleep(1)
-    ended = threading.Event()
-
-    def renew() -> None:
-        while not ended.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
-            with suppress(UserError):
-                lock.take()
-
-    renewing = threading.Thread(target=renew, name="lock", daemon=True)
-    renewing.start()
-    try:
-        yield HeldLock(lock, uri)
-    finally:
-        ended.set()
-        renewing.join()
-        lock.release(remove)
-
-
-LOCK, SCRATCH = ".tt-lock", ".tt-scratch"
-
-
-@contextmanager
-def claim(uri: str) -> Iterator[str]:
-    """Wait until no other command writes `uri`. Yields the name of a scratch folder."""
-    folder, name = posixpath.split(fs.identity(uri))
-    with hold(f"{folder}/.{name}{LOCK}", remove=True):
-        found = fs.names_in(folder)
-        _clear(folder, name, found)
-        others = {each[1 : -len(LOCK)] for each in found if re.fullmatch(rf"\..+\{LOCK}", each)}
-        for other in others - {name}:
-            lock = hold(f"{folder}/.{other}{LOCK}", wait=False, remove=True)
-            with suppress(*REPORTED), lock:  # a live command's, or another user's
-                _clear(folder, other, fs.names_in(folder))
-        scratch = f"{folder}/.{name}{SCRATCH}"
-        try:
-            yield scratch
-        finally:
-            fs.delete_folder(scratch)
-
-
-def _clear(folder: str, name: str, found: list[str]) -> None:
-    for each in found:
-        if each == f".{name}{SCRATCH}":
-            fs.delete_folder(f"{folder}/{each}")
-        elif fs.is_partial(each, name):
-            fs.delete(f"{folder}/{each}")
-
-
-@contextmanager
-def new_folder(directory: str | Path) -> Iterator[Path]:
-    """Yield a folder to fill, which becomes a new or empty local one if the block ends well."""
-    if fs.is_remote(str(directory)):
-        raise UserError(f"Give a local folder, not {directory}.")
-    directory = Path(directory).resolve()
-    with claim(str(directory)) as scratch:
-        if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-            raise UserError(f"{directory} exists and is not an empty folder. Name another one.")
-        Path(scratch).mkdir(0o700)
-        (folder := Path(scratch, "new")).mkdir()
-        yield folder
-        fs.keep_mode(str(directory), str(folder))
-        folder.replace(directory)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyarrow.fs import AwsDefaultS3RetryStrategy, S3FileSystem
 
@@ -12,11 +12,7 @@ from tabtransformer.errors import OutageError, UserError
 ATTEMPTS = 9  # the pauses between them double, and add up to 13 seconds
 FIRST_PAUSE = 0.05
 
-
-class Keys(NamedTuple):
-    access_key: str
-    secret_key: str
-    token: str | None
+Keys = tuple[str, str, str | None]  # the access key, the secret key and the session token
 
 
 def pauses() -> Iterator[float]:
@@ -24,11 +20,12 @@ def pauses() -> Iterator[float]:
 
 
 def endpoint() -> str | None:
-    """None for Amazon's."""
+    """Return the URL of the S3 service that the environment names, or None for Amazon's."""
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
 
 def _variables() -> tuple[tuple[str, str], ...]:
+    """Return the AWS_* variables, as part of a cache's key."""
     return tuple((name, os.environ[name]) for name in sorted(os.environ) if name.startswith("AWS_"))
 
 
@@ -50,7 +47,7 @@ def _config(attempts: int, **more: Any) -> Any:
 
 
 def region_of(bucket: str) -> str:
-    """Ask the service. The environment's region is only the first guess."""
+    """Return a bucket's region as the service gives it, or the environment's if it is down."""
     guess = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
     try:
         return _asked_region(bucket, endpoint(), guess)
@@ -60,7 +57,7 @@ def region_of(bucket: str) -> str:
 
 @cache
 def _asked_region(bucket: str, service: str | None, guess: str) -> str:
-    """S3 names it in a header, also when it refuses the request."""
+    """Read the region from a header, which S3 sends also when it refuses the request."""
     from botocore import UNSIGNED
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -80,7 +77,7 @@ def _asked_region(bucket: str, service: str | None, guess: str) -> str:
 
 @lru_cache(maxsize=1)
 def _role(variables: object) -> Any:
-    """Return credentials that renew themselves, if the profile has a role; pyarrow ignores that."""
+    """Return credentials that renew themselves. pyarrow would ignore a profile's role."""
     import botocore.session
 
     session = botocore.session.Session()
@@ -88,11 +85,12 @@ def _role(variables: object) -> Any:
 
 
 def role_keys() -> Keys | None:
+    """Return the current keys of the role that the AWS profile assumes, if it assumes one."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:
         role = _role(_variables())
-        return Keys(*role.get_frozen_credentials()[:3]) if role else None
+        return role.get_frozen_credentials()[:3] if role else None
     except (BotoCoreError, ClientError) as error:
         raise UserError(f"Cannot use the AWS profile: {error}") from error
 
@@ -118,6 +116,6 @@ def _filesystem(
 
 
 def client(bucket: str, attempts: int = ATTEMPTS) -> Any:
-    """Return boto3's, for the conditional writes and the large copies that pyarrow lacks."""
+    """Return a boto3 client, for the conditional writes and large copies that pyarrow lacks."""
     config = _config(attempts)
     return _session().client("s3", region_of(bucket), endpoint_url=endpoint(), config=config)

@@ -8,16 +8,21 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import mlflow.pyfunc
+import polars as pl
 import pytest
 from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
 from mlflow.exceptions import RestException
 from mlflow.store.entities import PagedList
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone, load_model
 from tabtransformer.registry.catalogue import families
 from tabtransformer.registry.loading import with_shards_here
 from tabtransformer.registry.store import Store
+from tests.stored.test_workdirs import ARCHIVES
+from tests.stored.write_workdirs import unpack
 from tests.support import can_unshare, register
 
 QUICK = "report={draws: 1, baselines: [], analyses: false}", "finetune={budgets: 50, head: linear}"
@@ -87,6 +92,22 @@ def test_a_database_that_moved_without_its_files_still_finds_them(tmp_path, back
     later = register(store, "churn", backbone)
     assert store.resolve(later).artifacts.startswith(str(tmp_path / "new"))
     assert load_backbone(uri, store.uri).digest == backbone.digest
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:2], ids=["0.1", "0.2"])
+def test_mlflow_loads_a_model_whose_loader_has_moved(archive, tmp_path, monkeypatch):
+    unpack(archive, tmp_path)
+    store = Store(f"sqlite:///{tmp_path}/finished/mlflow.db")
+    folder = Path(store.resolve("models:/churn-30/1").artifacts)
+    assert "loader_module: tabtransformer.registry.pyfunc\n" in (folder / "MLmodel").read_text()
+    # The archive leaves out the model's copy of its release, which MLflow puts first on the path.
+    for name in ("__init__.py", "registry/__init__.py", "registry/pyfunc.py"):
+        (file := folder / "code/tabtransformer" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("raise AssertionError('two releases were mixed')")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    rows = pl.read_csv(tmp_path / "test.csv").to_pandas()
+    scores = pl.from_pandas(mlflow.pyfunc.load_model(str(folder)).predict(rows))
+    assert_frame_equal(scores, pl.read_parquet(tmp_path / "predict.parquet"), abs_tol=1e-4)
 
 
 def test_unity_catalogs_replies(tmp_path, backbone, monkeypatch):

@@ -55,6 +55,12 @@ data:
       - boosted_trees
     compute:
       workers: 2
+      gpu: false
+      cpus_per_worker: null
+      precision: auto
+      max_restarts: 3
+      cpus_per_finetune: 1
+      gpu_options: []
 ---
 apiVersion: batch/v1
 kind: CronJob

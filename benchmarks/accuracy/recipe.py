@@ -14,9 +14,10 @@ REVISION = 1  # raise it when code changes the scores, and no setting or listed 
 
 # The constants that shape a result: each line has a module, and then some of its names.
 _COUNTING = (
-    "features.kinds.categorical LEAST_REPEATED_SHARE MOST_CONDITIONS",
+    "features.kinds.categorical LEAST_REPEATED_SHARE",
     "features.kinds.numeric EXACT_INTEGERS GRID_CELLS LEVELS FEW_WHOLE_NUMBERS LEAST_ID_ROWS",
-    "features.kinds.numeric RANK_CLIP ID_RANGE NAMED_ID_RANGE MOST_DEVIATIONS THRESHOLDS",
+    "features.kinds.numeric RANK_CLIP ID_RANGE NAMED_ID_RANGE",
+    "heads.gp.basis MOST_CONDITIONS MOST_DEVIATIONS THRESHOLDS",
 )
 _PRETRAINING = (
     *_COUNTING,

@@ -49,7 +49,7 @@ def hidden_group_of(
     known = match([rows.label, *OWN_COLUMNS, *skipped], rows.columns).values()
     names = [n for n, own in rows.columns.items() if ValueType.NESTED not in own.value_types]
     names = [name for name in names if name not in known]
-    cells = dict(zip(names, rows.bunches(names), strict=True))
+    cells = dict(zip(names, rows.group_texts(names), strict=True))
     # The likelier ids first: those that hold no fractions.
     ordered = sorted(cells, key=lambda name: cells[name].str.contains(r"\.\d").any())
     columns = {name: cells[name].fill_null("").to_numpy() for name in ordered}

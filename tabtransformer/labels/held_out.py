@@ -151,7 +151,7 @@ def split_by_of(table: "LabeledTable", group: Sequence[str], time: str | None) -
 
 def with_hidden_group(fitted: FittedRows, table: "LabeledTable", column: str) -> FittedRows:
     """Also remember the rows' values in a column that was found to group them."""
-    hashes = value_hashes(table.bunches([column])[0])
+    hashes = value_hashes(table.group_texts([column])[0])
     return replace(fitted, hidden_group=column, hidden_groups=hashes)
 
 
@@ -187,7 +187,7 @@ def _unfit_to_score(
         is_shared = _is_among(value_hashes(table.groups(fitted.group)), fitted.groups)
         reasons[f"share their {' and '.join(fitted.group)} with a fitted row"] = is_shared
     if (column := fitted.hidden_group) and match([column], table.columns):
-        is_shared = _is_among(value_hashes(table.bunches([column])[0]), fitted.hidden_groups)
+        is_shared = _is_among(value_hashes(table.group_texts([column])[0]), fitted.hidden_groups)
         reason = f"share their {column} with a fitted row, and the labels come in groups by it"
         reasons[reason] = is_shared & ~table.picks.is_random
     if fitted.time and fitted.latest is not None:

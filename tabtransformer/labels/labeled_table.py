@@ -288,7 +288,7 @@ class LabeledTable:
         self.require(names, wanted_as)
         return joined(self.cells(names, written_text))
 
-    def bunches(self, names: Sequence[str]) -> list[pl.Series]:
+    def group_texts(self, names: Sequence[str]) -> list[pl.Series]:
         """Return these columns as text, with a time as its day."""
         columns = self.columns
         spelled = match(names, columns)

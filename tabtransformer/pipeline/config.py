@@ -222,7 +222,7 @@ class ReportSettings(_Section):
     find_groups: bool = _key(
         True,
         "Hold out a column in which the labels "
-        "[come in bunches](../guides/judge-a-model.md#keep-groups-and-time-apart)",
+        "[come in groups](../guides/judge-a-model.md#keep-groups-and-time-apart)",
     )
     analyses: bool = _key(True, "The map, the probe, and noisy and missing values")
 

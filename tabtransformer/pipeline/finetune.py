@@ -23,7 +23,7 @@ from tabtransformer.migrations import old_threshold_aim
 from tabtransformer.pipeline.config import Budget, Data
 from tabtransformer.pipeline.finetune_inputs import (
     TARGET_TAG,
-    FinetuneContext,
+    FinetuneInputs,
     positive_of,
     registered_positive,
 )
@@ -47,7 +47,7 @@ CHALLENGED_TAG = "judged_on"
 
 
 @contextmanager
-def registered_models(context: FinetuneContext) -> Iterator[list["BudgetModel"]]:
+def registered_models(context: FinetuneInputs) -> Iterator[list["BudgetModel"]]:
     """Yield a model for each budget. No other run registers these budgets until the block ends."""
     budgets, store = context.pipeline.finetune.budgets, context.experiment.store
     with ExitStack() as held:
@@ -70,14 +70,14 @@ def has_challenged(model: "BudgetModel") -> bool:
     return model.version.tags.get(CHALLENGED_TAG) == _validation_digest(model.plan.context)
 
 
-def _validation_digest(context: FinetuneContext) -> str:
+def _validation_digest(context: FinetuneInputs) -> str:
     return fingerprint(*context.validation) if context.validation else "nothing"
 
 
 class BudgetPlan:
     """One budget's drawn labels, and the digest and lineage of the model to be fitted on them."""
 
-    def __init__(self, context: FinetuneContext, budget: Budget) -> None:
+    def __init__(self, context: FinetuneInputs, budget: Budget) -> None:
         pipeline, vocabulary, labels = context.pipeline, context.backbone.vocabulary, context.labels
         data, store, stopping = pipeline.data, context.experiment.store, context.stopping_rows
         self.context, self.budget, self.name = context, budget, pipeline.model_name(budget)

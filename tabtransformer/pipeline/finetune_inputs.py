@@ -38,7 +38,7 @@ TARGET_TAG = "target"
 
 
 @dataclass(frozen=True)
-class FinetuneContext:
+class FinetuneInputs:
     """The backbone and the checked labels, from which every budget's model and scores follow."""
 
     pipeline: Pipeline
@@ -109,7 +109,7 @@ class FinetuneContext:
         named = split_by_of(table, self.pipeline.data.group, self.pipeline.data.time)
         if not (self.hidden_group and match([self.hidden_group.column], table.columns)):
             return named
-        (groups,) = table.bunches([self.hidden_group.column])
+        (groups,) = table.group_texts([self.hidden_group.column])
         return named.with_groups(groups.fill_null("").to_numpy())
 
     def units_of(self, table: LabeledTable) -> np.ndarray:

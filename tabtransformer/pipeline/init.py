@@ -20,7 +20,7 @@ from tabtransformer.data.values import ValueType, as_numbers, as_series, written
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.features.builder import remarks, vocabulary_from
 from tabtransformer.features.kinds import ROLES
-from tabtransformer.features.kinds.base import Cause, LeftOut
+from tabtransformer.features.kinds.base import LeftOut
 from tabtransformer.features.kinds.numeric import unknown_code
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.label_checks import giveaways, label_copies
@@ -205,8 +205,7 @@ def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
     vocabulary = vocabulary_from(summary.rows, outcomes)
     keys = table.require(pipeline.data.key, "data.key").values()
     vocabulary.left_out.update({key: "the key" for key in keys if key in vocabulary.left_out})
-    causes = {name: each.cause for name, each in outcomes.items() if isinstance(each, LeftOut)}
-    return vocabulary, [name for name, cause in causes.items() if cause is Cause.IDENTIFIER]
+    return vocabulary, [n for n, why in outcomes.items() if isinstance(why, LeftOut) and why.is_id]
 
 
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:

@@ -17,7 +17,7 @@ from tabtransformer.evaluation.metrics import Calibration, Decisions, Prediction
 from tabtransformer.evaluation.results import Analyses, BudgetResult, Findings, Report
 from tabtransformer.pipeline.config import Budget
 from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan
-from tabtransformer.pipeline.finetune_inputs import FinetuneContext
+from tabtransformer.pipeline.finetune_inputs import FinetuneInputs
 from tabtransformer.pipeline.identity import fingerprint
 from tabtransformer.report import render
 from tabtransformer.storage import formats, fs, locking
@@ -31,7 +31,7 @@ UNLABELED_ROWS, MOST_ANALYSED_LABELS = 50_000, 1000
 Result = TypeVar("Result")
 
 
-def write_report(context: FinetuneContext, models: list[BudgetModel]) -> Report:
+def write_report(context: FinetuneInputs, models: list[BudgetModel]) -> Report:
     """Report on these models, and on other budgets' that are current. Fewest labels come first."""
     pipeline, backbone, methods = context.pipeline, context.backbone, methods_to_compare(context)
     results = {model: _compare(model, methods) for model in models}
@@ -72,7 +72,7 @@ def write_report(context: FinetuneContext, models: list[BudgetModel]) -> Report:
     return report
 
 
-def methods_to_compare(context: FinetuneContext) -> Methods:
+def methods_to_compare(context: FinetuneInputs) -> Methods:
     """Return the job's methods, with unlabeled rows if a baseline needs them."""
     if not NEED_UNLABELED & set(context.pipeline.report.baselines):
         return context.methods
@@ -91,7 +91,7 @@ def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     }
 
 
-def _other_models(context: FinetuneContext, known: list[BudgetModel]) -> Iterator[BudgetModel]:
+def _other_models(context: FinetuneInputs, known: list[BudgetModel]) -> Iterator[BudgetModel]:
     """Yield the current model of each other budget that has a result file."""
     budgets = {model.plan.budget for model in known}
     for name in fs.names_in(context.pipeline.path(FOLDER)):
@@ -185,7 +185,7 @@ def _analyses(ordered: list[BudgetModel]) -> Analyses | None:
 
 
 def _cached(
-    context: FinetuneContext, kind: type[Result], inputs: str, compute: Callable[[], Result]
+    context: FinetuneInputs, kind: type[Result], inputs: str, compute: Callable[[], Result]
 ) -> Result:
     """Return the stored findings or analyses if they have these inputs; else compute and store."""
     key, adapter = kind.__name__.lower(), TypeAdapter(kind)

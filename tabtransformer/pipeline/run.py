@@ -19,7 +19,7 @@ from tabtransformer.pipeline.finetune import (
     has_challenged,
     registered_models,
 )
-from tabtransformer.pipeline.finetune_inputs import FinetuneContext, read_labels
+from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.inputs import PretrainingInputs
 from tabtransformer.pipeline.pretrain.stage import Pretraining
@@ -52,7 +52,7 @@ class Outcome:
 def run(pipeline: Pipeline) -> Outcome:
     """Run every stage that is not up to date."""
     labels = _labels_of_a_run(pipeline)
-    return _finetune(FinetuneContext.open(pipeline, labels, pretrain(pipeline, labels).backbone))
+    return _finetune(FinetuneInputs.open(pipeline, labels, pretrain(pipeline, labels).backbone))
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -128,10 +128,10 @@ def plan_schedule(pipeline: Pipeline) -> Answer:
     A budget is done once it is registered, has met the champion, and is in the report.
     """
     labels = read_labels(pipeline, budgets=())
-    context = FinetuneContext.open(pipeline, labels, pipeline.backbone_uri)
+    context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
     methods, written = methods_to_compare(context), read_result(pipeline.path(RESULTS), Report)
     reported = {result.model: result for result in written.budgets} if written else {}
-    answer = Answer(backbone=context.methods.backbone.source)
+    answer = Answer(backbone=context.backbone.source)
     for budget in pipeline.finetune.budgets:
         with suppress(UserError):  # its job will fail with this message, and the others go on
             labels.check((budget,))
@@ -166,9 +166,9 @@ def _vocabulary_stage(pipeline: Pipeline) -> VocabularyStage:
     return VocabularyStage(pipeline, scan_source(pipeline, "unlabeled"))
 
 
-def _open_finetuning(pipeline: Pipeline) -> FinetuneContext:
+def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs:
     labels = read_labels(pipeline, pipeline.finetune.budgets)
-    return FinetuneContext.open(pipeline, labels, pipeline.backbone_uri)
+    return FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
 
 
 def _labels_of_a_run(pipeline: Pipeline) -> Labels:
@@ -181,17 +181,17 @@ def _labels_of_a_run(pipeline: Pipeline) -> Labels:
     return labels
 
 
-def _finetune(context: FinetuneContext) -> Outcome:
+def _finetune(context: FinetuneInputs) -> Outcome:
     """Register every model before any comparison, so that a failure there loses none."""
     with registered_models(context) as models:
         return _report(context, models)
 
 
-def _report(context: FinetuneContext, models: list[BudgetModel]) -> Outcome:
+def _report(context: FinetuneInputs, models: list[BudgetModel]) -> Outcome:
     written, page = write_report(context, models), context.pipeline.path(PAGE)
     for warning in written.findings.warnings if written.findings else ():
         log.warning("%s", warning)
     classes = {model.plan.name: model.plan.target.positive_class for model in models}
     positive = {name: own for name, own in classes.items() if own is not None}
-    store, backbone = context.experiment.store, context.methods.backbone.source
+    store, backbone = context.experiment.store, context.backbone.source
     return Outcome(store, backbone, written.budgets, page, positive)

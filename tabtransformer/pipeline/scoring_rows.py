@@ -12,8 +12,7 @@ from tabtransformer.data.reading import read_sample, read_table
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import Columns, ValueType, as_numbers, as_series, written_text
 from tabtransformer.errors import UserError
-from tabtransformer.labels.fitted_rows import FittedRows
-from tabtransformer.labels.held_out import fitted_rows, held_out, value_hashes
+from tabtransformer.labels.held_out import FittedRows, fitted_rows, held_out, value_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.pipeline.config import Data
 

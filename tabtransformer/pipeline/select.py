@@ -43,7 +43,6 @@ from tabtransformer.pipeline.config import Data, Pipeline, scan_source
 from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
 from tabtransformer.pipeline.scoring_rows import Sides
-from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs, locking
 
 COMPARED_ROUNDS = 2
@@ -323,7 +322,7 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
     # Two rounds at once would hand out the same rows.
     with (
         locking.hold(pipeline.lock("select")),
-        RaySession(pipeline.workdir, ComputeSettings()) as ray,
+        RaySession(pipeline.workdir) as ray,
     ):
         sources = LabelSources(pipeline, label, output, shards)
         history = History.read(sources, pipeline.data, backbone.vocabulary, draws=random > 0)

@@ -20,7 +20,7 @@ from tabtransformer.heads.base import Link, Network, new_head
 from tabtransformer.heads.gp.head import GaussianProcessHead, Uncertainty
 from tabtransformer.heads.gp.intervals import Intervals
 from tabtransformer.heads.student import Student
-from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import ClassValue, Target
 from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
 from tabtransformer.scoring.bundle import Bundle, naming_damage

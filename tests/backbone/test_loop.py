@@ -9,7 +9,7 @@ from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.learner import learning_rate
 from tabtransformer.backbone.loop import pretrain
 from tabtransformer.errors import NonFiniteLossError, UserError
-from tabtransformer.pipeline.pretrain.files import CheckpointManager
+from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.settings import ModelSettings, PretrainSettings
 from tests.support import id_table, new_learner, python, train
 

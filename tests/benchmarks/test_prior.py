@@ -5,6 +5,7 @@ import torch
 from benchmarks.prior import __main__ as training
 from benchmarks.prior.loss import losses
 from benchmarks.prior.tasks import Source, draw_tasks
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads.gp.prior import PriorNetwork, trained_network
 from tests.support import customers
 
@@ -12,7 +13,7 @@ from tests.support import customers
 def source_of(backbone):
     rows = customers(1500, seed=9)
     labels = (rows["churned"].rank("dense") - 1).to_numpy()
-    return Source(backbone, backbone.untrained(0), backbone.vocabulary.encode_frame(rows), labels)
+    return Source(backbone, backbone.untrained(0), frame_ids(rows, backbone.vocabulary), labels)
 
 
 def test_the_shipped_network_beats_its_starting_prior_on_a_table_that_it_never_saw(backbone):

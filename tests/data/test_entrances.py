@@ -23,7 +23,7 @@ from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
-from tabtransformer.features.encoding import frame_ids
+from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.registry import serving
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
@@ -59,7 +59,9 @@ def of_files(path):
 
     def encode(vocabulary):
         vocabulary.check(table)
-        return np.concatenate(list(map(vocabulary.encode, read_table(table, vocabulary.columns))))
+        return np.concatenate(
+            [batch_ids(b, vocabulary) for b in read_table(table, vocabulary.columns)]
+        )
 
     return Builder.for_table(table, SETTINGS).preview(table), encode
 

@@ -71,7 +71,9 @@ def test_picked_rows_are_read_and_encoded_as_they_are_in_the_whole(tmp_path):
         picked = np.array([3, 4, 41, group.rows - 2])
         expected.append(batch_ids(batch, vocabulary)[picked])
         pieces.append(group.only(picked))
-        in_batches = map(vocabulary.encode, read_picked(pieces[-1], vocabulary.columns, 7))
+        in_batches = (
+            batch_ids(b, vocabulary) for b in read_picked(pieces[-1], vocabulary.columns, 7)
+        )
         np.testing.assert_array_equal(np.concatenate(list(in_batches)), expected[-1])
     found = np.concatenate(list(piece_ids(pieces, vocabulary)))
     np.testing.assert_array_equal(found, np.concatenate(expected))

@@ -11,6 +11,7 @@ import pytest
 from tabtransformer.data.keys import names_of
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.select import select
@@ -73,7 +74,7 @@ def assert_on_own_rows(labels, chosen, random, rows=ROWS):
     for part, expected in ((labels.labeled, chosen), (labels.random, random)):
         ids, numbers = part.encode(vocabulary)
         assert sorted(numbers.astype(int)) == sorted(expected)
-        assert (ids == vocabulary.encode_frame(rows[numbers.astype(int)])).all()
+        assert (ids == frame_ids(rows[numbers.astype(int)], vocabulary)).all()
 
 
 def by_kind(*rounds):

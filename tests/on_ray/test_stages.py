@@ -19,7 +19,7 @@ from tabtransformer.features import builder
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.sentences import SentenceModel
 from tabtransformer.finetuning.select import Selector
-from tabtransformer.labels.fitted_rows import FittedRows
+from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import Examples
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline import select

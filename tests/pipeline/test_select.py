@@ -12,7 +12,7 @@ import pytest
 from tabtransformer import load_model
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.finetune_inputs import FinetuneContext, read_labels
+from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
 from tests.support import customers, fill_in, write_shards
 
 ROWS = customers(1500, seed=7).with_columns(
@@ -55,7 +55,7 @@ def select(cli):
 
 def context():
     pipeline = load_pipeline("pipeline.yaml")
-    return FinetuneContext.open(pipeline, read_labels(pipeline, ()), pipeline.backbone_uri)
+    return FinetuneInputs.open(pipeline, read_labels(pipeline, ()), pipeline.backbone_uri)
 
 
 def encoded(backbone, ids):

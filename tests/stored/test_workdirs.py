@@ -1,4 +1,4 @@
-"""Work directories that earlier releases finished. tests/on_ray has the interrupted ones."""
+"""Work directories of earlier releases. tests/pipeline/test_pretrain.py resumes one."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config import scan_source
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.pretrain.files import CheckpointManager
+from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.stage import Pretraining
 from tests.stored.write_workdirs import ARCHIVE, unpack
 

@@ -24,7 +24,7 @@ from tabtransformer.cluster.tasks import root_cause, unwrapped
 from tabtransformer.cluster.training import RAY_FAILURES, OnStep, Worker, WorkerGroup
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.pipeline.config import Pipeline
-from tabtransformer.pipeline.pretrain.files import CheckpointManager
+from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.storage import fs
 

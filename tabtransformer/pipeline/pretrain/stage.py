@@ -22,7 +22,7 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.migrations import old_backbone_digest, old_pretraining_digest
 from tabtransformer.pipeline import identity
 from tabtransformer.pipeline.config import Pipeline
-from tabtransformer.pipeline.pretrain.files import CheckpointManager
+from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
 from tabtransformer.registry.store import Version

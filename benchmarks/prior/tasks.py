@@ -10,8 +10,8 @@ from torch import Tensor
 from benchmarks.accuracy.splits import RULES, Split
 from benchmarks.prior.labels import LabelMaker
 from tabtransformer.heads.gp.basis import Basis, Rows, surprise_weights
-from tabtransformer.heads.gp.head import Design
 from tabtransformer.heads.gp.posterior import orientation
+from tabtransformer.heads.gp.process import Design
 from tabtransformer.scoring.backbone import Backbone
 
 TABLE_ROWS, QUERY_ROWS = 30_000, 256

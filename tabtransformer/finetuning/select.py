@@ -21,9 +21,9 @@ from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.heads.base import Link
 from tabtransformer.heads.gp import fit as gp
 from tabtransformer.heads.gp.basis import Rows, basis_for, embedded
-from tabtransformer.heads.gp.head import Design
 from tabtransformer.heads.gp.posterior import Posterior, Sites
 from tabtransformer.heads.gp.prior import Prior, trained_network
+from tabtransformer.heads.gp.process import Design
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples, Target, Task, is_quantity
 from tabtransformer.registry.loading import load_backbone

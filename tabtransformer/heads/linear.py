@@ -1,5 +1,7 @@
 """A penalised linear function of frozen embeddings: the `linear` head, and the report's probe."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression, RidgeCV
@@ -7,12 +9,32 @@ from torch import nn
 
 from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.runtime import in_batches
+from tabtransformer.heads.base import EncoderHead, Link, Manifest, Pretrained, Training, Weights
 from tabtransformer.labels.target import Examples
 
 RIDGE_PENALTIES = np.logspace(-2, 3, 11)  # chosen among by leave-one-out error
 
 
+class LinearHead(EncoderHead):
+    """Logistic or ridge regression on the frozen encoders' features."""
+
+    name = "linear"
+
+    @classmethod
+    def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
+        link = Link.of(training.classes, training.train.labels)
+        layer = fit_linear(backbone.encoders, link.standardise(training.train), training.settings.C)
+        head = cls(backbone, layer)
+        return head, link.floored_for(head, training.train)
+
+    @classmethod
+    def blank(cls, backbone: Pretrained, manifest: Manifest, weights: Weights) -> Self:
+        inputs, outputs = backbone.encoders.feature_width, Link(**manifest["link"]).outputs
+        return cls(backbone, nn.utils.skip_init(nn.Linear, inputs, outputs))
+
+
 def fit_linear(encoders: Encoders, train: Examples, inverse_penalty: float) -> nn.Linear:
+    """Return a layer from `encoders.features` to logits, or to the standardised labels."""
     features, labels = in_batches(encoders.features, train.ids), train.labels
     mean = features.mean(axis=0, dtype=np.float64)
     features -= mean

@@ -1,8 +1,9 @@
-"""The paper's supervised training: all weights together, at a constant rate, stopped early."""
+"""The `mlp` head, which is the paper's: the encoders and an MLP train together, and stop early."""
 
 import copy
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Generator, Tensor, nn
@@ -10,10 +11,38 @@ from torch import Generator, Tensor, nn
 from tabtransformer.backbone.encoder import Linear
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.errors import NonFiniteLossError
+from tabtransformer.heads.base import EncoderHead, Link, Manifest, Pretrained, Training, Weights
+from tabtransformer.labels.splits import for_early_stopping
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
 
 BATCH_ROWS = 128
+
+
+class MlpHead(EncoderHead):
+    """An MLP on the encoders' features. Fitting it tunes the encoders too."""
+
+    name = "mlp"
+
+    def __init__(self, backbone: Pretrained, outputs: int, seed: int = 0) -> None:
+        width = backbone.encoders.feature_width
+        super().__init__(backbone, mlp(width, width, outputs, Generator().manual_seed(seed)))
+        # A number gets the size of a whole token, or an MLP on few labels would overlook it.
+        self.plain_weight = backbone.encoders.settings.width**0.5
+
+    @classmethod
+    def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
+        classes, train, validation, settings, seed = training
+        link = Link.of(classes, train.labels)
+        head, held = cls(backbone, link.outputs, seed), validation and link.standardise(validation)
+        train_network(
+            head, *for_early_stopping(link.standardise(train), held, seed), settings, seed
+        )
+        return head, link.floored_for(head, train)
+
+    @classmethod
+    def blank(cls, backbone: Pretrained, manifest: Manifest, weights: Weights) -> Self:
+        return cls(backbone, Link(**manifest["link"]).outputs)
 
 
 def mlp(inputs: int, width: int, outputs: int, generator: Generator) -> nn.Sequential:
@@ -29,22 +58,6 @@ def mlp(inputs: int, width: int, outputs: int, generator: Generator) -> nn.Seque
     )
 
 
-def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
-    if labels.is_floating_point():
-        return nn.functional.mse_loss(outputs[:, 0], labels.float())
-    return nn.functional.cross_entropy(outputs, labels)
-
-
-@torch.no_grad()
-def _start_from_the_mean(network: nn.Module, labels: Tensor) -> None:
-    """Otherwise few labels overfit before the output has even found the classes' frequencies."""
-    *_, last = (module for module in network.modules() if isinstance(module, nn.Linear))
-    last.weight.zero_()
-    last.bias.zero_()
-    if not labels.is_floating_point():
-        last.bias.copy_((labels.bincount(minlength=len(last.bias)) + 0.5).log())
-
-
 def train_network(
     network: nn.Module,
     train: Examples,
@@ -53,7 +66,7 @@ def train_network(
     seed: int,
     penalty: Callable[[int], Tensor] | None = None,
 ) -> None:
-    """Leave the network with the weights of the epoch of lowest validation loss.
+    """Train a network, and leave it with the weights of the epoch of lowest validation loss.
 
     `penalty` takes the epoch, and is added to each batch's loss.
     """
@@ -68,9 +81,8 @@ def train_network(
         order = torch.randperm(len(ids), generator=generator)
         for rows in order.tensor_split(math.ceil(len(ids) / BATCH_ROWS)):
             optimizer.zero_grad()
-            (
-                _loss(network(ids[rows]), labels[rows]) + (penalty(epoch) if penalty else 0)
-            ).backward()
+            error = _loss(network(ids[rows]), labels[rows])
+            (error + penalty(epoch) if penalty else error).backward()
             optimizer.step()
         outputs = torch.from_numpy(in_batches(network.eval(), validation.ids))
         loss = _loss(outputs, torch.tensor(validation.labels)).item()
@@ -84,3 +96,19 @@ def train_network(
         elif epoch - best_epoch >= settings.patience:
             break
     network.load_state_dict(best_weights)
+
+
+def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
+    if labels.is_floating_point():
+        return nn.functional.mse_loss(outputs[:, 0], labels.float())
+    return nn.functional.cross_entropy(outputs, labels)
+
+
+@torch.no_grad()
+def _start_from_the_mean(network: nn.Module, labels: Tensor) -> None:
+    """Make the network predict the mean label. Few labels would overfit before it learned that."""
+    *_, last = (module for module in network.modules() if isinstance(module, nn.Linear))
+    last.weight.zero_()
+    last.bias.zero_()
+    if not labels.is_floating_point():
+        last.bias.copy_((labels.bincount(minlength=len(last.bias)) + 0.5).log())

@@ -23,10 +23,10 @@ from tabtransformer.data.sources import scan
 from tabtransformer.data.writing import check_name
 from tabtransformer.errors import UserError
 from tabtransformer.features.vocabulary import sample_ids
-from tabtransformer.finetuning.distillation import MOST_ROWS, Agreement, distil
 from tabtransformer.pipeline.config_file import explain
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
 from tabtransformer.scoring.scorers import Extras, Scored, Scoring, Tally, Watch

@@ -1,7 +1,7 @@
 """A vocabulary with its pretrained encoders."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,28 +9,24 @@ import numpy as np
 import pyarrow as pa
 import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
-from torch import Tensor
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
-from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.runtime import default_settings, in_batches
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
 from tabtransformer.scoring.bundle import Bundle, naming_damage
-from tabtransformer.settings import ModelSettings, Recipe
 from tabtransformer.storage import formats
-
-_OBJECTIVES = "objectives."
 
 
 class PretrainingRecord(TypedDict, total=False):
-    """For the report. It is empty for a backbone that no pipeline pretrained."""
+    """What the report shows of pretraining. It is empty unless a pipeline pretrained it."""
 
     curves: dict[str, list[tuple[int, float]]]  # by loss, its value at each logged step
     predictability: dict[str, dict[str, float]]  # by objective, then by column
 
 
 @dataclass(repr=False, eq=False)
-class Backbone(TransformerMixin, BaseEstimator):
+class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     """A vocabulary with its pretrained encoders, as `load_backbone` returns it.
 
     It is also a scikit-learn transformer that is fitted already: `transform` is `embed`.
@@ -40,14 +36,9 @@ class Backbone(TransformerMixin, BaseEstimator):
         make_pipeline(backbone, LogisticRegression()).fit(X, y)
     """
 
-    vocabulary: Vocabulary
-    encoders: Encoders
-    recipe: Recipe
     lineage: dict[str, str] = field(default_factory=dict)
     source: str = "memory"  # the registry version or the folder that it was loaded from
     pretraining: PretrainingRecord = field(default_factory=PretrainingRecord)
-    # The weights of the objectives' output layers. The `gp` head uses RTD's.
-    objectives: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.encoders.eval()
@@ -62,8 +53,8 @@ class Backbone(TransformerMixin, BaseEstimator):
 
     @property
     def digest(self) -> str:
-        """Changes when a weight or the vocabulary does."""
-        content = safetensors.torch.save(self._weights)
+        """A hash of the vocabulary, the encoders' weights and the objectives' weights."""
+        content = safetensors.torch.save(self._to_bundle().weights)
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     @default_settings()
@@ -99,7 +90,7 @@ class Backbone(TransformerMixin, BaseEstimator):
         return True
 
     def __sklearn_clone__(self) -> Self:
-        """The weights are shared: nothing changes them."""
+        """Return a copy that shares the weights, since nothing changes them."""
         clone = replace(self)
         clone.__dict__.update({k: dict(v) for k, v in vars(self).items() if isinstance(v, dict)})
         return clone
@@ -111,12 +102,12 @@ class Backbone(TransformerMixin, BaseEstimator):
 
     def untrained(self, seed: int) -> Self:
         """Return the same network with the weights that pretraining starts from."""
-        encoders = build_encoders(describe_encoders(self.encoders), self.vocabulary, seed)
+        encoders = new_encoders(self.described(), self.vocabulary, seed)
         return type(self)(self.vocabulary, encoders, self.recipe, source="untrained")
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
         """Return the same encoders for a vocabulary that has the same tokens."""
-        encoders = build_encoders(describe_encoders(self.encoders), vocabulary)
+        encoders = new_encoders(self.described(), vocabulary)
         encoders.load_state_dict(self.encoders.state_dict())
         return replace(self, vocabulary=vocabulary, encoders=encoders)
 
@@ -139,35 +130,19 @@ class Backbone(TransformerMixin, BaseEstimator):
         return replace(loaded, source=source)
 
     def _to_bundle(self) -> Bundle:
-        manifest = formats.stamp("backbone") | describe_encoders(self.encoders)
-        manifest |= {
-            "recipe": self.recipe,
-            "lineage": self.lineage,
-            "pretraining": self.pretraining,
-        }
-        return Bundle(manifest, self.vocabulary, self._weights)
-
-    @property
-    def _weights(self) -> dict[str, Tensor]:
-        heads = {_OBJECTIVES + name: value for name, value in self.objectives.items()}
-        return self.encoders.state_dict() | heads
+        manifest = formats.stamp("backbone") | self.described()
+        manifest |= {"lineage": self.lineage, "pretraining": self.pretraining}
+        weights = self.encoders.state_dict() | prefixed(OBJECTIVES, self.objectives)
+        return Bundle(manifest, self.vocabulary, weights)
 
     @classmethod
     @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
-        manifest, weights = bundle.manifest, dict(bundle.weights)
-        encoders = build_encoders(manifest, bundle.vocabulary)
-        names = [name for name in weights if name.startswith(_OBJECTIVES)]
-        heads = {name.removeprefix(_OBJECTIVES): weights.pop(name) for name in names}
+        manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
+        encoders, objectives = new_encoders(manifest, vocabulary), pop_prefixed(OBJECTIVES, weights)
         encoders.load_state_dict(weights)
-        return cls(
-            bundle.vocabulary,
-            encoders,
-            manifest["recipe"],
-            manifest["lineage"],
-            pretraining=manifest["pretraining"],
-            objectives=heads,
-        )
+        recorded = {key: manifest[key] for key in ("recipe", "lineage", "pretraining")}
+        return cls(vocabulary, encoders, objectives=objectives, **recorded)
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {each.name for each in fields(self)} - {"source"}
@@ -177,12 +152,3 @@ class Backbone(TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         loaded = self._from_bundle(Bundle.unpickled(state, "backbone"))
         self.__dict__.update(vars(loaded) | state)
-
-
-def describe_encoders(encoders: Encoders) -> dict[str, Any]:
-    return {"model": asdict(encoders.settings), "encoders": list(encoders.members)}
-
-
-def build_encoders(manifest: dict[str, Any], vocabulary: Vocabulary, seed: int = 0) -> Encoders:
-    settings = ModelSettings(**manifest["model"])
-    return Encoders(vocabulary.specs(settings), settings, manifest["encoders"], seed)

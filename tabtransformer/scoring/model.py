@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from torch import Generator, Tensor
 
 from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.data.frames import frame_columns, frame_like, keys_of
@@ -16,19 +15,17 @@ from tabtransformer.data.values import Columns
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import far_cells
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.heads.base import Link, Network, new_head
-from tabtransformer.heads.gp.head import GaussianProcessHead, Uncertainty
-from tabtransformer.heads.gp.intervals import Intervals
-from tabtransformer.heads.student import Student
+from tabtransformer.heads import head_named
+from tabtransformer.heads.base import Bounds, Head, Link, pop_prefixed, prefixed
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import ClassValue, Target
-from tabtransformer.scoring.backbone import Backbone, build_encoders, describe_encoders
+from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
-from tabtransformer.settings import Recipe
 from tabtransformer.storage import formats
 
-_UNCERTAINTY, _FITTED = "uncertainty.", "fitted."
+_FITTED = "fitted."  # the prefix of the stored tensors of `FittedRows`
+_LABELED_IDS = "uncertainty.labeled"  # the only trace of its rows in a model without `fitted`
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,18 +38,15 @@ class Model:
     """
 
     vocabulary: Vocabulary
-    network: Network | Student
+    network: Head
     target: Target
     link: Link
     lineage: dict[str, str]
-    uncertainty: Uncertainty | None = None  # of the `gp` head
     threshold: float | None = None  # from this probability on, the positive class is predicted
     fitted: FittedRows = field(default_factory=FittedRows)
 
     def __post_init__(self) -> None:
         self.network.eval()
-        if isinstance(self.network, Network) and self.network.uncertainty:
-            object.__setattr__(self, "uncertainty", self.network.uncertainty)
 
     def __repr__(self) -> str:
         label = f"{self.target.task} of {self.target.name!r}"
@@ -60,16 +54,13 @@ class Model:
 
     @property
     def backbone(self) -> Backbone:
-        """The model's own encoders: its backbone's, unless the `mlp` head has tuned them."""
-        if isinstance(self.network, Student):
-            raise UserError("A model from `export --fast` has no encoders, and so no embeddings.")
-        encoders = self.network.encoders
-        recipe: Recipe = "default" if encoders.settings.numeric_tokens else "paper"
-        return Backbone(self.vocabulary, encoders, recipe)
+        """The backbone that it was fitted on, with the encoders as the `mlp` head tuned them."""
+        own = self.network.pretrained()
+        return Backbone(self.vocabulary, own.encoders, own.recipe, objectives=dict(own.objectives))
 
     @property
     def digest(self) -> str:
-        """Changes with anything that is stored of it."""
+        """A hash of all that is stored of the model."""
         return self._to_bundle().digest
 
     @property
@@ -113,7 +104,7 @@ class Model:
         return self.classes_[self.decide(predicted)] if self.target.classes else predicted
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return each row's class number."""
+        """Return the number of each row's predicted class, given its probabilities."""
         if self.threshold is None or (positive := self.target.positive) is None:
             return probabilities.argmax(axis=1)
         return np.where(probabilities[:, positive] >= self.threshold, positive, 1 - positive)
@@ -131,6 +122,7 @@ class Model:
         )
 
     def with_threshold(self, threshold: float) -> Self:
+        """Return the model, predicting the positive class from this probability on."""
         self.target.require_two_classes("A threshold")
         if not 0 <= threshold <= 1:
             raise UserError(f"A threshold is a probability, from 0 to 1, not {threshold:g}.")
@@ -157,36 +149,22 @@ class Model:
         cells = frame_columns(frame, [name for name in numbers if name in vocabulary.columns])
         return self.interval_encoded(ids, level, cells)
 
-    def interval_encoded(self, ids: np.ndarray, level: float, cells: Columns | None) -> np.ndarray:
-        """`cells` has the rows' numbers and times: their ids do not say how far out they lie."""
+    def interval_encoded(self, ids: np.ndarray, level: float, cells: Columns) -> np.ndarray:
+        """Return `predict_interval` for ids. Their raw `cells` show which values lie far out."""
         if not 0 < level < 1:
             raise UserError(f"An interval's level lies between 0 and 1, as 0.9 does, not {level}.")
         intervals, bounds = self._intervals, np.zeros((len(ids), 2))
         far = list(far_cells(self.vocabulary, cells)) if cells and len(ids) else []
         for number, rows in self._by_class(ids).items():
-            bounds[rows] = intervals.bounds(ids[rows], number, level)
-            if own := [each.among(rows) for each in far]:
-                bounds[rows] = intervals.widened(bounds[rows], ids[rows], number, own)
+            bounds[rows] = intervals(ids[rows], number, level, [each.among(rows) for each in far])
         return bounds
 
     @cached_property
-    def _intervals(self) -> Intervals:
-        if isinstance(self.network, Student):
-            raise UserError("A copy from `export --fast` has no intervals. Use the model itself.")
-        if (kind := self.network.head_kind) != "gp":
-            raise UserError(
-                f"This model has the {kind} head, which does not know how sure it is. For "
-                "intervals, fine-tune with the gp head: finetune.head=gp."
-            )
-        if self.uncertainty is None:
-            raise UserError(
-                "Release 0.1 fitted this model, and stored no uncertainty with it. For intervals, "
-                "fine-tune it again."
-            )
-        return Intervals(self.network, self.link, self.uncertainty)
+    def _intervals(self) -> Bounds:
+        return self.network.intervals(self.link)
 
     def _by_class(self, ids: np.ndarray) -> dict[int, np.ndarray]:
-        """Group rows by the class that is spoken of: the positive one, or the predicted one."""
+        """Group the rows by the class to bound or explain: the positive, or the predicted one."""
         if self.target.task != "multiclass":
             return {self.target.positive or 0: np.arange(len(ids))}
         numbers = self.decide(self.predict_encoded(ids))
@@ -241,6 +219,7 @@ class Model:
         return {}
 
     def explainer(self, number: int) -> Explainer:
+        """Return the explainer of the class with this number. A regression's is number 0."""
         if number not in self._explainers:
             self._explainers[number] = Explainer(self.vocabulary, self.network, self.link, number)
         return self._explainers[number]
@@ -288,62 +267,33 @@ class Model:
             return cls._from_bundle(Bundle.read(Path(folder), "model", source))
 
     def _to_bundle(self) -> Bundle:
-        manifest = formats.stamp("model")
-        if isinstance(self.network, Network):
-            manifest |= describe_encoders(self.network.encoders)
-            if isinstance(self.network.head, GaussianProcessHead):
-                manifest["probits"] = self.network.head.has_probits
+        (of_head, weights), (fitted, hashes) = self.network.stored(), self.fitted.stored()
+        manifest = formats.stamp("model") | of_head
         manifest |= {
-            "head": self.network.head_kind,
+            "head": self.network.name,
             "target": asdict(self.target),
             "link": asdict(self.link),
             "threshold": self.threshold,
             "lineage": self.lineage,
+            "fitted": fitted,
         }
-        tensors = self.uncertainty.tensors() if self.uncertainty else {}
-        others = {_UNCERTAINTY + name: tensor for name, tensor in tensors.items()}
-        manifest["fitted"], tensors = self.fitted.stored()
-        others |= {_FITTED + name: tensor for name, tensor in tensors.items()}
-        return Bundle(manifest, self.vocabulary, self.network.state_dict() | others)
+        return Bundle(manifest, self.vocabulary, weights | prefixed(_FITTED, hashes))
 
     @classmethod
     @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
-        tensors = _pop_all(weights, _UNCERTAINTY)
-        uncertainty = Uncertainty.from_tensors(tensors) if tensors else None
-        fitted = FittedRows.from_stored(manifest["fitted"] or {}, _pop_all(weights, _FITTED))
-        if manifest["fitted"] is None and uncertainty:  # then only the head knows its rows
-            fitted = FittedRows.of(vocabulary, uncertainty.labeled.numpy())
-        link = Link(**manifest["link"])
-        network = _network_for(manifest, vocabulary, weights, link.outputs)
-        network.load_state_dict(weights)
-        target, lineage = Target(**manifest["target"]), manifest["lineage"]
-        threshold = manifest["threshold"]
-        return cls(vocabulary, network, target, link, lineage, uncertainty, threshold, fitted)
+        fitted = FittedRows.from_stored(manifest["fitted"] or {}, pop_prefixed(_FITTED, weights))
+        if manifest["fitted"] is None and _LABELED_IDS in weights:
+            fitted = FittedRows.of(vocabulary, weights[_LABELED_IDS].numpy())
+        head = head_named(manifest["head"]).load(manifest, vocabulary, weights)
+        target, link = Target(**manifest["target"]), Link(**manifest["link"])
+        return cls(
+            vocabulary, head, target, link, manifest["lineage"], manifest["threshold"], fitted
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return self._to_bundle().pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(vars(self._from_bundle(Bundle.unpickled(state, "model"))))
-
-
-def _pop_all(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    names = [name for name in weights if name.startswith(prefix)]
-    return {name.removeprefix(prefix): weights.pop(name) for name in names}
-
-
-def _network_for(
-    manifest: dict[str, Any], vocabulary: Vocabulary, weights: dict[str, Tensor], outputs: int
-) -> Network | Student:
-    """Return one of the right shape to load the weights."""
-    if (kind := manifest["head"]) == Student.head_kind:
-        return Student([len(each.id_counts) for each in vocabulary.features], outputs, Generator())
-    encoders = build_encoders(manifest, vocabulary)
-    if kind != "gp":
-        return Network(encoders, kind, new_head(kind, encoders, outputs))
-    # Its shapes depend on the labeled rows.
-    own = {k.removeprefix("head."): v for k, v in weights.items() if k.startswith("head.")}
-    columns, has_probits = vocabulary.specs(encoders.settings), manifest["probits"]
-    return Network(encoders, kind, GaussianProcessHead(columns, has_probits, **own))

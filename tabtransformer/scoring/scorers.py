@@ -39,7 +39,7 @@ class Extras:
         columns: dict[str, pa.Array] = {}
         if self.interval:
             name = "probability" if model.target.classes else "prediction"
-            low, high = model.interval_encoded(ids, LEVEL, batch).T
+            low, high = model.interval_encoded(ids, LEVEL, batch or {}).T
             columns |= {f"{name}_low": pa.array(low), f"{name}_high": pa.array(high)}
         return columns | (self._reasons(model, batch, ids) if self.reasons else {})
 

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.trust.amounts import amounts
 from tabtransformer import TabTransformerRegressor, load_model
-from tabtransformer.finetuning import distillation
+from tabtransformer.heads import student
 from tabtransformer.heads.gp import fit
 from tabtransformer.scoring import standalone
-from tabtransformer.scoring.export import export
+from tabtransformer.scoring.export import distil, export
 
 
 def drawn(kind, rows, seed=0):
@@ -90,8 +90,8 @@ def test_rare_large_claims_stay_in_the_mean():
 
 
 def test_unequal_spreads_are_stored_exported_explained_and_distilled(tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "TAUGHT_ROWS", 4000)
-    monkeypatch.setattr(distillation, "STEPS", 300)
+    monkeypatch.setattr(student, "TAUGHT_ROWS", 4000)
+    monkeypatch.setattr(student, "STEPS", 300)
     (rows, labels), (new, _) = drawn("Many zeros", 200), drawn("Many zeros", 1000, seed=1)
     fitted(rows, labels).save(tmp_path)
     model = load_model(tmp_path)
@@ -101,5 +101,5 @@ def test_unequal_spreads_are_stored_exported_explained_and_distilled(tmp_path, m
     np.testing.assert_allclose(standalone.score(new, tmp_path), predicted, rtol=2e-3)
     parts = model.explain(new[:40])
     np.testing.assert_allclose(model.base_value + parts.sum_horizontal(), predicted[:40], 1e-4)
-    fast = distillation.distil(model, model.vocabulary.encode_frame(new))[0]
+    fast = distil(model, model.vocabulary.encode_frame(new))[0]
     assert np.abs(fast.predict(new) / predicted - 1).mean() < 0.1

@@ -14,8 +14,8 @@ from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, lo
 from tabtransformer.heads.gp import fit
 from tabtransformer.heads.gp import posterior as exact
 from tabtransformer.heads.gp.basis import basis_for, embedded
-from tabtransformer.heads.gp.head import GaussianProcessHead
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior
+from tabtransformer.heads.gp.process import FittedProcess
 from tests.support import customers, pretrained_backbone
 
 
@@ -32,8 +32,7 @@ def test_the_stored_head_is_the_posterior_mean(backbone, test_rows, outputs, sig
     targets = np.log(rows["spend"].to_numpy()) + np.random.RandomState(0).randn(outputs, 60) - 2
     basis, design, posterior = fitted(backbone, rows, np.sign(targets) if signs else targets, signs)
     tensors = exact.head_tensors(basis, design, posterior, signs)
-    columns = backbone.vocabulary.specs(backbone.encoders.settings)
-    head = GaussianProcessHead(columns, outputs > 1, conditions=basis.conditions, **tensors)
+    head = FittedProcess(basis.sizes, outputs > 1, conditions=basis.conditions, **tensors)
     ids = backbone.vocabulary.encode_frame(test_rows)
     mean = posterior.at(basis.design(embedded(backbone.encoders, ids)), design)[0].T
     mean = mean * posterior.probit_scale() if signs else mean

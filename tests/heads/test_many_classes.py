@@ -7,9 +7,10 @@ from scipy.special import softmax
 from benchmarks.trust.classes import clusters
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.evaluation.baselines import linear
-from tabtransformer.finetuning import distillation
+from tabtransformer.heads import student
 from tabtransformer.heads.gp import fit
 from tabtransformer.labels.target import Examples
+from tabtransformer.scoring.export import distil
 
 
 def drawn(classes, count, zipf=False, named=False):
@@ -50,8 +51,8 @@ def test_noise_gets_the_classes_shares():
 
 
 def test_it_is_stored_explained_bounded_and_distilled(tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "TAUGHT_ROWS", 4000)
-    monkeypatch.setattr(distillation, "STEPS", 300)
+    monkeypatch.setattr(student, "TAUGHT_ROWS", 4000)
+    monkeypatch.setattr(student, "STEPS", 300)
     rows, labels, new, _ = drawn(20, 100)
     classifier = TabTransformerClassifier().fit(rows, labels)
     classifier.model_.save(tmp_path)
@@ -61,4 +62,4 @@ def test_it_is_stored_explained_bounded_and_distilled(tmp_path, monkeypatch):
     assert ((low < top) & (top < high)).all()
     odds = (model.base_value[3] + model.explain(new[:20], 3).sum_horizontal()).to_numpy()
     np.testing.assert_allclose(softmax([odds, 0 * odds], axis=0)[0], chances[:20, 3], atol=1e-5)
-    assert distillation.distil(model, model.vocabulary.encode_frame(new))[1].same_class > 0.85
+    assert distil(model, model.vocabulary.encode_frame(new))[1].same_class > 0.85

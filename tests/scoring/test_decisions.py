@@ -158,7 +158,11 @@ def test_other_heads_and_models_of_0_1_refuse_an_interval(backbone, cli):
         linear.predict_interval(ROWS)
     old = STORED / "binary-gp", STORED / "rows.parquet"
     status, _, errors = cli("predict", *old, "out.csv", "--interval")
-    assert (status, "Release 0.1 fitted" in errors, Path("out.csv").exists()) == (1, True, False)
+    assert (status, "without the uncertainty" in errors, Path("out.csv").exists()) == (
+        1,
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize("name", ["binary-gp", "multiclass-mlp", "regression-linear"])

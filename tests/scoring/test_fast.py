@@ -12,11 +12,11 @@ from scipy.special import logit
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.backbone import kernel
-from tabtransformer.backbone.ids import ColumnSpec
-from tabtransformer.finetuning import distillation
-from tabtransformer.heads.gp.head import GaussianProcessHead, Similarities, holds
+from tabtransformer.heads import student
+from tabtransformer.heads.gp.process import FittedProcess, Similarities, holds
 from tabtransformer.pipeline import predict
 from tabtransformer.scoring import scorers, standalone
+from tabtransformer.scoring.export import distil
 from tests.support import customers
 
 TRAIN, ROWS = customers(150, seed=1), customers(600, seed=2)
@@ -25,8 +25,8 @@ TRAIN, ROWS = customers(150, seed=1), customers(600, seed=2)
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(distillation, "TAUGHT_ROWS", 6000)
-    monkeypatch.setattr(distillation, "STEPS", 300)
+    monkeypatch.setattr(student, "TAUGHT_ROWS", 6000)
+    monkeypatch.setattr(student, "STEPS", 300)
     customers(3000).write_parquet("shards.parquet")
 
 
@@ -46,9 +46,7 @@ def test_every_library_gives_the_plain_similarities(seed, anchors, outputs, rows
         "bias": torch.zeros(outputs),
         "per_id": torch.zeros(21, outputs),
     }
-    head = GaussianProcessHead(
-        [ColumnSpec(np.ones(n), np.arange(n)) for n in sizes], outputs > 1, **tensors, **zeros
-    )
+    head = FittedProcess(sizes, outputs > 1, **tensors, **zeros)
     ids = torch.randint(9, (rows, 3), generator=random) % torch.tensor(sizes)
     plain = head.latent_of(torch.zeros(rows, 1), head.id_values(ids), holds(conditions, ids))
     for library in kernel.runnable(torch.float32).values():
@@ -90,7 +88,7 @@ def test_a_regression_is_distilled_and_missing_rows_are_asked_for(backbone, cli)
     model.save("model")
     assert "--unlabeled" in cli("export", "model", "fast", "--fast")[2]
     assert not Path("fast").exists()
-    fast = distillation.distil(model, model.vocabulary.encode_frame(customers(3000)))[0]
+    fast = distil(model, model.vocabulary.encode_frame(customers(3000)))[0]
     assert (
         np.abs(fast.predict(ROWS) - model.predict(ROWS)).mean() < 0.05 * model.predict(ROWS).std()
     )

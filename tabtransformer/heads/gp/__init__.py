@@ -1,1 +1,4 @@
-"""The default head: a Gaussian process on the frozen encoders."""
+"""The default head: a Gaussian process on the frozen encoders.
+
+docs/reference/method.md#the-default-head explains it.
+"""

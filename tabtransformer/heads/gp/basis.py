@@ -1,4 +1,7 @@
-"""What the head may use of a row: embeddings, trends, and conditions on single cells."""
+"""The features that the `gp` head makes of a row: embeddings, trends, and conditions on cells.
+
+Features that share one prior variance form a term.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -19,12 +22,26 @@ from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.ignored import Ignored
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.text import LEVELS, REACH, Text
-from tabtransformer.heads.gp.head import Design, FeatureMap, by_token
-from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.heads.base import Pretrained, Weights
+from tabtransformer.heads.gp.process import Design, FeatureMap, by_token
+
+DETAILS = 6  # numbers that describe a term to the prior network
+# What each part adds to the function's variance, before the labels are seen.
+EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
+# Where a table has text, it often says more than all other columns. The rounds take back the share
+# of a useless one. Its strongest directions get more than their part.
+TEXT, TEXT_POWER = 30.0, 3.0
+BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
+WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
+LEAST_CHANCE = 1e-4
+MANY_VALUES = 8  # with more, how rare a category is may matter in itself
+THRESHOLDS = 24  # of a number, at which the label may step
+MOST_CONDITIONS = 48  # categories of a column; rarer ones share one variance
+MOST_DEVIATIONS = 6  # a number's standardised value is clipped to this
 
 
 class Kind(IntEnum):
-    """The prior network was trained on these numbers."""
+    """The kinds of term. The prior network was trained on these numbers, so they must stay."""
 
     EMBEDDING = 0  # some principal directions of a token
     SURPRISE = 1  # how likely RTD finds it that the cell was replaced
@@ -39,12 +56,11 @@ class Kind(IntEnum):
 # More of these features means a more unusual row, so their sign says something.
 SIGNED = (Kind.SURPRISE, Kind.RARITY, Kind.THRESHOLD, Kind.CATEGORY, Kind.BLANK)
 CONDITIONS = (Kind.THRESHOLD, Kind.CATEGORY, Kind.BLANK)
-DETAILS = 6
 
 
 @dataclass(frozen=True)
 class Terms:
-    """Each tensor has an entry per term. None of them depends on a label."""
+    """What the prior network knows of each term before it sees a label."""
 
     kinds: Tensor
     columns: Tensor
@@ -56,7 +72,7 @@ class Terms:
     def of(
         cls, rows: Sequence[tuple[Kind, int, int, float, Sequence[float]]], units: Sequence[int]
     ) -> Self:
-        """Each row has a term's fields. Columns that share a number in `units` become one."""
+        """Stack a tuple of fields per term. Columns with the same number in `units` become one."""
         kinds, columns, sizes, variances, details = zip(*rows, strict=True)
         padded = np.array([[*each, *[0.0] * (DETAILS - len(each))] for each in details])
         return cls(
@@ -71,27 +87,195 @@ class Terms:
         return torch.isin(self.kinds, torch.tensor(kinds))
 
     def summed(self, per_feature: Tensor) -> Tensor:
-        """(outputs, features) -> (outputs, terms)."""
+        """Sum over each term's features: (outputs, features) -> (outputs, terms)."""
         sums = per_feature.new_zeros(len(per_feature), len(self.sizes))
         return sums.index_add(1, torch.repeat_interleave(self.sizes), per_feature)
 
     def spread(self, per_term: Tensor) -> Tensor:
-        """(outputs, terms) -> (outputs, features)."""
+        """Repeat for each term's features: (outputs, terms) -> (outputs, features)."""
         return per_term.index_select(1, torch.repeat_interleave(self.sizes))
 
 
-# What each part adds to the function's variance, before the labels are seen.
-EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
-# Where a table has text, it often says more than all other columns. The rounds take back the share
-# of a useless one. Its strongest directions get more than their part.
-TEXT, TEXT_POWER = 30.0, 3.0
-BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
-WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
-LEAST_CHANCE = 1e-4
-MANY_VALUES = 8  # with more, how rare a category is may matter in itself
-THRESHOLDS = 24  # of a number, at which the label may step
-MOST_CONDITIONS = 48  # categories of a column; rarer ones share one variance
-MOST_DEVIATIONS = 6  # a number's standardised value is clipped to this
+@dataclass(frozen=True)
+class Rows:
+    """Some rows' ids, with their embeddings."""
+
+    ids: np.ndarray  # (rows, columns)
+    tokens: Tensor  # (rows, tokens, size): a token's embeddings from all encoders, end to end
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.ids[rows], self.tokens[rows])
+
+
+class Basis:
+    """The features for some labeled rows, centred and scaled for standard normal weights.
+
+    Args:
+        token_at: Each token's column.
+        members: The number of encoders.
+        surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        labeled: Rows,
+        token_at: Sequence[int],
+        members: int,
+        surprise: Tensor,
+    ) -> None:
+        self.members = members
+        self.sizes = [len(feature.id_counts) for feature in features]
+        # The features of a text column count as one column, here and in the terms.
+        texts = {feature.column for feature in features if isinstance(feature, Text)}
+        names = [each.column if each.column in texts else each.name for each in features]
+        self._units = list(map(names.index, names))
+        self.width = len(set(names))
+        self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
+        self._add_embeddings(labeled.tokens, token_at, surprise)
+        self._add_trends(features)
+        self._add_ranges(features, labeled.ids)
+        self.terms = Terms.of(self._terms, self._units)
+        self.map = FeatureMap(
+            *(self.token_mean, self.projection),
+            *(self.trend_at, self.trend_of.starts, self.trend_of.values),
+            *(self.ranges, self.chances, self.step_scales, self.is_condition),
+        )
+
+    def _add_embeddings(self, tokens: Tensor, token_at: Sequence[int], surprise: Tensor) -> None:
+        self.token_mean = tokens.mean(dim=0)
+        centred = tokens - self.token_mean
+        directions, variances = _principal_directions(centred, self.members)
+        spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
+        per_unit = Counter(self._units[column] for column in token_at)
+        shares = torch.tensor([1 / len(per_unit) / per_unit[self._units[at]] for at in token_at])
+        surprise = surprise * ((EXTRAS * shares).sqrt() / (spreads + 0.02)).unsqueeze(1)
+        directions = directions * (EMBEDDINGS * shares).sqrt().view(-1, 1, 1)
+        self.projection = torch.cat([directions, surprise.unsqueeze(2)], dim=2)
+        each = zip(token_at, variances.tolist(), spreads.tolist(), shares.tolist(), strict=True)
+        for column, own, spread, share in each:
+            self._add_bands(column, own, EMBEDDINGS * share)
+            self._terms.append((Kind.SURPRISE, column, 1, EXTRAS * share, [_log(spread) / 3]))
+
+    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
+        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
+        for first, last in pairwise(edges):
+            band = sum(variances[first:last])
+            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
+            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
+
+    def _add_trends(self, features: Sequence[Feature]) -> None:
+        found, share = [], 1 / self.width
+        texts = defaultdict(list)
+        for column, feature in enumerate(features):
+            if isinstance(feature, Text):
+                texts[feature.column, type(feature)].append((column, feature))
+                continue
+            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
+            levels = math.log(len(counts)) / 4
+            for order, per_id in enumerate(trends):
+                skew = abs(float(np.average(per_id**3, weights=counts + 1e-9)))
+                variance = TRENDS * share / (1 + 3 * order)
+                found.append((column, per_id * variance**0.5))
+                details = order, levels, math.log1p(skew), counts.max() / counts.sum()
+                self._terms.append((Kind.TREND, column, 1, variance, details))
+            if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
+                found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
+                self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
+        for directions in texts.values():
+            sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
+            parts = sizes / sizes.sum()
+            for (column, feature), variance in zip(directions, parts, strict=True):
+                scale = (TEXT * share * variance) ** 0.5
+                found.append((column, _standard_values(feature) * scale))
+            self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
+        self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
+        self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
+
+    def _add_ranges(self, features: Sequence[Feature], ids: np.ndarray) -> None:
+        """Add a step for each condition, and for each labeled category too rare to be one."""
+        ranges, chances, weights, is_condition = [], [], [], []
+        for column, feature in enumerate(features):
+            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
+            shares, seen = counts / counts.sum(), np.bincount(ids[:, column], minlength=len(counts))
+            own = _conditions(feature, seen)
+            taken = {low for low, _ in own}
+            rare = [] if trends else [i for i in np.flatnonzero(seen).tolist() if i not in taken]
+            every = [*own, *((i, i) for i in rare)]
+            chance = np.array([shares[low : high + 1].sum() for low, high in every])
+            chance = chance.clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
+            variation = chance * (1 - chance)
+            # Every column starts with the same share, however many conditions it has.
+            weight = 1 / self.width / max(variation.sum(), 0.1 if trends else 0.5)
+            variances = (STEPS * weight * variation).tolist()
+            for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
+                met = math.log1p(seen[low : high + 1].sum()) / 2
+                details = [math.log(p / (1 - p)) / 2, met, math.log(len(counts)) / 4]
+                kind = Kind.BLANK if low < FIRST_VALUE else Kind.CATEGORY
+                if trends and low >= FIRST_VALUE:
+                    kind = Kind.THRESHOLD
+                    details += _shape_at(low, high, shares, *trends)
+                self._terms.append((kind, column, 1, variance, details))
+            if rare:
+                details = [math.log(len(rare)) / 4, math.log(seen[rare].mean())]
+                variance = sum(variances[len(own) :])
+                self._terms.append((Kind.RARE_CATEGORIES, column, len(rare), variance, details))
+            ranges += [(column, *bounds) for bounds in every]
+            chances += chance.tolist()
+            weights += [weight] * len(every)
+            is_condition += [True] * len(own) + [False] * len(rare)
+        self.ranges = torch.tensor(ranges, dtype=torch.long).view(-1, 3)
+        self.chances = torch.tensor(chances).float()
+        self.step_scales = (STEPS * torch.tensor(weights).float()).sqrt()
+        self.is_condition = torch.tensor(is_condition, dtype=torch.bool)
+        self.conditions = self.ranges[self.is_condition]
+        # How fast similarity falls when two rows differ on a condition.
+        self.rates = torch.tensor(weights).float()[self.is_condition]
+
+    def design(self, rows: Rows) -> Design:
+        return self.map(rows.tokens, torch.tensor(rows.ids))
+
+    @property
+    def part_sizes(self) -> list[int]:
+        """How many features are embeddings, trends and steps."""
+        tokens, _, directions = self.projection.shape
+        return [tokens * directions, len(self.trend_at), len(self.ranges)]
+
+    def fold(self, weights: Tensor) -> Weights:
+        """Turn (features, outputs) weights into a `FittedProcess`'s, on embeddings and ids."""
+        of_tokens, slopes, steps = weights.split(self.part_sizes)
+        steps = steps * self.step_scales.unsqueeze(1)
+        raw = self.projection @ of_tokens.unflatten(0, (len(self.projection), -1))
+        bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
+        weight = raw.unflatten(1, (self.members, -1)).transpose(0, 1).flatten(0, 2)
+        per_id = [torch.zeros(size, len(bias)) for size in self.sizes]
+        for column, start, slope in zip(self.trend_at, self.trend_of.starts, slopes, strict=True):
+            per_id[column] += self.trend_of.values[start : start + self.sizes[column]].outer(slope)
+        for (column, low, high), step in zip(self.ranges.tolist(), steps, strict=True):
+            per_id[column][low : high + 1] += step
+        return {"weight": weight, "bias": bias, "per_id": torch.cat(per_id)}
+
+
+def embedded(encoders: Encoders, ids: np.ndarray) -> Rows:
+    return Rows(ids, by_token(encoders, torch.from_numpy(in_batches(encoders, ids))))
+
+
+def surprise_weights(backbone: Pretrained) -> Tensor:
+    """Return (tokens, size) weights that give RTD's log odds of each cell; zeros without RTD."""
+    encoders = backbone.encoders
+    weights = torch.zeros(len(encoders.token_at), len(encoders.members), encoders.settings.width)
+    if "rtd.weight" in backbone.objectives:
+        weights[:, list(encoders.members).index("rtd")] = backbone.objectives["rtd.weight"]
+    return weights.flatten(1)
+
+
+def basis_for(backbone: Pretrained, labeled: Rows) -> Basis:
+    token_at, members = backbone.encoders.token_at.tolist(), len(backbone.encoders.members)
+    features, surprise = backbone.vocabulary.features, surprise_weights(backbone)
+    return Basis(features, labeled, token_at, members, surprise)
+
+
+# What the head makes of each column kind
 
 
 def trends_of(feature: Feature, with_values: bool = False) -> list[np.ndarray]:
@@ -147,165 +331,7 @@ def _conditions(feature: Feature, seen: np.ndarray) -> list[tuple[int, int]]:
     return ranges
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Rows as the backbone sees them."""
-
-    ids: np.ndarray  # (rows, columns)
-    tokens: Tensor  # (rows, tokens, size): a token's embeddings from all encoders, end to end
-
-    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
-        return Rows(self.ids[rows], self.tokens[rows])
-
-
-class Basis:
-    """Features that are centred, and scaled so that their weights start as standard normal."""
-
-    def __init__(
-        self,
-        features: Sequence[Feature],
-        labeled: Rows,
-        token_at: Sequence[int],
-        members: int,
-        surprise: Tensor,
-    ) -> None:
-        """Args:
-        token_at: Each token's column.
-        members: The number of encoders.
-        surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
-        """
-        self.members = members
-        self.sizes = [len(feature.id_counts) for feature in features]
-        # The features of a text column count as one column, here and in the terms.
-        texts = {feature.column for feature in features if isinstance(feature, Text)}
-        names = [each.column if each.column in texts else each.name for each in features]
-        self._units = list(map(names.index, names))
-        self.width = len(set(names))
-        self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
-        self._add_embeddings(labeled.tokens, token_at, members, surprise)
-        self._add_trends(features)
-        self._add_ranges(features, labeled.ids)
-        self.terms = Terms.of(self._terms, self._units)
-        self.map = FeatureMap(
-            *(self.token_mean, self.projection),
-            *(self.trend_at, self.trend_of.starts, self.trend_of.values),
-            *(self.ranges, self.chances, self.step_scales, self.is_condition),
-        )
-
-    def _add_embeddings(
-        self, tokens: Tensor, token_at: Sequence[int], members: int, surprise: Tensor
-    ) -> None:
-        self.token_mean = tokens.mean(dim=0)
-        centred = tokens - self.token_mean
-        directions, variances = _principal_directions(centred, members)
-        spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
-        per_unit = Counter(self._units[column] for column in token_at)
-        shares = torch.tensor([1 / len(per_unit) / per_unit[self._units[at]] for at in token_at])
-        surprise = surprise * ((EXTRAS * shares).sqrt() / (spreads + 0.02)).unsqueeze(1)
-        directions = directions * (EMBEDDINGS * shares).sqrt().view(-1, 1, 1)
-        self.projection = torch.cat([directions, surprise.unsqueeze(2)], dim=2)
-        each = zip(token_at, variances.tolist(), spreads.tolist(), shares.tolist(), strict=True)
-        for column, own, spread, share in each:
-            self._add_bands(column, own, EMBEDDINGS * share)
-            self._terms.append((Kind.SURPRISE, column, 1, EXTRAS * share, [_log(spread) / 3]))
-
-    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
-        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
-        for first, last in pairwise(edges):
-            band = sum(variances[first:last])
-            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
-            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
-
-    def _add_trends(self, features: Sequence[Feature]) -> None:
-        found, share = [], 1 / self.width
-        texts = defaultdict(list)
-        for column, feature in enumerate(features):
-            if isinstance(feature, Text):
-                texts[feature.column, type(feature)].append((column, feature))
-                continue
-            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
-            levels = math.log(len(counts)) / 4
-            for order, per_id in enumerate(trends):
-                skew = abs(float(np.average(per_id**3, weights=counts + 1e-9)))
-                variance = TRENDS * share / (1 + 3 * order)
-                found.append((column, per_id * variance**0.5))
-                details = order, levels, math.log1p(skew), counts.max() / counts.sum()
-                self._terms.append((Kind.TREND, column, 1, variance, details))
-            if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
-                found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
-                self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
-        for directions in texts.values():
-            sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
-            parts = sizes / sizes.sum()
-            for (column, feature), variance in zip(directions, parts, strict=True):
-                scale = (TEXT * share * variance) ** 0.5
-                found.append((column, _standard_values(feature) * scale))
-            self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
-        self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
-        self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
-
-    def _add_ranges(self, features: Sequence[Feature], ids: np.ndarray) -> None:
-        """A range of ids is a condition, or one of the labeled categories that are too rare."""
-        ranges, chances, weights, is_condition = [], [], [], []
-        for column, feature in enumerate(features):
-            counts, trends = feature.id_counts, trends_of(feature, with_values=True)
-            shares, seen = counts / counts.sum(), np.bincount(ids[:, column], minlength=len(counts))
-            own = _conditions(feature, seen)
-            taken = {low for low, _ in own}
-            rare = [] if trends else [i for i in np.flatnonzero(seen).tolist() if i not in taken]
-            every = [*own, *((i, i) for i in rare)]
-            chance = np.array([shares[low : high + 1].sum() for low, high in every])
-            chance = chance.clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
-            variation = chance * (1 - chance)
-            # Every column starts with the same share, however many conditions it has.
-            weight = 1 / self.width / max(variation.sum(), 0.1 if trends else 0.5)
-            variances = (STEPS * weight * variation).tolist()
-            for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
-                met = math.log1p(seen[low : high + 1].sum()) / 2
-                details = [math.log(p / (1 - p)) / 2, met, math.log(len(counts)) / 4]
-                kind = Kind.BLANK if low < FIRST_VALUE else Kind.CATEGORY
-                if trends and low >= FIRST_VALUE:
-                    kind = Kind.THRESHOLD
-                    details += _shape_at(low, high, shares, *trends)
-                self._terms.append((kind, column, 1, variance, details))
-            if rare:
-                details = [math.log(len(rare)) / 4, math.log(seen[rare].mean())]
-                variance = sum(variances[len(own) :])
-                self._terms.append((Kind.RARE_CATEGORIES, column, len(rare), variance, details))
-            ranges += [(column, *bounds) for bounds in every]
-            chances += chance.tolist()
-            weights += [weight] * len(every)
-            is_condition += [True] * len(own) + [False] * len(rare)
-        self.ranges = torch.tensor(ranges, dtype=torch.long).view(-1, 3)
-        self.chances = torch.tensor(chances).float()
-        self.step_scales = (STEPS * torch.tensor(weights).float()).sqrt()
-        self.is_condition = torch.tensor(is_condition, dtype=torch.bool)
-        self.conditions = self.ranges[self.is_condition]
-        # How fast similarity falls when two rows differ on a condition.
-        self.rates = torch.tensor(weights).float()[self.is_condition]
-
-    def design(self, rows: Rows) -> Design:
-        return self.map(rows.tokens, torch.tensor(rows.ids))
-
-    @property
-    def part_sizes(self) -> list[int]:
-        """How many features are embeddings, trends and steps."""
-        tokens, _, directions = self.projection.shape
-        return [tokens * directions, len(self.trend_at), len(self.ranges)]
-
-    def fold(self, weights: Tensor) -> dict[str, Tensor]:
-        """Turn (features, outputs) weights into a head's, which take embeddings and ids."""
-        of_tokens, slopes, steps = weights.split(self.part_sizes)
-        steps = steps * self.step_scales.unsqueeze(1)
-        raw = self.projection @ of_tokens.unflatten(0, (len(self.projection), -1))
-        bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
-        weight = raw.unflatten(1, (self.members, -1)).transpose(0, 1).flatten(0, 2)
-        per_id = [torch.zeros(size, len(bias)) for size in self.sizes]
-        for column, start, slope in zip(self.trend_at, self.trend_of.starts, slopes, strict=True):
-            per_id[column] += self.trend_of.values[start : start + self.sizes[column]].outer(slope)
-        for (column, low, high), step in zip(self.ranges.tolist(), steps, strict=True):
-            per_id[column][low : high + 1] += step
-        return {"weight": weight, "bias": bias, "per_id": torch.cat(per_id)}
+# Statistics that describe terms
 
 
 def _log(value: float) -> float:
@@ -343,7 +369,7 @@ def _rarity(counts: np.ndarray) -> np.ndarray:
 def _shape_at(
     low: int, high: int, shares: np.ndarray, scores: np.ndarray, values: np.ndarray
 ) -> list[float]:
-    """Say what the unlabeled rows show at a threshold: a spike beside it, a gap, a long tail."""
+    """Measure the unlabeled rows at a threshold: the spike beside it, the gap, and the tail."""
     inside, outside = (high, high + 1) if low == FIRST_VALUE else (low, low - 1)
     reach = len(shares) // 100
     first = max(min(inside, outside) - reach, FIRST_VALUE)
@@ -352,27 +378,3 @@ def _shape_at(
     own = shares[low : high + 1]
     tail = abs(own @ values[low : high + 1]) / (own.sum() + 1e-9)
     return [3 * shares[outside], math.log(gap) / 2, tail / 2]
-
-
-def embedded(encoders: Encoders, ids: np.ndarray) -> Rows:
-    return Rows(ids, by_token(encoders, torch.from_numpy(in_batches(encoders, ids))))
-
-
-def surprise_weights(backbone: Backbone) -> Tensor:
-    """Return (tokens, size) weights that give RTD's log odds of each cell; zeros without RTD."""
-    encoders = backbone.encoders
-    weights = torch.zeros(len(encoders.token_at), len(encoders.members), encoders.settings.width)
-    if "rtd.weight" in backbone.objectives:
-        weights[:, list(encoders.members).index("rtd")] = backbone.objectives["rtd.weight"]
-    return weights.flatten(1)
-
-
-def basis_for(backbone: Backbone, labeled: Rows) -> Basis:
-    encoders = backbone.encoders
-    return Basis(
-        backbone.vocabulary.features,
-        labeled,
-        encoders.token_at.tolist(),
-        len(encoders.members),
-        surprise_weights(backbone),
-    )

@@ -1,7 +1,8 @@
-"""The default head: a Gaussian process on the frozen encoders. docs/method.md explains it.
+"""Fitting the `gp` head to classes or to values.
 
-A mean logarithm says little of the mean where rows differ in their spread, or in how often they are
-zero. So two more processes follow, each fitted to what the earlier ones miss on left-out rows.
+Skewed values are fitted as logarithms. A mean logarithm says little of the mean where rows differ
+in their spread, or in how often they are zero. So two more processes follow, each fitted to what
+the earlier ones miss on left-out rows.
 """
 
 from dataclasses import dataclass, replace
@@ -12,47 +13,44 @@ import torch
 from scipy.stats import skew
 from torch import Tensor
 
-from tabtransformer.heads.base import Link
+from tabtransformer.heads.base import Link, Pretrained, Weights
 from tabtransformer.heads.gp import low_rank
 from tabtransformer.heads.gp import posterior as exact
 from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
-from tabtransformer.heads.gp.head import Design, GaussianProcessHead, Uncertainty
 from tabtransformer.heads.gp.multiclass import blended, in_logits
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior, orientation
+from tabtransformer.heads.gp.process import Design, FittedProcess, Uncertainty
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples
-from tabtransformer.scoring.backbone import Backbone
 
 # An exact fit's time and memory grow with outputs x rows**2.
 MOST_ROWS, MOST_CELLS = 1000, 2e7
-
-
-def _outputs(classes: int) -> int:
-    return classes if classes > 2 else 1
+LEAST_SKEW, MOST_NEGATIVE = 0.75, 0.25  # for logarithms to be tried
+# A few large values decide a squared error. So the logarithm's may be somewhat larger, and more so
+# the more likely it makes the labels: then it gets small values and the intervals right.
+TOLERANCE, PER_NAT = 1.03, 0.3
+TILT_STEPS = 12
 
 
 def exact_rows(classes: int) -> int:
-    return min(MOST_ROWS, round((MOST_CELLS / _outputs(classes)) ** 0.5))
+    """Return the most labeled rows that an exact fit takes. More are fitted at a low rank."""
+    return min(MOST_ROWS, round((MOST_CELLS / (classes if classes > 2 else 1)) ** 0.5))
 
 
-def targets_of(labels: np.ndarray, classes: int) -> torch.Tensor:
+def _targets(labels: np.ndarray, classes: int) -> Tensor:
     """Return (outputs, rows): a sign for each class against the rest, or the values."""
     values = torch.tensor(labels)
     if not classes:
         return values.float().unsqueeze(0)
-    return 2.0 * torch.nn.functional.one_hot(values, classes).T[-_outputs(classes) :] - 1
-
-
-def head_of(
-    backbone: Backbone, tensors: dict[str, Tensor], has_probits: bool = False
-) -> GaussianProcessHead:
-    columns = backbone.vocabulary.specs(backbone.encoders.settings)
-    return GaussianProcessHead(columns, has_probits, **tensors)
+    signs = 2.0 * torch.nn.functional.one_hot(values, classes).T - 1
+    return signs[1:] if classes == 2 else signs
 
 
 class Solved(NamedTuple):
-    tensors: dict[str, Tensor]  # of a head
-    left_out: Tensor  # (rows, outputs), each without that row's label
+    """A process that is fitted to all the labeled rows."""
+
+    tensors: Weights  # of a `FittedProcess`
+    left_out: Tensor  # (rows, outputs): each row's prediction, made without its own label
     uncertainty: Uncertainty
 
 
@@ -60,9 +58,9 @@ class Solved(NamedTuple):
 class Fit:
     """The posterior on as many of the labeled rows as an exact fit takes."""
 
-    backbone: Backbone
+    backbone: Pretrained
     classes: int
-    train: Examples  # those rows come first
+    train: Examples  # all the labeled rows; the posterior's come first
     basis: Basis
     design: Design
     posterior: Posterior
@@ -70,11 +68,11 @@ class Fit:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, backbone: Backbone, train: Examples, classes: int, seed: int) -> Self:
-        """The labels are class numbers or, with `classes` 0, standardised values."""
+    def of(cls, backbone: Pretrained, train: Examples, classes: int, seed: int) -> Self:
+        """Fit to class numbers or, if `classes` is 0, to standardised values."""
         if len(train.ids) > (rows := exact_rows(classes)):
             train = train.take(draw_order(train.labels, seed))
-        targets = targets_of(train.labels[:rows], classes)
+        targets = _targets(train.labels[:rows], classes)
         labeled, flips = embedded(backbone.encoders, train.ids[:rows]), orientation(targets)
         basis = basis_for(backbone, labeled)
         design = basis.design(labeled)
@@ -86,25 +84,25 @@ class Fit:
         return len(self.design.met)
 
     def latent(self, design: Design) -> Tensor:
-        """Return the (outputs, rows) mean, oriented."""
+        """Return the posterior's (outputs, rows) mean, before `flips` are applied."""
         prior, dual = self.posterior.prior, self.posterior.dual
         weights = self.posterior.weights(self.design)
         similar = (prior.similarities(design, self.design).sum(dim=1) @ dual.unsqueeze(2))[..., 0]
         return weights @ design.features.T + similar + (prior.bias * dual.sum(dim=1)).unsqueeze(1)
 
     @torch.no_grad()
-    def solved(self, unsure: Tensor | None = None) -> Solved:
-        """Fit all the rows. A regression's noise may have a (rows,) factor on its deviation."""
-        posterior, signs, noises = self.posterior, self.classes > 0, torch.ones(len(self.train.ids))
-        noise = torch.zeros_like(posterior.prior.noise) if signs else posterior.prior.noise
-        usual = 1.0 if unsure is None else unsure.square().mean()
-        if unsure is not None:
-            noises, prior = unsure.square() / usual, posterior.prior
+    def solved(self, scales: Tensor | None = None) -> Solved:
+        """Extend the fit to all the rows. `scales` says how noisy each row's value is."""
+        posterior, prior, signs = self.posterior, self.posterior.prior, self.classes > 0
+        noise = torch.zeros_like(prior.noise) if signs else prior.noise
+        noises = torch.ones(len(self.train.ids)) if scales is None else scales.square()
+        noises = noises / (usual := noises.mean())
+        if scales is not None:
             sites = Sites(posterior.sites.values, noise.outer(noises[: self.rows]))
             covariance = prior.covariance(self.design, self.design)
             posterior = Posterior.of(prior, self.design, covariance, sites)
         left_out, variances = posterior.left_out()
-        stretch, confidence = torch.ones_like(noise), posterior.prior.confidence
+        stretch, confidence = torch.ones_like(noise), prior.confidence
         if len(self.train.ids) == self.rows:
             tensors = exact.head_tensors(self.basis, self.design, posterior, signs)
             left_out, factor = left_out.T, 1 / confidence
@@ -112,36 +110,18 @@ class Fit:
                 left_out = left_out * posterior.probit_scale()
                 factor, stretch = confidence.square(), confidence / posterior.probit_scale()
         else:
-            encoders, targets = self.backbone.encoders, targets_of(self.train.labels, self.classes)
-            features = low_rank.Features(encoders, self.basis, self.design, posterior.prior)
+            encoders, targets = self.backbone.encoders, _targets(self.train.labels, self.classes)
+            features = low_rank.Features(encoders, self.basis, self.design, prior)
             tensors, found = low_rank.head_tensors(
                 features, self.train.ids, targets * self.flips, signs, noises
             )
             # The stored process has only the first rows, so it is less sure than all rows make it.
             left_out, factor = found.left_out, found.variance / variances.mean(dim=1)
             noise = found.noise / factor
-        for name in GaussianProcessHead.PER_OUTPUT:
+        for name in FittedProcess.PER_OUTPUT:
             tensors[name] = tensors[name] * self.flips[:, 0]
         tensors["conditions"] = self.basis.conditions
-        uncertainty = self._uncertainty(posterior, noise / usual, factor, stretch)
-        return Solved(tensors, left_out * self.flips[:, 0], uncertainty)
-
-    @torch.no_grad()
-    def head(self) -> tuple[GaussianProcessHead, Uncertainty]:
-        """Return the head of all the rows, for classes."""
-        tensors, left_out, uncertainty = self.solved()
-        if self.classes == 2:  # the first class's probit is minus the second's
-            for name in GaussianProcessHead.PER_OUTPUT:
-                tensors[name] = torch.cat([-tensors[name], tensors[name]], dim=-1)
-            return head_of(self.backbone, tensors, has_probits=True), uncertainty
-        tensors = blended(self.backbone, self.basis, self.design, self.train, tensors, left_out)
-        return head_of(self.backbone, tensors), in_logits(uncertainty)
-
-    def _uncertainty(
-        self, posterior: Posterior, noise: Tensor, factor: Tensor, stretch: Tensor
-    ) -> Uncertainty:
-        prior = posterior.prior
-        return Uncertainty(
+        uncertainty = Uncertainty(
             features=self.basis.map,
             labeled=torch.tensor(self.train.ids[: self.rows]),
             label_noise=posterior.sites.noise,
@@ -149,42 +129,52 @@ class Fit:
             bias=prior.bias,
             interactions=prior.interactions,
             rates=prior.rates[0],
-            noise=noise,
+            noise=noise / usual,
             factor=factor,
             stretch=stretch,
         )
+        return Solved(tensors, left_out * self.flips[:, 0], uncertainty)
 
 
-LEAST_SKEW, MOST_NEGATIVE = 0.75, 0.25
-# A few large values decide a squared error. So the logarithm's may be somewhat larger, and more so
-# the more likely it makes the labels: then it gets small values and the intervals right.
-TOLERANCE, PER_NAT = 1.03, 0.3
-TILT_STEPS = 12
+@torch.no_grad()
+def fit_classes(backbone: Pretrained, train: Examples, classes: int, seed: int) -> Solved:
+    """Fit probits for two classes, and logits for more."""
+    fit = Fit.of(backbone, train, classes, seed)
+    tensors, left_out, uncertainty = fit.solved()
+    if classes == 2:  # the first class's probit is minus the second's
+        for name in FittedProcess.PER_OUTPUT:
+            tensors[name] = torch.cat([-tensors[name], tensors[name]], dim=-1)
+        return Solved(tensors, left_out, uncertainty)
+    tensors = blended(backbone, fit.basis, fit.design, fit.train, tensors, left_out)
+    return Solved(tensors, left_out, in_logits(uncertainty))
+
+
+# Regression
 
 
 class _Candidate(NamedTuple):
+    """A regression under one link, with how well it predicts left-out rows."""
+
     link: Link
     parts: list[Solved]  # one per output
     error: float  # the RMSE of left-out rows
     surprise: float  # minus their mean log density, up to a constant
 
 
-def fit_values(
-    backbone: Backbone, train: Examples, seed: int
-) -> tuple[Link, GaussianProcessHead, Uncertainty]:
-    """Where the values are skewed and few are negative, try both, and judge by left-out rows."""
+def fit_values(backbone: Pretrained, train: Examples, seed: int) -> tuple[Link, Solved]:
+    """Fit the values or, if they are skewed and left-out rows favour it, their logarithms."""
     if len(train.ids) > (rows := exact_rows(0)):
         train = train.take(draw_order(train.labels, seed))
     link, best = Link.of(0, train.labels), None
     if _is_skewed(train.labels):
         part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels)
-        best, other = _fitted(backbone, part, link), _fitted(backbone, part, logarithmic)
+        best, other = _candidate(backbone, part, link), _candidate(backbone, part, logarithmic)
         tolerance = TOLERANCE + PER_NAT * np.clip(best.surprise - other.surprise, 0, 1)
         if other.error < tolerance * best.error:
             link, best = logarithmic, other
     if best is None or len(train.ids) > rows:
-        best = _fitted(backbone, train, link)
-    return best.link, head_of(backbone, _side_by_side(best.parts)), best.parts[0].uncertainty
+        best = _candidate(backbone, train, link)
+    return best.link, best.parts[0]._replace(tensors=_side_by_side(best.parts))
 
 
 def _is_skewed(labels: np.ndarray) -> bool:
@@ -194,12 +184,12 @@ def _is_skewed(labels: np.ndarray) -> bool:
     return bool(skew(amounts / amounts.max()) > LEAST_SKEW)
 
 
-def _fit(backbone: Backbone, train: Examples) -> Fit:
-    """The labels are standardised. Every fit on these rows has the same anchors."""
+def _fit(backbone: Pretrained, train: Examples) -> Fit:
+    """Fit standardised labels, keeping the rows' order so that all outputs share their anchors."""
     return replace(Fit.of(backbone, train.take(slice(exact_rows(0))), 0, 0), train=train)
 
 
-def _fitted(backbone: Backbone, train: Examples, link: Link) -> _Candidate:
+def _candidate(backbone: Pretrained, train: Examples, link: Link) -> _Candidate:
     standardised, labels = link.standardise(train), train.labels
 
     def misses(part: Solved) -> np.ndarray:
@@ -209,14 +199,14 @@ def _fitted(backbone: Backbone, train: Examples, link: Link) -> _Candidate:
     surprise = np.log(misses(parts[0]).mean())
     if link.shift is not None:
         parts.append(_relative(backbone, train.ids, misses(parts[0])))
-        unsure = Link.unsureness(_left_out(parts)).numpy()
-        if np.ptp(unsure):  # then the surer rows count for more
-            parts[0] = fit.solved(torch.tensor(unsure).float())
+        scales = Link.noise_scale(_left_out(parts)).numpy()
+        if np.ptp(scales):  # then the less noisy rows count for more
+            parts[0] = fit.solved(torch.tensor(scales).float())
         logs, amounts = link.mean + link.spread * standardised.labels, labels + link.shift
-        surprise = np.log(np.mean(misses(parts[0]) / unsure)) + np.mean(np.log(unsure) + logs)
+        surprise = np.log(np.mean(misses(parts[0]) / scales)) + np.mean(np.log(scales) + logs)
         medians = (link.mean + link.spread * _left_out(parts)[:, 0]).exp().numpy()
-        tilt = _tilt(amounts / medians, unsure, float(np.square(misses(parts[0])).mean()))
-        means = medians * np.exp(tilt * (unsure - 1))
+        tilt = _tilt(amounts / medians, scales, float(np.square(misses(parts[0])).mean()))
+        means = medians * np.exp(tilt * (scales - 1))
         parts.append(_relative(backbone, train.ids, amounts / means))
         means *= _left_out(parts)[:, 2].numpy()
         link = replace(link, tilt=tilt, gain=float(amounts.mean() / means.mean()))
@@ -229,8 +219,8 @@ def _left_out(parts: list[Solved]) -> Tensor:
     return torch.cat([part.left_out for part in parts], dim=1).double()
 
 
-def _relative(backbone: Backbone, ids: np.ndarray, values: np.ndarray) -> Solved:
-    """Fit the values over their mean, and keep of that as much as left-out rows bear out."""
+def _relative(backbone: Pretrained, ids: np.ndarray, values: np.ndarray) -> Solved:
+    """Fit values as multiples of their mean, shrunk towards 1 as far as left-out rows suggest."""
     values = values / (np.abs(values.mean()) + 1e-300)
     centred, spread = values - values.mean(), values.std() + 1e-9
     tensors, left_out, uncertainty = _fit(backbone, Examples(ids, centred / spread)).solved()
@@ -238,17 +228,17 @@ def _relative(backbone: Backbone, ids: np.ndarray, values: np.ndarray) -> Solved
     found = (left_out - middle)[:, 0].double().numpy()
     factor = float(np.clip(found @ centred / (found @ found + 1e-9), 0, spread))
     tensors = tensors | {"bias": tensors["bias"] - middle}
-    tensors |= {name: factor * tensors[name] for name in GaussianProcessHead.PER_OUTPUT}
+    tensors |= {name: factor * tensors[name] for name in FittedProcess.PER_OUTPUT}
     tensors["bias"] = 1 + tensors["bias"]
     return Solved(tensors, 1 + factor * (left_out - middle), uncertainty)
 
 
-def _tilt(ratios: np.ndarray, unsure: np.ndarray, variance: float) -> float:
-    """Return how the log of the ratios' mean rises with `unsure`, by gamma quasi-likelihood.
+def _tilt(ratios: np.ndarray, scales: np.ndarray, variance: float) -> float:
+    """Return how the log of the ratios' mean rises with `scales`, by gamma quasi-likelihood.
 
     Under log-normal noise the slope is about the noise's variance. That is its prior's deviation.
     """
-    tilt, centred = 0.0, unsure - unsure.mean()
+    tilt, centred = 0.0, scales - scales.mean()
     for _ in range(TILT_STEPS):
         left = ratios * np.exp(-tilt * centred)
         left = left / np.abs(left).mean()
@@ -258,8 +248,8 @@ def _tilt(ratios: np.ndarray, unsure: np.ndarray, variance: float) -> float:
     return tilt
 
 
-def _side_by_side(parts: list[Solved]) -> dict[str, Tensor]:
-    """Return a head's tensors, with an output for each. Each has its own similarities."""
+def _side_by_side(parts: list[Solved]) -> Weights:
+    """Join processes of one output each into the tensors of one process."""
     each, places = [part.tensors for part in parts], torch.eye(len(parts))
     joined = {n: torch.cat([own[n] for own in each], dim=-1) for n in ("weight", "bias", "per_id")}
     used = [at for at, own in enumerate(each) if not at or own["coefficients"].any()]

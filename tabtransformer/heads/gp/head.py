@@ -1,240 +1,150 @@
-"""A fitted Gaussian process, in the form that a model stores and scores with.
+"""The `gp` head as a model holds it: its scores, its stored form and its intervals."""
 
-A column's ids fall into a few cases that meet the same conditions. So an exponent is a sum of one
-entry per column, and not of one per condition.
-"""
-
-import ctypes
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from scipy.special import expit, logit
+from scipy.stats import norm, t
+from torch import Tensor
 
-from tabtransformer.backbone import kernel
-from tabtransformer.backbone.encoder import Encoders
-from tabtransformer.backbone.ids import ColumnSpec
+from tabtransformer.backbone.ids import FIRST_VALUE
 from tabtransformer.backbone.runtime import in_batches
+from tabtransformer.errors import UserError
+from tabtransformer.features.drift import FarCells
+from tabtransformer.heads import base
+from tabtransformer.heads.base import EncoderHead, Link, Manifest, Pretrained, Training, Weights
+from tabtransformer.heads.gp.fit import fit_classes, fit_values
+from tabtransformer.heads.gp.process import FittedProcess, Uncertainty, holds
+
+FREEDOM = 10  # the prior network learned the size of a value's error under Student's t
+UNCERTAINTY = "uncertainty."  # the prefix of its stored tensors
 
 
-class Similarities:
-    """(rows, columns) ids -> (rows, outputs). The tensors are those of `GaussianProcessHead`."""
+class GaussianProcessHead(EncoderHead):
+    """A Gaussian process on the frozen encoders' embeddings and on the ids themselves."""
+
+    name = "gp"
+    head: FittedProcess
 
     def __init__(
-        self,
-        library: ctypes.CDLL,
-        edges: Sequence[int],
-        conditions: Tensor,
-        anchors: Tensor,
-        rates: Tensor,
-        coefficients: Tensor,
+        self, backbone: Pretrained, tensors: Weights, probits: bool, uncertainty: Uncertainty | None
     ) -> None:
-        """`edges` has the start of each column's ids among all, and then their end."""
-        self.library, self.columns = library, conditions[:, 0].unique()
-        self.starts = torch.tensor(edges)[self.columns]
-        self.case_of, tables, count = torch.zeros(edges[-1], dtype=torch.long), [], 0
-        for column in self.columns.tolist():
-            own, ids = conditions[:, 0] == column, torch.arange(edges[column + 1] - edges[column])
-            lows, highs = conditions[own, 1], conditions[own, 2]
-            # What is met changes only where a condition begins or ends.
-            firsts = torch.cat([ids[:1], lows, highs + 1]).unique().unsqueeze(1)
-            met, cases = ((firsts >= lows) & (firsts <= highs)).unique(dim=0, return_inverse=True)
-            runs = torch.searchsorted(firsts[:, 0], ids, right=True) - 1
-            self.case_of[edges[column] : edges[column + 1]] = count + cases[runs]
-            differs = (met.unsqueeze(1) != anchors[:, own]).float()
-            exponents = torch.einsum("kac,sc->ksa", differs, rates[:, own]) / -math.log(2)
-            tables.append(self._in_blocks(exponents.flatten(1)))
-            count += len(met)
-        self.tables = torch.cat(tables, dim=1).contiguous()
-        self.coefficients = self._in_blocks(coefficients.flatten(0, 1).T).contiguous()
-
-    def _in_blocks(self, by_pair: Tensor) -> Tensor:
-        """(n, pairs) -> (blocks, n, pairs of a block)."""
-        size = self.library.block_floats()
-        padded = nn.functional.pad(by_pair, (0, -by_pair.shape[1] % size))
-        return padded.unflatten(1, (-1, size)).transpose(0, 1)
-
-    def __call__(self, ids: Tensor) -> Tensor:
-        cases = self.case_of.take(ids.index_select(1, self.columns) + self.starts).contiguous()
-        (blocks, size, _), outputs = self.tables.shape, self.coefficients.shape[1]
-        sums, calls = torch.zeros(len(ids), outputs, self.library.lanes()), []
-        for rows, own in zip(
-            *(each.chunk(kernel.thread_count()) for each in (cases, sums)), strict=True
-        ):
-            pointers = (each.data_ptr() for each in (rows, self.tables, self.coefficients, own))
-            numbers = len(rows), len(self.columns), blocks, size, outputs, *pointers
-            calls.append(partial(self.library.add_similarities, *map(ctypes.c_ssize_t, numbers)))
-        kernel.run_all(calls)
-        return sums.sum(dim=2)
-
-
-def holds(conditions: Tensor, ids: Tensor) -> Tensor:
-    """Return (rows, conditions). A condition is a column, its lowest id and its highest."""
-    cells = ids.index_select(1, conditions[:, 0])
-    return ((cells >= conditions[:, 1]) & (cells <= conditions[:, 2])).float()
-
-
-def similarity(rows: Tensor, anchors: Tensor, rates: Tensor) -> Tensor:
-    """Return exp(-sum of the rates of the conditions on which two rows differ).
-
-    (..., conditions) rates give (..., rows, anchors).
-    """
-    own = (rates @ rows.T).unsqueeze(-1) + (rates @ anchors.T).unsqueeze(-2)
-    return ((rows * (2 * rates).unsqueeze(-2)) @ anchors.T - own).exp()
-
-
-class GaussianProcessHead(nn.Module):
-    """(rows, width) embeddings and (rows, columns) ids -> (rows, outputs).
-
-    The sum of a linear function of the embeddings, a value per id of each column, and the row's
-    similarity to each anchor under each sample of rates. With two classes, each output is a
-    probit, and the head returns its log chance. So it is with more in format 2 and before.
-    """
-
-    PER_OUTPUT = "weight", "bias", "per_id", "coefficients"  # the outputs are linear in these
-
-    weight: Tensor  # (width, outputs)
-    bias: Tensor  # (outputs,)
-    per_id: Tensor  # (ids of all columns, outputs)
-    conditions: Tensor  # (conditions, 3)
-    anchors: Tensor  # (anchors, conditions), true where a labeled row meets a condition
-    rates: Tensor  # (samples, conditions)
-    coefficients: Tensor  # (samples, anchors, outputs)
-    starts: Tensor
-
-    def __init__(self, columns: Sequence[ColumnSpec], has_probits: bool, **tensors: Tensor) -> None:
-        super().__init__()
-        self.has_probits = has_probits
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor.contiguous())
-        starts = np.cumsum([0, *(len(column.counts) for column in columns)])[:-1]
-        self.register_buffer("starts", torch.from_numpy(starts), persistent=False)
-
-    def forward(self, embeddings: Tensor, ids: Tensor) -> Tensor:
-        return self.outputs(self.latent(embeddings, ids))
-
-    def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
-        """Return (rows, outputs) probits, logits, or what a regression's link takes."""
-        if torch.compiler.is_compiling() or not ids.is_cpu or not self._compiled:
-            return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
-        by_id = nn.functional.embedding_bag(ids + self.starts, self.per_id, mode="sum")
-        return embeddings @ self.weight + self.bias + by_id + self._compiled(ids)
-
-    @cached_property
-    def _compiled(self) -> Similarities | None:
-        if not (library := kernel.library(torch.float32)) or not len(self.conditions):
-            return None
-        edges = [*self.starts.tolist(), len(self.per_id)]
-        return Similarities(
-            library, edges, self.conditions, self.anchors, self.rates, self.coefficients
-        )
-
-    def id_values(self, ids: Tensor) -> Tensor:
-        """(rows, columns) -> (rows, columns, outputs)."""
-        return self.per_id[ids + self.starts]
-
-    def latent_of(self, embeddings: Tensor, id_values: Tensor, met: Tensor) -> Tensor:
-        """A row may meet a condition in part."""
-        latent = embeddings @ self.weight + self.bias + id_values.sum(dim=1)
-        anchors = self.anchors.float()
-        for rates, coefficients in zip(self.rates, self.coefficients, strict=True):
-            latent = latent + similarity(met, anchors, rates) @ coefficients
-        return latent
-
-    def outputs(self, latent: Tensor) -> Tensor:
-        return torch.special.log_ndtr(latent) if self.has_probits else latent
-
-
-def by_token(encoders: Encoders, embeddings: Tensor) -> Tensor:
-    """(rows, width) -> (rows, tokens, size): a token's embeddings from all encoders, end to end."""
-    shape = len(encoders.members), len(encoders.token_at), encoders.settings.width
-    return embeddings.unflatten(1, shape).transpose(1, 2).flatten(2)
-
-
-@dataclass(frozen=True)
-class Design:
-    """Rows in the basis."""
-
-    features: Tensor  # (rows, features), term by term
-    met: Tensor  # (rows, conditions)
-
-
-@dataclass(frozen=True)
-class FeatureMap:
-    """Directions of the embeddings, then trends, then steps. Models store these fields."""
-
-    token_mean: Tensor  # (tokens, size)
-    projection: Tensor  # (tokens, size, directions)
-    trend_at: Tensor  # (trends,), each one's column
-    trend_starts: Tensor  # (trends,), where its values per id begin
-    trend_values: Tensor
-    ranges: Tensor  # (steps, 3): a column, its lowest id and its highest
-    chances: Tensor  # (steps,)
-    step_scales: Tensor  # (steps,)
-    is_condition: Tensor  # (steps,)
-
-    def __call__(self, tokens: Tensor, ids: Tensor) -> Design:
-        met = holds(self.ranges, ids)
-        parts = [
-            torch.einsum("rts,tsk->rtk", tokens - self.token_mean, self.projection).flatten(1),
-            self.trend_values[ids.index_select(1, self.trend_at) + self.trend_starts],
-            (met - self.chances) * self.step_scales,
-        ]
-        return Design(torch.cat(parts, dim=1), met[:, self.is_condition])
-
-
-@dataclass(frozen=True)
-class Uncertainty:
-    """The prior and the labeled rows' ids. The posterior's covariance would be far larger."""
-
-    features: FeatureMap
-    labeled: Tensor  # (rows, columns)
-    label_noise: Tensor  # (outputs, rows), the variances with which they observe the function
-    variances: Tensor  # (outputs, features)
-    bias: Tensor  # (outputs,)
-    interactions: Tensor  # (outputs, similarities)
-    rates: Tensor  # (similarities, conditions)
-    noise: Tensor  # (outputs,), of a regression's new label; 0 for classes
-    factor: Tensor  # (outputs,), on the whole variance
-    stretch: Tensor  # (outputs,): the head's probit times this is the function's mean
-
-    def tensors(self) -> dict[str, Tensor]:
-        own = vars(self.features) | vars(self)
-        del own["features"]
-        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in own.items()}
+        sizes = base.id_sizes(backbone.vocabulary)
+        super().__init__(backbone, FittedProcess(sizes, probits, **tensors))
+        self.uncertainty = uncertainty
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
-        own = dict(tensors)
-        return cls(FeatureMap(*(own.pop(each.name) for each in fields(FeatureMap))), **own)
+    def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
+        classes, train, seed = training.classes, training.train, training.seed
+        if classes:
+            link, solved = Link(classes), fit_classes(backbone, train, classes, seed)
+        else:
+            link, solved = fit_values(backbone, train, seed)
+        return cls(backbone, solved.tensors, classes == 2, solved.uncertainty), link
 
-    def _covariance(self, output: int, rows: Design, others: Design) -> Tensor:
-        similar = similarity(rows.met, others.met, self.rates)
-        linear = rows.features * self.variances[output] @ others.features.T + self.bias[output]
-        return linear + torch.einsum("s,sro->ro", self.interactions[output], similar)
+    @classmethod
+    def blank(cls, backbone: Pretrained, manifest: Manifest, weights: Weights) -> Self:
+        stored = base.pop_prefixed(UNCERTAINTY, weights)
+        uncertainty = Uncertainty.from_tensors(stored) if stored else None
+        tensors = base.pop_prefixed("head.", dict(weights))  # the labeled rows set their shapes
+        return cls(backbone, tensors, manifest["probits"], uncertainty)
 
-    @torch.no_grad()
-    def deviation(self, encoders: Encoders, output: int) -> Callable[..., Tensor]:
-        """Return a function from embeddings and ids to one output's (rows,) standard deviations.
+    def stored(self) -> tuple[Manifest, Weights]:
+        manifest, weights = super().stored()
+        if self.uncertainty:
+            weights |= base.prefixed(UNCERTAINTY, self.uncertainty.tensors())
+        return manifest | {"probits": self.head.has_probits}, weights
 
-        It also takes a factor on each row's noise.
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.encoders(ids), ids)
+
+    def cell_inputs(self, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+        by_id = self.head.id_values(ids), torch.arange(ids.shape[1])
+        met = holds(self.head.conditions, ids).unsqueeze(2), self.head.conditions[:, 0]
+        return [*self.tokens(ids), by_id, met]
+
+    def from_cell_inputs(self, inputs: list[Tensor]) -> Tensor:
+        *tokens, by_id, met = inputs
+        latent = self.head.latent_of(self.contextualised(tokens), by_id, met.squeeze(2))
+        return self.head.outputs(latent)
+
+    def intervals(self, link: Link) -> base.Bounds:
+        if self.uncertainty is None:
+            raise UserError(
+                "This model was stored without the uncertainty of its gp head. For intervals, "
+                "fine-tune it again."
+            )
+        return Intervals(self, link, self.uncertainty)
+
+
+class Intervals:
+    """Bounds on each row's value or probability, from the posterior's variance."""
+
+    def __init__(self, network: GaussianProcessHead, link: Link, uncertainty: Uncertainty) -> None:
+        self.network, self.head, self.link = network, network.head, link
+        self.stretch = uncertainty.stretch
+        self.deviation = cache(partial(uncertainty.deviation, network.encoders))
+
+    def __call__(
+        self, ids: np.ndarray, number: int, level: float, far: Sequence[FarCells]
+    ) -> np.ndarray:
+        """Return (rows, 2) bounds, for the class with this number or for a regression's value."""
+        bounds = self._bounds(ids, number, level)
+        return self._widened(bounds, ids, number, far) if far else bounds
+
+    def _bounds(self, ids: np.ndarray, number: int, level: float) -> np.ndarray:
+        output = number if self.link.classes > 2 else 0
+        deviation = self.deviation(output)
+
+        def with_deviation(batch: Tensor) -> Tensor:
+            embeddings = self.network.encoders(batch)
+            latent = self.head.latent(embeddings, batch)
+            noise = 1.0 if self.link.tilt is None else self.link.noise_scale(latent)
+            return torch.cat([latent, deviation(embeddings, batch, noise).unsqueeze(1)], dim=1)
+
+        both = torch.from_numpy(in_batches(with_deviation, ids)).double()
+        errors = norm() if self.link.classes else t(FREEDOM)
+        latent, reach = both[:, :-1], float(errors.ppf((1 + level) / 2)) * both[:, -1]
+        middle = latent[:, number] * self.stretch[output]
+        low, high = (self._at(latent, number, middle + side * reach) for side in (-1, 1))
+        # A mean can lie outside its quantiles, where the distribution is very skewed.
+        expected = self.link.expected(self.head.outputs(latent))
+        expected = expected[:, number] if self.link.classes else expected
+        return torch.stack([low.minimum(expected), high.maximum(expected)], dim=1).numpy()
+
+    def _widened(
+        self, bounds: np.ndarray, ids: np.ndarray, number: int, far: Sequence[FarCells]
+    ) -> np.ndarray:
+        """Widen the bounds of rows with a cell far outside the known range.
+
+        Such a cell is scored as if it lay at the range's end. The true score may go on moving as it
+        does within the range, in either direction, or in a way that no label has shown, which
+        doubles its variance.
         """
-        embedded = torch.from_numpy(in_batches(encoders, self.labeled.numpy()))
-        labeled = self.features(by_token(encoders, embedded), self.labeled)
-        covariance = self._covariance(output, labeled, labeled) + self.label_noise[output].diag()
-        root = torch.linalg.cholesky(covariance.double())
-        constant = self.bias[output] + self.interactions[output].sum()
+        rows = np.unique(np.concatenate([each.rows for each in far]))
+        ids, moves = ids[rows], np.zeros(len(rows))
+        scores = self.link.scores(self.network, ids, number)
+        for cells in (each.among(rows) for each in far):
+            swings, highest = [], len(cells.known.feature.id_counts) - 1
+            for other, spans in ((cells.known.middle_id, 1), (FIRST_VALUE, 2), (highest, 2)):
+                moved = ids[cells.rows]
+                moved[:, cells.place] = other
+                change = self.link.scores(self.network, moved, number) - scores[cells.rows]
+                swings.append(np.abs(change) / spans)
+            moves[cells.rows] += (1 + cells.excess) * np.max(swings, axis=0)
+        own = logit(bounds[rows]) if self.link.classes else bounds[rows]
+        reaches = np.hypot(2**0.5 * (own - scores[:, None]), moves[:, None])
+        own, bounds = scores[:, None] + reaches * [-1, 1], bounds.copy()
+        bounds[rows] = expit(own) if self.link.classes else own.clip(min=self.link.floor)
+        return bounds
 
-        def at(embeddings: Tensor, ids: Tensor, unsure: Tensor | float) -> Tensor:
-            rows = self.features(by_token(encoders, embeddings), ids)
-            cross = self._covariance(output, labeled, rows).double()
-            explained = torch.linalg.solve_triangular(root, cross, upper=False).square().sum(dim=0)
-            prior = rows.features.square() @ self.variances[output] + constant
-            variance = (prior - explained).clamp(min=0) + self.noise[output] * unsure**2
-            return (self.factor[output] * variance).sqrt().float()
-
-        return at
+    def _at(self, latent: Tensor, number: int, own: Tensor) -> Tensor:
+        """Return the value, or the class's probability, if the process had the value `own`."""
+        if not self.link.classes:
+            return self.link.median(own)
+        moved = -own.unsqueeze(1).repeat(1, 2) if self.link.classes == 2 else latent.clone()
+        moved[:, number] = own
+        return self.link.expected(self.head.outputs(moved))[:, number]

@@ -1,4 +1,4 @@
-"""The head for many labels: the same prior at a fixed rank, so time grows in step with the rows.
+"""The `gp` head for many labels: the same prior at a fixed rank, so time is linear in the rows.
 
 The prior was adapted to a part of the rows. All rows then rescale its variances group by group, by
 MacKay's evidence update, and can give single ids an effect of their own.
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.heads.base import Weights
 from tabtransformer.heads.gp.basis import Basis, embedded
-from tabtransformer.heads.gp.head import Design, similarity
 from tabtransformer.heads.gp.posterior import probit_slopes
 from tabtransformer.heads.gp.prior import LEAST_NOISE, Prior
+from tabtransformer.heads.gp.process import Design, similarity
 
 EMBEDDING_RANK, MOST_SINGLE_FEATURES = 256, 1536
 NEWTON_STEPS, PLAIN_STEPS = 9, 3  # the first few leave the variances alone
@@ -24,7 +25,7 @@ ID_VARIANCES = torch.logspace(-5, 0, 16)
 
 
 class Features:
-    """Rows as features whose weights are standard normal under the outputs' mean prior."""
+    """Turns ids into a fixed number of features, whose weights are standard normal a priori."""
 
     def __init__(self, encoders: Encoders, basis: Basis, part: Design, prior: Prior) -> None:
         """`part` has the rows that the prior was adapted to. They become the anchors."""
@@ -63,7 +64,8 @@ class Features:
         ]
         return torch.cat(parts, dim=1)
 
-    def fold(self, weights: Tensor) -> dict[str, Tensor]:
+    def fold(self, weights: Tensor) -> Weights:
+        """Turn (features, outputs) weights into the tensors of a `FittedProcess`."""
         bias, embedding, interactions, single = weights.split(self.sizes)
         linear = torch.zeros(len(self.scales), weights.shape[1])
         linear[: self.embedded] = self.projection @ embedding
@@ -78,7 +80,7 @@ class Features:
 
 
 class Solution(NamedTuple):
-    """Each has the outputs as its last dimension, once they are stacked."""
+    """The fit of one output, or of several, stacked along the last dimension."""
 
     weights: Tensor
     per_id: Tensor
@@ -89,8 +91,8 @@ class Solution(NamedTuple):
 
 def head_tensors(
     features: Features, ids: np.ndarray, targets: Tensor, signs: bool, noises: Tensor
-) -> tuple[dict[str, Tensor], Solution]:
-    """`targets` is (outputs, rows). `noises` has a factor on each row's noise, 1 on average."""
+) -> tuple[Weights, Solution]:
+    """Fit (outputs, rows) targets. `noises` has a factor on each row's noise, 1 on average."""
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
         matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
@@ -105,6 +107,8 @@ def head_tensors(
 
 @dataclass(frozen=True)
 class _Solver:
+    """Newton's method for the features' weights, and for an effect of each single id."""
+
     matrix: Tensor  # (rows, features)
     groups: Tensor  # (features,)
     ids: Tensor  # (rows, columns)
@@ -112,7 +116,7 @@ class _Solver:
     noises: Tensor  # (rows,)
 
     def fit(self, target: Tensor, noise: float | None) -> Solution:
-        """Fit one output. Signs have no noise."""
+        """Fit one output: values that start with this noise variance or, with None, signs."""
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:
@@ -149,14 +153,8 @@ class _Solver:
         variance += torch.cat([(rows @ single * rows).sum(dim=1) for rows in chunks])
         slope, curvature = slopes(latent)
         variance /= (1 - curvature * variance).clamp(min=0.05)  # without the row's own label
-        left_out = latent - slope * variance
-        return Solution(
-            weights.float(),
-            torch.cat(effects),
-            left_out,
-            variance.mean(),
-            torch.tensor(noise or 0.0),
-        )
+        left_out, found = latent - slope * variance, torch.tensor(noise or 0.0)
+        return Solution(weights.float(), torch.cat(effects), left_out, variance.mean(), found)
 
     def _gram(self, curvature: Tensor) -> Tensor:
         gram = torch.zeros(len(self.groups), len(self.groups), dtype=torch.float64)

@@ -1,6 +1,4 @@
-"""More than two classes: the logits are a weighted sum of three fits.
-
-Its variances follow MacKay's evidence update, for a regression on the classes' indicators.
+"""The `gp` head for more than two classes: its logits are a weighted sum of three fits.
 
 Each class against the rest finds what is peculiar to one class. A process with one prior for all
 classes needs only a few labels of each. Plain logistic regression suits a label that is linear.
@@ -15,84 +13,143 @@ import torch
 from torch import Tensor, nn
 
 from tabtransformer.features.kinds.base import Feature
+from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp.basis import Basis, Kind, embedded, trends_of
-from tabtransformer.heads.gp.head import Design, Uncertainty
 from tabtransformer.heads.gp.low_rank import CHUNK_ROWS
 from tabtransformer.heads.gp.prior import Prior, trained_network
+from tabtransformer.heads.gp.process import Design, Uncertainty
 from tabtransformer.labels.target import Examples
-from tabtransformer.scoring.backbone import Backbone
 
-STEPS = 50
-
-
-def minimised(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
-    point = start.clone().requires_grad_()
-    optimizer = torch.optim.LBFGS(
-        [point], max_iter=STEPS, history_size=8, line_search_fn="strong_wolfe"
-    )
-
-    def evaluated() -> Tensor:
-        point.grad = None
-        (value := loss(point)).backward()
-        return value.detach()
-
-    optimizer.step(evaluated)
-    return point.detach()
-
-
-def softmax_weights(
-    logits_of: Callable[[Tensor], Tensor], squares: Tensor, labels: Tensor, totals: Tensor
-) -> Tensor:
-    """Return (features, classes) weights.
-
-    Args:
-        squares: Each feature's sum of squares over the rows.
-        totals: How many rows each class's rows stand for.
-    """
-    scales = (1 + squares / (2 * len(totals))).rsqrt().unsqueeze(1)  # they even out the curvature
-    per_class = totals / labels.bincount(minlength=len(totals)).clamp(min=1).double()
-
-    def loss(point: Tensor) -> Tensor:
-        logits = logits_of(weights := point * scales).double()
-        surprise = nn.functional.cross_entropy(logits, labels, per_class, reduction="sum")
-        return surprise + weights.double().square().sum() / 2
-
-    return minimised(loss, torch.zeros(len(squares), len(totals))) * scales
-
-
-def plain_effects(
-    features: Sequence[Feature], ids: np.ndarray, labels: Tensor, totals: Tensor
-) -> Tensor:
-    """Fit on normal scores and categories. Returns (ids of all columns, classes) logits."""
-    places: list[np.ndarray] = []  # per id, its weight
-    values = []  # and what that is multiplied by
-    for feature, cells in zip(features, ids.T, strict=True):
-        first, size = max(map(np.max, places[-1:]), default=0) + 1, len(feature.id_counts)
-        is_held = np.bincount(cells, minlength=size) > 0
-        trends = trends_of(feature)
-        places.append(first + (np.zeros(size, int) if trends else is_held.cumsum()))
-        values.append(trends[0] if trends else is_held)
-    place, value = (
-        torch.tensor(np.concatenate(places)),
-        torch.tensor(np.concatenate(values)).float(),
-    )
-    cells = torch.tensor(ids + np.cumsum([0, *map(len, places)])[:-1])
-    own, factors = place[cells], value[cells]
-    squares = own.flatten().bincount(factors.square().flatten(), int(place.max()) + 1)
-    squares[0] = len(ids)  # the first weight is the bias
-
-    def logits_of(weights: Tensor) -> Tensor:
-        sums = nn.functional.embedding_bag(own, weights, mode="sum", per_sample_weights=factors)
-        return sums + weights[0]
-
-    weights = softmax_weights(logits_of, squares, labels, totals)
-    effects = weights[place] * value.unsqueeze(1)
-    effects[: len(places[0])] += weights[0]
-    return effects
-
-
+STEPS = 50  # of L-BFGS
 UPDATES, RATE_STEP = 12, 0.3
 FIRST_NOISE, LOWEST_NOISE = 0.5, 0.02
+FOLDS, ENOUGH_HELD, MOST_HELD = 5, 400, 5000
+SHARPNESS, LOGIT_VARIANCES = 3.0, (0.1, 100.0)
+# A class's own prior was adapted to the very rows that are then left out. That flatters their log
+# likelihood by about this much per class.
+OPTIMISM = 0.5
+LOGITS_PER_PROBIT = 1.7
+
+
+def blended(
+    backbone: Pretrained,
+    basis: Basis,
+    part: Design,
+    train: Examples,
+    separate: Weights,
+    left_out: Tensor,
+) -> Weights:
+    """Return the tensors of a `FittedProcess` that blends the three fits.
+
+    Args:
+        part: The first of the labeled rows, which are the head's anchors.
+        separate: The tensors of each class against the rest.
+        left_out: Their (rows, classes) probits, each without that row's label.
+    """
+    labels, anchors = torch.tensor(train.labels), len(part.met)
+    features = backbone.vocabulary.features
+    cells, totals = torch.tensor(train.ids + np.cumsum([0, *basis.sizes])[:-1]), labels.bincount()
+    shared = _Shared.of(backbone, basis, part, train, torch.ones(anchors, dtype=torch.bool))
+    logits, truth, gains = [torch.zeros(0, len(totals), 3)], [labels[:0]], [torch.ones(1)]
+    for held in _held_out(labels, anchors):
+        own = shared
+        if held[:anchors].any():
+            own = _Shared.of(backbone, basis, part, train, ~held[:anchors])
+        effects = _plain_effects(features, train.ids[~held.numpy()], labels[~held], totals)
+        plain = nn.functional.embedding_bag(cells[held], effects, mode="sum")
+        each = left_out[held], own.matrix[held] @ own.weights(labels, ~held), plain
+        logits.append(torch.stack(each, dim=2))
+        truth.append(labels[held])
+        # A row strays from the centre of k labels with a variance of 1 + 1/k. A fold has fewer.
+        left = labels[~held].bincount(minlength=len(totals)).clamp(min=1)
+        gains.append(((1 + 1 / left) / (1 + 1 / totals))[labels[held]])
+    blend = _blend(torch.cat(logits), torch.cat(truth)) * torch.cat(gains).mean()
+    ours = shared.tensors(basis, part, shared.weights(labels, slice(None)))
+    tensors = {n: blend[0] * separate[n] + blend[1] * ours[n] for n in ("weight", "bias", "per_id")}
+    tensors["per_id"] += blend[2] * _plain_effects(features, train.ids, labels, totals)
+    coefficients = blend[0] * separate["coefficients"], blend[1] * ours["coefficients"]
+    tensors["rates"] = torch.cat([separate["rates"], ours["rates"]])
+    return separate | tensors | {"coefficients": torch.cat(coefficients)}
+
+
+def in_logits(separate: Uncertainty) -> Uncertainty:
+    """Rescale the uncertainty of each class's probit against the rest to that of its logit."""
+    factor = separate.factor * LOGITS_PER_PROBIT**2
+    return replace(separate, factor=factor, stretch=torch.ones_like(factor))
+
+
+def _held_out(labels: Tensor, anchors: int) -> list[Tensor]:
+    """Return masks of the rows to hold out in turn. A class's only row is never held out."""
+    count, can_go = len(labels), labels.bincount()[labels] > 1
+    if count - anchors >= ENOUGH_HELD:  # the rows' order is stratified
+        last = min(max(count // FOLDS, ENOUGH_HELD), count - anchors, MOST_HELD)
+        return [torch.arange(count) >= count - last]
+    folds = labels.argsort(stable=True).argsort() % FOLDS
+    needed = min(FOLDS, -(-ENOUGH_HELD * FOLDS // count))
+    return [held for fold in range(needed) if (held := (folds == fold) & can_go).any()]
+
+
+def _blend(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the fits' weights, from their (rows, classes, fits) logits on held-out rows."""
+    usual = torch.ones(logits.shape[2], dtype=torch.float64) / logits.shape[2]
+
+    def loss(roots: Tensor) -> Tensor:
+        weights = roots.square()
+        surprise = nn.functional.cross_entropy(logits.double() @ weights, labels, reduction="sum")
+        optimism = OPTIMISM * logits.shape[1] * weights[0]
+        return surprise + optimism + (weights - usual).square().sum() / 2
+
+    return _minimised(loss, usual.sqrt()).square().float()
+
+
+# One prior for all classes
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """All labeled rows as features whose products are the shared prior's covariance."""
+
+    prior: Prior
+    is_anchor: Tensor
+    to_dual: Tensor  # (anchors, features)
+    matrix: Tensor  # (rows, 1 + features), with a constant first
+
+    @classmethod
+    def of(
+        cls, backbone: Pretrained, basis: Basis, part: Design, train: Examples, is_anchor: Tensor
+    ) -> Self:
+        """Adapt the prior to the anchors among `part`, which is the first of the labeled rows."""
+        labels, classes = torch.tensor(train.labels), int(train.labels.max()) + 1
+        anchors = Design(part.features[is_anchor], part.met[is_anchor])
+        prior = _shared_prior(basis, anchors, labels[: len(is_anchor)][is_anchor], classes)
+        covariance = prior.covariance(anchors, anchors)[0].double()
+        values, vectors = torch.linalg.eigh(covariance)
+        kept = values > 1e-4 * values.mean()
+        # The better the indicators are fitted, the further the logits may range.
+        signal = (covariance.diagonal().mean() - covariance.mean()).clamp(min=1e-9)
+        variance = (SHARPNESS * classes**0.5 * signal / prior.noise).clamp(*LOGIT_VARIANCES)
+        to_dual = (vectors[:, kept] * (variance / signal / values[kept]).sqrt()).float()
+        matrix = torch.ones(len(labels), 1 + to_dual.shape[1])
+        matrix[: len(is_anchor), 1:] = prior.covariance(part, anchors)[0] @ to_dual
+        for start in range(len(is_anchor), len(labels), CHUNK_ROWS):
+            rows = basis.design(embedded(backbone.encoders, train.ids[start : start + CHUNK_ROWS]))
+            matrix[start : start + CHUNK_ROWS, 1:] = prior.covariance(rows, anchors)[0] @ to_dual
+        return cls(prior, is_anchor, to_dual, matrix)
+
+    def weights(self, labels: Tensor, rows: Tensor | slice) -> Tensor:
+        matrix = self.matrix[rows]
+        squares = torch.linalg.vector_norm(matrix, dim=0).square()
+        return _softmax_weights(matrix.matmul, squares, labels[rows], labels.bincount())
+
+    def tensors(self, basis: Basis, part: Design, weights: Tensor) -> Weights:
+        dual = torch.zeros(len(self.is_anchor), weights.shape[1])
+        dual[self.is_anchor] = self.to_dual @ weights[1:]
+        tensors = basis.fold(self.prior.variances.T * (part.features.T @ dual))
+        return tensors | {
+            "bias": tensors["bias"] + weights[0],
+            "rates": self.prior.rates[0],
+            "coefficients": self.prior.interactions.view(-1, 1, 1) * dual,
+        }
 
 
 def _groups(basis: Basis) -> Tensor:
@@ -102,7 +159,8 @@ def _groups(basis: Basis) -> Tensor:
     return (3 * terms.columns + parts).unique(return_inverse=True)[1].repeat_interleave(terms.sizes)
 
 
-def shared_prior(basis: Basis, rows: Design, labels: Tensor, classes: int) -> Prior:
+def _shared_prior(basis: Basis, rows: Design, labels: Tensor, classes: int) -> Prior:
+    """Adapt one prior to the classes' indicators, by MacKay's evidence update."""
     network, groups, met = trained_network(), _groups(basis), rows.met
     prior = network.prior(basis, network.start(basis, 1))
     prior = replace(prior, bias=torch.zeros(1), noise=torch.full((1,), FIRST_NOISE))
@@ -126,145 +184,79 @@ def shared_prior(basis: Basis, rows: Design, labels: Tensor, classes: int) -> Pr
         slopes = torch.zeros(len(slopes), len(columns.unique())).index_add(1, columns, slopes)
         steps = slopes / (1 + slopes.abs() + 0.2 * slopes.abs().mean(dim=1, keepdim=True))
         noise = prior.noise * dual.square().sum() / (classes * inverse.trace())
+        interactions = prior.interactions * (explained.sum((1, 2)) + 1)
         prior = replace(
             prior,
             variances=prior.variances * factors[groups],
-            interactions=prior.interactions
-            * (explained.sum((1, 2)) + 1)
-            / (expected.sum((1, 2)) + 1),
+            interactions=interactions / (expected.sum((1, 2)) + 1),
             rates=prior.rates * (RATE_STEP * steps).exp()[:, columns],
             noise=noise.clamp(min=LOWEST_NOISE),
         )
     return prior
 
 
-FOLDS, ENOUGH_HELD, MOST_HELD = 5, 400, 5000
-SHARPNESS, LOGIT_VARIANCES = 3.0, (0.1, 100.0)
-# A class's own prior was adapted to the very rows that are then left out. That flatters their log
-# likelihood by about this much per class.
-OPTIMISM = 0.5
-LOGITS_PER_PROBIT = 1.7
+# Logistic regression
 
 
-@dataclass(frozen=True)
-class _Shared:
-    """All labeled rows as features whose products are the shared prior's covariance."""
+def _minimised(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    point = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [point], max_iter=STEPS, history_size=8, line_search_fn="strong_wolfe"
+    )
 
-    prior: Prior
-    is_anchor: Tensor
-    to_dual: Tensor  # (anchors, features)
-    matrix: Tensor  # (rows, 1 + features), with a constant first
+    def evaluated() -> Tensor:
+        point.grad = None
+        (value := loss(point)).backward()
+        return value.detach()
 
-    @classmethod
-    def of(
-        cls, backbone: Backbone, basis: Basis, part: Design, train: Examples, is_anchor: Tensor
-    ) -> Self:
-        """The prior is adapted to some rows of the `part`, which starts the labeled rows."""
-        labels, classes = torch.tensor(train.labels), int(train.labels.max()) + 1
-        anchors = Design(part.features[is_anchor], part.met[is_anchor])
-        prior = shared_prior(basis, anchors, labels[: len(is_anchor)][is_anchor], classes)
-        covariance = prior.covariance(anchors, anchors)[0].double()
-        values, vectors = torch.linalg.eigh(covariance)
-        kept = values > 1e-4 * values.mean()
-        # The better the indicators are fitted, the further the logits may range.
-        signal = (covariance.diagonal().mean() - covariance.mean()).clamp(min=1e-9)
-        variance = (SHARPNESS * classes**0.5 * signal / prior.noise).clamp(*LOGIT_VARIANCES)
-        to_dual = (vectors[:, kept] * (variance / signal / values[kept]).sqrt()).float()
-        matrix = torch.ones(len(labels), 1 + to_dual.shape[1])
-        matrix[: len(is_anchor), 1:] = prior.covariance(part, anchors)[0] @ to_dual
-        for start in range(len(is_anchor), len(labels), CHUNK_ROWS):
-            rows = basis.design(embedded(backbone.encoders, train.ids[start : start + CHUNK_ROWS]))
-            matrix[start : start + CHUNK_ROWS, 1:] = prior.covariance(rows, anchors)[0] @ to_dual
-        return cls(prior, is_anchor, to_dual, matrix)
-
-    def weights(self, labels: Tensor, rows: Tensor | slice) -> Tensor:
-        matrix = self.matrix[rows]
-        squares = torch.linalg.vector_norm(matrix, dim=0).square()
-        return softmax_weights(matrix.matmul, squares, labels[rows], labels.bincount())
-
-    def tensors(self, basis: Basis, part: Design, weights: Tensor) -> dict[str, Tensor]:
-        dual = torch.zeros(len(self.is_anchor), weights.shape[1])
-        dual[self.is_anchor] = self.to_dual @ weights[1:]
-        tensors = basis.fold(self.prior.variances.T * (part.features.T @ dual))
-        return tensors | {
-            "bias": tensors["bias"] + weights[0],
-            "rates": self.prior.rates[0],
-            "coefficients": self.prior.interactions.view(-1, 1, 1) * dual,
-        }
+    optimizer.step(evaluated)
+    return point.detach()
 
 
-def _held_out(labels: Tensor, anchors: int) -> list[Tensor]:
-    """Return a mask for each fold. A class's only row is in none."""
-    count, can_go = len(labels), labels.bincount()[labels] > 1
-    if count - anchors >= ENOUGH_HELD:  # the rows' order is stratified
-        last = min(max(count // FOLDS, ENOUGH_HELD), count - anchors, MOST_HELD)
-        return [torch.arange(count) >= count - last]
-    folds = labels.argsort(stable=True).argsort() % FOLDS
-    needed = min(FOLDS, -(-ENOUGH_HELD * FOLDS // count))
-    return [held for fold in range(needed) if (held := (folds == fold) & can_go).any()]
-
-
-def _blend(logits: Tensor, labels: Tensor) -> Tensor:
-    """Return the fits' weights, from their (rows, classes, fits) logits on held-out rows."""
-    usual = torch.ones(logits.shape[2], dtype=torch.float64) / logits.shape[2]
-
-    def loss(roots: Tensor) -> Tensor:
-        weights = roots.square()
-        surprise = nn.functional.cross_entropy(logits.double() @ weights, labels, reduction="sum")
-        return (
-            surprise
-            + OPTIMISM * logits.shape[1] * weights[0]
-            + (weights - usual).square().sum() / 2
-        )
-
-    return minimised(loss, usual.sqrt()).square().float()
-
-
-def blended(
-    backbone: Backbone,
-    basis: Basis,
-    part: Design,
-    train: Examples,
-    separate: dict[str, Tensor],
-    left_out: Tensor,
-) -> dict[str, Tensor]:
-    """Return a head's tensors.
+def _softmax_weights(
+    logits_of: Callable[[Tensor], Tensor], squares: Tensor, labels: Tensor, totals: Tensor
+) -> Tensor:
+    """Return the (features, classes) weights of a softmax regression, under a normal prior.
 
     Args:
-        part: The first of the labeled rows, which are the head's anchors.
-        separate: The tensors of each class against the rest.
-        left_out: Their (rows, classes) probits, each without that row's label.
+        squares: Each feature's sum of squares over the rows.
+        totals: How many rows each class's rows stand for.
     """
-    labels, features, anchors = (
-        torch.tensor(train.labels),
-        backbone.vocabulary.features,
-        len(part.met),
-    )
-    cells, totals = torch.tensor(train.ids + np.cumsum([0, *basis.sizes])[:-1]), labels.bincount()
-    shared = _Shared.of(backbone, basis, part, train, torch.ones(anchors, dtype=torch.bool))
-    logits, truth, gains = [torch.zeros(0, len(totals), 3)], [labels[:0]], [torch.ones(1)]
-    for held in _held_out(labels, anchors):
-        own = shared
-        if held[:anchors].any():
-            own = _Shared.of(backbone, basis, part, train, ~held[:anchors])
-        effects = plain_effects(features, train.ids[~held.numpy()], labels[~held], totals)
-        plain = nn.functional.embedding_bag(cells[held], effects, mode="sum")
-        each = left_out[held], own.matrix[held] @ own.weights(labels, ~held), plain
-        logits.append(torch.stack(each, dim=2))
-        truth.append(labels[held])
-        # A row strays from the centre of k labels with a variance of 1 + 1/k. A fold has fewer.
-        left = labels[~held].bincount(minlength=len(totals)).clamp(min=1)
-        gains.append(((1 + 1 / left) / (1 + 1 / totals))[labels[held]])
-    blend = _blend(torch.cat(logits), torch.cat(truth)) * torch.cat(gains).mean()
-    ours = shared.tensors(basis, part, shared.weights(labels, slice(None)))
-    tensors = {n: blend[0] * separate[n] + blend[1] * ours[n] for n in ("weight", "bias", "per_id")}
-    tensors["per_id"] += blend[2] * plain_effects(features, train.ids, labels, totals)
-    coefficients = blend[0] * separate["coefficients"], blend[1] * ours["coefficients"]
-    tensors["rates"] = torch.cat([separate["rates"], ours["rates"]])
-    return separate | tensors | {"coefficients": torch.cat(coefficients)}
+    scales = (1 + squares / (2 * len(totals))).rsqrt().unsqueeze(1)  # they even out the curvature
+    per_class = totals / labels.bincount(minlength=len(totals)).clamp(min=1).double()
+
+    def loss(point: Tensor) -> Tensor:
+        logits = logits_of(weights := point * scales).double()
+        surprise = nn.functional.cross_entropy(logits, labels, per_class, reduction="sum")
+        return surprise + weights.double().square().sum() / 2
+
+    return _minimised(loss, torch.zeros(len(squares), len(totals))) * scales
 
 
-def in_logits(separate: Uncertainty) -> Uncertainty:
-    """A class's logit is taken to be as unsure as its probit against the rest."""
-    factor = separate.factor * LOGITS_PER_PROBIT**2
-    return replace(separate, factor=factor, stretch=torch.ones_like(factor))
+def _plain_effects(
+    features: Sequence[Feature], ids: np.ndarray, labels: Tensor, totals: Tensor
+) -> Tensor:
+    """Regress on normal scores and categories. Return (ids of all columns, classes) logits."""
+    places: list[np.ndarray] = []  # per id, its weight
+    values = []  # and what that is multiplied by
+    for feature, cells in zip(features, ids.T, strict=True):
+        first, size = max(map(np.max, places[-1:]), default=0) + 1, len(feature.id_counts)
+        is_held = np.bincount(cells, minlength=size) > 0
+        trends = trends_of(feature)
+        places.append(first + (np.zeros(size, int) if trends else is_held.cumsum()))
+        values.append(trends[0] if trends else is_held)
+    place = torch.tensor(np.concatenate(places))
+    value = torch.tensor(np.concatenate(values)).float()
+    cells = torch.tensor(ids + np.cumsum([0, *map(len, places)])[:-1])
+    own, factors = place[cells], value[cells]
+    squares = own.flatten().bincount(factors.square().flatten(), int(place.max()) + 1)
+    squares[0] = len(ids)  # the first weight is the bias
+
+    def logits_of(weights: Tensor) -> Tensor:
+        sums = nn.functional.embedding_bag(own, weights, mode="sum", per_sample_weights=factors)
+        return sums + weights[0]
+
+    weights = _softmax_weights(logits_of, squares, labels, totals)
+    effects = weights[place] * value.unsqueeze(1)
+    effects[: len(places[0])] += weights[0]
+    return effects

@@ -7,16 +7,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tabtransformer.heads.base import Weights
 from tabtransformer.heads.gp.basis import CONDITIONS, SIGNED, Basis
-from tabtransformer.heads.gp.head import Design
 from tabtransformer.heads.gp.prior import ROUNDS, Prior, PriorNetwork, trained_network
+from tabtransformer.heads.gp.process import Design
 
 DAMPING = 0.8
 ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise
+CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
 
 
 def probit_slopes(signs: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the slope of the signs' log chances at the latent values, and minus its own slope."""
+    """Return the first derivative of the probit log likelihood, and minus the second."""
     z = (signs * latent).clamp(-20, 5)
     hazard = (-z.square() / 2 - torch.special.log_ndtr(z)).exp() / math.sqrt(2 * math.pi)
     return signs * hazard, hazard * (z + hazard)
@@ -24,14 +26,14 @@ def probit_slopes(signs: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Sites:
-    """Labels as Gaussian observations of the function. A regression's are that already."""
+    """The labels as Gaussian observations: exact for values, and approximate for classes."""
 
     values: Tensor  # (outputs, rows)
     noise: Tensor  # (outputs, rows), their variances
 
     @classmethod
     def of_signs(cls, signs: Tensor) -> Self:
-        """Start from the expansion of the probit at each output's base rate."""
+        """Return first sites for classes, by expanding the probit at each output's base rate."""
         base = torch.special.ndtri(
             ((signs > 0).sum(dim=1, keepdim=True) + 1) / (signs.shape[1] + 2)
         )
@@ -41,6 +43,8 @@ class Sites:
 
 @dataclass(frozen=True)
 class Posterior:
+    """A Gaussian process per output, given the labeled rows."""
+
     prior: Prior
     sites: Sites
     inverse: Tensor  # (outputs, rows, rows), of the covariance of the sites
@@ -48,7 +52,7 @@ class Posterior:
 
     @classmethod
     def of(cls, prior: Prior, design: Design, covariance: Tensor, sites: Sites) -> Self:
-        """`covariance` is the prior's at the labeled rows, which `design` holds."""
+        """Condition a prior on the rows in `design`, at which it has this `covariance`."""
         rounding = ROUNDING * covariance.diagonal(dim1=1, dim2=2).mean(dim=1, keepdim=True)
         sites = Sites(sites.values, sites.noise + rounding)
         factor = torch.linalg.cholesky(covariance + sites.noise.diag_embed())
@@ -80,7 +84,7 @@ class Posterior:
         return self.prior.means + self.prior.variances * (self.dual @ labeled.features)
 
     def probit_scale(self) -> Tensor:
-        """Return (outputs,) factors. A new row is as uncertain as a left-out one."""
+        """Return (outputs,) factors from the mean to a probit, which allow for its uncertainty."""
         return self.prior.confidence / (1 + self.left_out()[1].mean(dim=1)).sqrt()
 
     def at(self, rows: Design, labeled: Design) -> tuple[Tensor, Tensor]:
@@ -89,9 +93,6 @@ class Posterior:
         mean = self.prior.mean(rows) + (self.dual.unsqueeze(1) @ cross).squeeze(1)
         explained = (self.inverse @ cross * cross).sum(dim=1)
         return mean, (self.prior.variance(rows) - explained).clamp(min=0)
-
-
-CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
 
 
 def orientation(targets: Tensor) -> Tensor:
@@ -121,7 +122,10 @@ def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool)
 def adapt(
     network: PriorNetwork, basis: Basis, design: Design, targets: Tensor, signs: bool
 ) -> Posterior:
-    """`targets` are (outputs, rows) signs or standardised values, times their `orientation`."""
+    """Let the prior network adapt a prior to the labels in rounds, and return the posterior.
+
+    `targets` are (outputs, rows) signs or standardised values, times their `orientation`.
+    """
     state = network.start(basis, len(targets))
     marginal = _marginal_statistics(basis, design, targets)
     sites, met = Sites.of_signs(targets) if signs else None, design.met
@@ -150,8 +154,24 @@ def adapt(
     return Posterior.of(prior, design, covariance, sites) if sites else posterior
 
 
+def head_tensors(basis: Basis, design: Design, posterior: Posterior, signs: bool) -> Weights:
+    """Return the posterior's mean as a `FittedProcess`'s tensors. Outputs must share rates."""
+    prior, dual = posterior.prior, posterior.dual
+    scale = posterior.probit_scale() if signs else torch.ones(len(dual))
+    tensors = basis.fold(posterior.weights(design).T * scale)
+    return tensors | {
+        "bias": tensors["bias"] + prior.bias * dual.sum(dim=1) * scale,
+        "anchors": design.met.bool(),
+        "rates": prior.rates[0],
+        "coefficients": prior.interactions.T.unsqueeze(1) * dual.T * scale,
+    }
+
+
+# What the prior network sees of a round
+
+
 def _marginal_statistics(basis: Basis, design: Design, targets: Tensor) -> Tensor:
-    """How each term alone goes with the labels: (outputs, terms, 3)."""
+    """Measure how each term alone goes with the labels: (outputs, terms, 3)."""
     terms, rows = basis.terms, targets.shape[1]
     centred = targets - targets.mean(dim=1, keepdim=True)
     pull = centred / (centred.square().mean(dim=1, keepdim=True) + 1e-6).sqrt() @ design.features
@@ -163,7 +183,7 @@ def _marginal_statistics(basis: Basis, design: Design, targets: Tensor) -> Tenso
 
 
 def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Tensor:
-    """What each term explains, beside all the others: (outputs, terms, 7)."""
+    """Measure what each term explains, beside all the others: (outputs, terms, 7)."""
     terms, features, prior = basis.terms, design.features, posterior.prior
     pull = posterior.dual @ features
     information = (posterior.inverse @ features).mul_(features).sum(dim=1).clamp(min=0)
@@ -189,13 +209,12 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
 def _rate_statistics(
     basis: Basis, met: Tensor, spread: Tensor, rates: Tensor, slopes: Tensor
 ) -> Tensor:
-    """How the evidence would change with each condition's rates: (outputs, terms, 6)."""
+    """Measure how the evidence would change with each condition's rates: (outputs, terms, 6)."""
     slope = 2 * ((slopes @ met).mul_(met).sum(dim=2) - slopes.sum(dim=2) @ met)
     even = slope / spread
     even = even / (even.square().sum(dim=2, keepdim=True) / max(met.shape[1], 1) + 1e-10).sqrt()
-    own = torch.cat(
-        [even.asinh(), (10 * slope * rates).asinh(), (rates / basis.rates).log() / 3], 1
-    )
+    moved = (rates / basis.rates).log() / 3
+    own = torch.cat([even.asinh(), (10 * slope * rates).asinh(), moved], 1)
     statistics = own.new_zeros(len(own), len(basis.terms.sizes), own.shape[1])
     return statistics.index_copy(1, basis.terms.are(CONDITIONS).nonzero()[:, 0], own.mT)
 
@@ -219,21 +238,5 @@ def _task_statistics(
         posterior.prior.noise.log() / 3 * (not signs),
         *slopes.sum(dim=(2, 3)).asinh().T,
     ]
-    return torch.cat(
-        [torch.tensor(constant).expand(len(targets), -1), torch.stack(statistics, 1)], 1
-    )
-
-
-def head_tensors(
-    basis: Basis, design: Design, posterior: Posterior, signs: bool
-) -> dict[str, Tensor]:
-    """The outputs' rates must be the same."""
-    prior, dual = posterior.prior, posterior.dual
-    scale = posterior.probit_scale() if signs else torch.ones(len(dual))
-    tensors = basis.fold(posterior.weights(design).T * scale)
-    return tensors | {
-        "bias": tensors["bias"] + prior.bias * dual.sum(dim=1) * scale,
-        "anchors": design.met.bool(),
-        "rates": prior.rates[0],
-        "coefficients": prior.interactions.T.unsqueeze(1) * dual.T * scale,
-    }
+    shared = torch.tensor(constant).expand(len(targets), -1)
+    return torch.cat([shared, torch.stack(statistics, 1)], 1)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tabtransformer.backbone.encoder import Linear
 from tabtransformer.heads.gp.basis import CONDITIONS, DETAILS, SIGNED, Basis, Kind
-from tabtransformer.heads.gp.head import Design, similarity
+from tabtransformer.heads.gp.process import Design, similarity
 
 WEIGHTS = Path(__file__).with_name("prior.safetensors")
 ROUNDS = 5
@@ -39,7 +39,7 @@ class Prior:
     confidence: Tensor  # (outputs,), a factor on the probit, or on a regression's precision
 
     def of(self, output: int) -> "Prior":
-        """Return one output's."""
+        """Return the prior of one output."""
         own = (getattr(self, field.name) for field in fields(self))
         return Prior(*(each[min(output, len(each) - 1)].unsqueeze(0) for each in own))
 
@@ -74,8 +74,9 @@ class State:
 
 
 class PriorNetwork(nn.Module):
-    """Each term has a state, which learns of its column's other terms and of the whole task.
+    """The network that sets a prior's variances and rates, from statistics of the labels.
 
+    Each term has a state, which each round updates from its column's other terms and from the task.
     All terms share the weights, so any table fits, and the order of its columns does not matter.
     """
 
@@ -96,6 +97,7 @@ class PriorNetwork(nn.Module):
         self.task_outputs = nn.Parameter(torch.zeros(STATE, 3 + len(RATE_FACTORS)))
 
     def start(self, basis: Basis, outputs: int) -> State:
+        """Return the state before any label is seen."""
         terms = basis.terms
         kinds = nn.functional.one_hot(terms.kinds, len(Kind)).float()
         details = nn.functional.pad(terms.details, (1, 0), value=1.0)
@@ -105,7 +107,7 @@ class PriorNetwork(nn.Module):
         return State(self.describe(inputs), blank, torch.zeros(outputs, STATE))
 
     def forward(self, basis: Basis, state: State, of_terms: Tensor, of_task: Tensor) -> State:
-        """Take (outputs, terms, TERM_STATISTICS) and (outputs, TASK_STATISTICS) statistics."""
+        """Update the state from (outputs, terms, TERM_STATISTICS), (outputs, TASK_STATISTICS)."""
         columns, act = basis.terms.columns, nn.functional.silu
         hidden = self.observe(torch.cat([of_terms, state.terms], dim=2)) + state.described
         hidden = act(hidden + self.observe_task(of_task).unsqueeze(1))
@@ -123,6 +125,7 @@ class PriorNetwork(nn.Module):
         return State(state.described, state.terms + change, state.task + self.task_state(task))
 
     def prior(self, basis: Basis, state: State) -> Prior:
+        """Return the prior that a state stands for."""
         terms = basis.terms
         own = 10 * (state.terms @ self.term_outputs / 10).tanh()
         task = 6 * (state.task @ self.task_outputs / 12).tanh()

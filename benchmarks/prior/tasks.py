@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.splits import RULES, Split
 from benchmarks.prior.labels import LabelMaker
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads.gp.basis import Basis, Rows, surprise_weights
 from tabtransformer.heads.gp.posterior import orientation
 from tabtransformer.heads.gp.process import Design
@@ -36,7 +37,7 @@ class Source:
         own = None if split.table.startswith(RULES) else labels.to_numpy()
         if own is not None and split.spec["task"] == "regression":
             own = own.astype(float)
-        return cls(backbone, backbone.untrained(0), backbone.vocabulary.encode_frame(rows), own)
+        return cls(backbone, backbone.untrained(0), frame_ids(rows, backbone.vocabulary), own)
 
 
 @dataclass(frozen=True)

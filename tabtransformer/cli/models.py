@@ -72,16 +72,16 @@ def export(
 
     if (unlabeled or csv) and not fast:
         raise UserError("--unlabeled and the CSV flags go with --fast.")
-    scorer, agreement = load_either(model, tracking_uri), None
+    loaded, agreement = load_either(model, tracking_uri), None
     with new_folder(directory) as folder:
         if fast:
             from tabtransformer.pipeline.predict import dialect_of, distilled
 
-            if isinstance(scorer, Model):
-                scorer = with_shards_here(scorer, model, tracking_uri)
-            scorer, agreement = distilled(scorer, unlabeled, dialect_of(csv), tracking_uri)
-            scorer.save(folder)
-        export.export(scorer, folder)
+            if isinstance(loaded, Model):
+                loaded = with_shards_here(loaded, model, tracking_uri)
+            loaded, agreement = distilled(loaded, unlabeled, dialect_of(csv), tracking_uri)
+            loaded.save(folder)
+        export.export(loaded, folder)
     print(f"Wrote {export.GRAPH}, {export.ENCODING} and {export.SCRIPT} to {directory}")
     if agreement:
         from tabtransformer.cli import display

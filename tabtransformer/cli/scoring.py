@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,8 +12,8 @@ from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
     from tabtransformer.pipeline.predict import Request
-    from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
+    from tabtransformer.scoring.scorers import Scorer
 
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file of rows, a folder or a glob.")]
 Output = Annotated[
@@ -29,7 +30,6 @@ Address = Annotated[
     str | None,
     typer.Option(metavar="URL", help="Run as a job of the Ray cluster at this dashboard."),
 ]
-
 Gpu = Annotated[
     bool, typer.Option("--gpu", help="Run the network on a GPU; on Ray, on all of them.")
 ]
@@ -64,11 +64,12 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.pipeline.predict import Request
+    from tabtransformer.pipeline.predict import Request, dialect_of
+    from tabtransformer.scoring.scorers import Predictions
 
-    request = Request.of(rows, output, keep or [], csv, interval, explain, gpu, overwrite)
+    request = Request(rows, output, keep or [], dialect_of(csv), gpu, overwrite)
     loaded = _load(model, tracking_uri, threshold)
-    _score(loaded, request, ray, address)
+    _score(Predictions(loaded, interval, explain), request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
         process.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
@@ -102,13 +103,6 @@ def evaluate(
     display.print_evaluation(slices, loaded.target, by)
 
 
-def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":
-    from tabtransformer.registry.loading import load_model
-
-    loaded = load_model(model, tracking_uri)
-    return loaded if threshold is None else loaded.with_threshold(threshold)
-
-
 @with_csv_flags
 def embed(
     model: Source,
@@ -124,67 +118,71 @@ def embed(
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
-    from tabtransformer.pipeline.predict import Request
+    from tabtransformer.pipeline.predict import Request, dialect_of
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
+    from tabtransformer.scoring.scorers import Embeddings
 
-    request = Request.of(rows, output, keep or [], csv, gpu=gpu, overwrite=overwrite)
-    scorer = load_either(model, tracking_uri)
-    _score(scorer.backbone if isinstance(scorer, Model) else scorer, request, ray, address)
-
-
-@joblog.recording_errors()
-def score_job(folder: str, request: str) -> None:
-    """Run, on a cluster, what a scoring command submitted with --address."""
-    from tabtransformer.pipeline.predict import Request, score_files
-    from tabtransformer.registry.loading import load_either
-
-    asked = Request.of(**json.loads(request))
-    count, unseen = score_files(load_either(folder), asked, on_ray=True)
-    show_unseen(unseen)
-    joblog.start_results()
-    show_written(count, asked.output)
+    request = Request(rows, output, keep or [], dialect_of(csv), gpu, overwrite)
+    loaded = load_either(model, tracking_uri)
+    backbone = loaded.backbone if isinstance(loaded, Model) else loaded
+    _score(Embeddings(backbone), request, ray, address)
 
 
-def show_unseen(unseen: list[str]) -> None:
-    if unseen:
-        text = "\n  ".join(["Cells with a rare or unseen category:", *unseen])
-        process.stderr.print(text, soft_wrap=True)
+def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":
+    from tabtransformer.registry.loading import load_model
+
+    loaded = load_model(model, tracking_uri)
+    return loaded if threshold is None else loaded.with_threshold(threshold)
 
 
-def show_written(count: int, output: str) -> None:
-    print(f"Wrote {count:,} rows to {output}")
-
-
-def _score(scorer: "Backbone | Model", request: "Request", ray: bool, address: str | None) -> None:
+def _score(scorer: "Scorer", request: "Request", ray: bool, address: str | None) -> None:
+    """Run a scorer here or, with an `address`, as a job of that cluster."""
     if address:
         _submit(scorer, request, address)
-        return
+    else:
+        print(_written(scorer, request, ray))
+
+
+def _written(scorer: "Scorer", request: "Request", ray: bool) -> str:
+    """Write the output, show any unseen categories, and return the line that reports the result."""
     from tabtransformer.pipeline.predict import score_files
 
     count, unseen = score_files(scorer, request, ray)
-    show_unseen(unseen)
-    show_written(count, request.output)
+    if unseen:
+        text = "\n  ".join(["Cells with a rare or unseen category:", *unseen])
+        process.stderr.print(text, soft_wrap=True)
+    return f"Wrote {count:,} rows to {request.output}"
 
 
-def _submit(scorer: "Backbone | Model", request: "Request", address: str) -> None:
-    """The job brings the model along, so the nodes need no MLflow."""
+def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
+    """Submit `score_job` and follow it. The job brings the model along, so nodes need no MLflow."""
     from tabtransformer.cli.jobs import follow
     from tabtransformer.cluster.jobs import Jobs
     from tabtransformer.storage import fs
 
     def shared(path: str) -> str:
-        fs.locate(path)  # or refuses one with credentials
+        fs.locate(path)  # refuses a URI with credentials in it
         return path if fs.is_remote(path) else os.path.abspath(path) + "/" * path.endswith("/")
 
-    asked = {
-        "rows": shared(request.rows),
-        "output": shared(request.output),
-        "keep": request.keep,
-        "csv": request.dialect.model_dump(),
-        "gpu": request.gpu,
-        "overwrite": request.overwrite,
-        **vars(request.extras),
-    }
-    jobs, arguments = Jobs(address), ["score-job", "scorer", json.dumps(asked)]
-    follow(jobs, jobs.ship("rows", "score", arguments, lambda to: scorer.save(to / "scorer")))
+    asked = vars(request) | {"rows": shared(request.rows), "output": shared(request.output)}
+    asked["dialect"] = request.dialect.model_dump()
+    options = {f.name: getattr(scorer, f.name) for f in fields(scorer) if f.name != "source"}
+    arguments = ["score-job", "source", type(scorer).__name__, *map(json.dumps, (options, asked))]
+    jobs, source = Jobs(address), scorer.source
+    follow(jobs, jobs.ship("rows", "score", arguments, lambda to: source.save(to / "source")))
+
+
+@joblog.recording_errors()
+def score_job(folder: str, scorer: str, options: str, request: str) -> None:
+    """Run, on a cluster, what a scoring command submitted with --address."""
+    from tabtransformer.pipeline.predict import Request, dialect_of
+    from tabtransformer.registry.loading import load_either
+    from tabtransformer.scoring import scorers
+
+    asked = json.loads(request)
+    asked["dialect"] = dialect_of(asked["dialect"])
+    rebuilt = getattr(scorers, scorer)(load_either(folder), **json.loads(options))
+    result = _written(rebuilt, Request(**asked), ray=True)
+    joblog.start_results()
+    print(result)

@@ -1,4 +1,8 @@
-"""Choosing the rows whose labels would most lower the head's uncertainty."""
+"""Choosing the rows whose labels would most lower the `gp` head's uncertainty.
+
+A pool of any size is first cut to a shortlist, from which rows are then picked one at a time.
+docs/reference/method.md#choosing-rows explains it.
+"""
 
 import math
 import warnings
@@ -16,6 +20,7 @@ from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.backbone.runtime import default_settings, reproducible_sums
 from tabtransformer.data.values import as_numbers, as_text
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.estimators import as_labels
 from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.heads.base import Link
@@ -30,21 +35,70 @@ from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 
-SHORTLISTED = 800  # of each sort, at least
+SHORTLISTED = 800  # rows in each of a shortlist's samples, at least
+MOST_COUNT = 2000
+MOST_CELLS = 6e7  # of the covariances; with many classes, only the rarest are weighed
+BLIND_NOISE = 1.0  # of a label, while the labels allow no fit
+CHUNK_ROWS = 2048
+FEW_NUMBERS = 5  # so few distinct numbers are taken for classes
 
 
-def size_for(count: int) -> int:
-    return max(SHORTLISTED, 2 * count)
+@default_settings()
+def select_rows(
+    backbone: Any,
+    pool: Any,
+    count: int,
+    labeled: tuple[Any, Any] | None = None,
+    random_state: int | np.random.RandomState | None = 0,
+) -> np.ndarray:
+    """Choose the rows of a pool whose labels would teach a model the most.
 
+    Args:
+        backbone: A loaded backbone, a registry URI or a pulled folder.
+        pool: A pandas, polars or Arrow frame. It may hold the labeled rows too.
+        count: How many rows to choose. Rounds of 10 to 50 work best.
+        labeled: `(X, y)`, all that is labeled so far. A null label marks a row that was skipped.
+            Neither these rows nor their duplicates are chosen.
+        random_state: The seed.
 
-def first_distinct(order: np.ndarray, hashes: np.ndarray, count: int) -> np.ndarray:
-    """Return the first rows in this order, and of rows that are alike only one."""
-    return order[np.sort(np.unique(hashes[order], return_index=True)[1])[:count]]
+    Returns:
+        Positions in `pool`, best first. There are fewer than `count` only if no more rows differ.
+
+    Example:
+        first = select_rows(backbone, pool, 20)
+        second = select_rows(backbone, pool, 20, labeled=(pool[first], labels_of_first))
+    """
+    check_count(count)
+    if isinstance(backbone, Model):
+        raise UserError("select_rows needs a backbone, not a model. Give it `model.backbone`.")
+    if not isinstance(backbone, Backbone):
+        backbone = load_backbone(backbone)
+    vocabulary, random = backbone.vocabulary, check_random_state(random_state)
+    ids = frame_ids(pool, vocabulary)
+    seen, known = ids[:0], Examples(ids[:0], np.zeros(0, dtype=np.int64))
+    if labeled is not None and len(labels := as_labels(labeled[1])):
+        refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
+        seen, has_label = frame_ids(labeled[0], vocabulary), as_text(labels, name).is_not_null()
+        if len(seen) != len(labels):
+            raise UserError(f"labeled has {len(seen)} rows but {len(labels)} labels.")
+        numbers, _ = numbered(labels.filter(has_label), name or "y")
+        known = Examples(seen[has_label.to_numpy()], numbers)
+    # Each round gets a shortlist of its own.
+    random = np.random.RandomState([random.randint(2**31), len(seen)])
+    selector = Selector.of(backbone, known, random.randint(2**31))
+    shortlist = shortlist_of(
+        selector, ids, np.arange(len(ids)), row_hashes(seen), size_for(count), random
+    )
+    chosen = choose(selector, shortlist, count)
+    if len(chosen) < count:
+        message = f"Only {len(chosen)} rows are left that differ from the others."
+        warnings.warn(message, stacklevel=3)
+    return chosen
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    """Three samples: a plain one, one of distinct rows, and one that favours interesting rows.
+    """Three samples of a pool: a plain one, one of distinct rows, and one of interesting rows.
 
     Each keeps the rows with the lowest random keys, so shortlists merge in any grouping.
     """
@@ -103,18 +157,10 @@ class Shortlist:
         return is_sampled / (1 - (1 - plain) * (1 - favoured))
 
 
-MOST_COUNT = 2000
-MOST_CELLS = 6e7  # of the covariances; with many classes, only the rarest are weighed
-BLIND_NOISE = 1.0  # of a label, while the labels allow no fit
-CHUNK_ROWS = 2048
-
-
-def _density(z: Tensor) -> Tensor:
-    return (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
-
-
 @dataclass(frozen=True)
 class Selector:
+    """Picks the rows to label next, with a Gaussian process on the labels so far."""
+
     backbone: Backbone
     labeled: Examples
     fit: gp.Fit | None  # None with no labels, or with labels that are all the same
@@ -123,7 +169,7 @@ class Selector:
     @reproducible_sums()
     @torch.no_grad()
     def of(cls, backbone: Backbone, labeled: Examples, seed: int) -> Self:
-        """Labels are a regression's values, or any numbers for classes."""
+        """Fit on the labeled rows: a regression's values, or any whole numbers for classes."""
         distinct, numbers = np.unique(labeled.labels, return_inverse=True)
         if len(distinct) < 2:
             return cls(backbone, labeled.take(slice(gp.MOST_ROWS)), None)
@@ -135,7 +181,7 @@ class Selector:
 
     @property
     def scores_rows(self) -> bool:
-        """Then rows differ in their `interest`."""
+        """Whether there is a fit of classes, by which some rows have more `interest`."""
         return self.fit is not None and not self.labeled.is_regression
 
     @torch.no_grad()
@@ -152,20 +198,19 @@ class Selector:
 
     @reproducible_sums()
     def interest(self, ids: np.ndarray) -> np.ndarray:
+        """Return `interest_in` for rows that are not embedded yet; ones if all are equal."""
         if not (self.scores_rows and len(ids)):
             return np.ones(len(ids))
         chunks = np.array_split(ids, math.ceil(len(ids) / CHUNK_ROWS))
-        return np.concatenate(
-            [self.interest_in(embedded(self.backbone.encoders, c)) for c in chunks]
-        )
+        each = (embedded(self.backbone.encoders, chunk) for chunk in chunks)
+        return np.concatenate([self.interest_in(rows) for rows in each])
 
     @reproducible_sums()
     @torch.no_grad()
     def pick(self, shortlist: Shortlist, rows: Rows, count: int, taken: np.ndarray) -> list[int]:
         """Return places in the shortlist, best first. No two are alike, nor like those `taken`."""
-        covariance, weights, noise = self._uncertainty(
-            rows, torch.tensor(shortlist.weights).float()
-        )
+        shares = torch.tensor(shortlist.weights).float()
+        covariance, weights, noise = self._uncertainty(rows, shares)
         weights = weights / weights.sum(dim=1, keepdim=True)
         hashes = row_hashes(shortlist.ids)
         is_open = ~np.isin(hashes, hashes[taken])
@@ -186,18 +231,15 @@ class Selector:
         """Return, per output: the rows' covariance, their weights, and their labels' noise."""
         if self.fit is None:
             return self._before_a_fit(rows, shares)
-        fit, posterior = self.fit, self.fit.posterior
+        fit, prior, inverse = self.fit, self.fit.posterior.prior, self.fit.posterior.inverse
         design = fit.basis.design(rows)
         mean = fit.latent(design)
         rarest = (mean @ shares).argsort()[: max(1, int(MOST_CELLS / len(shares) ** 2))].tolist()
         covariance = torch.cat(
-            [
-                _conditioned(posterior.prior.of(at), design, fit.design, posterior.inverse[at])
-                for at in rarest
-            ]
+            [_conditioned(prior.of(at), design, fit.design, inverse[at]) for at in rarest]
         )
         if not self.scores_rows:
-            return covariance, shares.unsqueeze(0), posterior.prior.noise.unsqueeze(1)
+            return covariance, shares.unsqueeze(0), prior.noise.unsqueeze(1)
         variance = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
         z = (mean[rarest] / (1 + variance).sqrt()).clamp(-5, 5)
         information = _density(z).square() / (torch.special.ndtr(z) * torch.special.ndtr(-z))
@@ -206,7 +248,7 @@ class Selector:
         return covariance, weights, (1 + variance) / information - variance
 
     def _before_a_fit(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows that are labeled all alike only say where not to look again."""
+        """Use the starting prior. Labels that are all the same only say where not to look again."""
         basis, network = basis_for(self.backbone, rows), trained_network()
         design, prior = basis.design(rows), network.prior(basis, network.start(basis, 1))
         covariance = prior.covariance(design, design)
@@ -220,12 +262,24 @@ class Selector:
         return covariance, shares.unsqueeze(0), torch.full((1, 1), BLIND_NOISE)
 
 
+def _density(z: Tensor) -> Tensor:
+    return (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
+
+
 def _conditioned(prior: Prior, rows: Design, labeled: Design, inverse: Tensor) -> Tensor:
+    """Return the posterior covariance of some rows, given the labeled ones."""
     cross = prior.covariance(labeled, rows)
     return prior.covariance(rows, rows) - cross.mT @ (inverse @ cross)
 
 
-FEW_NUMBERS = 5
+def size_for(count: int) -> int:
+    """Return the size of a shortlist's samples, for choosing so many rows."""
+    return max(SHORTLISTED, 2 * count)
+
+
+def first_distinct(order: np.ndarray, hashes: np.ndarray, count: int) -> np.ndarray:
+    """Return the first `count` rows in this order, skipping duplicates."""
+    return order[np.sort(np.unique(hashes[order], return_index=True)[1])[:count]]
 
 
 def check_count(count: int, random: int = 0) -> None:
@@ -261,11 +315,10 @@ def shortlist_of(
     size: int,
     random: np.random.RandomState,
 ) -> Shortlist:
-    """Leave out rows whose hash is among those `handed_out`."""
+    """Return the shortlist of some rows, without any whose hash is in `handed_out`."""
     is_new = ~np.isin(row_hashes(ids), handed_out)
-    return Shortlist.of(
-        size, positions[is_new], ids[is_new], selector.interest(ids[is_new]), random
-    )
+    ids = ids[is_new]
+    return Shortlist.of(size, positions[is_new], ids, selector.interest(ids), random)
 
 
 def choose(selector: Selector, shortlist: Shortlist, count: int) -> np.ndarray:
@@ -277,58 +330,3 @@ def choose(selector: Selector, shortlist: Shortlist, count: int) -> np.ndarray:
         )
     rows = embedded(selector.backbone.encoders, shortlist.ids)
     return shortlist.positions[selector.pick(shortlist, rows, count, np.zeros(0, dtype=int))]
-
-
-@default_settings()
-def select_rows(
-    backbone: Any,
-    pool: Any,
-    count: int,
-    labeled: tuple[Any, Any] | None = None,
-    random_state: int | np.random.RandomState | None = 0,
-) -> np.ndarray:
-    """Choose the rows of a pool whose labels would teach a model the most.
-
-    Args:
-        backbone: A loaded backbone, a registry URI or a pulled folder.
-        pool: A pandas, polars or Arrow frame. It may hold the labeled rows too.
-        count: How many rows to choose. Rounds of 10 to 50 work best.
-        labeled: `(X, y)`, all that is labeled so far. A null label marks a row that was skipped.
-            Neither these rows nor their duplicates are chosen.
-        random_state: The seed.
-
-    Returns:
-        Positions in `pool`, best first. There are fewer than `count` only if no more rows differ.
-
-    Example:
-        first = select_rows(backbone, pool, 20)
-        second = select_rows(backbone, pool, 20, labeled=(pool[first], labels_of_first))
-    """
-    check_count(count)
-    if isinstance(backbone, Model):
-        raise UserError("select_rows needs a backbone, not a model. Give it `model.backbone`.")
-    if not isinstance(backbone, Backbone):
-        backbone = load_backbone(backbone)
-    vocabulary, random = backbone.vocabulary, check_random_state(random_state)
-    ids = vocabulary.encode_frame(pool)
-    seen, known = ids[:0], Examples(ids[:0], np.zeros(0, dtype=np.int64))
-    if labeled is not None and len(labels := as_labels(labeled[1])):
-        refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
-        seen, has_label = vocabulary.encode_frame(labeled[0]), as_text(labels, name).is_not_null()
-        if len(seen) != len(labels):
-            raise UserError(f"labeled has {len(seen)} rows but {len(labels)} labels.")
-        known = Examples(
-            seen[has_label.to_numpy()], numbered(labels.filter(has_label), name or "y")[0]
-        )
-    # Each round gets a shortlist of its own.
-    random = np.random.RandomState([random.randint(2**31), len(seen)])
-    selector = Selector.of(backbone, known, random.randint(2**31))
-    shortlist = shortlist_of(
-        selector, ids, np.arange(len(ids)), row_hashes(seen), size_for(count), random
-    )
-    chosen = choose(selector, shortlist, count)
-    if len(chosen) < count:
-        warnings.warn(
-            f"Only {len(chosen)} rows are left that differ from the others.", stacklevel=3
-        )
-    return chosen

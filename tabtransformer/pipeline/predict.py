@@ -1,14 +1,14 @@
-"""`predict` and `embed`: files of rows in, scores out, in this process or as tasks of Ray Data."""
+"""The scoring commands: files of rows in, a scorer's columns out, in this process or on Ray."""
 
 import json
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -22,46 +22,18 @@ from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import scan
 from tabtransformer.data.writing import check_name
 from tabtransformer.errors import UserError
-from tabtransformer.features.vocabulary import sample_ids
+from tabtransformer.features.encoding import sample_ids
 from tabtransformer.pipeline.config_file import explain
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
-from tabtransformer.scoring.scorers import Extras, Scored, Scoring, Tally, Watch
+from tabtransformer.scoring.scorers import Scorer
+from tabtransformer.scoring.streaming import BatchSummary, DriftWatch, ScoredBatch, Scoring
 from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import formats, fs
 from tabtransformer.storage.locking import claim
-
-Result = TypeVar("Result")
-
-
-def map_on_ray(
-    work: Callable[[int], Iterable[Result]],
-    count: int,
-    held: ExitStack,
-    needs_gpu: bool,
-) -> Iterator[Result]:
-    """Yield the tasks' results in order. Ray runs until `held` closes."""
-    if not count:
-        return iter(())
-    logs = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-score-"))
-    compute = (
-        ComputeSettings(gpu=True, workers=max(torch.cuda.device_count(), 1))
-        if needs_gpu
-        else ComputeSettings()
-    )
-    ray = held.enter_context(RaySession(logs, compute))
-    ray.start()
-    if needs_gpu:
-        ray.resources()  # or refuses a cluster that can never have one
-    from tabtransformer.cluster.tasks import stream, unwrapped
-
-    held.enter_context(unwrapped())
-    streamed = stream(count, lambda index: list(work(index)), needs_gpu)
-    return (each for results in streamed for each in results)
-
 
 log = logging.getLogger(__name__)
 
@@ -69,47 +41,35 @@ GPU = "cuda"
 BATCHES_PER_TASK = 4
 USUAL_PARTS, LARGEST_PART = 2000, 1 << 30
 LARGEST_OBJECT = 90e9  # pyarrow uploads in pieces of 10 MB, and S3 takes 10,000
+MOST_CELLS = 20_000_000  # that `export --fast` learns from
 
-OnRay = Callable[[Callable[[int], Iterable[Any]], int], Iterator[Any]]  # numbered tasks, in order
+# (work, tasks) -> all that the work yields for each task, in order
+Runner = Callable[[Callable[[Any], Iterable[Any]], Sequence[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments that all scoring commands share."""
+
     rows: str
     output: str
     keep: Sequence[str]
     dialect: Dialect
-    extras: Extras
-    gpu: bool
-    overwrite: bool
-
-    @classmethod
-    def of(
-        cls,
-        rows: str,
-        output: str,
-        keep: Sequence[str],
-        csv: dict[str, Any],
-        interval: bool = False,
-        reasons: int = 0,
-        gpu: bool = False,
-        overwrite: bool = False,
-    ) -> Self:
-        return cls(rows, output, keep, dialect_of(csv), Extras(interval, reasons), gpu, overwrite)
+    gpu: bool = False
+    overwrite: bool = False
 
 
 def dialect_of(csv: dict[str, Any]) -> Dialect:
+    """Return the dialect that a command's CSV flags describe."""
     try:
         return Dialect(**csv)
     except ValidationError as error:
         raise UserError(explain(error)) from None
 
 
-def score_files(
-    scorer: Model | Backbone, request: Request, on_ray: bool = False
-) -> tuple[int, list[str]]:
-    """Write one row per input row, in order. Returns their number, and what was unseen."""
-    output = request.output
+def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[int, list[str]]:
+    """Write one row per input row, in order. Return their number, and lines on unseen values."""
+    output, vocabulary = request.output, scorer.source.vocabulary
     check_name(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
@@ -120,33 +80,49 @@ def score_files(
         # Beside the output there is room for a copy of text files, and all nodes can see it.
         scratch = held.enter_context(claim(f"{output.rstrip('/')}/parts" if in_parts else output))
         table = scan([request.rows], request.dialect, scratch)
-        scoring = Scoring.plan(scorer, table, request.keep, output, request.extras)
-        scoring = replace(scoring, device=GPU) if request.gpu else scoring
-        run = None
-        if on_ray:
-            run = partial(map_on_ray, held=held, needs_gpu=request.gpu)
+        scoring = Scoring.plan(scorer, table, request.keep, output)
+        if request.gpu:
+            scoring = replace(scoring, scorer=replace(scorer, device=GPU))
+        run = _ray_runner(held, request.gpu) if on_ray else _run_here
         write = _write_parts if in_parts else _write_file
-        tallies = held.enter_context(closing(write(scoring, table, request, run)))
-        watch, done, flagged, expected = Watch(scorer.vocabulary), 0, 0, 0.0
+        summaries = held.enter_context(closing(write(scoring, table, request, run)))
+        watch, sums, done = DriftWatch(vocabulary), Counter[str](), 0
         with process.progress("Scoring rows", table.rows, log_seconds=10) as show:
-            for tally in tallies:
-                watch.add(tally.seen)
-                flagged, expected = flagged + tally.flagged, expected + tally.expected
-                show(done := done + tally.rows)
-    for warning in watch.warnings(table.source):
+            for summary in summaries:
+                watch.add(summary.counts)
+                sums.update(summary.sums)
+                show(done := done + summary.rows)
+    for warning in (*watch.warnings(table.source), *scorer.warnings(done, sums)):
         log.warning("%s", warning)
-    if isinstance(scorer, Model) and (remark := scorer.remark_on_flags(done, flagged, expected)):
-        log.warning("%s", remark)
-    return table.rows, list(watch.unseen.lines(scorer.vocabulary))
+    return table.rows, list(watch.unseen.lines(vocabulary))
 
 
 def _lies_in(uri: str, folder: str) -> bool:
     return f"{fs.identity(uri)}/".startswith(f"{fs.identity(folder).rstrip('/')}/")
 
 
+def _run_here(work: Callable[[Any], Iterable[Any]], tasks: Sequence[Any]) -> Iterator[Any]:
+    return chain.from_iterable(map(work, tasks))
+
+
+def _ray_runner(held: ExitStack, gpu: bool) -> Runner:
+    """Return a runner on Ray, which starts with the first task and stops when `held` closes."""
+    logs = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-score-"))
+    with_gpus = ComputeSettings(gpu=True, workers=max(torch.cuda.device_count(), 1))
+    ray = held.enter_context(RaySession(logs, with_gpus if gpu else ComputeSettings()))
+
+    def run(work: Callable[[Any], Iterable[Any]], tasks: Sequence[Any]) -> Iterator[Any]:
+        if gpu and tasks:
+            ray.resources()  # refuses a cluster that can never have a GPU
+        return chain.from_iterable(ray.map(lambda task: list(work(task)), tasks, gpu))
+
+    return run
+
+
 def _write_file(
-    scoring: Scoring, table: Table, request: Request, on_ray: OnRay | None
-) -> Generator[Tally, None, None]:
+    scoring: Scoring, table: Table, request: Request, run: Runner
+) -> Generator[BatchSummary, None, None]:
+    """Write one file, unless that would lose cells of the file that is there."""
     uri, state = request.output, _state_of(request.output)
     if not request.overwrite:
         refuse_loss(uri, scoring, table)
@@ -155,13 +131,11 @@ def _write_file(
             f"The output would have about {size / 1e9:,.0f} GB, which is too much for one "
             "object on S3. End its name with /, and it is written as a folder of parts."
         )
-    tasks = table.tasks(BATCHES_PER_TASK * scoring.batch_rows)
+    task_rows = BATCHES_PER_TASK * scoring.batch_rows
+    tasks = [table.row_groups] if run is _run_here else table.tasks(task_rows)
 
-    def scored() -> Iterator[Scored]:
-        if on_ray:
-            yield from on_ray(lambda index: scoring.score(tasks[index]), len(tasks))
-        else:
-            yield from scoring.score(table.row_groups)
+    def scored() -> Iterator[ScoredBatch]:
+        yield from run(scoring.score, tasks)
         if not request.overwrite and _state_of(uri) != state:
             raise UserError(f"{uri} was changed while the rows were scored, so it stays as it is.")
 
@@ -174,46 +148,33 @@ def _state_of(uri: str) -> tuple[int | None, int | None]:
 
 
 def _write_parts(
-    scoring: Scoring, table: Table, request: Request, on_ray: OnRay | None
-) -> Generator[Tally, None, None]:
-    """Each task writes its own part. Those that an earlier run wrote are kept."""
+    scoring: Scoring, table: Table, request: Request, run: Runner
+) -> Generator[BatchSummary, None, None]:
+    """Write a folder with one part per task, keeping the parts that an earlier run wrote."""
     rows = min(table.rows // USUAL_PARTS, LARGEST_PART // scoring.row_bytes)
     tasks = table.tasks(max(rows, BATCHES_PER_TASK * scoring.batch_rows)) or [[]]
     sizes = [sum(piece.rows for piece in task) for task in tasks]
-    inputs = formats.digest(scoring.scorer.digest, table.fingerprint, str(scoring.schema), sizes)
+    source = scoring.scorer.source
+    inputs = formats.digest(source.digest, table.fingerprint, str(scoring.schema), sizes)
     uri, dialect = request.output, table.dialect
     parts = Parts.open(uri, len(tasks), inputs, request.overwrite)
     if len(missing := parts.missing()) < len(tasks):
         log.info("%d of %d parts are in %s already.", len(tasks) - len(missing), len(tasks), uri)
 
-    def write(place: int) -> Iterator[Tally]:
-        return scoring.write(
-            scoring.score(tasks[missing[place]]), parts.uri(missing[place]), dialect
-        )
+    def write(number: int) -> Iterator[BatchSummary]:
+        return scoring.write(scoring.score(tasks[number]), parts.uri(number), dialect)
 
-    places = range(len(missing))
-    yield from on_ray(write, len(places)) if on_ray else chain.from_iterable(map(write, places))
+    yield from run(write, missing)
     parts.finish()
 
 
-MOST_CELLS = 20_000_000
-
-
-def _shards_of(
-    model: Model, dialect: Dialect, tracking_uri: str | None
-) -> tuple[list[str], Dialect]:
-    """Return the pipeline's, or else those that the backbone was pretrained on."""
-    if known := model.lineage.get("unlabeled"):
-        own = Dialect.model_validate_json(model.lineage.get("unlabeled_csv", "{}"))
-        return json.loads(known), dialect if dialect.model_fields_set else own
-    with suppress(UserError, KeyError):
-        return [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]], dialect
-    raise UserError("--fast learns from unlabeled rows. Name them with --unlabeled.")
+# The rows for `export --fast`
 
 
 def distilled(
     model: Model | Backbone, named: list[str] | None, dialect: Dialect, tracking_uri: str | None
 ) -> tuple[Model, Agreement]:
+    """Return a model's fast copy, taught on a sample of the named rows or of its own shards."""
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
     sources, dialect = (named, dialect) if named else _shards_of(model, dialect, tracking_uri)
@@ -228,3 +189,15 @@ def distilled(
         ids = sample_ids(table, model.vocabulary, rows, seed=0)
     log.info("Distilling on %s rows of %s.", f"{len(ids):,}", table.source)
     return distil(model, ids)
+
+
+def _shards_of(
+    model: Model, dialect: Dialect, tracking_uri: str | None
+) -> tuple[list[str], Dialect]:
+    """Return the unlabeled shards of a model's pipeline, or else those of its backbone."""
+    if known := model.lineage.get("unlabeled"):
+        own = Dialect.model_validate_json(model.lineage.get("unlabeled_csv", "{}"))
+        return json.loads(known), dialect if dialect.model_fields_set else own
+    with suppress(UserError, KeyError):
+        return [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]], dialect
+    raise UserError("--fast learns from unlabeled rows. Name them with --unlabeled.")

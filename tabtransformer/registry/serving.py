@@ -1,6 +1,7 @@
 """A backbone or a model as an MLflow model: its folder, and how MLflow loads and serves it.
 
-It has no hook for this, so two of its functions are wrapped. Other models' requests are untouched.
+MLflow's server parses requests with pandas, which alters codes and long integers. It has no hook
+for that, so two of its functions are wrapped. Other models' requests are untouched.
 """
 
 import warnings
@@ -25,10 +26,12 @@ from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers.csv_rows import Parser
 from tabtransformer.data.values import EXACT_INTEGERS
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.registry.loading import load_either
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.scorers import Predictions
 
 SCORING_REQUIREMENTS = (
     "fsspec",
@@ -46,19 +49,19 @@ OF_SENTENCES = ("sentence-transformers", "transformers")
 _TYPES = {pa.string(): "string", pa.int64(): "long", pa.float64(): "double", pa.bool_(): "boolean"}
 
 
-def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str) -> Path:
-    """Write the folder below `scratch`. It carries this package's code, which is not on PyPI."""
-    scorer.save(scratch / bundle.NAME)
+def package(source: Backbone | Model, scratch: Path, run_id: str, model_id: str) -> Path:
+    """Write an MLflow model below `scratch`, with this package's code, which is not on PyPI."""
+    source.save(scratch / bundle.NAME)
     # An input example would put one of the user's rows into the registry.
     warnings.filterwarnings("ignore", ".*An input example was not provided")
-    has_sentences = bool(scorer.vocabulary.shipped().attachments)
+    has_sentences = bool(source.vocabulary.shipped().attachments)
     packages = [*SCORING_REQUIREMENTS, *(OF_SENTENCES if has_sentences else ())]
     mlflow.pyfunc.save_model(
         scratch / "model",
         loader_module="tabtransformer.registry.serving",
         data_path=str(scratch / bundle.NAME),
         code_paths=[str(Path(__file__).parents[1])],
-        signature=_signature(scorer),
+        signature=_signature(source),
         # Without a local suffix, as in 2.13.0+cpu, which no index need have.
         pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
         mlflow_model=MlflowModel(run_id=run_id, model_id=model_id),
@@ -66,17 +69,42 @@ def package(scorer: Backbone | Model, scratch: Path, run_id: str, model_id: str)
     return scratch / "model"
 
 
-def _signature(scorer: Backbone | Model) -> ModelSignature:
+def _signature(source: Backbone | Model) -> ModelSignature:
     # A typed input column would make MLflow reject categories, nullable integers and the like.
-    inputs = Schema([ColSpec(AnyType(), name) for name in scorer.vocabulary.columns])
-    if isinstance(scorer, Backbone):
-        return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, scorer.width))]))
-    outputs = scorer.output_table(np.zeros((0, len(scorer.vocabulary.names)), np.int32)).schema
+    inputs = Schema([ColSpec(AnyType(), name) for name in source.vocabulary.columns])
+    if isinstance(source, Backbone):
+        return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, source.width))]))
+    outputs = Predictions(source).schema()
     return ModelSignature(inputs, Schema([ColSpec(_TYPES[f.type], f.name) for f in outputs]))
+
+
+@dataclass(frozen=True)
+class _Served:
+    """What `mlflow.pyfunc.load_model` wraps."""
+
+    source: Backbone | Model
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        try:
+            if isinstance(self.source, Backbone):
+                return self.source.embed(model_input)
+            ids = frame_ids(model_input, self.source.vocabulary)
+        except UserError as error:  # a server answers this with 400, and no traceback
+            raise MlflowException(str(error), BAD_REQUEST) from None
+        return self.source.output_table(ids).to_pandas().set_axis(model_input.index)
+
+    def get_raw_model(self) -> Backbone | Model:
+        return self.source
+
+
+def _load_pyfunc(path: str) -> _Served:
+    wrap_parsers()
+    return _Served(load_either(path))
 
 
 @cache
 def wrap_parsers() -> None:
+    """Make MLflow's server keep the cells of our models' requests as they were sent."""
     parse_csv, parse_json = scoring_server.parse_csv_input, scoring_server.infer_and_parse_data
 
     def csv(csv_input: TextIO, schema: Any = None) -> pd.DataFrame:
@@ -93,7 +121,7 @@ def _is_ours(schema: Schema | None) -> bool:
 
 
 def _from_csv(text: TextIO) -> pd.DataFrame:
-    """A row of empty cells keeps its place: only the order ties answers to rows."""
+    """Parse a request as text. Empty rows stay, since only the order ties answers to rows."""
     try:
         parser = Parser(iter(text), "The request", Dialect(), keeps_empty_rows=True)
         batches = list(parser.batches())
@@ -104,31 +132,9 @@ def _from_csv(text: TextIO) -> pd.DataFrame:
 
 
 def _long_integers_as_text(value: Any) -> Any:
-    """Beside a null, pandas would round them to floats."""
+    """Turn long integers in JSON into text, since pandas would round them beside a null."""
     if isinstance(value, dict):
         return {key: _long_integers_as_text(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_long_integers_as_text, value))
     return str(value) if isinstance(value, int) and abs(value) > EXACT_INTEGERS else value
-
-
-@dataclass(frozen=True)
-class _Scorer:
-    scorer: Backbone | Model
-
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        try:
-            if isinstance(self.scorer, Backbone):
-                return self.scorer.embed(model_input)
-            ids = self.scorer.vocabulary.encode_frame(model_input)
-        except UserError as error:  # a server answers this with 400, and no traceback
-            raise MlflowException(str(error), BAD_REQUEST) from None
-        return self.scorer.output_table(ids).to_pandas().set_axis(model_input.index)
-
-    def get_raw_model(self) -> Backbone | Model:
-        return self.scorer
-
-
-def _load_pyfunc(path: str) -> _Scorer:
-    wrap_parsers()
-    return _Scorer(load_either(path))

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
+from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.runtime import default_settings, in_batches
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
 from tabtransformer.scoring.bundle import Bundle, naming_damage
@@ -47,6 +48,10 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         return f"Backbone({self.source}, {self.vocabulary.size} features)"
 
     @property
+    def network(self) -> Encoders:
+        return self.encoders
+
+    @property
     def width(self) -> int:
         """The length of a row's embedding."""
         return self.encoders.width
@@ -70,7 +75,7 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         Example:
             embeddings = backbone.embed(polars.read_parquet("new.parquet"))
         """
-        return in_batches(self.encoders, self.vocabulary.encode_frame(frame))
+        return in_batches(self.encoders, frame_ids(frame, self.vocabulary))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Do nothing: a backbone is fitted already."""
@@ -94,11 +99,6 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         clone = replace(self)
         clone.__dict__.update({k: dict(v) for k, v in vars(self).items() if isinstance(v, dict)})
         return clone
-
-    def output_table(self, ids: np.ndarray) -> pa.Table:
-        """Return the embeddings of encoded rows as one column, `embedding`."""
-        flat = in_batches(self.encoders, ids).ravel()
-        return pa.table({"embedding": pa.FixedSizeListArray.from_arrays(flat, self.width)})
 
     def untrained(self, seed: int) -> Self:
         """Return the same network with the weights that pretraining starts from."""

@@ -23,12 +23,14 @@ IN_MLFLOW_MODEL = f"data/{NAME}"
 
 @dataclass(frozen=True)
 class Bundle:
+    """A backbone or a model as plain data, for a folder or a pickle."""
+
     manifest: dict[str, Any]  # it starts with the format's stamp
     vocabulary: Vocabulary
     weights: dict[str, Tensor]
 
     def to_files(self) -> dict[str, bytes]:
-        """The manifest comes last: a folder without one is no bundle."""
+        """Return each file's content by name. The manifest is last, so it marks a whole folder."""
         weights = safetensors.torch.save(self.weights)
         checksums = {VOCABULARY: self.vocabulary.digest, WEIGHTS: _checksum(weights)}
         manifest = self.manifest | {"checksums": checksums}
@@ -45,7 +47,7 @@ class Bundle:
 
     @classmethod
     def from_files(cls, read: Callable[[str], bytes], kind: formats.Format, source: str) -> Self:
-        """`read` gives a file's content by its name."""
+        """Parse a bundle and verify its checksums. `read` gives a file's content by its name."""
         manifest = migrations.load(read(MANIFEST), kind, source)
         expected = manifest.pop("checksums")
         try:
@@ -101,7 +103,7 @@ def _damaged(source: str, cause: object) -> UserError:
 
 @contextmanager
 def naming_damage(source: str) -> Iterator[None]:
-    """Say so if the block cannot build a network from a bundle's files."""
+    """Report a bundle as damaged if the block cannot build a network from it."""
     try:
         yield
     except (KeyError, IndexError, TypeError, RuntimeError) as error:

@@ -14,6 +14,7 @@ from tabtransformer.data.frames import frame_columns, frame_like, keys_of
 from tabtransformer.data.values import Columns
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import far_cells
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads import head_named
 from tabtransformer.heads.base import Bounds, Head, Link, pop_prefixed, prefixed
@@ -83,7 +84,7 @@ class Model:
         """
         if not self.target.classes:
             raise UserError("A regression has no probabilities. Call predict.")
-        return self.predict_encoded(self.vocabulary.encode_frame(frame))
+        return self.predict_encoded(frame_ids(frame, self.vocabulary))
 
     @default_settings()
     def predict(self, frame: Any) -> np.ndarray:
@@ -100,7 +101,7 @@ class Model:
         Example:
             leaving = new.filter(model.predict(new) == "yes")
         """
-        predicted = self.predict_encoded(self.vocabulary.encode_frame(frame))
+        predicted = self.predict_encoded(frame_ids(frame, self.vocabulary))
         return self.classes_[self.decide(predicted)] if self.target.classes else predicted
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
@@ -108,18 +109,6 @@ class Model:
         if self.threshold is None or (positive := self.target.positive) is None:
             return probabilities.argmax(axis=1)
         return np.where(probabilities[:, positive] >= self.threshold, positive, 1 - positive)
-
-    def remark_on_flags(self, rows: int, flagged: int, expected: float) -> str | None:
-        """Warn of a model with no threshold that all but never says yes, where it should."""
-        is_silent = flagged <= expected / 50 and (expected >= 2 or rows >= 100)
-        if self.threshold is not None or self.target.positive is None or not is_silent:
-            return None
-        return (
-            f"The model {'hardly ever' if flagged else 'never'} predicts "
-            f"{self.target.classes[self.target.positive]!r}: {flagged:,} of {rows:,} rows reach "
-            f"the threshold of a half, though it expects about {expected:,.1f} such rows. Rank "
-            "them by `probability`, set finetune.threshold, or give `predict --threshold`."
-        )
 
     def with_threshold(self, threshold: float) -> Self:
         """Return the model, predicting the positive class from this probability on."""
@@ -144,7 +133,7 @@ class Model:
         Example:
             low, high = model.predict_interval(new).T
         """
-        ids, vocabulary = self.vocabulary.encode_frame(frame), self.vocabulary
+        ids, vocabulary = frame_ids(frame, self.vocabulary), self.vocabulary
         numbers = [name for name, role in vocabulary.roles.items() if role == "numeric"]
         cells = frame_columns(frame, [name for name in numbers if name in vocabulary.columns])
         return self.interval_encoded(ids, level, cells)
@@ -189,7 +178,7 @@ class Model:
             log_odds = model.base_value + model.explain(new).sum_horizontal()
         """
         explainer = self.explainer(self._number_of(of_class))
-        parts = explainer.contributions(self.vocabulary.encode_frame(frame))
+        parts = explainer.contributions(frame_ids(frame, self.vocabulary))
         columns = {str(key): np.zeros(len(parts)) for key in keys_of(frame) or ()}
         columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
         return frame_like(frame, pl.DataFrame(columns))

@@ -1,7 +1,7 @@
-"""Where the scores of a table go: a folder of parts or one file, and what they may replace.
+"""Where a table's scores go, a folder of parts or one file, and what they may replace.
 
-An output has the kept columns, then its own. CSV has no room for a record of what was written, so
-the earlier file is judged by its columns, and its kept ones against the input's.
+An output has the kept columns, then the scorer's. CSV has no room for a record of what was written,
+so an earlier file is judged by its column names, and by comparing its kept cells with the input's.
 """
 
 import csv
@@ -29,16 +29,19 @@ from tabtransformer.data.writing import (
     without_apostrophes,
 )
 from tabtransformer.errors import UserError, listing
-from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.scorers import Scoring
+from tabtransformer.scoring.streaming import Scoring
 from tabtransformer.storage import formats, fs
 
 INPUTS, MARKER = "_inputs.json", "_SUCCESS"  # parquet's readers skip names that start so
 _PART = r"part-\d+\.parquet"
+HEADER_BYTES = 1 << 22
+_SCORE = re.compile(
+    r"(prediction|probability)(_low|_high)?|reason_\d+_(value|effect)|embedding(_\d+)?"
+)
 
 
 def is_folder(uri: str) -> bool:
-    """Say whether an output is to be one."""
+    """Say whether an output is to be a folder of parts."""
     if (held := fs.info(uri).type) == FileType.NotFound:
         return uri.endswith("/")
     if uri.endswith("/") and held != FileType.Directory:
@@ -48,6 +51,8 @@ def is_folder(uri: str) -> bool:
 
 @dataclass(frozen=True)
 class Parts:
+    """An output folder of numbered parquet files, which an interrupted command can complete."""
+
     folder: str
     count: int
 
@@ -86,7 +91,7 @@ class Parts:
         return f"{self.folder}/{self._name(index)}"
 
     def missing(self) -> list[int]:
-        """Return the parts to write. A marker that is no longer true goes."""
+        """Return the numbers of the parts still to write. If there are any, delete the marker."""
         names = set(fs.names_in(self.folder))
         missing = [index for index in range(self.count) if self._name(index) not in names]
         if missing and MARKER in names:
@@ -101,14 +106,11 @@ class Parts:
         fs.write(f"{self.folder}/{MARKER}", b"")
 
 
-HEADER_BYTES = 1 << 22
-_SCORE = re.compile(
-    r"(prediction|probability)(_low|_high)?|reason_\d+_(value|effect)|embedding(_\d+)?"
-)
+# What an output may replace
 
 
 def refuse_protected(uri: str, inputs: Iterable[str]) -> None:
-    """Refuse what not even --overwrite replaces. No file of a model or of its store is a table."""
+    """Refuse what not even --overwrite may replace: an input, or a file that is no table."""
     own = fs.identity(uri).rstrip("/")
     for held in map(fs.identity, inputs):
         if held == own or held.startswith(f"{own}/"):
@@ -123,23 +125,61 @@ def refuse_protected(uri: str, inputs: Iterable[str]) -> None:
 
 
 def refuse_loss(uri: str, scoring: Scoring, table: Table) -> None:
-    """Pass only an empty file, or an earlier output that nobody has added to."""
+    """Refuse to replace a file, unless it is empty or an earlier output that nobody added to."""
     if not fs.info(uri).size:
         return
     if why := _loss(_Earlier.at(uri, separator_of(uri, table.dialect)), scoring, table):
         raise UserError(f"{uri} {why}. Name another output, or give --overwrite.")
 
 
+def _loss(earlier: "_Earlier", scoring: Scoring, table: Table) -> str | None:
+    """Say what replacing the file would lose."""
+    names, new_scores = earlier.names, set(scoring.scores.names)
+    if (first := next((at for at, name in enumerate(names) if name in FIRST_SCORES), None)) is None:
+        return "is no earlier output, and would be lost"
+    # CSV has an apostrophe before a name that looks like a formula.
+    plain = {name: name if name in table.columns else name.removeprefix("'") for name in names}
+    spelled = match(plain.values(), table.columns)
+    kept = {name: spelled[plain[name]] for name in names[:first] if plain[name] in spelled}
+    added = [name for name in names[:first] if name not in kept]
+    added += [name for name in names[first:] if not (name in new_scores or _is_score(name, names))]
+    if added:
+        return f"has the added column(s) {listing(added, 3)}, which would be lost"
+    columns = table.columns
+    flat = {n: own for n, own in kept.items() if ValueType.NESTED not in columns[own].value_types}
+    try:
+        before = _cells(earlier.read([*flat, names[first]]), flat)
+    except (pa.ArrowException, UserError) as error:
+        return f"has been edited: {str(error).splitlines()[0][:100].rstrip('.')}"
+    if not any(cells.filled for cells in before):
+        return None
+    now = _cells(read_table(table, list(flat.values())), flat.values())
+    # Kept cells may differ because the input is another day's. Labels cost too much to assume so.
+    renewed = {*scoring.kept.names} - {*match(scoring.scorer.labels, columns).values()}
+    for (name, own), old, new in zip(flat.items(), before, now, strict=True):
+        if old.filled > new.filled and (old.rows == new.rows or new.rows > new.filled == 0):
+            return f"has cells under {name!r} that are empty in {table.source}, and would be lost"
+        if old.filled and old.digest != new.digest and own not in renewed:
+            return f"has other cells under {name!r} than {table.source}, which would be lost"
+    return None
+
+
+def _is_score(name: str, names: list[str]) -> bool:
+    """Say whether a scoring command could have written this column, among these others."""
+    of_a_class = name.startswith("probability_") and "probability" not in names
+    return of_a_class or f"{name}_effect" in names or bool(_SCORE.fullmatch(name))
+
+
 @dataclass(frozen=True)
 class _Earlier:
-    """The file that is there now."""
+    """The file that an output would replace."""
 
     uri: str
     names: list[str]  # none, unless it is parquet or has an output's header
     separator: str | None = None  # None for parquet
 
     @classmethod
-    def at(cls, uri: str, likely_separator: str) -> "_Earlier":
+    def at(cls, uri: str, likely_separator: str) -> Self:
         filesystem, path = fs.locate(uri)
         with filesystem.open_input_file(path) as file, suppress(pa.ArrowInvalid, csv.Error):
             if (start := file.read(HEADER_BYTES)).startswith(b"PAR1"):
@@ -171,7 +211,7 @@ class _Earlier:
 
 @dataclass
 class _Cells:
-    """A column's filled cells, summed up in level memory."""
+    """A count and a hash of a column's filled cells, by which two files are compared."""
 
     rows: int = 0
     filled: int = 0
@@ -190,42 +230,3 @@ def _cells(batches: Iterable[Columns], names: Iterable[str]) -> list[_Cells]:
         for name, cells in found:
             cells.add(without_apostrophes(written_text(batch, name)))
     return [cells for _, cells in found]
-
-
-def _is_score(name: str, names: list[str]) -> bool:
-    """Say whether some model and flags give such a column beside the others."""
-    of_a_class = name.startswith("probability_") and "probability" not in names
-    return of_a_class or f"{name}_effect" in names or bool(_SCORE.fullmatch(name))
-
-
-def _loss(earlier: _Earlier, scoring: Scoring, table: Table) -> str | None:
-    """Say what replacing the file would lose."""
-    names, new_scores = earlier.names, set(scoring.scores.names)
-    if (first := next((at for at, name in enumerate(names) if name in FIRST_SCORES), None)) is None:
-        return "is no earlier output, and would be lost"
-    # CSV has an apostrophe before a name that looks like a formula.
-    plain = {name: name if name in table.columns else name.removeprefix("'") for name in names}
-    spelled = match(plain.values(), table.columns)
-    kept = {name: spelled[plain[name]] for name in names[:first] if plain[name] in spelled}
-    added = [name for name in names[:first] if name not in kept]
-    added += [name for name in names[first:] if not (name in new_scores or _is_score(name, names))]
-    if added:
-        return f"has the added column(s) {listing(added, 3)}, which would be lost"
-    columns = table.columns
-    flat = {n: own for n, own in kept.items() if ValueType.NESTED not in columns[own].value_types}
-    try:
-        before = _cells(earlier.read([*flat, names[first]]), flat)
-    except (pa.ArrowException, UserError) as error:
-        return f"has been edited: {str(error).splitlines()[0][:100].rstrip('.')}"
-    if not any(cells.filled for cells in before):
-        return None
-    now = _cells(read_table(table, list(flat.values())), flat.values())
-    label = [scoring.scorer.target.name] if isinstance(scoring.scorer, Model) else []
-    # These may differ because the input is another day's. Labels are too dear to assume that.
-    renewed = {*scoring.kept.names} - {*match(label, columns).values()}
-    for (name, own), old, new in zip(flat.items(), before, now, strict=True):
-        if old.filled > new.filled and (old.rows == new.rows or new.rows > new.filled == 0):
-            return f"has cells under {name!r} that are empty in {table.source}, and would be lost"
-        if old.filled and old.digest != new.digest and own not in renewed:
-            return f"has other cells under {name!r} than {table.source}, which would be lost"
-    return None

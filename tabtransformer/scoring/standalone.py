@@ -47,6 +47,7 @@ def _plain(value: Any) -> Any:
 
 
 def _category(value: Any, longest: int) -> str:
+    """Return the text under which a value is looked up, so that 3, 3.0 and "3" are one."""
     if isinstance(value, float | np.floating) and value.is_integer():
         value = int(value)
     if isinstance(value, Decimal):
@@ -71,7 +72,7 @@ def _duration(text: str) -> float | None:
 
 
 def _number(value: Any, feature: Mapping[str, Any]) -> float:
-    """Times and durations give seconds, in a feature that `takes` them."""
+    """Return a cell as a number. A time or a duration gives seconds, or a calendar part."""
     part, text = feature.get("part"), str(value).strip()
     with suppress(ValueError, TypeError):
         if part is None:
@@ -117,7 +118,7 @@ def _embed(text: str, embedder: dict[str, Any]) -> np.ndarray:
 
 
 def _columns(rows: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Take rows as dicts, or columns by name, as a dict, a data frame or Arrow has them."""
+    """Return the named columns of a list of dicts, a dict of columns, a data frame or Arrow."""
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         return {name: rows[name] for name in names}
     rows = list(rows)

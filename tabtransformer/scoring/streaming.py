@@ -1,28 +1,135 @@
-"""Scoring a table batch by batch, and watching its rows for drift."""
+"""Running a scorer over a table batch by batch, and watching the rows for drift."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
+import torch
 
-from tabtransformer.data.dialect import setting
+from tabtransformer.backbone.devices import check_gpu
+from tabtransformer.backbone.runtime import map_on_cores
+from tabtransformer.data import writing
+from tabtransformer.data.dialect import Dialect, setting
 from tabtransformer.data.readers.base import File
-from tabtransformer.data.values import Columns
+from tabtransformer.data.schema import Piece, Table, common_type, converted
+from tabtransformer.data.values import Columns, ValueType, as_written
+from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
+from tabtransformer.features.encoding import batch_ids, read_batches
+from tabtransformer.features.sentences import computing_on
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.scoring.scorers import Scorer
+
+BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
+LEAST_ROWS = 256  # of a batch, where a few rows are shared out among the cores
+
+
+class BatchSummary(NamedTuple):
+    """What the command learns of one scored batch, besides its output."""
+
+    rows: int
+    counts: "BatchCounts"
+    sums: dict[str, float]  # see `Scorer.sums`
+
+
+ScoredBatch = tuple[pa.Table, BatchSummary]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A scorer, with the columns of its output for one table. It is sent to Ray's tasks."""
+
+    scorer: Scorer
+    kept: pa.Schema  # the input's columns that are copied to the output
+    scores: pa.Schema
+
+    @classmethod
+    def plan(cls, scorer: Scorer, table: Table, keep: Sequence[str], uri: str) -> Self:
+        """Settle the output's columns, and make every check that needs no rows."""
+        _refuse_earlier_outputs(table, scorer.source.vocabulary.columns)
+        scorer.source.vocabulary.check(table)
+        names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
+        kept = pa.schema((name, common_type(name, table.columns[name])) for name in names)
+        nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
+        if nested and uri.lower().endswith(writing.TEXT_SUFFIXES):
+            raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
+        scores = scorer.schema()
+        if both := [name for name in names if name in scores.names]:
+            raise UserError(f"The output has its own {listing(both)}, so that cannot be kept.")
+        return cls(scorer, kept, scores)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.kept, *self.scores])
+
+    @property
+    def row_bytes(self) -> int:
+        """About how large a row's scores are."""
+        return 4 * sum(getattr(each, "list_size", 1) for each in self.scores.types)
+
+    @property
+    def batch_rows(self) -> int:
+        return max(1, min(BATCH_ROWS, BATCH_BYTES // self.row_bytes))
+
+    def score(self, pieces: Sequence[Piece]) -> Iterator[ScoredBatch]:
+        """Yield the output for some pieces of the table, in order."""
+        if on_gpu := self.scorer.device != "cpu":
+            check_gpu(torch.device(self.scorer.device))
+        vocabulary, rows = self.scorer.source.vocabulary, sum(piece.rows for piece in pieces)
+        size = min(self.batch_rows, max(math.ceil(rows / torch.get_num_threads()), LEAST_ROWS))
+        batches = (
+            (piece.shard.file, batch)
+            for piece in pieces
+            for batch in read_batches(piece, vocabulary, size, also=self.kept.names)
+        )
+        is_serial = on_gpu or vocabulary.attachments  # a sentence model has threads of its own
+        return map(self._score, batches) if is_serial else map_on_cores(self._score, batches)
+
+    def _score(self, read: tuple[File, Columns]) -> ScoredBatch:
+        (file, batch), vocabulary = read, self.scorer.source.vocabulary
+        with computing_on(self.scorer.device):
+            ids = batch_ids(batch, vocabulary)
+        kept = [converted(as_written(batch, field.name), field) for field in self.kept]
+        scores = self.scorer.columns(ids, batch)
+        counts = BatchCounts.of(vocabulary, file, batch, ids)
+        summary = BatchSummary(len(ids), counts, self.scorer.sums(scores))
+        return pa.table([*kept, *scores.columns], schema=self.schema), summary
+
+    def write(
+        self, scored: Iterable[ScoredBatch], uri: str, dialect: Dialect
+    ) -> Iterator[BatchSummary]:
+        """Write the batches, and yield their summaries. The file appears after the last."""
+        with writing.writing(uri, self.schema, dialect) as write:
+            for rows, summary in scored:
+                write(rows)
+                yield summary
+
+
+def _refuse_earlier_outputs(table: Table, features: Sequence[str]) -> None:
+    for name in writing.FIRST_SCORES & table.columns.keys() - {*features}:
+        if table.columns[name].first_gap and (held := table.columns[name].value_types):
+            raise UserError(
+                f"{next(iter(held.values()))} looks like an earlier output: unlike other files of "
+                f"{table.source}, it has the column {name!r}. Move it, or name them with a glob."
+            )
+
+
+# Drift
 
 
 @dataclass(frozen=True)
 class BatchCounts:
-    """Of one batch of one file. It travels from Ray's tasks."""
+    """How often one batch of one file holds each id, an unseen category, or a far value."""
 
     file: File
     unseen: Unseen
     places: np.ndarray  # where `count_ids` is not 0
     counts: np.ndarray
-    far: dict[str, tuple[int, str]]  # per column, how many cells are, and one of them in words
+    far: dict[str, tuple[int, str]]  # per column: how many cells lie far out, and one in words
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, file: File, batch: Columns, ids: np.ndarray) -> Self:
@@ -36,7 +143,7 @@ class BatchCounts:
 
 
 class DriftWatch:
-    """Takes sightings in the order of the files. It keeps counts of all rows and of one file's."""
+    """Adds up batches' counts, file by file, to warn of rows unlike those that a model knows."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.unseen = vocabulary, Unseen()

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 
 from tabtransformer import TabTransformerClassifier, select_rows
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.select import Shortlist, row_hashes
 from tests.support import customers, remarks
 
@@ -39,7 +40,7 @@ def in_rounds(backbone, labels, counts, chosen=(), pool=POOL):
 )
 def test_rounds_are_seeded_and_never_repeat_a_row(backbone, labels):
     chosen = in_rounds(backbone, labels, [12, 8])
-    assert len(set(row_hashes(backbone.vocabulary.encode_frame(POOL[chosen])))) == 20
+    assert len(set(row_hashes(frame_ids(POOL[chosen], backbone.vocabulary)))) == 20
     again = select_rows(backbone, POOL.to_pandas(), 8, (POOL[chosen[:12]], labels[chosen[:12]]))
     assert again.tolist() == chosen[12:]
 

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.trust.amounts import amounts
 from tabtransformer import TabTransformerRegressor, load_model
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads import student
 from tabtransformer.heads.gp import fit
 from tabtransformer.scoring import standalone
@@ -101,5 +102,5 @@ def test_unequal_spreads_are_stored_exported_explained_and_distilled(tmp_path, m
     np.testing.assert_allclose(standalone.score(new, tmp_path), predicted, rtol=2e-3)
     parts = model.explain(new[:40])
     np.testing.assert_allclose(model.base_value + parts.sum_horizontal(), predicted[:40], 1e-4)
-    fast = distil(model, model.vocabulary.encode_frame(new))[0]
+    fast = distil(model, frame_ids(new, model.vocabulary))[0]
     assert np.abs(fast.predict(new) / predicted - 1).mean() < 0.1

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 from benchmarks.accuracy.rules import rule_table
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads.gp import fit
 from tabtransformer.heads.gp import posterior as exact
 from tabtransformer.heads.gp.basis import basis_for, embedded
@@ -20,7 +21,7 @@ from tests.support import customers, pretrained_backbone
 
 
 def fitted(backbone, rows, targets, signs):
-    labeled = embedded(backbone.encoders, backbone.vocabulary.encode_frame(rows))
+    labeled = embedded(backbone.encoders, frame_ids(rows, backbone.vocabulary))
     basis = basis_for(backbone, labeled)
     design = basis.design(labeled)
     return basis, design, fitted_posterior(basis, design, torch.tensor(targets).float(), signs)
@@ -33,7 +34,7 @@ def test_the_stored_head_is_the_posterior_mean(backbone, test_rows, outputs, sig
     basis, design, posterior = fitted(backbone, rows, np.sign(targets) if signs else targets, signs)
     tensors = exact.head_tensors(basis, design, posterior, signs)
     head = FittedProcess(basis.sizes, outputs > 1, conditions=basis.conditions, **tensors)
-    ids = backbone.vocabulary.encode_frame(test_rows)
+    ids = frame_ids(test_rows, backbone.vocabulary)
     mean = posterior.at(basis.design(embedded(backbone.encoders, ids)), design)[0].T
     mean = mean * posterior.probit_scale() if signs else mean
     expected = torch.special.log_ndtr(mean) if outputs > 1 else mean
@@ -151,4 +152,4 @@ def test_very_few_rows_even_identical_ones_give_finite_scores(backbone, test_row
     kind = TabTransformerRegressor if isinstance(labels[0], float) else TabTransformerClassifier
     for rows in (test_rows[: len(labels)], test_rows[[0] * len(labels)]):
         model = kind(backbone).fit(rows, labels).model_
-        assert np.isfinite(model.predict_encoded(model.vocabulary.encode_frame(test_rows))).all()
+        assert np.isfinite(model.predict_encoded(frame_ids(test_rows, model.vocabulary))).all()

@@ -1,5 +1,7 @@
 """Many classes: as accurate as logistic regression, and as sure as it is right."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -7,6 +9,7 @@ from scipy.special import softmax
 from benchmarks.trust.classes import clusters
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.evaluation.baselines import linear
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads import student
 from tabtransformer.heads.gp import fit
 from tabtransformer.labels.target import Examples
@@ -31,7 +34,7 @@ def test_it_is_calibrated_and_level_with_logistic_regression(
     monkeypatch.setattr(fit, "MOST_ROWS", exact_rows)
     rows, labels, new, truth = drawn(classes, count, zipf)
     model = TabTransformerClassifier().fit(rows, labels).model_
-    chances, encode = model.predict_proba(new), model.vocabulary.encode_frame
+    chances, encode = model.predict_proba(new), partial(frame_ids, vocabulary=model.vocabulary)
     right = np.mean(chances.argmax(axis=1) == truth)
     assert chances.max(axis=1).mean() == pytest.approx(right, abs=0.08)
     theirs = linear(model.vocabulary, Examples(encode(rows), labels))(encode(new))
@@ -62,4 +65,4 @@ def test_it_is_stored_explained_bounded_and_distilled(tmp_path, monkeypatch):
     assert ((low < top) & (top < high)).all()
     odds = (model.base_value[3] + model.explain(new[:20], 3).sum_horizontal()).to_numpy()
     np.testing.assert_allclose(softmax([odds, 0 * odds], axis=0)[0], chances[:20, 3], atol=1e-5)
-    assert distil(model, model.vocabulary.encode_frame(new))[1].same_class > 0.85
+    assert distil(model, frame_ids(new, model.vocabulary))[1].same_class > 0.85

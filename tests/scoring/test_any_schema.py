@@ -18,6 +18,7 @@ from tabtransformer.data.frames import frame_columns
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.in_memory import vocabulary_of
 from tabtransformer.scoring import standalone
@@ -69,7 +70,7 @@ def tables(draw):
 @given(tables())
 def test_the_counts_are_those_of_the_ids_and_every_id_exists(table):
     rows, vocabulary = table
-    for column, feature in zip(vocabulary.encode_frame(rows).T, vocabulary.features, strict=True):
+    for column, feature in zip(frame_ids(rows, vocabulary).T, vocabulary.features, strict=True):
         counts = feature.id_counts.tolist()
         assert 0 <= column.min() <= column.max() < len(counts)
         assert np.bincount(column[:12], minlength=len(counts)).tolist() == counts
@@ -78,19 +79,21 @@ def test_the_counts_are_those_of_the_ids_and_every_id_exists(table):
 @given(tables(), st.permutations(range(ROWS)))
 def test_a_rows_ids_depend_on_neither_its_neighbours_nor_its_container(table, order):
     rows, vocabulary = table
-    expected = vocabulary.encode_frame(rows).tolist()
-    assert [
-        vocabulary.encode_frame(rows[row : row + 1])[0].tolist() for row in range(3)
-    ] == expected[:3]
+    expected = frame_ids(rows, vocabulary).tolist()
+    assert [frame_ids(rows[row : row + 1], vocabulary)[0].tolist() for row in range(3)] == expected[
+        :3
+    ]
     shuffled = rows.take(order).select(rows.column_names[::-1])
-    assert vocabulary.encode_frame(shuffled).tolist() == [expected[row] for row in order]
+    assert frame_ids(shuffled, vocabulary).tolist() == [expected[row] for row in order]
     python = rows.to_pydict()
     for form in (python, rows.to_pandas(integer_object_nulls=True), pl.from_arrow(rows)):
-        assert vocabulary.encode_frame(form).tolist() == expected
+        assert frame_ids(form, vocabulary).tolist() == expected
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(rows, f"{folder}/rows.parquet", row_group_size=5)
         batches = read_table(scan([folder]), vocabulary.columns)
-        assert [ids for batch in batches for ids in vocabulary.encode(batch).tolist()] == expected
+        assert [
+            ids for batch in batches for ids in batch_ids(batch, vocabulary).tolist()
+        ] == expected
 
 
 @given(tables())
@@ -100,7 +103,7 @@ def test_the_stored_vocabulary_and_the_exported_tables_give_the_same_ids(table):
     assert (stored, stored.digest) == (vocabulary, vocabulary.digest)
     exported = json.loads(json.dumps(encoding_tables(vocabulary)))
     ids = standalone.encode(rows.to_pylist(), exported)
-    assert ids.tolist() == vocabulary.encode_frame(rows).tolist()
+    assert ids.tolist() == frame_ids(rows, vocabulary).tolist()
 
 
 @settings(max_examples=20)
@@ -120,6 +123,6 @@ def test_a_saved_backbone_and_model_load_as_they_were(table, head, labels):
         model.save(Path(folder, "model"))
         assert (Backbone.load(Path(folder, "backbone")).embed(rows) == backbone.embed(rows)).all()
         loaded = load_model(Path(folder, "model"))
-    ids = vocabulary.encode_frame(rows)
+    ids = frame_ids(rows, vocabulary)
     assert loaded.output_table(ids) == model.output_table(ids)
     assert np.isfinite(loaded.predict_encoded(ids)).all()

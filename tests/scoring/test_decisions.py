@@ -14,6 +14,7 @@ from sklearn.metrics import precision_score, recall_score
 from benchmarks.trust.explanations import shapley_values
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads.gp import fit as gp
 from tabtransformer.registry.serving import _load_pyfunc
 from tabtransformer.scoring import standalone
@@ -188,7 +189,7 @@ def test_contributions_add_up_for_every_head_of_0_1(name):
 def test_contributions_are_near_shapley_values(backbone, head):
     classifier = TabTransformerClassifier(backbone, head=head, max_epochs=20)
     model = classifier.fit(TRAIN, unsure(TRAIN)).model_
-    ids = model.vocabulary.encode_frame(ROWS)
+    ids = frame_ids(ROWS, model.vocabulary)
     exact = shapley_values(model, ids[:30], ids[100:200])
     parts = model.explain(ROWS[:30])[model.vocabulary.names].to_numpy()
     assert np.corrcoef(parts.ravel(), exact.ravel())[0, 1] > (0.9 if head == "gp" else 0.8)

@@ -12,10 +12,11 @@ from scipy.special import logit
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.backbone import kernel
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.heads import student
 from tabtransformer.heads.gp.process import FittedProcess, Similarities, holds
 from tabtransformer.pipeline import predict
-from tabtransformer.scoring import scorers, standalone
+from tabtransformer.scoring import standalone, streaming
 from tabtransformer.scoring.export import distil
 from tests.support import customers
 
@@ -88,7 +89,7 @@ def test_a_regression_is_distilled_and_missing_rows_are_asked_for(backbone, cli)
     model.save("model")
     assert "--unlabeled" in cli("export", "model", "fast", "--fast")[2]
     assert not Path("fast").exists()
-    fast = distil(model, model.vocabulary.encode_frame(customers(3000)))[0]
+    fast = distil(model, frame_ids(customers(3000), model.vocabulary))[0]
     assert (
         np.abs(fast.predict(ROWS) - model.predict(ROWS)).mean() < 0.05 * model.predict(ROWS).std()
     )
@@ -98,7 +99,7 @@ def test_more_cores_and_another_device_give_the_same_file(backbone, cli, monkeyp
     TabTransformerClassifier(backbone).fit(TRAIN, TRAIN["churned"]).model_.save("model")
     arguments = "predict", "model", "shards.parquet"
     assert cli(*arguments, "one.parquet")[0] == 0
-    monkeypatch.setattr(scorers, "BATCH_ROWS", 320)
+    monkeypatch.setattr(streaming, "BATCH_ROWS", 320)
     torch.set_num_threads(3)
     try:
         assert cli(*arguments, "three.parquet")[0] == 0
@@ -108,7 +109,7 @@ def test_more_cores_and_another_device_give_the_same_file(backbone, cli, monkeyp
     if not torch.cuda.is_available():
         assert "pip install" in cli(*arguments, "moved.parquet", "--gpu")[2]
         monkeypatch.setattr(predict, "GPU", "cpu:0")
-        for module in (predict, scorers):
+        for module in (predict, streaming):
             monkeypatch.setattr(module, "check_gpu", lambda device: None)
     assert cli(*arguments, "moved.parquet", "--gpu")[0] == 0
     one, three, moved = (

@@ -9,7 +9,7 @@ import pytest
 
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.cluster import process
-from tabtransformer.scoring import scorers
+from tabtransformer.scoring import streaming
 from tests.support import customers, write_shards
 
 ROWS = customers(500, seed=3).with_columns(id=2**60 + pl.int_range(500))
@@ -24,7 +24,7 @@ def fitted(backbone):
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch, backbone, fitted):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(scorers, "BATCH_ROWS", 64)
+    monkeypatch.setattr(streaming, "BATCH_ROWS", 64)
     fitted.save("model")
     backbone.save("backbone")
     write_shards(Path("shards"), ROWS.iter_slices(150))
@@ -133,7 +133,7 @@ def test_a_refused_command_changes_no_file(cli, arguments, message):
 
 def test_a_folder_is_written_in_parts_that_resume_and_a_marker(fitted, cli, monkeypatch):
     command, written = ("predict", "model", "shards", "out/", "--keep=id"), []
-    score = scorers.Scoring.score
+    score = streaming.Scoring.score
 
     def failing(self, pieces):
         if len(written) == 1 and not Path("again").exists():
@@ -141,7 +141,7 @@ def test_a_folder_is_written_in_parts_that_resume_and_a_marker(fitted, cli, monk
         written.append(pieces)
         return score(self, pieces)
 
-    monkeypatch.setattr(scorers.Scoring, "score", failing)
+    monkeypatch.setattr(streaming.Scoring, "score", failing)
     assert cli(*command)[0] == 1
     assert sorted(path.name for path in Path("out").iterdir()) == [
         "_inputs.json",

@@ -10,9 +10,11 @@ import polars as pl
 import pytest
 
 from tabtransformer import TabTransformerClassifier
+from tabtransformer.data.dialect import Dialect
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline.predict import Request, score_files
-from tabtransformer.scoring import scorers
+from tabtransformer.scoring import streaming
+from tabtransformer.scoring.scorers import Predictions
 from tests.support import customers
 
 ROWS = customers(60).with_columns(pl.int_range(60).alias("=id"), note=pl.lit(None, str))
@@ -94,13 +96,13 @@ def test_an_untouched_output_is_replaced_whatever_the_flags_and_the_day(cli, out
 
 
 def test_a_file_that_is_saved_meanwhile_stays(cli, monkeypatch):
-    score = scorers.Scoring.score
+    score = streaming.Scoring.score
 
     def while_a_reviewer_saves(self, pieces):
         Path("out.csv").write_text("prediction,truth\n")
         return score(self, pieces)
 
-    monkeypatch.setattr(scorers.Scoring, "score", while_a_reviewer_saves)
+    monkeypatch.setattr(streaming.Scoring, "score", while_a_reviewer_saves)
     assert "was changed while" in cli("predict", "model", "rows.parquet", "out.csv")[2]
     assert Path("out.csv").read_text() == "prediction,truth\n"
 
@@ -117,21 +119,22 @@ def test_a_link_stays_and_its_file_is_written(cli):
 )
 def test_a_second_command_waits_for_the_first(model, monkeypatch, caplog, output, keep, refusal):
     ROWS.write_csv("rows.csv")
-    began, waits, score = threading.Event(), threading.Event(), scorers.Scoring.score
+    began, waits, score = threading.Event(), threading.Event(), streaming.Scoring.score
 
     def held_up(self, pieces):
         began.set()
         assert waits.wait(60)
         return score(self, pieces)
 
-    monkeypatch.setattr(scorers.Scoring, "score", held_up)
+    monkeypatch.setattr(streaming.Scoring, "score", held_up)
     caplog.set_level(logging.INFO, "tabtransformer")
     lock_log = logging.getLogger("tabtransformer.storage.locking")
     monkeypatch.setattr(lock_log, "filters", [lambda record: waits.set()])
+    scorer = Predictions(model)
     with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(score_files, model, Request.of("rows.csv", output, [], {}))
+        first = pool.submit(score_files, scorer, Request("rows.csv", output, [], Dialect()))
         assert began.wait(60)
-        second = pool.submit(score_files, model, Request.of("rows.csv", output, keep, {}))
+        second = pool.submit(score_files, scorer, Request("rows.csv", output, keep, Dialect()))
     assert first.result()[0] == 60
     if refusal:
         with pytest.raises(UserError, match=refusal):

@@ -16,6 +16,7 @@ from mlflow.pyfunc.scoring_server import invocations
 
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.registry.serving import package
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring import standalone
@@ -149,13 +150,13 @@ def test_the_exported_script_knows_each_librarys_missing_value(model, missing):
         dict.fromkeys(ROWS.columns, missing),
         ROWS.row(1, named=True) | {"size": np.float32(0.1)},
     ]
-    expected = model.vocabulary.encode_frame(pl.concat([ROWS.clear(1), ROWS[1]]))
+    expected = frame_ids(pl.concat([ROWS.clear(1), ROWS[1]]), model.vocabulary)
     assert (standalone.encode(rows, encoding_tables(model.vocabulary)) == expected).all()
 
 
 def test_the_exported_script_reads_each_librarys_frame(model):
     rows = pl.concat([ROWS, ROWS.clear(1)]).drop("shop").with_columns(shop=LONG)
-    expected, tables = model.vocabulary.encode_frame(rows), encoding_tables(model.vocabulary)
+    expected, tables = frame_ids(rows, model.vocabulary), encoding_tables(model.vocabulary)
     for frame in (
         rows,
         rows.to_arrow(),

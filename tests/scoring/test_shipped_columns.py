@@ -14,6 +14,7 @@ from mlflow.pyfunc.scoring_server import invocations
 
 from tabtransformer import TabTransformerClassifier, load_backbone, load_model
 from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.registry.serving import package
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
@@ -60,7 +61,7 @@ def test_terms_are_stored_as_hashes_and_categories_as_they_are(tmp_path):
         content = shipped_forms(scorer, tmp_path / str(number))
         assert (b"technician" in content, b'"basic"' in content) == (False, True)
         loaded = (load_model if number else load_backbone)(tmp_path / f"{number}/model")
-        assert (loaded.vocabulary.encode_frame(rows) == scorer.vocabulary.encode_frame(rows)).all()
+        assert (frame_ids(rows, loaded.vocabulary) == frame_ids(rows, scorer.vocabulary)).all()
         assert (loaded.vocabulary.digest, loaded.digest) == (
             scorer.vocabulary.digest,
             scorer.digest,

@@ -19,9 +19,9 @@ from tabtransformer.backbone.encoder import Encoders, IdLookup
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.features.kinds.base import Feature
-from tabtransformer.features.kinds.ignored import Ignored
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.text import LEVELS, REACH, Text
+from tabtransformer.features.vocabulary import Ignored
 from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp.process import Design, FeatureMap, by_token
 

@@ -155,7 +155,7 @@ def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
     )
 
 
-# Details
+# Steps that several commands share
 
 
 def _vocabulary_stage(pipeline: Pipeline) -> VocabularyStage:

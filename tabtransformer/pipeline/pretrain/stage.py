@@ -74,7 +74,7 @@ class Pretraining:
         return version
 
     def up_to_date(self, experiment: Experiment) -> Version | None:
-        """Like `registered`, but also say so, and close a run that was cut off at its very end."""
+        """Return the registered result if there is one, say so, and close its MLflow run."""
         if version := self.registered(experiment):
             experiment.finish(self.inputs)
             log.info("Pretraining: up to date, as %s.", version.uri)
@@ -113,9 +113,8 @@ class Pretraining:
                     if step < settings.steps:  # the last step's are logged with the backbone
                         send(step, metrics)
 
-            TrainingDriver(pipeline, self.shuffle, weights, self.checkpoints, start).run(
-                ray, on_step
-            )
+            driver = TrainingDriver(pipeline, self.shuffle, weights, self.checkpoints, start)
+            driver.run(ray, on_step)
 
     def register(self, experiment: Experiment, lock: HeldLock) -> Version:
         """Register the last checkpoint as a backbone, unless the registry has it already."""
@@ -160,7 +159,7 @@ class Pretraining:
         return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
 
     def _inputs(self, lineage: Mapping[str, str], pipeline: Pipeline | None = None) -> str:
-        """Return the run's digest: the old one, if it exists and its order of rows was sound."""
+        """Return the run's digest. An old run keeps its own if it shuffled the whole table."""
         pipeline, rows = pipeline or self.pipeline, self.table.rows
         old = self._old_inputs(lineage, pipeline)
         is_one_window = rows - held_out_rows(rows) <= pipeline.pretrain.shuffle_rows
@@ -231,20 +230,16 @@ def first_weights(
     pipeline: Pipeline, parent: Backbone, vocabulary: Vocabulary
 ) -> dict[str, Tensor]:
     """Return the weights to start from: the parent's, fitted to a vocabulary that has grown."""
-    old, new = (
-        PretrainingModel(
-            own.specs(pipeline.model), pipeline.model, pipeline.pretrain, pipeline.seed
-        )
-        for own in (parent.vocabulary, vocabulary)
-    )
+    settings = pipeline.model, pipeline.pretrain, pipeline.seed
+    old = PretrainingModel(parent.vocabulary.specs(pipeline.model), *settings)
+    new = PretrainingModel(vocabulary.specs(pipeline.model), *settings)
     fresh = old.objectives.state_dict()
     heads = {k: v for k, v in parent.objectives.items() if k in fresh and fresh[k].shape == v.shape}
     old.encoders.load_state_dict(parent.encoders.state_dict())
     old.objectives.load_state_dict(heads, strict=False)
     tokens = [vocabulary.names[at] for at in new.encoders.token_at]
-    carry_over(
-        old, new, [tokens.index(parent.vocabulary.names[at]) for at in old.encoders.token_at]
-    )
+    places = [tokens.index(parent.vocabulary.names[at]) for at in old.encoders.token_at]
+    carry_over(old, new, places)
     return new.state_dict()
 
 

@@ -26,7 +26,7 @@ LOG_ATTEMPTS = 3
 
 
 def jobs_address(given: str | None) -> str:
-    """Return the URL of the Jobs API. One that is given wins over Ray's variables."""
+    """Return the URL of the Jobs API: the one given, or else the one in Ray's variables."""
     from_ray = os.environ.get("RAY_ADDRESS", "")
     address = given or os.environ.get("RAY_API_SERVER_ADDRESS")
     if not address and "://" in from_ray:
@@ -52,7 +52,7 @@ def exit_status(job: JobDetails) -> int:
 
 
 def failure(job: JobDetails, its_log: JobLog) -> str:
-    """Return why a job did not succeed, in its own words if it left any."""
+    """Return why a job did not succeed, from its log if that has the reason."""
     if job.status == JobStatus.STOPPED:
         return "It was stopped."
     if its_log.error:
@@ -138,7 +138,7 @@ class Jobs:
             return self._client.get_job_info(quote(job, safe=""))
 
     def all(self) -> list[JobDetails]:
-        """Return the jobs that came from `ship`, but for the checks, oldest first."""
+        """Return the jobs that this package submitted, oldest first, leaving out the checks."""
         with self._explaining():
             jobs = self._client.list_jobs()
         jobs = [job for job in jobs if (job.metadata or {}).get("title", CHECK) != CHECK]

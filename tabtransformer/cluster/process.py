@@ -86,7 +86,7 @@ def progress(
 
 @contextmanager
 def diverted(log_path: str) -> Iterator[None]:
-    """Append all output but our own to a file, that of native code and child processes too."""
+    """Send stdout and stderr to a file, for child processes too. Our own log stays visible."""
     os.makedirs(os.path.dirname(log_path), exist_ok=True)
 
     def point(descriptors: dict[int, int]) -> None:

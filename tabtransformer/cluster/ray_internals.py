@@ -56,7 +56,7 @@ def draining_nodes() -> set[str]:
 
 
 def inner_errors(error: BaseException) -> Iterator[BaseException]:
-    """Yield the errors that one of Ray's wraps: those of a task, of workers or of a controller."""
+    """Yield the errors of a task, of workers or of a controller that Ray has wrapped in one."""
     names = ("cause", "_base_exc", "__cause__", "health_check_failure", "controller_failure")
     inner = [getattr(error, name, None) for name in names]
     inner += getattr(error, "worker_failures", {}).values()
@@ -143,7 +143,7 @@ def request_resources(bundles: Sequence[Bundle]) -> None:
 def torch_config(
     backend: str, prepare: Callable[[], None], join: Callable[[str], None] | None
 ) -> "TorchConfig":
-    """Return a config under which each worker's main thread runs `prepare`, and then `join`.
+    """Return a Ray Train config that makes each worker's main thread run `prepare`, then `join`.
 
     `join` takes a name that is new for each group of workers, and sets up torch's process group.
     Without it, Ray does that.
@@ -176,7 +176,7 @@ def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:
 
 
 def job_client(address: str) -> "JobSubmissionClient":
-    """Return a quiet client whose requests time out, and whose errors keep their response."""
+    """Return a Jobs client that logs nothing, times out, and raises with the HTTP response."""
     import requests
     from ray.job_submission import JobSubmissionClient
 

@@ -93,7 +93,7 @@ def _first_file(source: str) -> str:
 
 
 def _address_of(client_uri: str, identity: str, experiment: str) -> str | None:
-    """Return the nodes' address for the client's store; None if they have it in their variable."""
+    """Return the nodes' URI for the client's store; None if that is their MLFLOW_TRACKING_URI."""
     own = os.environ.get("MLFLOW_TRACKING_URI")
     for uri in filter(None, (own, client_uri)):
         with suppress(UserError):

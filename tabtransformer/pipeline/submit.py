@@ -62,7 +62,7 @@ def schedule(jobs: Jobs, pipeline: Pipeline) -> list[Scheduled]:
 
 
 def wait_for_all(jobs: Jobs, scheduled: list[Scheduled]) -> None:
-    """Fill in each outcome as its job ends: a log lasts only as long as its node."""
+    """Wait for the jobs, and note each outcome at once, since a log is lost with its node."""
     waiting = {each.job: each for each in scheduled if each.job}
 
     def collect() -> None:

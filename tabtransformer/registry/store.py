@@ -64,7 +64,7 @@ class Version:
 
 
 class Store:
-    """One MLflow store. MLflow's global state is never changed."""
+    """A client of one MLflow store and its registry, which changes no global state of MLflow."""
 
     def __init__(self, uri: str) -> None:
         self.uri, self.database = uri, database_path(uri)
@@ -165,7 +165,7 @@ class Store:
         return {key: value for key, value in lineage.items() if len(value) <= longest}
 
     def correct_paths(self, recorded: str) -> None:
-        """Rewrite an SQLite store's paths if this one, an experiment's, shows that it has moved."""
+        """Rewrite an SQLite store's paths if an experiment's `recorded` path shows it has moved."""
         if not (database := self.database) or located(recorded, database) == recorded:
             return
         try:

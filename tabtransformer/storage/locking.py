@@ -188,7 +188,7 @@ class _Lease:
             raise OutageError(f"Cannot write {self._uri}: {error}") from error
 
     def _condition(self) -> dict[str, str] | None:
-        """Return what makes a write fail if another came first; None if the lease is another's."""
+        """Return the condition for S3's conditional write, or None if another run has the lease."""
         try:
             found: Any = self._client.get_object(**self._object)
         except self._client.exceptions.NoSuchKey:

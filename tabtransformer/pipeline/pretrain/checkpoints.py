@@ -48,7 +48,7 @@ class CheckpointManager:
                 fs.delete(f"{self.uri}/{name}")
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write a checkpoint, and delete all but the newest of those before it."""
+        """Write a checkpoint, and delete the older ones beyond the `KEPT` newest."""
         fs.write(self._path(checkpoint.step), checkpoint.to_bytes())
         for step in [step for step in self._steps() if step <= checkpoint.step][:-KEPT]:
             fs.delete(self._path(step))

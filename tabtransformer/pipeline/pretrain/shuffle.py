@@ -49,7 +49,7 @@ Placed = tuple[np.ndarray, np.ndarray]  # the places of some rows, and their ids
 
 @dataclass(frozen=True)
 class ShuffledRows:
-    """The folder of blocks, as a worker reads it."""
+    """A table's encoded rows in shuffled order, as a folder of blocks that workers read."""
 
     uri: str
     order: RowOrder
@@ -107,7 +107,7 @@ class ShuffledRows:
                     yield ids[window.batches[first : first + per_chunk]].astype(np.int32)
 
     def _reader(self, wanted_rows: int) -> Callable[[Sequence[range]], np.ndarray]:
-        """Return `read`, or its equal from memory if a worker will go round a small table."""
+        """Return a function like `read`, which keeps a small table in memory if it is reread."""
         if self.blocks > 1 or wanted_rows < self.order.used_rows:
             return self.read
         whole = self.read([range(self.order.used_rows)])
@@ -115,7 +115,7 @@ class ShuffledRows:
 
 
 class Run(NamedTuple):
-    """A file of the sort's first round."""
+    """A temporary file of rows that are sorted by their place in the shuffled order."""
 
     uri: str
     starts: np.ndarray  # where each block's rows start in it, and its end
@@ -271,7 +271,7 @@ class Shuffle:
 
 
 def _up_to(rows: int, batches: Iterator[Placed]) -> list[Placed]:
-    """Take batches until they have so many rows, or end."""
+    """Take batches until they hold at least this many rows, or there are no more."""
     taken = []
     while rows > 0 and (batch := next(batches, None)):
         taken.append(batch)
@@ -280,7 +280,7 @@ def _up_to(rows: int, batches: Iterator[Placed]) -> list[Placed]:
 
 
 def read_into(rows: np.ndarray, uri: str, first: int) -> None:
-    """Fill an array from a file of such rows, starting at row `first`."""
+    """Fill an array with a file's raw bytes, starting at the file's row `first`."""
     filesystem, path = fs.locate(uri)
     with filesystem.open_input_file(path) as file:
         file.seek(first * rows.strides[0])

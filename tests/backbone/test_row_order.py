@@ -77,18 +77,18 @@ def test_any_workers_from_any_step_get_the_same_batches(order, workers, data):
         pytest.param(60_000, 60, 1000, 192, id="three passes"),
     ],
 )
-def test_any_stretch_of_a_run_is_a_fair_sample_of_a_sorted_table(
+def test_any_part_of_a_run_is_a_fair_sample_of_a_sorted_table(
     table_rows, periods, steps, batch_size
 ):
     order = RowOrder(table_rows, 0, PretrainSettings(steps=steps, batch_size=batch_size))
     rows = rows_by_place(order)
     batches, length = rows[places_met(order)], -(-10 * periods // batch_size)
     starts = [*range(0, steps - length, length), steps - length]
-    stretches = [batches[start : start + length] for start in starts]
+    parts = [batches[start : start + length] for start in starts]
     for part in (lambda row: row * periods // table_rows, lambda row: row % periods):
         chances = [
             chisquare(np.bincount(part(each).ravel(), minlength=periods)).pvalue
-            for each in stretches
+            for each in parts
         ]
         assert min(chances) > 0.001 / len(chances)
     held_out = rows[order.held_out] * 36 // table_rows

@@ -17,7 +17,7 @@ from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import MOST_FEATURES, ValueType, as_written
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features import kinds
-from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut
+from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.kinds.text import Text, TextCounter
 from tabtransformer.features.kinds.untyped import UntypedCounter
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 SCREENED_ROWS = 32_768
 GATHERED_CELLS, GATHERED_TEXT_BYTES = 1 << 23, 1 << 23  # the latter in any one column
+NESTED = LeftOut("nested or binary values")
 
 Embed = Callable[[SentenceModel, list[str]], np.ndarray]
 
@@ -86,15 +87,15 @@ class Builder:
         counters, left_out = {}, {}
         for name, column in table.columns.items():
             if name in labels:
-                left_out[name] = LeftOut(Cause.LABEL, "the label")
+                left_out[name] = LeftOut("the label")
             elif name in ignored:
-                left_out[name] = LeftOut(Cause.IGNORED, "listed in data.ignore")
+                left_out[name] = LeftOut("listed in data.ignore")
             elif ValueType.NESTED not in column.value_types:
                 counters[name] = _counter_for(table, name, roles.get(name), settings)
             elif name in roles:
                 raise UserError(f"{name!r} holds nested or binary values, so it is no feature.")
             else:
-                left_out[name] = LeftOut(Cause.NESTED, "nested or binary values")
+                left_out[name] = NESTED
         if not counters:
             raise _no_features(left_out)
         texts = frozenset(
@@ -123,7 +124,7 @@ class Builder:
 
     def warn(self, table: Table) -> None:
         """Warn of nested columns, and of columns whose inferred type may surprise the user."""
-        if nested := [name for name, why in self.left_out.items() if why.cause is Cause.NESTED]:
+        if nested := [name for name, why in self.left_out.items() if why == NESTED]:
             log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
         inferred = (name for name, counter in self.counters.items() if not counter.listed)
         remarked = [name for name in inferred if table.columns[name].inferred.remark]

@@ -1,12 +1,9 @@
 """A table's features, and the JSON file that stores them. `encoding` applies them to rows."""
 
 import json
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,12 +11,9 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer import migrations
-from tabtransformer.backbone.ids import MISSING, UNSEEN, ColumnSpec
-from tabtransformer.data.arrays import as_array
-from tabtransformer.data.frames import frame_columns
-from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_sample
-from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import WRITTEN, Columns, as_series, find_mark, without_marks
+from tabtransformer.backbone.ids import MISSING, ColumnSpec
+from tabtransformer.data.schema import Table
+from tabtransformer.data.values import Columns, as_series, find_mark, without_marks
 from tabtransformer.errors import UserError
 from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import Feature, ReadFile
@@ -55,7 +49,7 @@ class Vocabulary:
     @property
     def columns(self) -> list[str]:
         """The columns that the features are read from."""
-        return list(dict.fromkeys(feature.column for feature in self._used))
+        return list(dict.fromkeys(f.column for f in self.features if f.column not in self.unused))
 
     @property
     def size(self) -> int:
@@ -84,10 +78,6 @@ class Vocabulary:
         left_out = {name: why for name, why in self.left_out.items() if name not in columns}
         return replace(self, features=every, left_out=left_out)
 
-    @property
-    def _used(self) -> list[Feature]:
-        return [feature for feature in self.features if feature.column not in self.unused]
-
     def without(self, columns: Iterable[str]) -> Self:
         """Return a vocabulary that never reads these columns, and takes them as missing."""
         return replace(self, unused=tuple(sorted({*self.unused, *columns})))
@@ -106,8 +96,9 @@ class Vocabulary:
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
         spelled = table.require(self.columns, "needed as features")
-        for feature in self._used:
-            feature.check(table, spelled[feature.column])
+        for feature in self.features:
+            if feature.column in spelled:
+                feature.check(table, spelled[feature.column])
         table.warn_of_gaps(self.columns)
 
     @property
@@ -125,41 +116,11 @@ class Vocabulary:
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:
         return [replace(f.spec(settings), is_token=not f.head_only) for f in self.features]
 
-    @cached_property
-    def _parsed_together(self) -> dict[tuple[str, type[Feature]], list[int]]:
-        places = defaultdict(list)
-        for place, feature in enumerate(self.features):
-            if feature.column not in self.unused:
-                places[feature.column, type(feature)].append(place)
-        return dict(places)
-
-    def encode(self, columns: Columns) -> np.ndarray:
-        """Return (rows, features) int32 ids."""
-        rows = len(columns[self._used[0].column])
-        ids = np.full((len(self.features), rows), MISSING, dtype=np.int32)
-        for (column, _), places in self._parsed_together.items() if rows else ():
-            parse = self.features[places[0]].parse
-            parsed = parse(self.cells_of(columns, column), column)
-            for place in places:
-                own, feature = ids[place], self.features[place]
-                own[:] = feature.encode(parsed)
-                if WRITTEN + column in columns and (unseen := own == UNSEEN).any():
-                    own[unseen] = feature.encode(parse(columns[WRITTEN + column], column))[unseen]
-        return np.ascontiguousarray(ids.T)
-
     def cells_of(self, columns: Columns, name: str) -> pl.Series | pa.Array:
         """Return a column of a batch, with null for the marks that meant missing in training."""
         if not (self.takes_marks and self.null_values):
             return columns[name]
         return without_marks(as_series(columns[name]), self.null_values)
-
-    def encode_frame(self, frame: Any) -> np.ndarray:
-        """Encode a pandas, polars or Arrow frame. Its other columns are ignored."""
-        ids = self.encode(columns := frame_columns(frame, self.columns))
-        for name, mark in self.marks_in(columns).items():
-            message = f"{name!r} holds {mark}, which meant missing in training. Make it null."
-            warnings.warn(message, stacklevel=4)
-        return ids
 
     def marks_in(self, columns: Columns) -> dict[str, str]:
         """Return, by column, a mark that meant missing in training but is encoded as a value."""
@@ -232,11 +193,8 @@ class Ignored(Feature):
     def id_counts(self) -> np.ndarray:
         return np.array(self.counts)
 
-    def parse(self, values: pl.Series | pa.Array, column: str) -> int:
-        return len(values)
-
-    def encode(self, parsed: int) -> np.ndarray:
-        return np.full(parsed, MISSING)
+    def encode(self, parsed: pl.Series) -> np.ndarray:
+        return np.full(len(parsed), MISSING)
 
     def spec(self, settings: ModelSettings) -> ColumnSpec:
         missing, rare, *counts = self.counts
@@ -257,55 +215,3 @@ def _feature_from(stored: dict[str, Any], read: ReadFile) -> Feature:
         f"The column {stored['name']!r} has the unknown role {stored['role']!r}. "
         "Upgrade tabtransformer."
     )
-
-
-JOINED_ROWS = 16_384
-
-
-def sample_ids(table: Table, vocabulary: Vocabulary, rows: int, seed: int) -> np.ndarray:
-    """Return the (rows, features) ids of a fair sample of about so many rows, in random order."""
-    batches = read_sample(table.sample(rows, seed), vocabulary.columns)
-    ids = np.concatenate(list(_encoded(batches, vocabulary)))
-    return ids[np.random.RandomState(seed).permutation(len(ids))]
-
-
-def encoded(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
-    """Yield the ids of the pieces' rows, in order, a bounded number of cells at a time."""
-    names, size = vocabulary.columns, batch_rows_for(vocabulary.columns)
-    return _encoded((b for piece in pieces for b in read_picked(piece, names, size)), vocabulary)
-
-
-def _encoded(batches: Iterable[Batch], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
-    enough = min(batch_rows_for(vocabulary.columns), JOINED_ROWS)
-    return map(vocabulary.encode, _joined(batches, enough))
-
-
-def _joined(batches: Iterable[Batch], enough: int) -> Iterator[Batch]:
-    """Join small batches of the same types. Encoding has a fixed cost of thousands of rows."""
-
-    def whole(parts: list[Batch]) -> Batch:
-        if len(parts) == 1:
-            return parts[0]
-        return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
-
-    def plain(batch: Batch) -> Batch:
-        """A few rows would hold on to their whole dictionary."""
-        arrays = {name: as_array(values) for name, values in batch.items()}
-        return {
-            name: values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-            for name, values in arrays.items()
-        }
-
-    def length(batch: Batch) -> int:
-        return len(next(iter(batch.values())))
-
-    ready = (batch if length(batch) >= enough else plain(batch) for batch in batches)
-    for _, alike in groupby(ready, lambda batch: {n: values.type for n, values in batch.items()}):
-        held, rows = [], 0
-        for batch in alike:
-            held.append(batch)
-            if (rows := rows + length(batch)) >= enough:
-                yield whole(held)
-                held, rows = [], 0
-        if held:
-            yield whole(held)

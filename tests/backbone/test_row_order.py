@@ -84,11 +84,10 @@ def test_any_part_of_a_run_is_a_fair_sample_of_a_sorted_table(
     rows = rows_by_place(order)
     batches, length = rows[places_met(order)], -(-10 * periods // batch_size)
     starts = [*range(0, steps - length, length), steps - length]
-    parts = [batches[start : start + length] for start in starts]
+    samples = [batches[start : start + length] for start in starts]
     for part in (lambda row: row * periods // table_rows, lambda row: row % periods):
         chances = [
-            chisquare(np.bincount(part(each).ravel(), minlength=periods)).pvalue
-            for each in parts
+            chisquare(np.bincount(part(each).ravel(), minlength=periods)).pvalue for each in samples
         ]
         assert min(chances) > 0.001 / len(chances)
     held_out = rows[order.held_out] * 36 // table_rows

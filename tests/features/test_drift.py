@@ -19,7 +19,7 @@ class Bare(Feature):
 
     role = "bare"
     id_counts = np.array([0, 0, 500, 500])
-    parse = encode = spec = None
+    encode = spec = None
 
 
 PLANS = Categorical("x", "", 2, 0, 0, ["basic", "pro"], [500, 500])

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum, auto
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from tabtransformer.backbone.ids import ColumnSpec
 from tabtransformer.data.schema import Column, Table
+from tabtransformer.data.values import as_series
 from tabtransformer.errors import UserError
 from tabtransformer.settings import ModelSettings, VocabularySettings
 
@@ -48,9 +48,9 @@ class Feature(ABC):
     def check(table: Table, column: str) -> None:
         """Refuse, before any row is read, a column that cannot be of this kind."""
 
-    @abstractmethod
     def parse(self, values: pl.Series | pa.Array, column: str) -> Any:
         """Convert raw cells to what `encode` takes. The features of one column share the result."""
+        return as_series(values)
 
     @abstractmethod
     def encode(self, parsed: Any) -> np.ndarray:
@@ -66,10 +66,6 @@ class Feature(ABC):
     @abstractmethod
     def spec(self, settings: ModelSettings) -> ColumnSpec:
         """Say how the ids are embedded. Stored weights depend on this, so it must never change."""
-
-    def trends(self, with_values: bool = False) -> list[np.ndarray]:
-        """Return numbers per id that a label may rise or fall with; none if ids have no order."""
-        return []
 
     def stored(self) -> dict[str, Any]:
         """Return the feature's entry in vocabulary.json."""
@@ -98,32 +94,20 @@ class Feature(ABC):
         raise UserError(f"The {self.role} column {self.column!r} cannot be exported.")
 
 
-class Cause(Enum):
-    LABEL = auto()
-    IGNORED = auto()
-    NESTED = auto()
-    UNINFORMATIVE = auto()
-    IDENTIFIER = auto()  # or free text
-
-
 @dataclass(frozen=True)
 class LeftOut:
     """Why a column gives no feature."""
 
-    cause: Cause
     reason: str  # in words for the user
-
-    @property
-    def is_id(self) -> bool:
-        return self.cause is Cause.IDENTIFIER
+    is_id: bool = False  # or free text
 
 
 def uninformative(distinct: int, missing: int) -> LeftOut | None:
     """Leave out a column whose cells are all the same; return None for any other."""
     if distinct == 0:
-        return LeftOut(Cause.UNINFORMATIVE, "always empty")
+        return LeftOut("always empty")
     if distinct == 1 and not missing:
-        return LeftOut(Cause.UNINFORMATIVE, "constant")
+        return LeftOut("constant")
     return None
 
 

@@ -16,11 +16,10 @@ from tabtransformer.data.arrays import as_array
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import NOT_A_NUMBER, as_series, as_text
 from tabtransformer.errors import UserError, listing
-from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
+from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.settings import ModelSettings, VocabularySettings
 
 LEAST_REPEATED_SHARE = 0.1  # text with fewer of its rows in kept categories is an id or free text
-MOST_CONDITIONS = 48  # rarer categories share one variance in the default head
 FLAG_SPELLINGS = ({"false": "0", "true": "1"}, {"0": "false", "1": "true"})
 _TOTAL = r"^(grand |sub)?totals?:?$"
 _MOMENT = re.compile(
@@ -221,7 +220,7 @@ class CategoricalCounter(ColumnCounter):
                     f"The column {self.name!r} has {too_many}. Move it from data.categorical to "
                     "data.ignore, or raise vocabulary.max_distinct."
                 )
-            return LeftOut(Cause.IDENTIFIER, f"{too_many}: an id or free text")
+            return LeftOut(f"{too_many}: an id or free text", is_id=True)
         reason = "listed" if self.listed else "values that repeat"
         built = Categorical.from_counts(self.name, reason, self.counts, self.missing, self.settings)
         if self.listed:
@@ -229,7 +228,7 @@ class CategoricalCounter(ColumnCounter):
         if left_out := uninformative(built.distinct, built.missing):
             return left_out
         if sum(built.counts) < LEAST_REPEATED_SHARE * (sum(built.counts) + built.rare):
-            return LeftOut(Cause.IDENTIFIER, "values hardly repeat: an id or free text")
+            return LeftOut("values hardly repeat: an id or free text", is_id=True)
         return built
 
 

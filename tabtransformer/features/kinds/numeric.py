@@ -15,7 +15,7 @@ from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, ColumnSpec
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import EXACT_INTEGERS, ValueType, as_series, read_numbers
 from tabtransformer.errors import UserError
-from tabtransformer.features.kinds.base import Cause, ColumnCounter, Feature, LeftOut, uninformative
+from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.settings import ModelSettings
 
@@ -32,8 +32,6 @@ _ID_NAME = (
 )
 EPOCH_SECONDS = 3e7, 5e9  # 1971 to 2128
 MOST_MICROSECONDS = 9.2e18  # that an int64 holds
-MOST_DEVIATIONS = 6
-THRESHOLDS = 24  # that the default head may step at
 _SIGN = np.uint64(1 << 63)
 
 # Numbers such as -999 and 99 are often codes for "unknown".
@@ -126,24 +124,6 @@ class Numeric(Feature):
         ranks = self.mid_ranks.clip(RANK_CLIP, 1 - RANK_CLIP)
         scores[FIRST_VALUE:] = list(map(NormalDist().inv_cdf, ranks.tolist()))
         return scores
-
-    def standard_values(self) -> np.ndarray:
-        """Return, per id, the middle of its level, in standard deviations from the mean."""
-        values = np.zeros(FIRST_VALUE + len(self.counts), dtype=np.float32)
-        if self.cuts:
-            cuts = np.array(self.cuts) / (np.abs(self.cuts).max() or 1)
-            gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
-            edges = np.concatenate([cuts[:1] - gaps[0], cuts, cuts[-1:] + gaps[-1]])
-            middles = (edges[1:] + edges[:-1]) / 2
-            middles -= np.average(middles, weights=self.counts)
-            spread = np.sqrt(np.average(middles**2, weights=self.counts))
-            values[FIRST_VALUE:] = (middles / (spread or 1)).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
-        return values
-
-    def trends(self, with_values: bool = False) -> list[np.ndarray]:
-        if with_values:
-            return [self.normal_scores, self.standard_values()]
-        return [self.normal_scores]
 
     def exported(self) -> dict[str, Any]:
         takes = [held for held in (ValueType.TIME, ValueType.DURATION) if self._takes(held)]
@@ -285,7 +265,7 @@ class NumericCounter(ColumnCounter):
             may_be_distinct = (found.counts <= room).all()
             widest = rows * (NAMED_ID_RANGE if re.search(_ID_NAME, self.name) else ID_RANGE)
             if rows >= LEAST_ID_ROWS and may_be_distinct and high[-1] - low[0] < widest:
-                return LeftOut(Cause.IDENTIFIER, "whole numbers that count the rows: an id")
+                return LeftOut("whole numbers that count the rows: an id", is_id=True)
         return self._numeric("numbers", holds)
 
     def _numeric(self, reason: str, holds: str) -> Numeric:

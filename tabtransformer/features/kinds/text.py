@@ -14,7 +14,7 @@ from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import NOT_A_NUMBER, ValueType, as_series, as_text
 from tabtransformer.errors import UserError
 from tabtransformer.features import terms
-from tabtransformer.features.kinds.base import Cause, Feature, LeftOut, ReadFile
+from tabtransformer.features.kinds.base import Feature, LeftOut, ReadFile
 from tabtransformer.features.kinds.categorical import Categorical, CategoricalCounter
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.sentences import SentenceModel
@@ -84,14 +84,6 @@ class Text(Numeric):
     def decode(self, ids: np.ndarray) -> pl.Series:
         """Return nulls: no text can be read back from a direction."""
         return Feature.decode(self, ids)
-
-    def standard_values(self) -> np.ndarray:
-        steps = (np.arange(LEVELS) - (LEVELS - 1) / 2) * 2 * REACH / (LEVELS - 2)
-        return np.array([0, 0, *steps], dtype=np.float32)
-
-    def trends(self, with_values: bool = False) -> list[np.ndarray]:
-        """Weaker directions stay smaller. The strongest has a spread of about a sixth."""
-        return [6 * self.spread * self.standard_values()]
 
     def exported(self) -> dict[str, Any]:
         entry = {"column": self.column, "cuts": self.cuts, "direction": self.rank}
@@ -188,7 +180,7 @@ class TextCounter(CategoricalCounter):
             return {self.name: as_inferred}
         embedder = TermEmbedder.fit(self.sample)
         if not embedder.vectors:
-            unshared = LeftOut(Cause.IDENTIFIER, "no word repeats")
+            unshared = LeftOut("no word repeats", is_id=True)
             return {self.name: as_inferred if isinstance(as_inferred, Feature) else unshared}
         scores = embedder.embed(self.sample.texts)
         built = self._directions(Text, scores, embedder.stored())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tabtransformer.data.names import match
-from tabtransformer.evaluation.metrics import Predictions, TrialPredictions, metrics_of
+from tabtransformer.evaluation.metrics import Predictions, metrics_of
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.registry.store import Store, Version
@@ -38,11 +38,8 @@ def challenge_champion(
             wins, why = False, f"{rows}; {by_hand}"
         else:
             metric, units = metrics_of(new.target.task)[0], units_of(rows)
-            predicted = (m.predict_encoded(rows.encode(m.vocabulary).ids) for m in (new, old))
-            ours, theirs = (
-                TrialPredictions([Predictions(rows.labels, each, units)]).estimate(metric.key)
-                for each in predicted
-            )
+            both = (m.predict_encoded(rows.encode(m.vocabulary).ids) for m in (new, old))
+            ours, theirs = (Predictions(rows.labels, p, units).estimate(metric.key) for p in both)
             wins = metric.sign * (ours.value - theirs.value) >= 0
             why = (
                 f"{metric.title} {ours} against {theirs} for {champion.uri}, "

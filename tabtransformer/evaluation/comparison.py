@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation import baselines
+from tabtransformer.evaluation.baselines import Predictor
 from tabtransformer.evaluation.metrics import (
     Difference,
     Predictions,
@@ -122,15 +123,6 @@ class Trials:
             return None
         return self.shares[labels] * len(labels) / np.bincount(labels)[labels]
 
-    def halved(self, in_order: bool, seed: int) -> Self:
-        """Return the same trials with half of the training labels."""
-
-        def half(labels: np.ndarray) -> np.ndarray:
-            count = len(labels) // 2
-            return np.arange(count) if in_order else drawn_rows(labels, count, seed)
-
-        return replace(self, each=[each.training_on(half(each.train.labels)) for each in self.each])
-
     def without_repeats(self, vocabulary: Vocabulary) -> Self:
         """Drop the test rows that repeat one of their trial's training rows."""
         each = []
@@ -146,13 +138,6 @@ class Trials:
         return replace(self, each=each)
 
     @classmethod
-    def of_chosen(cls, train: Examples, test: HeldOut | None, split_by: SplitBy = BY_ROW) -> Self:
-        """Plan a trial for rows that `select` chose. They are no sample, so it needs test rows."""
-        if test is None:
-            return cls([], unscored=CHOSEN)
-        return cls([Trial(train, test.rows, test.units, split_by)], test.kind)
-
-    @classmethod
     def plan(
         cls,
         labeled: Examples,
@@ -161,17 +146,21 @@ class Trials:
         draws: int,
         seed: int,
         split_by: SplitBy = BY_ROW,
+        are_chosen: bool = False,
     ) -> Self:
         """Plan trials on the test rows, else on undrawn rows, else by cross-validation.
 
-        Unless cross-validated, the first trial trains on the registered model's own draw.
+        Unless cross-validated, the first trial trains on the registered model's own draw. Rows
+        that `select` chose are no sample: they are taken in order, and cannot score.
         """
         labels = labeled.labels
         seeds = [(seed + index) % 2**32 for index in range(draws if count < len(labels) else 1)]
-        drawn = [drawn_rows(labels, count, each) for each in seeds]
+        drawn = [np.arange(count)] if are_chosen else [drawn_rows(labels, count, s) for s in seeds]
         if test is not None:
             whole = Trial(labeled, test.rows, test.units, split_by)
             return cls(list(map(whole.training_on, drawn)), test.kind)
+        if are_chosen:
+            return cls([], unscored=CHOSEN)
         if not split_by.is_by_row:
             return cls.folds(labeled, split_by, count, seed)
         spare = [draw_order(labels, each)[count : count + MOST_SPARE_ROWS] for each in seeds]
@@ -208,10 +197,8 @@ def check_methods(methods: tuple[str, ...], task: Task, has_unlabeled: bool) -> 
             raise UserError(f"The baseline {method} needs classes, but the task is a regression.")
         if method in NEED_UNLABELED and not has_unlabeled:
             raise UserError(f"The baseline {method} needs data.unlabeled.")
-        if method in _PACKAGES and find_spec(_PACKAGES[method].replace("-", "_")) is None:
-            raise UserError(
-                f"The baseline {method} needs a package: pip install {_PACKAGES[method]}."
-            )
+        if (package := _PACKAGES.get(method)) and not find_spec(package.replace("-", "_")):
+            raise UserError(f"The baseline {method} needs a package: pip install {package}.")
 
 
 @dataclass(frozen=True)
@@ -238,7 +225,7 @@ class Methods:
             base_rates=self.base_rates,
         )
 
-    def fit(self, method: str, train: Examples, split_by: SplitBy = BY_ROW) -> baselines.Predictor:
+    def fit(self, method: str, train: Examples, split_by: SplitBy = BY_ROW) -> Predictor:
         if self.target.classes and len(np.unique(train.labels)) < len(self.target.classes):
             return self._fit_some_classes(method, train, split_by)
         if method in ("pretrained", "untrained"):
@@ -250,7 +237,7 @@ class Methods:
         return predict
 
     def scored(
-        self, method: str, trials: Trials, first: baselines.Predictor | None = None
+        self, method: str, trials: Trials, first: Predictor | None = None
     ) -> TrialPredictions:
         """Fit and predict in each trial. `first` is the first trial's model, if already fitted."""
 
@@ -270,9 +257,7 @@ class Methods:
         with _thread_pools().limit(limits=1, user_api="blas"):
             return trials.scored(map_on_cores(on_one_core, trials.each))
 
-    def _fit_some_classes(
-        self, method: str, train: Examples, split_by: SplitBy
-    ) -> baselines.Predictor:
+    def _fit_some_classes(self, method: str, train: Examples, split_by: SplitBy) -> Predictor:
         """Fit on a fold that lacks a class, and give that class half a label's probability."""
         held, numbers = np.unique(train.labels, return_inverse=True)
         target = Target(self.target.name, [self.target.classes[c] for c in held], None)
@@ -286,7 +271,7 @@ class Methods:
 
         return predict_all
 
-    def _fit_baseline(self, method: str, train: Examples, split_by: SplitBy) -> baselines.Predictor:
+    def _fit_baseline(self, method: str, train: Examples, split_by: SplitBy) -> Predictor:
         vocabulary = self.backbone.vocabulary
         match method:
             case "linear":
@@ -338,7 +323,11 @@ def doubling(
     methods: Methods, trials: Trials, ours: TrialPredictions, in_order: bool
 ) -> Doubling | None:
     """Measure what the second half of the labels gained; None if half are too few to fit on."""
-    halved = trials.halved(in_order, methods.seed)
+    halved = replace(trials, each=[])
+    for trial in trials.each:
+        labels = trial.train.labels
+        half = drawn_rows(labels, len(labels) // 2, methods.seed)
+        halved.each.append(trial.training_on(np.arange(len(half)) if in_order else half))
     fewer, more = (round(np.mean([len(t.train.ids) for t in of.each])) for of in (halved, trials))
     is_varied = all(len(np.unique(trial.train.labels)) > 1 for trial in halved.each)
     if fewer < least_budget(methods.target) or not is_varied:

@@ -120,6 +120,9 @@ class Predictions:
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(*(each[rows] for each in self._arrays))
 
+    def estimate(self, metric: str) -> Estimate:
+        return TrialPredictions([self]).estimate(metric)
+
     @classmethod
     def joined(cls, each: Sequence[Self]) -> Self:
         return cls(*map(np.concatenate, zip(*(part._arrays for part in each), strict=True)))

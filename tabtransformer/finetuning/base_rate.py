@@ -91,6 +91,27 @@ class BaseRates:
         return offsets.tolist()
 
 
+def doubt_of_shares(
+    vocabulary: Vocabulary,
+    target: Target,
+    labeled: Examples,
+    units: np.ndarray,
+    is_sample: np.ndarray,
+    source: str,
+) -> str | None:
+    """Return a message for the user if `contradicted_share` finds a class."""
+    if not (found := contradicted_share(vocabulary, labeled, units, is_sample)):
+        return None
+    name, share = target.classes[found[0]], np.mean(labeled.labels[is_sample] == found[0])
+    implied = f"about {found[1]:.0%}" if found[1] > 0.01 else "few"
+    aside = "" if is_sample.all() else ", apart from the rounds,"
+    return (
+        f"{share:.0%} of the labels in {source}{aside} are {name!r}, but the unlabeled rows look "
+        f"as if {implied} were. If the labels are no plain sample, every probability would be off. "
+        f"Give the table's own shares in finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
+    )
+
+
 def contradicted_share(
     vocabulary: Vocabulary,
     labeled: Examples,

@@ -24,14 +24,9 @@ from tabtransformer.data.names import lacking
 from tabtransformer.data.values import ValueType, as_numbers, as_series, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder, Summary
-from tabtransformer.features.encoding import batch_ids, frame_ids
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
-from tabtransformer.finetuning.base_rate import (
-    POPULATION_ROWS,
-    BaseRates,
-    class_shares,
-    population_of,
-)
+from tabtransformer.finetuning.base_rate import BaseRates, class_shares, population_of
 from tabtransformer.finetuning.fit import Roles, builder_of, fine_tune, refuse_leak, with_roles
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
@@ -161,11 +156,11 @@ class _Estimator(BaseEstimator, ABC):
             warnings.warn(remark, stacklevel=3)
         if copies := label_copies(backbone.vocabulary, train):
             warnings.warn(describe_copies(copies, target.name), stacklevel=3)
-        if shares is None or unlabeled is None:
-            population = population_of(train, shares, seed)
-        else:
-            ids = frame_ids(self._named(unlabeled), backbone.vocabulary)
-            population = ids[np.random.RandomState(seed).permutation(len(ids))[:POPULATION_ROWS]]
+        population = population_of(train, shares, seed)
+        if shares is not None and unlabeled is not None:
+            if not len(ids := frame_ids(self._named(unlabeled), backbone.vocabulary)):
+                raise UserError("unlabeled has no rows. Give some, or leave it out.")
+            population = population_of(Examples(ids, np.zeros(len(ids))), None, seed)
         settings = {each.name: given.get(each.name, each.default) for each in fields(HeadSettings)}
         model = fine_tune(
             backbone,
@@ -233,7 +228,7 @@ class _Estimator(BaseEstimator, ABC):
                 n for n in names if types[n] is ValueType.NUMBER and n not in others
             ]
         vocabulary = vocabulary_of(columns, source, self.text_model, **listed)
-        ids = None if unlabeled is None else batch_ids(columns, vocabulary)
+        ids = None if unlabeled is None else frame_ids(columns, vocabulary)
         return new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
     def _listed(self, names: Sequence[str | int]) -> list[str]:

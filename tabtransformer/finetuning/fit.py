@@ -13,7 +13,8 @@ import numpy as np
 from tabtransformer.backbone.runtime import reproducible_sums
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
-from tabtransformer.errors import UserError, listing
+from tabtransformer.data.values import as_series, find_mark
+from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.features.builder import Builder, Summary, with_sentences
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.text import Text
@@ -22,6 +23,7 @@ from tabtransformer.finetuning.in_memory import settings_for
 from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.heads import fit_head
 from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import BY_ROW, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
 from tabtransformer.scoring.backbone import Backbone
@@ -92,6 +94,9 @@ def _without_mistakes(values: Examples) -> Examples:
     return values.take(np.flatnonzero(~are_mistakes(values.labels)))
 
 
+# The backbone's columns
+
+
 def with_roles(
     backbone: Backbone,
     roles: Roles,
@@ -129,6 +134,36 @@ def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Buil
     own = table.require((name for names in roles.values() for name in names), "listed as features")
     others = sorted(table.columns.keys() - own.values())
     return Builder.for_table(table, settings_for(table.rows, settings), None, others, **roles)
+
+
+def without_columns(
+    backbone: Backbone, left_out: Sequence[str], ignore: Sequence[str], others: Iterable[str]
+) -> Backbone:
+    """Stop using the `left_out` columns. Check `ignore` for typos, against `others` too."""
+    vocabulary, columns = backbone.vocabulary, backbone.vocabulary.columns
+    if ignored := list(match(left_out, columns).values()):
+        if set(ignored) == set(columns):
+            raise UserError(f"data.ignore leaves none of the columns of {backbone.source}.")
+        log.info("The model won't use %s, though the backbone has them.", listing(ignored))
+    known = {*columns, *vocabulary.left_out, *others}
+    for name in sorted(set(ignore) - match(ignore, known).keys()):
+        if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
+            raise UserError(f"data.ignore lists {name!r}, which is no column here.{hint}")
+        log.warning("data.ignore lists %r, which is no column here.", name)
+    return replace(backbone, vocabulary=vocabulary.without(ignored))
+
+
+def with_missing_marks(backbone: Backbone, marks: set[str], labeled: LabeledTable) -> Backbone:
+    """Record the marks, such as -999, that meant missing in text files, so that scoring agrees.
+
+    A mark that the labeled rows still hold, as parquet rows may, stays an ordinary value.
+    """
+    names = backbone.vocabulary.columns
+    for _, batch in labeled.batches(names) if marks else ():
+        for cells in (as_series(batch[name]) for name in names):
+            marks = {mark for mark in marks if not find_mark(cells, [mark])}
+    vocabulary = replace(backbone.vocabulary, null_values=tuple(sorted(marks)), takes_marks=True)
+    return replace(backbone, vocabulary=vocabulary)
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:

@@ -1,8 +1,7 @@
 """Choosing the probability from which a model says yes, to meet an aim."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 
@@ -12,35 +11,6 @@ from tabtransformer.settings import Threshold
 # The model's own probabilities count for as much as this many labeled positives.
 MODEL_WEIGHT = 20.0
 LEAST_RECALL = 0.05  # a precision that fewer of the positives give is luck
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """Rows with their probability, and how far each counts as a positive and as a negative."""
-
-    chances: np.ndarray
-    positive: np.ndarray
-    negative: np.ndarray
-
-    @classmethod
-    def expected(cls, chances: np.ndarray) -> Self:
-        """Count each row as a positive by its predicted probability."""
-        weight = MODEL_WEIGHT / max(chances.sum(), 1e-9)
-        return cls(chances, weight * chances, weight * (1 - chances))
-
-    def adding(self, chances: np.ndarray, is_positive: np.ndarray) -> Self:
-        """Add labeled rows. Their negatives are weighed to keep the share of positives."""
-        odds = self.negative.sum() / max(self.positive.sum(), 1e-9)
-        negative = ~is_positive * odds * is_positive.sum() / (~is_positive).sum()
-        new = chances, is_positive, negative
-        return type(self)(*map(np.concatenate, zip(vars(self).values(), new, strict=True)))
-
-    def curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return falling thresholds, and the positives and negatives that each flags."""
-        values, places = np.unique(-self.chances, return_inverse=True)
-        thresholds = (-values + np.append(-values[1:], 0)) / 2  # so that rounding flips no row
-        found, false = (np.bincount(places, w).cumsum() for w in (self.positive, self.negative))
-        return thresholds, found, false
 
 
 def with_threshold(
@@ -64,31 +34,46 @@ def with_threshold(
     if "false_positive" in aim:  # from here on, a yes has a lower expected cost than a no
         return model.with_threshold(aim["false_positive"] / sum(aim.values()))
     positive = model.target.positive
-    evidence = Evidence.expected(model.predict_encoded(population)[:, positive])
-    if "share" not in aim and (folds := list(held_out)):
-        chances, labels = map(np.concatenate, zip(*folds, strict=True))
-        evidence = evidence.adding(chances[:, positive], labels == positive)
-    threshold, warning = threshold_for(aim, evidence)
-    if warning:
-        warn(warning)
-    return model.with_threshold(threshold)
-
-
-def threshold_for(aim: Mapping[str, float], evidence: Evidence) -> tuple[float, str | None]:
-    """Return the threshold that best meets the aim, and a warning if it is out of reach."""
-    thresholds, found, false = evidence.curve()
-    recall, flagged = found / found[-1], found + false
+    chances = model.predict_encoded(population)[:, positive]
+    folds = [] if "share" in aim else [(p[:, positive], y == positive) for p, y in held_out]
+    thresholds, recall, precision, share = _curve(chances, folds)
     if "recall" in aim:
-        return float(thresholds[np.argmax(recall >= aim["recall"])]), None
-    if "share" in aim:
-        return float(thresholds[np.abs(flagged / flagged[-1] - aim["share"]).argmin()]), None
-    precision = np.where(recall >= LEAST_RECALL, found / flagged, 0)
-    if len(enough := np.flatnonzero(precision >= aim["precision"])):
-        return float(thresholds[enough[-1]]), None
-    return float(thresholds[precision.argmax()]), (
-        f"No threshold reaches a precision of {aim['precision']:g}. The model gets the one with "
-        f"the highest, about {precision.max():.2f}."
-    )
+        at = np.argmax(recall >= aim["recall"])
+    elif "share" in aim:
+        at = np.abs(share - aim["share"]).argmin()
+    elif len(enough := np.flatnonzero(precision >= aim["precision"])):
+        at = enough[-1]
+    else:
+        at = precision.argmax()
+        warn(
+            f"No threshold reaches a precision of {aim['precision']:g}. The model gets the one "
+            f"with the highest, about {precision.max():.2f}."
+        )
+    return model.with_threshold(float(thresholds[at]))
+
+
+def _curve(
+    chances: np.ndarray, folds: list[tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, ...]:
+    """Return falling thresholds, with the recall, precision and share of rows that each flags.
+
+    An unlabeled row counts as a positive by its probability, and a fold's row by its label.
+    """
+    weight = MODEL_WEIGHT / max(chances.sum(), 1e-9)
+    positive, negative = weight * chances, weight * (1 - chances)
+    if folds:
+        more, is_positive = map(np.concatenate, zip(*folds, strict=True))
+        # The labeled negatives are weighted so that the share of positives stays the same.
+        odds = negative.sum() / max(positive.sum(), 1e-9)
+        weights = ~is_positive * odds * is_positive.sum() / (~is_positive).sum()
+        negative = np.append(negative, weights)
+        chances, positive = np.append(chances, more), np.append(positive, is_positive)
+    values, places = np.unique(-chances, return_inverse=True)
+    thresholds = (-values + np.append(-values[1:], 0)) / 2  # so that rounding flips no row
+    found, false = (np.bincount(places, each).cumsum() for each in (positive, negative))
+    recall, flagged = found / found[-1], found + false
+    precision = np.divide(found, flagged, out=np.zeros(len(found)), where=recall >= LEAST_RECALL)
+    return thresholds, recall, precision, flagged / flagged[-1]
 
 
 def _flagging_enough(model: Model, population: np.ndarray) -> Model:
@@ -97,7 +82,8 @@ def _flagging_enough(model: Model, population: np.ndarray) -> Model:
     expected, flagged = chances.sum(), (chances > 0.5).sum()
     if flagged >= expected / 2:
         return model
-    threshold, _ = threshold_for({"share": chances.mean()}, Evidence.expected(chances))
+    thresholds, _, _, share = _curve(chances, [])
+    threshold = float(thresholds[np.abs(share - chances.mean()).argmin()])
     # Where most rows have one probability, no threshold flags about so many.
     is_fair = (chances >= threshold).sum() <= 2 * expected + 1
     return model.with_threshold(threshold) if is_fair else model

@@ -55,25 +55,18 @@ def least_budget(target: Target) -> int:
     return LEAST_PER_CLASS * (len(target.classes) or VALUE_STRATA)
 
 
-def split_validation(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return training rows and stratified validation rows. Every class stays in training."""
-    order = draw_order(labels, seed)
-    first_of_each = len(np.unique(strata(labels)))
-    count = max(first_of_each, round(share * len(order)))
-    validation = order[first_of_each : first_of_each + count]
-    return np.setdiff1d(order, validation), np.sort(validation)
-
-
 def for_early_stopping(
     train: Examples, validation: Examples | None, seed: int
 ) -> tuple[Examples, Examples]:
     """Return training and validation rows. With no validation rows, take them from `train`."""
     if validation is not None:
         return train, validation
-    kept, held = split_validation(train.labels, VALIDATION_SHARE, seed)
+    order, first = draw_order(train.labels, seed), len(np.unique(strata(train.labels)))
+    # The first row of each class stays in training.
+    held = np.sort(order[first : first + max(first, round(VALIDATION_SHARE * len(order)))])
     if not len(held):
         raise UserError("Early stopping needs more labels: at least two of some class.")
-    return train.take(kept), train.take(held)
+    return train.take(np.setdiff1d(order, held)), train.take(held)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,7 @@ from tabtransformer.cluster import process
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
-from tabtransformer.evaluation.metrics import (
-    Estimate,
-    Flags,
-    Predictions,
-    TrialPredictions,
-    metrics_of,
-)
+from tabtransformer.evaluation.metrics import Estimate, Flags, Predictions, metrics_of
 from tabtransformer.labels.classes import spelled_as
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import held_out, split_by_of
@@ -122,7 +116,7 @@ def _slice(model: Model, value: str | None, rows: Predictions) -> Slice:
     target, count = model.target, len(rows.labels)
     is_varied = len(np.unique(rows.labels)) > 1
     scores = {
-        metric.key: TrialPredictions([rows]).estimate(metric.key)
+        metric.key: rows.estimate(metric.key)
         for metric in metrics_of(target.task)
         if len(np.unique(rows.units)) > 1 and (is_varied or metric.key != "auc")
     }

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,19 +12,25 @@ import numpy as np
 
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
-from tabtransformer.data.values import as_series, find_mark
-from tabtransformer.errors import OutageError, UserError, listing, suggestion
+from tabtransformer.errors import OutageError, UserError, listing
 from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials, check_methods
 from tabtransformer.evaluation.groups import HiddenGroup, hidden_group_of
 from tabtransformer.features.builder import Builder, Summary
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, population_of
-from tabtransformer.finetuning.fit import Roles, builder_of, refuse_leak, with_roles
+from tabtransformer.finetuning.fit import (
+    Roles,
+    builder_of,
+    refuse_leak,
+    with_missing_marks,
+    with_roles,
+    without_columns,
+)
 from tabtransformer.labels.held_out import FittedRows, held_out, split_by_of, with_hidden_group
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import SplitBy, drawn_rows
 from tabtransformer.labels.target import Examples, Target
-from tabtransformer.pipeline.config import Budget, Data, Pipeline, open_experiment, scan_source
+from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment, scan_source
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
@@ -51,7 +57,8 @@ class FinetuneInputs:
     def open(cls, pipeline: Pipeline, labels: Labels, backbone_uri: str) -> Self:
         experiment, data = open_experiment(pipeline), pipeline.data
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
-        backbone = _with_marks(backbone, data, labels.labeled)
+        marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
+        backbone = with_missing_marks(backbone, marks, labels.labeled)
         labels.check_features(backbone.vocabulary)
         labels.labeled.check_likeness(backbone.vocabulary)
         labels, found = labels.held_apart(backbone.vocabulary), None
@@ -66,7 +73,9 @@ class FinetuneInputs:
                     _apart(part, fitted) for part in (labels.test, labels.validation)
                 )
                 labels = replace(labels, test=test, validation=validation)
-        return cls(pipeline, experiment, backbone, labels, found)
+        inputs = cls(pipeline, experiment, backbone, labels, found)
+        _ = inputs.base_rates  # so that shards which cannot be read are refused before any fit
+        return inputs
 
     @cached_property
     def labeled(self) -> Examples:
@@ -132,13 +141,9 @@ class FinetuneInputs:
 
     def trials(self, count: int) -> Trials:
         """Return the rows that the report fits and scores each method on."""
-        labeled, test, split_by = self.labeled, self.held_out, self.split_by
-        if self.labels.are_chosen:
-            rows = np.arange(count)
-            trials = Trials.of_chosen(labeled.take(rows), test, split_by.take(rows))
-        else:
-            draws, seed = self.pipeline.report.draws, self.pipeline.seed
-            trials = Trials.plan(labeled, test, count, draws, seed, split_by)
+        draws, seed, test = self.pipeline.report.draws, self.pipeline.seed, self.held_out
+        are_chosen = self.labels.are_chosen
+        trials = Trials.plan(self.labeled, test, count, draws, seed, self.split_by, are_chosen)
         if test is None:
             trials = trials.without_repeats(self.backbone.vocabulary)
         return replace(trials, shares=None if trials.kind == "random" else self.labels.shares)
@@ -233,23 +238,9 @@ def open_backbone(pipeline: Pipeline, uri: str, label: str, rows: Table | Labele
             f"pretrained with `recipe: {backbone.recipe}`. Change it, or pretrain again."
         )
     refuse_leak(backbone, label)
-    backbone = _without_ignored(backbone, pipeline.data, rows.columns)
+    backbone = without_columns(backbone, pipeline.data.left_out, pipeline.data.ignore, rows.columns)
     count = partial(_count_new_columns, pipeline, backbone.source, rows)
     return with_roles(backbone, pipeline.data.roles, count)
-
-
-def _without_ignored(backbone: Backbone, data: Data, labeled_columns: Iterable[str]) -> Backbone:
-    vocabulary, columns = backbone.vocabulary, backbone.vocabulary.columns
-    if ignored := list(match(data.left_out, columns).values()):
-        if set(ignored) == set(columns):
-            raise UserError(f"data.ignore leaves none of the columns of {backbone.source}.")
-        log.info("The model won't use %s, though the backbone has them.", listing(ignored))
-    known = {*columns, *vocabulary.left_out, *labeled_columns}
-    for name in sorted(set(data.ignore) - match(data.ignore, known).keys()):
-        if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
-            raise UserError(f"data.ignore lists {name!r}, which is no column here.{hint}")
-        log.warning("data.ignore lists %r, which is no column here.", name)
-    return replace(backbone, vocabulary=vocabulary.without(ignored))
 
 
 def _count_new_columns(
@@ -271,17 +262,3 @@ def _count_new_columns(
             chosen = {role: [name for name in each if name in own] for role, each in roles.items()}
             builder = builder_of(table, pipeline.vocabulary, chosen)
             yield builder, builder.summarise(table.sample())
-
-
-def _with_marks(backbone: Backbone, data: Data, labeled: LabeledTable) -> Backbone:
-    """Record the marks that meant missing in the pipeline's text files, for scoring.
-
-    A mark that the labeled rows still hold, as parquet rows may, stays an ordinary value.
-    """
-    marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
-    names = backbone.vocabulary.columns
-    for _, batch in labeled.batches(names) if marks else ():
-        for cells in (as_series(batch[name]) for name in names):
-            marks = {mark for mark in marks if not find_mark(cells, [mark])}
-    vocabulary = replace(backbone.vocabulary, null_values=tuple(sorted(marks)), takes_marks=True)
-    return replace(backbone, vocabulary=vocabulary)

@@ -15,7 +15,7 @@ from tabtransformer.data.schema import Table
 from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.finetuning.base_rate import class_shares, contradicted_share
+from tabtransformer.finetuning.base_rate import class_shares, doubt_of_shares
 from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
 from tabtransformer.labels.files import LabelFiles
@@ -235,17 +235,7 @@ class Labels:
         rows, units = self._all_labels(vocabulary), self.split_by.units(len(is_sample))
         random = np.arange(len(rows.labels) - len(units))
         units, is_sample = np.append(units, len(units) + random), np.append(is_sample, random < 0)
-        if not (found := contradicted_share(vocabulary, rows, units, is_sample)):
-            return None
-        name, share = self.target.classes[found[0]], np.mean(rows.labels[is_sample] == found[0])
-        implied = f"about {found[1]:.0%}" if found[1] > 0.01 else "few"
-        return (
-            f"{share:.0%} of the labels in {self.labeled.source}"
-            + ", apart from the rounds," * (not is_sample.all())
-            + f" are {name!r}, but the unlabeled rows look as if {implied} were. If the labels "
-            "are no plain sample, every probability would be off. Give the table's own shares in "
-            f"finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
-        )
+        return doubt_of_shares(vocabulary, self.target, rows, units, is_sample, self.labeled.source)
 
     @property
     def are_chosen(self) -> bool:

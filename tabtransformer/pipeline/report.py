@@ -188,10 +188,10 @@ def _cached(
     context: FinetuneInputs, kind: type[Result], inputs: str, compute: Callable[[], Result]
 ) -> Result:
     """Return the stored findings or analyses if they have these inputs; else compute and store."""
-    key, adapter = kind.__name__.lower(), TypeAdapter(kind)
+    key = kind.__name__.lower()
     path = context.pipeline.path(FOLDER, f"{key}.json")
     if (earlier := read_result(path, dict)) and earlier["inputs"] == inputs:
-        return adapter.validate_python(earlier[key])
+        return TypeAdapter(kind).validate_python(earlier[key])
     result: Any = compute()
     _write_result(path, {"inputs": inputs, key: asdict(result)})
     return result

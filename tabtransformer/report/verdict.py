@@ -41,13 +41,17 @@ def _lead(lead: Difference, is_settled: bool) -> str:
     return f"{text}. A verdict needs more evidence" if looks_settled and not is_settled else text
 
 
-def _open(result: BudgetResult, lead: Difference) -> str:
-    """Say why nobody wins: the difference is small, or the labels are few."""
+def _outcome(
+    result: BudgetResult, lead: Difference, found: int, won: str, lost: str
+) -> tuple[str, bool | None]:
+    """Put a `side` in words, and say if it is good news. With no winner, say why there is none."""
+    if found:
+        return (won, True) if found > 0 else (lost, False)
     own = result.intervals["pretrained"][metrics_of(result.task)[0].key].value
     reach = max(abs(lead.at().low), abs(lead.at().high))
     is_small = reach <= (0.02 * own if result.task == "regression" else 0.01)
     is_level = is_small and result.independent_rows >= LEAST_ROWS
-    return "they are about level" if is_level else f"there are {TOO_FEW}"
+    return "they are about level" if is_level else f"there are {TOO_FEW}", None
 
 
 def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
@@ -58,11 +62,8 @@ def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
     sides = {method: side(result, leads[method], budgets, len(rivals)) for method in rivals}
     best = min(rivals, key=lambda method: (sides[method], leads[method].value))
     ours, theirs = (result.intervals[m][metric.key].shown for m in ("pretrained", best))
-    outcome, good = {
-        1: ("the pretrained model wins", True),
-        -1: ("a baseline wins", False),
-        0: (_open(result, leads[best]), None),
-    }[sides[best]]
+    words = "the pretrained model wins", "a baseline wins"
+    outcome, good = _outcome(result, leads[best], sides[best], *words)
     return Verdict(
         f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
         f"{title(best, result.task)}. The model's lead is {_lead(leads[best], good is not None)}.",
@@ -79,11 +80,8 @@ def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
     verdicts = []
     for result in results:
         if lead := result.leads.get("untrained"):
-            outcome, good = {
-                1: ("it paid", True),
-                -1: ("it did not pay", False),
-                0: (_open(result, lead), None),
-            }[side(result, lead, len(results))]
+            found = side(result, lead, len(results))
+            outcome, good = _outcome(result, lead, found, "it paid", "it did not pay")
             text = f"The lead over no pretraining is {_lead(lead, good is not None)}."
             verdicts.append(Verdict(f"At {result.labels:,} labels {outcome}. {text}", good))
     return verdicts

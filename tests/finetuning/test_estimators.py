@@ -140,3 +140,10 @@ def test_mistakes_are_named(backbone):
 def test_a_base_rate_that_is_no_share_of_the_classes_is_refused(backbone, rate):
     with pytest.raises(ValueError, match="base_rate"):
         TabTransformerClassifier(backbone, base_rate=rate).fit(TRAIN, TRAIN["churned"])
+
+
+def test_a_base_rate_needs_some_unlabeled_rows_if_any_are_given(backbone):
+    with pytest.raises(UserError, match="unlabeled has no rows"):
+        TabTransformerClassifier(backbone, base_rate=0.1).fit(
+            TRAIN, TRAIN["churned"], unlabeled=TRAIN[:0]
+        )

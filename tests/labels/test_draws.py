@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tabtransformer.labels.splits import draw_order, split_validation
+from tabtransformer.labels.splits import draw_order, for_early_stopping
+from tabtransformer.labels.target import Examples
 
 COUNTS = st.lists(st.integers(2, 400), min_size=2, max_size=5)
 
@@ -31,6 +32,7 @@ def test_the_seed_decides_the_draw():
 @given(COUNTS)
 def test_validation_comes_out_of_the_budget_and_both_parts_hold_each_class(counts):
     classes = np.repeat(np.arange(len(counts)), counts)
-    kept, held = split_validation(classes, 0.2, seed=0)
+    rows = Examples(np.arange(len(classes)), classes)
+    kept, held = (part.ids for part in for_early_stopping(rows, None, seed=0))
     assert sorted([*kept, *held]) == list(range(len(classes)))
     assert set(classes[kept]) == set(classes[held]) == set(classes)

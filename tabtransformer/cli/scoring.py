@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -167,9 +166,8 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
 
     asked = vars(request) | {"rows": shared(request.rows), "output": shared(request.output)}
     asked["dialect"] = request.dialect.model_dump()
-    options = {f.name: getattr(scorer, f.name) for f in fields(scorer) if f.name != "source"}
-    arguments = ["score-job", "source", type(scorer).__name__, *map(json.dumps, (options, asked))]
-    jobs, source = Jobs(address), scorer.source
+    name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)
+    arguments = ["score-job", "source", name, json.dumps(scorer.options), json.dumps(asked)]
     follow(jobs, jobs.ship("rows", "score", arguments, lambda to: source.save(to / "source")))
 
 

@@ -154,8 +154,8 @@ def _write_parts(
     rows = min(table.rows // USUAL_PARTS, LARGEST_PART // scoring.row_bytes)
     tasks = table.tasks(max(rows, BATCHES_PER_TASK * scoring.batch_rows)) or [[]]
     sizes = [sum(piece.rows for piece in task) for task in tasks]
-    source = scoring.scorer.source
-    inputs = formats.digest(source.digest, table.fingerprint, str(scoring.schema), sizes)
+    scorer = scoring.scorer.source.digest, scoring.scorer.options
+    inputs = formats.digest(scorer, table.fingerprint, str(scoring.schema), sizes)
     uri, dialect = request.output, table.dialect
     parts = Parts.open(uri, len(tasks), inputs, request.overwrite)
     if len(missing := parts.missing()) < len(tasks):

@@ -8,9 +8,9 @@ import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import polars as pl
@@ -40,6 +40,12 @@ class Scorer(ABC, Generic[Source]):
 
         It is first called with no rows and no cells, for its schema and for any refusal.
         """
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The command's own options. An output folder resumes only with the same ones."""
+        own = (each.name for each in fields(self) if each.name not in ("source", "device"))
+        return {name: getattr(self, name) for name in own}
 
     @property
     def labels(self) -> list[str]:

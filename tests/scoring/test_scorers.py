@@ -10,6 +10,7 @@ import pytest
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.data.dialect import Dialect
+from tabtransformer.errors import UserError
 from tabtransformer.pipeline import predict
 from tabtransformer.pipeline.predict import Request, score_files
 from tabtransformer.scoring.scorers import Scorer
@@ -20,8 +21,10 @@ ROWS = customers(300)
 
 @dataclass(frozen=True)
 class Gaps(Scorer):
+    each: int = 1
+
     def columns(self, ids, cells):
-        return pa.table({"gaps": (ids == MISSING).sum(axis=1)})
+        return pa.table({"gaps": self.each * (ids == MISSING).sum(axis=1)})
 
     def sums(self, columns):
         return {"gaps": columns["gaps"].to_numpy().sum()}
@@ -43,6 +46,14 @@ def test_a_new_scorer_writes_its_columns_and_its_warning(backbone, caplog, outpu
     written = pl.read_parquet(output + "*.parquet" * output.endswith("/"))
     assert written.to_dict(as_series=False) == {"plan": [*ROWS["plan"]], "gaps": [*gaps]}
     assert f"{gaps.sum()} gaps in 300 rows" in caplog.text
+
+
+def test_parts_are_not_resumed_with_other_options(backbone):
+    request = Request("rows.parquet", "out/", [], Dialect())
+    for _ in range(2):
+        score_files(Gaps(backbone), request)
+    with pytest.raises(UserError, match="another model, input or flags"):
+        score_files(Gaps(backbone, each=2), request)
 
 
 @pytest.mark.parametrize("command", [("predict", "--interval", "--explain=1"), ("embed",)])

@@ -181,7 +181,7 @@ class Selector:
 
     @property
     def scores_rows(self) -> bool:
-        """Whether there is a fit of classes, by which some rows have more `interest`."""
+        """Whether classes were fitted, so that rows near a boundary can be favoured."""
         return self.fit is not None and not self.labeled.is_regression
 
     @torch.no_grad()
@@ -248,7 +248,7 @@ class Selector:
         return covariance, weights, (1 + variance) / information - variance
 
     def _before_a_fit(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Use the starting prior. Labels that are all the same only say where not to look again."""
+        """Return `_uncertainty` under the starting prior, for no labels or labels of one value."""
         basis, network = basis_for(self.backbone, rows), trained_network()
         design, prior = basis.design(rows), network.prior(basis, network.start(basis, 1))
         covariance = prior.covariance(design, design)

@@ -174,7 +174,7 @@ class Link:
         return cls(0, float(labels.mean()), float(labels.std()) or 1.0)
 
     def floored(self, labels: np.ndarray, predicted: np.ndarray) -> Self:
-        """Add a floor if hardly a label is negative, unless the predictions find those rows."""
+        """Add a lowest value if almost no label is negative, unless the model predicts those."""
         is_negative, is_below = labels < 0, predicted < 0
         are_found = (is_negative & is_below).sum() > 1 and labels[is_below].mean() < 0
         if are_found or not _are_exceptions(is_negative):
@@ -222,7 +222,7 @@ class Link:
         return outputs + outputs.new_tensor(self.offsets) if self.offsets else outputs
 
     def expected(self, outputs: Tensor) -> Tensor:
-        """(rows, outputs) -> (rows, classes) probabilities, or (rows,) values."""
+        """Turn a head's outputs into (rows, classes) probabilities, or (rows,) expected values."""
         if self.classes:
             return self._logits(outputs).softmax(dim=1)
         outputs, gain = outputs.double(), self.gain

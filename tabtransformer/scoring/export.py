@@ -98,7 +98,7 @@ def log_ndtr(x: Tensor) -> Tensor:
 
 
 class _WithLink(nn.Module):
-    """(rows, features) ids -> (rows, classes) probabilities, or (rows,) values.
+    """A model as one graph, from ids to (rows, classes) probabilities or (rows,) values.
 
     A model with a threshold also gives each row's class number.
     """

@@ -1,7 +1,8 @@
 """A fine-tuned model: all that it takes to score raw rows."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -204,14 +205,9 @@ class Model:
         return number
 
     @cached_property
-    def _explainers(self) -> dict[int, Explainer]:
-        return {}
-
-    def explainer(self, number: int) -> Explainer:
-        """Return the explainer of the class with this number. A regression's is number 0."""
-        if number not in self._explainers:
-            self._explainers[number] = Explainer(self.vocabulary, self.network, self.link, number)
-        return self._explainers[number]
+    def explainer(self) -> Callable[[int], Explainer]:
+        """The explainer of each class, by its number. A regression's is number 0."""
+        return cache(partial(Explainer, self.vocabulary, self.network, self.link))
 
     @default_settings()
     def explain_encoded(self, ids: np.ndarray) -> np.ndarray:

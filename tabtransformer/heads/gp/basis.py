@@ -39,6 +39,8 @@ THRESHOLDS = 24  # of a number, at which the label may step
 MOST_CONDITIONS = 48  # categories of a column; rarer ones share one variance
 MOST_DEVIATIONS = 6  # a number's standardised value is clipped to this
 
+Fields = tuple[Tensor, ...]
+
 
 class Kind(IntEnum):
     """The kinds of term. The prior network was trained on these numbers, so they must stay."""
@@ -132,39 +134,31 @@ class Basis:
         self._units = list(map(names.index, names))
         self.width = len(set(names))
         self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
-        self._add_embeddings(labeled.tokens, token_at, surprise)
-        self._add_trends(features)
-        self._add_ranges(features, labeled.ids)
-        self.terms = Terms.of(self._terms, self._units)
         self.map = FeatureMap(
-            *(self.token_mean, self.projection),
-            *(self.trend_at, self.trend_of.starts, self.trend_of.values),
-            *(self.ranges, self.chances, self.step_scales, self.is_condition),
+            *self._embeddings(labeled.tokens, token_at, surprise),
+            *self._trends(features),
+            *self._steps(features, labeled.ids),
         )
+        self.terms = Terms.of(self._terms, self._units)
+        self.conditions = self.map.ranges[self.map.is_condition]
 
-    def _add_embeddings(self, tokens: Tensor, token_at: Sequence[int], surprise: Tensor) -> None:
-        self.token_mean = tokens.mean(dim=0)
-        centred = tokens - self.token_mean
+    # Each of the next three returns its fields of the `FeatureMap`, and adds its terms.
+
+    def _embeddings(self, tokens: Tensor, token_at: Sequence[int], surprise: Tensor) -> Fields:
+        centred = tokens - (mean := tokens.mean(dim=0))
         directions, variances = _principal_directions(centred, self.members)
         spreads = torch.einsum("rts,ts->rt", centred, surprise).square().mean(dim=0).sqrt()
         per_unit = Counter(self._units[column] for column in token_at)
         shares = torch.tensor([1 / len(per_unit) / per_unit[self._units[at]] for at in token_at])
         surprise = surprise * ((EXTRAS * shares).sqrt() / (spreads + 0.02)).unsqueeze(1)
         directions = directions * (EMBEDDINGS * shares).sqrt().view(-1, 1, 1)
-        self.projection = torch.cat([directions, surprise.unsqueeze(2)], dim=2)
         each = zip(token_at, variances.tolist(), spreads.tolist(), shares.tolist(), strict=True)
         for column, own, spread, share in each:
             self._add_bands(column, own, EMBEDDINGS * share)
             self._terms.append((Kind.SURPRISE, column, 1, EXTRAS * share, [_log(spread) / 3]))
+        return mean, torch.cat([directions, surprise.unsqueeze(2)], dim=2)
 
-    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
-        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
-        for first, last in pairwise(edges):
-            band = sum(variances[first:last])
-            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
-            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
-
-    def _add_trends(self, features: Sequence[Feature]) -> None:
+    def _trends(self, features: Sequence[Feature]) -> Fields:
         found, share = [], 1 / self.width
         texts = defaultdict(list)
         for column, feature in enumerate(features):
@@ -189,11 +183,11 @@ class Basis:
                 scale = (TEXT * share * variance) ** 0.5
                 found.append((column, _standard_values(feature) * scale))
             self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
-        self.trend_at = torch.tensor([column for column, _ in found], dtype=torch.long)
-        self.trend_of = IdLookup([per_id.astype(np.float32) for _, per_id in found])
+        lookup = IdLookup([per_id.astype(np.float32) for _, per_id in found])
+        return torch.tensor([column for column, _ in found]).long(), lookup.starts, lookup.values
 
-    def _add_ranges(self, features: Sequence[Feature], ids: np.ndarray) -> None:
-        """Add a step for each condition, and for each labeled category too rare to be one."""
+    def _steps(self, features: Sequence[Feature], ids: np.ndarray) -> Fields:
+        """Make a step of each condition, and of each labeled category too rare to be one."""
         ranges, chances, weights, is_condition = [], [], [], []
         for column, feature in enumerate(features):
             counts, trends = feature.id_counts, trends_of(feature, with_values=True)
@@ -224,13 +218,19 @@ class Basis:
             chances += chance.tolist()
             weights += [weight] * len(every)
             is_condition += [True] * len(own) + [False] * len(rare)
-        self.ranges = torch.tensor(ranges, dtype=torch.long).view(-1, 3)
-        self.chances = torch.tensor(chances).float()
-        self.step_scales = (STEPS * torch.tensor(weights).float()).sqrt()
-        self.is_condition = torch.tensor(is_condition, dtype=torch.bool)
-        self.conditions = self.ranges[self.is_condition]
+        weight_of, are_conditions = torch.tensor(weights).float(), torch.tensor(is_condition).bool()
         # How fast similarity falls when two rows differ on a condition.
-        self.rates = torch.tensor(weights).float()[self.is_condition]
+        self.rates = weight_of[are_conditions]
+        bounds, scales = torch.tensor(ranges).long().view(-1, 3), (STEPS * weight_of).sqrt()
+        return bounds, torch.tensor(chances).float(), scales, are_conditions
+
+    def _add_bands(self, column: int, variances: list[float], share: float) -> None:
+        """Add a term for each band of a column's principal directions."""
+        edges = sorted({*(edge for edge in BANDS if edge < len(variances)), len(variances)})
+        for first, last in pairwise(edges):
+            band = sum(variances[first:last])
+            details = math.log(last) / 2, _log(band) / 3, _log(sum(variances)), _log(variances[0])
+            self._terms.append((Kind.EMBEDDING, column, last - first, share * band, details))
 
     def design(self, rows: Rows) -> Design:
         return self.map(rows.tokens, torch.tensor(rows.ids))
@@ -238,20 +238,20 @@ class Basis:
     @property
     def part_sizes(self) -> list[int]:
         """How many features are embeddings, trends and steps."""
-        tokens, _, directions = self.projection.shape
-        return [tokens * directions, len(self.trend_at), len(self.ranges)]
+        tokens, _, directions = self.map.projection.shape
+        return [tokens * directions, len(self.map.trend_at), len(self.map.ranges)]
 
     def fold(self, weights: Tensor) -> Weights:
         """Turn (features, outputs) weights into a `FittedProcess`'s, on embeddings and ids."""
-        of_tokens, slopes, steps = weights.split(self.part_sizes)
-        steps = steps * self.step_scales.unsqueeze(1)
-        raw = self.projection @ of_tokens.unflatten(0, (len(self.projection), -1))
-        bias = -torch.einsum("ts,tso->o", self.token_mean, raw) - self.chances @ steps
+        own, (of_tokens, slopes, steps) = self.map, weights.split(self.part_sizes)
+        steps = steps * own.step_scales.unsqueeze(1)
+        raw = own.projection @ of_tokens.unflatten(0, (len(own.projection), -1))
+        bias = -torch.einsum("ts,tso->o", own.token_mean, raw) - own.chances @ steps
         weight = raw.unflatten(1, (self.members, -1)).transpose(0, 1).flatten(0, 2)
         per_id = [torch.zeros(size, len(bias)) for size in self.sizes]
-        for column, start, slope in zip(self.trend_at, self.trend_of.starts, slopes, strict=True):
-            per_id[column] += self.trend_of.values[start : start + self.sizes[column]].outer(slope)
-        for (column, low, high), step in zip(self.ranges.tolist(), steps, strict=True):
+        for column, start, slope in zip(own.trend_at, own.trend_starts, slopes, strict=True):
+            per_id[column] += own.trend_values[start : start + self.sizes[column]].outer(slope)
+        for (column, low, high), step in zip(own.ranges.tolist(), steps, strict=True):
             per_id[column][low : high + 1] += step
         return {"weight": weight, "bias": bias, "per_id": torch.cat(per_id)}
 

@@ -185,7 +185,7 @@ def _is_skewed(labels: np.ndarray) -> bool:
 
 
 def _fit(backbone: Pretrained, train: Examples) -> Fit:
-    """Fit standardised labels, keeping the rows' order so that all outputs share their anchors."""
+    """Fit standardised labels in the rows' own order, so that every output uses the same rows."""
     return replace(Fit.of(backbone, train.take(slice(exact_rows(0))), 0, 0), train=train)
 
 

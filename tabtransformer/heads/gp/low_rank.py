@@ -28,7 +28,7 @@ class Features:
     """Turns ids into a fixed number of features, whose weights are standard normal a priori."""
 
     def __init__(self, encoders: Encoders, basis: Basis, part: Design, prior: Prior) -> None:
-        """`part` has the rows that the prior was adapted to. They become the anchors."""
+        """Choose the features on `part`, the rows that the prior was adapted to."""
         self.encoders, self.basis, self.anchors = encoders, basis, part.met
         self.bias, self.noise = prior.bias.mean().sqrt(), float(prior.noise.mean())
         self.rates, self.interactions = prior.rates[0], prior.interactions.mean(dim=0)
@@ -116,7 +116,7 @@ class _Solver:
     noises: Tensor  # (rows,)
 
     def fit(self, target: Tensor, noise: float | None) -> Solution:
-        """Fit one output: values that start with this noise variance or, with None, signs."""
+        """Fit one output. `noise` is a regression's first noise variance, and None for classes."""
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:

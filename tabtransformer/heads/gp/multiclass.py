@@ -118,7 +118,7 @@ class _Shared:
     def of(
         cls, backbone: Pretrained, basis: Basis, part: Design, train: Examples, is_anchor: Tensor
     ) -> Self:
-        """Adapt the prior to the anchors among `part`, which is the first of the labeled rows."""
+        """Adapt the prior to the rows of `part` that `is_anchor` marks, and map all rows by it."""
         labels, classes = torch.tensor(train.labels), int(train.labels.max()) + 1
         anchors = Design(part.features[is_anchor], part.met[is_anchor])
         prior = _shared_prior(basis, anchors, labels[: len(is_anchor)][is_anchor], classes)

@@ -102,7 +102,7 @@ def orientation(targets: Tensor) -> Tensor:
 
 
 def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool) -> Posterior:
-    """Adapt a prior to each output. They then share their rates, so a row is compared once."""
+    """Return the posterior of all outputs. They share their rates, so that scoring is quick."""
     at_once = max(1, CELLS_AT_ONCE // design.features.numel())
     parts = [adapt(trained_network(), basis, design, own, signs) for own in targets.split(at_once)]
     if len(targets) == 1:

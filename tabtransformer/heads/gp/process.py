@@ -16,11 +16,12 @@ from tabtransformer.backbone.runtime import in_batches
 
 
 class FittedProcess(nn.Module):
-    """(rows, width) embeddings and (rows, columns) ids -> (rows, outputs).
+    """The process's mean: (rows, width) embeddings and (rows, columns) ids -> (rows, outputs).
 
     The sum of a linear function of the embeddings, a value per id of each column, and the row's
     similarity to each anchor under each sample of rates. With `has_probits`, as for two classes,
-    that sum is a probit, and the output is the log of its probability.
+    that sum is a probit, and the output is the log of its probability. `sizes` has each column's
+    number of ids.
     """
 
     PER_OUTPUT = "weight", "bias", "per_id", "coefficients"  # the outputs are linear in these
@@ -35,7 +36,6 @@ class FittedProcess(nn.Module):
     starts: Tensor
 
     def __init__(self, sizes: Sequence[int], has_probits: bool, **tensors: Tensor) -> None:
-        """`sizes` has each column's number of ids."""
         super().__init__()
         self.has_probits = has_probits
         for name, tensor in tensors.items():
@@ -62,7 +62,7 @@ class FittedProcess(nn.Module):
         )
 
     def id_values(self, ids: Tensor) -> Tensor:
-        """(rows, columns) -> (rows, columns, outputs)."""
+        """Return what each cell's id adds to each output: (rows, columns, outputs)."""
         return self.per_id[ids + self.starts]
 
     def latent_of(self, embeddings: Tensor, id_values: Tensor, met: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def similarity(rows: Tensor, anchors: Tensor, rates: Tensor) -> Tensor:
 
 
 def by_token(encoders: Encoders, embeddings: Tensor) -> Tensor:
-    """(rows, width) -> (rows, tokens, size): a token's embeddings from all encoders, end to end."""
+    """Regroup embeddings as (rows, tokens, size): each token's from all encoders, end to end."""
     shape = len(encoders.members), len(encoders.token_at), encoders.settings.width
     return embeddings.unflatten(1, shape).transpose(1, 2).flatten(2)
 
@@ -114,7 +114,7 @@ class Similarities:
         rates: Tensor,
         coefficients: Tensor,
     ) -> None:
-        """`edges` has the start of each column's ids among all, and then their end."""
+        """Tabulate the exponents. `edges` has where each column's ids start, and the last end."""
         self.library, self.columns = library, conditions[:, 0].unique()
         self.starts = torch.tensor(edges)[self.columns]
         self.case_of, tables, count = torch.zeros(edges[-1], dtype=torch.long), [], 0
@@ -134,7 +134,7 @@ class Similarities:
         self.coefficients = self._in_blocks(coefficients.flatten(0, 1).T).contiguous()
 
     def _in_blocks(self, by_pair: Tensor) -> Tensor:
-        """(n, pairs) -> (blocks, n, pairs of a block)."""
+        """Pad (n, pairs) values and cut them into the C code's blocks: (blocks, n, size)."""
         size = self.library.block_floats()
         padded = nn.functional.pad(by_pair, (0, -by_pair.shape[1] % size))
         return padded.unflatten(1, (-1, size)).transpose(0, 1)

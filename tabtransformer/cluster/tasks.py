@@ -50,10 +50,6 @@ def map_tasks(work: Callable[[Any], Any], items: Sequence[Any], gpu: bool) -> It
                 yield pickle.loads(content.as_buffer())
 
 
-def stream(count: int, work: Callable[[int], Any], needs_gpu: bool = False) -> Iterator[Any]:
-    return map_tasks(work, range(count), needs_gpu)
-
-
 class _Numbered(ray.data.Datasource):
     """A source whose task number i calls a function, kept in Ray's object store, on i."""
 

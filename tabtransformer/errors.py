@@ -1,5 +1,6 @@
 """Errors that reach the user as one message, with no traceback."""
 
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -21,6 +22,15 @@ REPORTED = (UserError, OSError)  # any other error is a bug of ours, and keeps i
 
 def missing_extra(what: str, extra: str) -> UserError:
     return UserError(f"{what} To read it, install the extra: pip install '.[{extra}]'.")
+
+
+def setting(key: str, value: object) -> str:
+    """Spell a setting of text files, both as a flag and as a key of the pipeline file."""
+    flag = key.replace("_", "-")
+    if value is False:
+        return f"--no-{flag} (data.csv.{key}: false)"
+    text = "tab" if value == "\t" else str(value)
+    return f"--{flag} {shlex.quote(text)} (data.csv.{key})"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ Other modules see today's formats alone. tests/stored has a sample of each earli
 import ast
 import hashlib
 import json
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,6 +20,8 @@ from tabtransformer.storage import formats
 
 if TYPE_CHECKING:
     from tabtransformer.data.schema import Column, Table
+
+log = logging.getLogger(__name__)
 
 # What was added after release 0.1, each with the value that behaves as before it came.
 LATER_SETTINGS = {"model.attention": "full"}
@@ -103,6 +106,22 @@ def old_backbone_digest(encoders: Any, vocabulary: str) -> str:
 
     weights = safetensors.torch.save(encoders.state_dict())
     return formats.digest(hashlib.sha256(weights).hexdigest(), vocabulary)
+
+
+def old_checkpoint(checkpoint: Any, steps: int, inputs: str) -> Any:
+    """Return an old run's checkpoint under today's digest; None if that run is to be redone."""
+    if checkpoint.step == steps:
+        log.info(
+            "An earlier release finished this pretraining on runs of neighbouring rows. It is "
+            "redone on rows from the whole table, and the earlier backbone stays usable."
+        )
+        return None
+    log.info(
+        "An earlier release took the first %d steps on runs of neighbouring rows. The rest take "
+        "rows from the whole table. Another seed starts over.",
+        checkpoint.step,
+    )
+    return replace(checkpoint, inputs=inputs)
 
 
 # Pickles

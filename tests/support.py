@@ -16,8 +16,11 @@ from tabtransformer.backbone.ids import FIRST_VALUE
 from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
-from tabtransformer.data.frames import frame_columns, schema_of
-from tabtransformer.data.sources import scan
+from tabtransformer.data.arrays import frame_columns
+from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.scan import scan
+from tabtransformer.data.schema import schema_of
+from tabtransformer.data.sources import Files
 from tabtransformer.features.builder import Builder
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.categorical import Categorical
@@ -112,8 +115,12 @@ def write_project(folder):
     return folder / "pipeline.yaml"
 
 
+def scan_files(paths, dialect=None, workdir=".", expected=()):
+    return scan(Files(paths, dialect or Dialect()), workdir, expected)
+
+
 def vocabulary_of_shards(source, settings=None, **roles):
-    table = scan([str(source)])
+    table = scan_files([str(source)])
     builder = Builder.for_table(table, settings or VocabularySettings(), **roles)
     return builder.build(builder.summarise(table.row_groups))
 

@@ -10,12 +10,11 @@ from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.data import reading
-from tabtransformer.data.sources import scan
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.pipeline.config import scan_source
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.vocabulary import VocabularyStage
-from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
+from tests.support import customers, scan_files, vocabulary_of, vocabulary_of_shards, write_shards
 
 ROWS = customers(600)
 LABEL, PLUS = ROWS["churned"], (ROWS["plan"] == "plus").to_list()
@@ -66,7 +65,7 @@ def test_many_tiny_shards_and_one_large_row_group_are_read_a_little_at_a_time(tm
     tiny = write_shards(tmp_path / "many", rows.iter_slices(300))
     vocabulary = vocabulary_of(rows)
     for source in (whole, tiny):
-        table = scan([source])
+        table = scan_files([source])
         assert vocabulary_of_shards(source) == vocabulary
         assert (
             max(len(b["plan"]) for b in reading.read_table(table, ["plan"])) <= reading.BATCH_ROWS
@@ -76,7 +75,7 @@ def test_many_tiny_shards_and_one_large_row_group_are_read_a_little_at_a_time(tm
 
 def test_an_id_in_a_large_row_group_is_not_gathered_into_a_dictionary(tmp_path):
     rows = customers(200_000).select("plan", id=pl.format("customer-{}", pl.int_range(200_000)))
-    table = scan([write_shards(tmp_path, [rows], row_group_size=len(rows))])
+    table = scan_files([write_shards(tmp_path, [rows], row_group_size=len(rows))])
     *_, last = reading.read_table(table, rows.columns)
     assert last["id"].nbytes < 30 * len(last["id"])
     assert last["id"][-1].as_py() == "customer-199999"

@@ -15,7 +15,7 @@ import polars as pl
 from benchmarks.accuracy.recipe import backbone_stamp
 from benchmarks.accuracy.rules import random_words, rule_table
 from tabtransformer import load_backbone
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.in_memory import pretrained, vocabulary_of

@@ -29,7 +29,8 @@ from tabtransformer.backbone import timing
 from tabtransformer.backbone.timing import Timer
 from tabtransformer.cluster.process import local_cores
 from tabtransformer.cluster.session import RaySession, embedded_ray
-from tabtransformer.data.sources import scan
+from tabtransformer.data.scan import scan
+from tabtransformer.data.sources import Files
 from tabtransformer.evaluation import speed
 from tabtransformer.features.builder import Builder
 from tabtransformer.features.vocabulary import Vocabulary
@@ -55,7 +56,7 @@ PARTS = (
 
 
 def build_vocabulary(folder: Path) -> Vocabulary:
-    table = scan([str(folder)])
+    table = scan(Files([str(folder)]))
     builder = Builder.for_table(table, VocabularySettings())
     with tempfile.TemporaryDirectory() as logs, RaySession(logs) as ray:
         return builder.build(count(builder, table, ray))

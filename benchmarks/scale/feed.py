@@ -11,7 +11,8 @@ import psutil
 
 from benchmarks.scale.command import memory
 from tabtransformer.cluster.tasks import map_tasks
-from tabtransformer.data.sources import scan
+from tabtransformer.data.scan import scan
+from tabtransformer.data.sources import Files
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle, ShuffledRows
 from tabtransformer.settings import PretrainSettings
@@ -46,7 +47,7 @@ def _reading_rate(rows: ShuffledRows) -> float:
 
 
 def measure(folder: Path, vocabulary: Vocabulary) -> list[str]:
-    table, short, size = scan([str(folder)]), PretrainSettings(), WORKERS * ROWS_EACH
+    table, short, size = scan(Files([str(folder)])), PretrainSettings(), WORKERS * ROWS_EACH
     whole = replace(short, steps=table.rows // size, batch_size=size, shuffle_rows=WINDOW_ROWS)
     with tempfile.TemporaryDirectory() as workdir:
         few, _ = _written(Shuffle.of(workdir, "short", table, vocabulary, 0, short))

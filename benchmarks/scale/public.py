@@ -16,8 +16,8 @@ from benchmarks.accuracy.studies import CORE, short_backbone
 from benchmarks.scale.rivals import catboost_on, for_catboost
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.evaluation import speed
-from tabtransformer.finetuning.distillation import distil
 from tabtransformer.scoring import export, standalone
+from tabtransformer.scoring.export import distil
 
 SLOW_ROWS, FAST_ROWS, TURNS = 2048, 100_000, 5
 

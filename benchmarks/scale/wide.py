@@ -12,7 +12,7 @@ import torch
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.objectives import PretrainingModel
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.evaluation import speed
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of

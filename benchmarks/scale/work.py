@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.objectives import PretrainingModel
-from tabtransformer.data.sources import scan
+from tabtransformer.data.scan import scan
+from tabtransformer.data.sources import Files
 from tabtransformer.evaluation import speed
 from tabtransformer.features.builder import Builder
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
@@ -37,7 +38,7 @@ class _Traffic(TorchDispatchMode):
 
 
 def per_row(folder: Path) -> str:
-    table, settings = scan([str(folder)]), PretrainSettings(batch_size=ROWS)
+    table, settings = scan(Files([str(folder)])), PretrainSettings(batch_size=ROWS)
     vocabulary = Builder.for_table(table, VocabularySettings()).preview(table)
     one_pass = replace(settings, steps=table.rows // ROWS)
     with tempfile.TemporaryDirectory() as workdir:

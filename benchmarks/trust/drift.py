@@ -9,7 +9,7 @@ import polars as pl
 
 from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, differences, far_cells
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES

@@ -5,7 +5,7 @@ import polars as pl
 
 from benchmarks.accuracy.draws import examples_of
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.data.values import as_text
 from tabtransformer.evaluation.comparison import Methods, Trials
 from tabtransformer.evaluation.groups import find_hidden_group

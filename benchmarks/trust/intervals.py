@@ -13,7 +13,7 @@ from benchmarks.accuracy.splits import Split
 from benchmarks.trust.tables import Rows, Tables
 from benchmarks.trust.tasks import generated
 from tabtransformer import TabTransformerRegressor
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.evaluation.comparison import Methods, Trials
 from tabtransformer.evaluation.metrics import TrialPredictions, score
 from tabtransformer.finetuning.in_memory import new_backbone, vocabulary_of

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.accuracy.draws import target_of
 from benchmarks.trust.tables import Rows, Tables
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.base_rate import contradicted_share

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.trust.tables import Tables
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning.fit import fine_tune

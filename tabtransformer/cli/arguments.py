@@ -42,21 +42,21 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-_PANEL = "Text files and sheets"
+_PANEL = "Text files and sheets: needed only where a message asks for one"
 _FLAGS: dict[str, tuple[Any, str]] = {
-    "separator": (str, "One character, or `tab`. Default: a comma; in *.tsv, a tab."),
+    "separator": (str, "One character, or `tab`."),
     "header": (bool, "Whether the first row names the columns. Else: column_1, column_2, ..."),
     "columns": (str, "Names, separated by commas, for a file that has no header."),
     "skip_rows": (int, "Lines above the table, such as a title."),
     "skip_after_header": (int, "Rows between the header and the data, such as one of units."),
     "null_values": (list[str], "Text that means missing, besides an empty cell. Repeatable."),
-    "decimal": (str, "The decimal mark. Default: a point."),
+    "decimal": (str, "The decimal mark."),
     "thousands": (str, "The mark between groups of three digits."),
-    "date_format": (list[str], "Of dates that are not ISO, as in %d.%m.%Y. Repeatable."),
+    "date_format": (list[str], "As in %d/%m/%Y, or %Q for milliseconds. Repeatable."),
     "encoding": (str, "Default: utf-8."),
     "quote": (str, 'The character around cells, or `none`. Default: ".'),
     "escape": (str, "The character before a literal quote or separator."),
-    "sheet": (str, "A workbook's sheet, by name or by number. Default: the first."),
+    "sheet": (str, "A workbook's sheet, by name or by number."),
 }
 
 

@@ -15,7 +15,6 @@ from rich.table import Table
 if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.evaluation.results import BudgetResult
     from tabtransformer.features.vocabulary import Vocabulary
-    from tabtransformer.finetuning.distillation import Agreement
     from tabtransformer.labels.target import Target
     from tabtransformer.pipeline.evaluate import Slice
     from tabtransformer.pipeline.init import Overview
@@ -23,6 +22,7 @@ if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.pipeline.select import Round
     from tabtransformer.pipeline.submit import Scheduled
     from tabtransformer.registry.catalogue import Entry, Family
+    from tabtransformer.scoring.export import Agreement
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:

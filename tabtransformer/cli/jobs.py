@@ -79,7 +79,7 @@ def schedule(
     pipeline = load(file, overrides)
     from tabtransformer.cluster.jobs import Jobs, jobs_address
     from tabtransformer.pipeline import submit
-    from tabtransformer.pipeline.cronjob import manifest, write_manifest
+    from tabtransformer.pipeline.submit import manifest, write_manifest
 
     if cron is not None:
         text = manifest(pipeline, jobs_address(address), cron, image)

@@ -75,11 +75,11 @@ def export(
     loaded, agreement = load_either(model, tracking_uri), None
     with new_folder(directory) as folder:
         if fast:
-            from tabtransformer.pipeline.predict import dialect_of, distilled
+            from tabtransformer.pipeline.predict import distilled
 
             if isinstance(loaded, Model):
                 loaded = with_shards_here(loaded, model, tracking_uri)
-            loaded, agreement = distilled(loaded, unlabeled, dialect_of(csv), tracking_uri)
+            loaded, agreement = distilled(loaded, unlabeled, csv, tracking_uri)
             loaded.save(folder)
         export.export(loaded, folder)
     print(f"Wrote {export.GRAPH}, {export.ENCODING} and {export.SCRIPT} to {directory}")

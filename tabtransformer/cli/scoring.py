@@ -63,10 +63,11 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.pipeline.predict import Request, dialect_of
+    from tabtransformer.pipeline.config_file import files_with_flags
+    from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.scorers import Predictions
 
-    request = Request(rows, output, keep or [], dialect_of(csv), gpu, overwrite)
+    request = Request(files_with_flags([rows], csv), output, keep or [], gpu, overwrite)
     loaded = _load(model, tracking_uri, threshold)
     _score(Predictions(loaded, interval, explain), request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
@@ -95,10 +96,10 @@ def evaluate(
     """Score a model on labeled rows that it has not seen, with 90% intervals."""
     from tabtransformer.cli import display
     from tabtransformer.pipeline import evaluate
-    from tabtransformer.pipeline.predict import dialect_of
+    from tabtransformer.pipeline.config_file import files_with_flags
 
-    dialect, loaded = dialect_of(csv), _load(model, tracking_uri, threshold)
-    slices = evaluate.evaluate(loaded, rows, dialect, label, by, group or [])
+    source, loaded = files_with_flags([rows], csv), _load(model, tracking_uri, threshold)
+    slices = evaluate.evaluate(loaded, source, label, by, group or [])
     display.print_evaluation(slices, loaded.target, by)
 
 
@@ -117,12 +118,13 @@ def embed(
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
-    from tabtransformer.pipeline.predict import Request, dialect_of
+    from tabtransformer.pipeline.config_file import files_with_flags
+    from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Embeddings
 
-    request = Request(rows, output, keep or [], dialect_of(csv), gpu, overwrite)
+    request = Request(files_with_flags([rows], csv), output, keep or [], gpu, overwrite)
     loaded = load_either(model, tracking_uri)
     backbone = loaded.backbone if isinstance(loaded, Model) else loaded
     _score(Embeddings(backbone), request, ray, address)
@@ -164,8 +166,8 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
         fs.locate(path)  # refuses a URI with credentials in it
         return path if fs.is_remote(path) else os.path.abspath(path) + "/" * path.endswith("/")
 
-    asked = vars(request) | {"rows": shared(request.rows), "output": shared(request.output)}
-    asked["dialect"] = request.dialect.model_dump()
+    rows = list(map(shared, request.rows.paths)), request.rows.flags
+    asked = vars(request) | {"rows": rows, "output": shared(request.output)}
     name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)
     arguments = ["score-job", "source", name, json.dumps(scorer.options), json.dumps(asked)]
     follow(jobs, jobs.ship("rows", "score", arguments, lambda to: source.save(to / "source")))
@@ -174,12 +176,13 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
 @joblog.recording_errors()
 def score_job(folder: str, scorer: str, options: str, request: str) -> None:
     """Run, on a cluster, what a scoring command submitted with --address."""
-    from tabtransformer.pipeline.predict import Request, dialect_of
+    from tabtransformer.pipeline.config_file import files_with_flags
+    from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring import scorers
 
     asked = json.loads(request)
-    asked["dialect"] = dialect_of(asked["dialect"])
+    asked["rows"] = files_with_flags(*asked["rows"])
     rebuilt = getattr(scorers, scorer)(load_either(folder), **json.loads(options))
     result = _written(rebuilt, Request(**asked), ray=True)
     joblog.start_results()

@@ -1,10 +1,12 @@
-"""Any column of Arrow, pandas, polars, numpy or Python, as an Arrow array of a plain type.
+"""Frames and columns of Arrow, pandas, polars, numpy or Python, as Arrow arrays of plain types.
 
 The plain types are text, numbers, booleans, times and durations, and dictionaries of those. What
 has no such reading stays nested or binary.
 """
 
 import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,6 +19,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from tabtransformer.data.names import lacking
+from tabtransformer.errors import UserError, listing
 
 DAYS_IN_A_MONTH = 365.2425 / 12
 _POLARS_DIGITS = 38
@@ -76,7 +81,7 @@ def _from_python(values: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _from_cells(cells: list[Any]) -> pa.Array:
-    """Cells of several types become text. Arrow would cut a time to a date, or read 3 as a time."""
+    """Return Python objects as an array. Mixed types become text, which Arrow would convert."""
     types = set(map(type, cells)) - {type(None)}
     if types - {str, int, bool}:
         cells = [None if _is_missing(cell) else cell for cell in cells]
@@ -98,7 +103,7 @@ def _is_missing(cell: Any) -> bool:
 
 
 def cell_text(cell: Any) -> str | None:
-    """Return None for a cell that is no single value."""
+    """Return a Python object as text; None if it is no single value, as a list is not."""
     if isinstance(cell, np.datetime64 | np.timedelta64):
         cell = cell.astype(f"{cell.dtype.kind}8[us]").item()
     if isinstance(cell, timedelta):
@@ -173,3 +178,43 @@ def _from_extension(values: pa.ExtensionArray) -> pa.Array:
         return _plain(values.storage)
     texts = [None if cell is None or cell != cell else str(cell) for cell in cells]
     return pa.array(texts, pa.large_string())
+
+
+def keys_of(frame: Any) -> list[Any] | None:
+    """Return the column names of a frame or of a dict of columns, and None for anything else."""
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        return list(frame.column_names)
+    if isinstance(frame, pl.LazyFrame):
+        return frame.collect_schema().names()
+    if isinstance(frame, Mapping):
+        return list(frame)
+    return list(frame.columns) if hasattr(frame, "columns") else None
+
+
+def frame_columns(
+    frame: Any, names: Sequence[str], source: str = "The input"
+) -> dict[str, pa.Array]:
+    if (keys := keys_of(frame)) is None:
+        raise UserError(
+            f"Give the rows as a pandas, polars or Arrow frame, not as {type(frame).__name__}: "
+            "columns are matched by name."
+        )
+    by_text, counts = {str(key): key for key in keys}, Counter(map(str, keys))
+    if absent := [name for name in names if name not in by_text]:
+        raise UserError(lacking(source, absent, by_text.keys() - names, "needed as features"))
+    if repeated := [name for name in names if counts[name] > 1]:
+        raise UserError(f"{source} has more than one column named {listing(repeated)}.")
+    if isinstance(frame, pl.LazyFrame):
+        frame = frame.select(pl.nth([keys.index(name) for name in names])).collect()
+    columns = {name: as_array(frame[by_text[name]]) for name in names}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise UserError(f"{source} has columns of different lengths.")
+    return columns
+
+
+def frame_like(given: Any, columns: pl.DataFrame) -> Any:
+    """Return new columns for a frame's rows. For pandas they get its index and names."""
+    if not hasattr(given, "iloc"):
+        return columns
+    names = {str(key): key for key in given.columns}
+    return columns.to_pandas().set_axis(given.index).rename(columns=names)

@@ -1,10 +1,11 @@
-"""How a text file or a sheet is written. Nothing here is guessed from a file's content."""
+"""The user's settings for text files and sheets. What is not set is found from the file."""
 
 import io
-import shlex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from tabtransformer.errors import setting
 
 NO_QUOTE = "none"
 
@@ -26,9 +27,7 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 class Dialect(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    separator: str | None = Field(
-        default=None, description="One character, or `tab`. A comma; in `*.tsv`, a tab"
-    )
+    separator: str | None = Field(default=None, description="One character, or `tab`")
     header: bool | None = Field(
         default=None,
         description="Whether the first row names the columns. True, unless `columns` is given. "
@@ -42,7 +41,7 @@ class Dialect(BaseModel):
         default=0, ge=0, description="Rows between the header and the data, such as one of units"
     )
     null_values: Texts = Field(
-        default=(), description="What means missing, besides an empty cell and `NaN`"
+        default=(), description="What means missing in every column, besides an empty cell"
     )
     decimal: Literal[".", ","] = Field(default=".", description="The decimal mark")
     thousands: Literal[",", ".", " ", "'"] | None = Field(
@@ -50,8 +49,7 @@ class Dialect(BaseModel):
     )
     date_format: str | tuple[str, ...] | None = Field(
         default=None,
-        description="Of dates that are not ISO, as in `%d.%m.%Y` or `%m/%d/%y %H:%M`. One, or a "
-        "list",
+        description="As in `%d/%m/%Y`, or `%Q` for milliseconds since 1970. One, or a list",
     )
     encoding: str = Field(default="utf-8", description="Any of Python's, such as `cp1252`")
     quote: str = Field(
@@ -61,7 +59,7 @@ class Dialect(BaseModel):
         default=None, description="The character before a literal quote or separator, often `\\`"
     )
     sheet: Annotated[str | None, Field(coerce_numbers_to_str=True)] = Field(
-        default=None, description="A workbook's sheet, by name or by number. The first visible one"
+        default=None, description="A workbook's sheet, by name or by number"
     )
 
     @field_validator("separator")
@@ -114,23 +112,23 @@ class Dialect(BaseModel):
         return not self.columns if self.header is None else self.header
 
     @property
-    def respells(self) -> bool:
-        """Whether reading may give a cell another spelling than it has in the file."""
-        return bool(self.decimal != "." or self.thousands or self.date_formats)
+    def decimal_mark(self) -> str | None:
+        """The decimal mark, if the user gave it or a thousands mark that leaves no choice."""
+        if "decimal" in self.model_fields_set or self.decimal == ",":
+            return self.decimal
+        return {",": ".", ".": ","}.get(self.thousands or "")
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def separator_of(self, uri: str) -> str:
-        return self.separator or ("\t" if ".tsv" in uri.lower().rpartition("/")[2] else ",")
+    @model_validator(mode="after")
+    def _marks_differ(self) -> Self:
+        if self.thousands and self.thousands == self.decimal_mark:
+            raise ValueError(f"the decimal mark and the thousands mark are both {self.decimal!r}")
+        return self
 
 
-def setting(key: str, value: object) -> str:
-    """Spell a setting for a message, both as a flag and as a key of the pipeline file."""
-    flag = key.replace("_", "-")
-    if value is False:
-        return f"--no-{flag} (data.csv.{key}: false)"
-    if value is None:
-        return f"no {key} setting"
-    text = "tab" if value == "\t" else str(value)
-    return f"--{flag} {shlex.quote(text)} (data.csv.{key})"
+NAME_THE_COLUMNS = (
+    f" If its first row is no header, give either {setting('columns', 'NAME,NAME,...')} or "
+    f"{setting('header', False)}."
+)

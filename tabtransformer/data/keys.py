@@ -1,6 +1,6 @@
-"""Finding a table's rows again: by their key, by their cells or by their place.
+"""Finding a table's rows again: by their key, by their cells or by their name.
 
-A name is a digest of the row's file, and the row's number in it. It holds while that file stays
+A row's name is a digest of its file, and its number in that file. It holds while that file stays
 the same, also if the folder moves or gains other files.
 """
 
@@ -19,10 +19,12 @@ from tabtransformer.storage import formats, fs
 
 ABSENT, AMBIGUOUS = -1, -2  # in place of a row's number
 _BETWEEN = " \x1f"  # the parts of a key of several columns
+_ZEROS = r"( 00:00:00)?(\.0+)?(Z|\+00:00)?$"  # in which spellings of one time differ
+_ENDS = 1 << 14  # bytes of a file's start and end, which stand for its content
 
 
 def text_parts(key: Sequence[str], *tables: Table) -> set[str]:
-    """A part that is text in any of these tables is taken as it is written, not as a number."""
+    """Return the key's columns that are text in any of the tables, and so are not respelled."""
     return {
         name
         for table in tables
@@ -38,6 +40,7 @@ def keys_in(batch: Columns, key: Sequence[str], texts: set[str]) -> pl.Series:
 
 
 def joined(parts: Sequence[pl.Series]) -> pl.Series:
+    """Join the columns of a key into one text per row."""
     named = [part.alias(str(place)) for place, part in enumerate(parts)]
     return pl.select(pl.concat_str(named, separator=_BETWEEN)).to_series()
 
@@ -47,7 +50,7 @@ def shown(key: str | None) -> str:
 
 
 def find_keys(shards: Table, key: Sequence[str], wanted: pl.Series, texts: set[str]) -> np.ndarray:
-    """Return each key's row number in the shards, ABSENT or AMBIGUOUS. Memory follows `wanted`."""
+    """Return the row number in the shards of each wanted key, or ABSENT or AMBIGUOUS."""
     rows, start = np.full(len(wanted), ABSENT), 0
     places = pl.DataFrame({"key": wanted}).with_row_index("place").drop_nulls()
     for batch in read_table(shards, key):
@@ -61,7 +64,7 @@ def find_keys(shards: Table, key: Sequence[str], wanted: pl.Series, texts: set[s
 
 
 def content_hashes(batch: Columns, names: Sequence[str], shards: Table) -> np.ndarray:
-    """Return a number per row, the same for the same cells in any type. It is never stored."""
+    """Return a hash per row that does not depend on the types of its cells. It is never stored."""
     cells = {}
     for place, name in enumerate(names):
         values = as_series(batch[name])
@@ -74,13 +77,10 @@ def content_hashes(batch: Columns, names: Sequence[str], shards: Table) -> np.nd
     return pl.DataFrame(cells).hash_rows().to_numpy()
 
 
-_ZEROS = r"( 00:00:00)?(\.0+)?(Z|\+00:00)?$"  # in which spellings of one time differ
-
-
 def find_contents(
     shards: Table, names: Sequence[str], wanted: np.ndarray, taken: np.ndarray
 ) -> np.ndarray:
-    """Return a row number or ABSENT for each of some `content_hashes`.
+    """Return the number of a row with each of the `wanted` content hashes, or ABSENT.
 
     Where rows repeat, each gets another of them, and none gets one that is `taken`.
     """
@@ -113,9 +113,6 @@ def read_rows(table: Table, names: Sequence[str], rows: np.ndarray) -> Iterator[
             mine = mine[len(taken) :] - length
 
 
-_ENDS = 1 << 14  # bytes of a file's start and end, which stand for its content
-
-
 def _shard_rows(table: Table) -> np.ndarray:
     rows: Counter[str] = Counter()
     for piece in table.row_groups:
@@ -136,6 +133,7 @@ def _content(table: Table, index: int) -> str:
 
 
 def names_of(table: Table, rows: np.ndarray) -> list[str]:
+    """Return the names of the rows with these numbers."""
     starts = np.cumsum([0, *_shard_rows(table)])
     shards = (starts.searchsorted(rows, side="right") - 1).tolist()
     digests = {index: _place(table, index) + _content(table, index) for index in set(shards)}

@@ -211,6 +211,10 @@ def list_files(
     return list(found.values())
 
 
+def is_workbook(file: File) -> bool:
+    return file.uri.lower().endswith(workbook.SUFFIXES)
+
+
 def folder_of(source: str) -> str:
     """Return the folder that a source's files lie in or below."""
     if fs.is_file(source):

@@ -6,20 +6,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tabtransformer.data import readers
 from tabtransformer.data.arrays import as_array
 from tabtransformer.data.names import match
-from tabtransformer.data.readers import first_bytes
 from tabtransformer.data.schema import Piece, Shard, Table
-from tabtransformer.data.values import WRITTEN, Columns
+from tabtransformer.data.values import WRITTEN, Columns, as_series
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.storage import fs
 
-BATCH_ROWS = 65_536
+BATCH_ROWS, BATCH_CELLS = 65_536, 1 << 23
+PIECES_AT_ONCE = 4
+
+Batch = dict[str, pa.Array]
 
 
 def read_table(table: Table, names: Sequence[str]) -> Iterator[Columns]:
@@ -33,7 +35,7 @@ def read_piece(
 ) -> Iterator[dict[str, pa.Array]]:
     """Yield a piece's rows in batches. A column that its shard lacks is missing in every row.
 
-    A column whose cells were respelled also comes as `as_written` needs it.
+    A respelled column also comes as the file has it, under its name with the prefix WRITTEN.
     """
     file = piece.shard.file
     folders = dict(file.partition)
@@ -57,6 +59,10 @@ def read_piece(
                     if (changed := batch.column(own)[start:stop]).null_count < len(changed):
                         both = (each.cast(pa.large_string()) for each in (changed, columns[name]))
                         columns[WRITTEN + name] = pc.coalesce(*both)
+                for name, own in held.items():
+                    if notation := piece.shard.notations.get(own):
+                        columns[WRITTEN + name] = cells = as_series(columns[name]).to_arrow()
+                        columns[name] = notation.respelled(pl.Series(cells)).to_arrow()
                 yield columns
             if position >= piece.stop:
                 return
@@ -76,8 +82,7 @@ def open_shard(shard: Shard, row_group: int | None = None) -> Iterator[pq.Parque
     except (pa.ArrowException, OSError) as error:
         if _is_outage(error, uri, row_group):
             raise OutageError(f"Cannot read {uri}: {error}") from error
-        readers.refuse_foreign(uri, first_bytes(uri))
-        cause = str(error).splitlines()[0].rstrip(".") if shard.file.size else "it has zero bytes"
+        cause = str(error).splitlines()[0].rstrip(".")
         raise UserError(f"Cannot read {uri} as parquet: {cause}.") from error
 
 
@@ -99,15 +104,16 @@ def _opened(uri: str, row_group: int | None) -> Iterator[pq.ParquetFile]:
 
 
 def _register_pandas_types(description: bytes) -> None:
-    """Without pandas, Arrow would give a period as a bare number."""
+    """Import pandas' own types if the file has some, or Arrow would give a period as a number."""
     if b"period[" in description or b"interval[" in description:
         import pandas.core.arrays.arrow.extension_types  # noqa: F401
 
 
 def _repeating(footer: pq.FileMetaData, row_group: int) -> list[int]:
-    """Leave out columns too large to be indices: an id's dictionary would grow with every batch.
+    """Return the columns to read as a dictionary and indices, which is quicker.
 
-    Arrow cannot read the delta encodings as indices.
+    Large ones are left out, since an id's dictionary would grow with every batch. So are those with
+    a delta encoding, which Arrow cannot read that way.
     """
     group = footer.row_group(row_group)
     most = max(4 * group.num_rows, 1 << 20)
@@ -119,9 +125,9 @@ def _repeating(footer: pq.FileMetaData, row_group: int) -> list[int]:
 
 
 def _is_outage(error: Exception, uri: str, row_group: int | None) -> bool:
-    """Arrow raises a bare OSError both for a failed request and for a damaged page.
+    """Say whether a failed read was the server's fault, not the file's.
 
-    The file is to blame only if the server answers, and the same read then fails again.
+    Arrow raises OSError for both. The file is to blame if the server answers but a retry fails.
     """
     if not fs.is_remote(uri) or type(error) is not OSError:
         return False
@@ -141,18 +147,12 @@ def _is_outage(error: Exception, uri: str, row_group: int | None) -> bool:
     return True
 
 
-BATCH_CELLS = 1 << 23
-PIECES_AT_ONCE = 4
-
-Batch = dict[str, pa.Array]
-
-
 def batch_rows_for(names: Sequence[str]) -> int:
     return min(BATCH_ROWS, BATCH_CELLS // len(names))
 
 
 def read_sample(pieces: Sequence[Piece], names: Sequence[str]) -> Iterator[Batch]:
-    """Yield the pieces' rows in order. Picked ones are slow to find, so threads go ahead."""
+    """Yield the rows of a sample's pieces, in order. Threads read the scattered ones ahead."""
     if all(piece.picked is None for piece in pieces):
         yield from (batch for piece in pieces for batch in read_piece(piece, names))
         return
@@ -169,7 +169,7 @@ def read_sample(pieces: Sequence[Piece], names: Sequence[str]) -> Iterator[Batch
 def read_picked(
     piece: Piece, names: Sequence[str], batch_rows: int = BATCH_ROWS
 ) -> Iterator[Batch]:
-    """As `read_piece`, which yields every row from the piece's start to its stop."""
+    """Yield only a piece's `picked` rows, in batches; all of them if it has no such list."""
     start = piece.start
     for batch in read_piece(piece, names, batch_rows):
         if piece.picked is None:

@@ -4,22 +4,24 @@ import logging
 import math
 import posixpath
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from tabtransformer.data.arrays import as_array, plain_type
-from tabtransformer.data.cells import InferredType
-from tabtransformer.data.dialect import Dialect, setting
+from tabtransformer.data.cells import InferredType, are_quantities
+from tabtransformer.data.dialect import NAME_THE_COLUMNS, Dialect
 from tabtransformer.data.names import lacking, match
+from tabtransformer.data.notation import Notation
 from tabtransformer.data.readers.base import File, Reader
-from tabtransformer.data.values import ValueType, as_numbers, as_series
-from tabtransformer.errors import UserError
+from tabtransformer.data.values import ValueType, as_numbers, as_series, value_type_of
+from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.storage import formats
 
 log = logging.getLogger(__name__)
@@ -32,11 +34,19 @@ SAMPLE_CELLS, LEAST_SAMPLE_GROUPS, MOST_SAMPLE_GROUPS = 1_000_000_000, 32, 512
 
 @dataclass(frozen=True)
 class Shard:
-    """One of a table's files."""
+    """One of a table's files, with the parquet file that holds its rows."""
 
     file: File
     reader: Reader
     parquet_uri: str  # where its rows are read from: the file itself, or a copy
+    notations: Mapping[str, Notation] = field(default_factory=dict)  # of columns to respell
+    lines_above: int = 0  # its first row, in a text file or a sheet
+
+    @property
+    def fingerprint(self) -> tuple[Any, ...]:
+        """A value that changes when its rows do, but not when its folder moves."""
+        file = self.file
+        return posixpath.basename(file.uri), file.partition, file.size, file.mtime_ns
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Piece:
 
     @property
     def effort(self) -> int:
-        """What reading it costs, in rows."""
+        """The cost of reading it, counted in rows."""
         return max(self.stop, OPENING_ROWS)
 
     def only(self, picked: np.ndarray) -> Self:
@@ -67,6 +77,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Column:
+    """What the shards' footers say of one column."""
+
     value_types: dict[ValueType, str]  # each that it comes in, with a file that has it so
     shard_count: int  # of those that hold it
     arrow_types: tuple[pa.DataType, ...] = ()
@@ -74,6 +86,7 @@ class Column:
     is_category: bool = False  # declared so, as by pandas' astype("category")
     zero_padded: bool = False  # whole numbers, as in folders named month=06
     first_gap: str | None = None  # a file that lacks it
+    fault: str | None = None  # the message for whoever uses it, if its cells cannot be trusted
 
     @property
     def is_inferred(self) -> bool:
@@ -105,12 +118,14 @@ def converted(values: pa.Array, field: pa.Field) -> pa.Array:
 
 @dataclass(frozen=True)
 class Table:
+    """A source's shards and their common schema. It holds no rows."""
+
     source: str
     shards: list[Shard]  # those with rows
     row_groups: list[Piece]
     columns: dict[str, Column]  # by name, so that the order of columns in the files is irrelevant
     rows: int
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: Dialect = field(default_factory=Dialect)  # as given, and as found in the first shard
 
     @property
     def files(self) -> list[File]:
@@ -118,30 +133,65 @@ class Table:
 
     @property
     def flat_columns(self) -> list[str]:
-        """All that hold no nested or binary values."""
+        """The names of the columns that hold no nested or binary values."""
         return [n for n, own in self.columns.items() if ValueType.NESTED not in own.value_types]
+
+    @property
+    def given_null_values(self) -> tuple[str, ...]:
+        """What the user has said to mean missing."""
+        return self.shards[0].reader.dialect.null_values if self.shards else ()
+
+    @property
+    def null_values(self) -> tuple[str, ...]:
+        """What means missing in every column of its text files: as given, and as found."""
+        return self.dialect.null_values
+
+    def describe_reading(self) -> str:
+        """Say how its first text file or sheet was read; empty if there is nothing to say."""
+        shard = next((each for each in self.shards if each.lines_above or each.notations), None)
+        if shard is None:
+            return ""
+        found, notations = self.dialect, shard.notations.values()
+        orders = {each.day_first for each in notations if not each.date_formats}
+        markers = sorted({marker for each in notations for marker in each.markers})
+        phrases = {
+            f"the sheet {found.sheet!r}": found.sheet,
+            f"{found.separator!r} between cells": found.separator not in (None, ","),
+            f"{found.skip_rows} line(s) skipped above the table": found.skip_rows,
+            f"{found.skip_after_header} row(s) skipped below the header": found.skip_after_header,
+            "decimal commas": found.decimal_mark == ",",
+            "the day first in dates": True in orders,
+            "the month first in dates": False in orders,
+            f"{listing(markers)} as missing": markers,
+        }
+        told = ", ".join(phrase for phrase, holds in phrases.items() if holds)
+        return f"Read {shard.file.uri} with {told}." if told else ""
 
     def file_of(self, row: int) -> File:
         ends = list(accumulate(piece.rows for piece in self.row_groups))
         return self.row_groups[bisect_right(ends, row)].shard.file
 
+    def describe_row(self, row: int) -> str:
+        """Name a row as its user counts it: within its file, and with any header."""
+        file = self.file_of(row)
+        for piece in self.row_groups:
+            if piece.shard.file == file:
+                break
+            row -= piece.rows
+        name = self.source if len(self.shards) == 1 and file.uri in self.source else file.uri
+        return f"row {row + 1 + piece.shard.lines_above} of {name}"
+
     @property
     def snapshots(self) -> str:
-        """Which states of Delta or Iceberg tables its files are; empty for other files."""
+        """The Delta or Iceberg versions that it was read from; empty for plain files."""
         return ", ".join(dict.fromkeys(filter(None, (file.snapshot for file in self.files))))
-
-    def _first_of_each_format(self) -> list[Shard]:
-        firsts: dict[type[Reader], Shard] = {}
-        for shard in self.shards:
-            firsts.setdefault(type(shard.reader), shard)
-        return list(firsts.values())
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a shard or how it is read does, but not when the whole folder moves."""
-        files = [(posixpath.basename(f.uri), f.partition, f.size, f.mtime_ns) for f in self.files]
-        settings = (shard.reader.settings() for shard in self._first_of_each_format())
-        return formats.digest(files, *(each for each in settings if each is not None))
+        """A digest that changes with any shard or reader setting, but not when the folder moves."""
+        readers = {type(shard.reader): shard.reader for shard in self.shards}.values()
+        settings = [each for reader in readers if (each := reader.settings()) is not None]
+        return formats.digest([shard.fingerprint for shard in self.shards], *settings)
 
     def require(self, names: Iterable[str], wanted_as: str) -> dict[str, str]:
         """Return each name as this table spells it, or refuse."""
@@ -149,34 +199,30 @@ class Table:
         found = match(names, self.columns)
         if absent := [name for name in names if name not in found]:
             others = self.columns.keys() - found.values()
-            advice = self.explain()
-            if not advice and self.dialect.header is False and not self.dialect.columns:
+            advice = self.header_advice
+            if self.dialect.header is False and not self.dialect.columns:
                 advice = (
                     f" With no header, its columns are 'column_1' to 'column_{len(self.columns)}'. "
                     f"{setting('columns', 'NAME,NAME,...')} names them."
                 )
             raise UserError(lacking(self.source, absent, others, wanted_as) + advice)
+        for fault in filter(None, (self.columns[name].fault for name in found.values())):
+            raise UserError(fault)
         return found
 
-    def explain(self, name: str | None = None) -> str:
-        """Return, after a failure, the settings that may mend it. `name` is the column at fault."""
-        if name is None:
-            shards = self._first_of_each_format()
-            return "".join(shard.reader.explain(shard.file, {}) for shard in shards)
-        uri = self.columns[name].value_types.get(ValueType.TEXT)
-        examples = {
-            each: column.inferred.examples
-            for each, column in self.columns.items()
-            if each == name or column.inferred.doubt
-        }
-        shards = [shard for shard in self.shards if shard.file.uri == uri]
-        return "".join(shard.reader.explain(shard.file, examples) for shard in shards)
+    @property
+    def header_advice(self) -> str:
+        """A sentence for an error, if the names of its columns look like a row of data."""
+        has_header = any(shard.lines_above for shard in self.shards)
+        is_data = has_header and are_quantities(pl.Series(list(self.columns))).any()
+        return NAME_THE_COLUMNS if is_data else ""
 
     def refuse_doubt(self, name: str, otherwise: str = "") -> None:
-        """Refuse a column whose text would be numbers or times under other settings."""
+        """Refuse a column whose text may be numbers or times, but has no single reading."""
+        self.require([name], "")
         if doubt := self.columns[name].inferred.doubt:
             cause = f"In {self.source}, the column {name!r} holds {doubt}."
-            raise UserError(cause + self.explain(name) + otherwise)
+            raise UserError(cause + self.columns[name].inferred.advice + otherwise)
 
     def refuse_non_numbers(self, name: str) -> None:
         """Refuse a column that is known to hold text which is no number and no time."""
@@ -184,10 +230,10 @@ class Table:
         try:
             as_numbers(as_series(self.columns[name].inferred.examples), name)
         except UserError as error:
-            raise UserError(f"{self.source}: {error}{self.explain(name)}") from None
+            raise UserError(f"{self.source}: {error}") from None
 
     def warn_of_gaps(self, names: Iterable[str]) -> None:
-        """Name those of these columns that some shards lack."""
+        """Warn of each of these columns that some shards lack."""
         for name in match(list(names), self.columns).values():
             column = self.columns[name]
             if column.first_gap:
@@ -222,7 +268,7 @@ class Table:
         counts = _rounded(rows * weights / weights.sum(), random.rand()).clip(max=sizes).tolist()
         pieces = []
         for group, count in zip(self.row_groups, counts, strict=True):
-            if count:  # one row from each of so many equal stretches
+            if count:  # one row from each of so many equal parts
                 edges = np.arange(count + 1) * group.rows // count
                 pieces.append(group.only(random.randint(edges[:-1], edges[1:])))
         return pieces
@@ -249,6 +295,16 @@ class Table:
                 pieces.append(replace(piece, stop=min(piece.stop, rows)))
             rows -= piece.rows
         return pieces
+
+
+def schema_of(columns: Mapping[str, pa.Array], source: str) -> Table:
+    """Return a `Table` with the schema of columns in memory, and no shards."""
+    described = {}
+    for name in sorted(columns):
+        arrow_type = columns[name].type
+        value_types = {held: source} if (held := value_type_of(arrow_type)) else {}
+        described[name] = Column(value_types, 1, is_category=pa.types.is_dictionary(arrow_type))
+    return Table(source, [], [], described, rows=max(map(len, columns.values()), default=0))
 
 
 def _rounded(amounts: np.ndarray, offset: float) -> np.ndarray:

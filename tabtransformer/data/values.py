@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tabtransformer.data.arrays import as_array, plain_type
 from tabtransformer.errors import UserError
@@ -23,11 +24,15 @@ MOST_FEATURES = 1_000  # attention's work grows with their square
 LONGEST_CELL, LONGEST_LINE = 1_000_000, 16_000_000  # characters, in a text file
 LONGEST_CATEGORY = 1_000  # characters; a longer one counts as its beginning
 
-
 LARGEST = 1e300  # infinities become this, so that sums stay finite and JSON can hold them
 EXACT_INTEGERS = 2**53  # above this, floats skip some
 
 NOT_A_NUMBER = ("NaN", "nan")  # how a missing number is written as text
+# Words that often mean missing, and a spreadsheet's errors.
+MARKER = (
+    r"(?i:na|n/a|n\.a\.|#n/a|#nv|<na>|nat|null|none|missing|\\n|\?|--?|\."
+    r"|#(div/0|value|ref|num|null)!|#name\?)"
+)
 # A time of day or a length of time: 9:30 PM, 1 days 02:00:00 as in pandas, or PT26H as in ISO.
 CLOCK = (
     r"(?P<days>-?[0-9]+) days?|((?P<more_days>-?[0-9]+) days?,? \+?|(?P<minus>-))?"
@@ -42,8 +47,11 @@ WRITTEN = "__written__"  # before a name: the column's cells as a text file has 
 
 
 def as_written(columns: Columns, name: str) -> pl.Series | pa.Array:
-    """Return cells whose decimal marks and dates are not respelled, as ids and codes need."""
-    return columns.get(WRITTEN + name, columns[name])
+    """Return cells whose numbers and dates are not respelled, as ids and codes need."""
+    if WRITTEN + name not in columns:
+        return columns[name]
+    is_missing = as_array(columns[name]).is_null()
+    return pc.if_else(is_missing, None, as_array(columns[WRITTEN + name]))
 
 
 class ValueType(StrEnum):
@@ -141,7 +149,7 @@ def find_mark(values: pl.Series, marks: Sequence[str]) -> str | None:
 
 
 def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
-    """Return them with null for each of these marks for missing."""
+    """Return the values, with null in place of any of these marks for missing."""
     if not marks or find_mark(values, marks) is None:
         return values
     text = values.cast(pl.String).str.strip_chars()
@@ -156,7 +164,7 @@ def as_numbers(values: pl.Series, name: str) -> np.ndarray:
 
 
 def read_numbers(values: pl.Series, name: str) -> tuple[np.ndarray, dict[ValueType, str]]:
-    """Return `as_numbers`, and for each of number, time and duration that they hold, one cell."""
+    """Return the values as numbers, and an example of each type among them, such as a time."""
     _refuse_nested(values, name)
     if values.dtype == pl.String:
         values, held = _from_text(values.str.strip_chars().replace("", None), name)
@@ -184,6 +192,7 @@ def _from_text(text: pl.Series, name: str) -> tuple[pl.Series, dict[ValueType, s
     numbers = text.cast(pl.Float64, strict=False)
     held = _example(ValueType.NUMBER, numbers)
     others = text.filter(numbers.is_null()).drop_nulls().unique(maintain_order=True)
+    others = others.filter(~others.str.contains(f"^{MARKER}$"))
     if not len(others):
         return numbers, held
     is_duration = others.str.contains(f"^(?:{CLOCK}|{ISO_DURATION})$")
@@ -216,7 +225,7 @@ def _duration_seconds(text: str) -> float:
 
 
 def _iso_seconds(texts: pl.Series, name: str) -> np.ndarray:
-    """Arrow parses times that all have a zone or all lack one. Python knows ISO's rarer forms."""
+    """Return ISO times as seconds. Python parses the mixed or rare forms that Arrow refuses."""
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
             microseconds = texts.to_arrow().cast(pa.timestamp("us", zone)).cast(pa.int64())

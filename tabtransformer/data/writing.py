@@ -1,9 +1,11 @@
 """Writing rows as parquet, CSV, TSV or a workbook. A file appears whole or not at all."""
 
+import codecs
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -11,14 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tabtransformer.data.arrays import cell_text
-from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import NOTE_SUFFIXES, SPARE_SUFFIXES
+from tabtransformer.data.schema import Table
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs
 
 TEXT_SUFFIXES = ".csv", ".tsv"
 FIRST_SCORES = {"prediction", "embedding", "embedding_0"}  # every output has one
 _FORMULA = r"^(\s*[=+@\-＝＋＠－]|[\t\r])"  # noqa: RUF001  # spreadsheets take the wide signs too
+EXACT_DIGITS = 10**15  # a spreadsheet rounds longer numbers
+COLUMN_WIDTHS = 8, 60
 _NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 
 
@@ -30,12 +35,29 @@ def check_name(uri: str) -> None:
         )
 
 
-def separator_of(uri: str, dialect: Dialect) -> str:
-    """Return the input's, unless the output's name rules it out."""
-    if uri.lower().endswith(".tsv"):
-        return "\t"
-    own = dialect.separator
-    return own if own and own != "\t" and own.isascii() else ","
+@dataclass(frozen=True)
+class TextStyle:
+    """How a CSV file is written, so that it opens where its input did."""
+
+    separator: str = ","
+    decimal_comma: bool = False
+    encoding: str = "utf-8"
+
+    @classmethod
+    def like(cls, table: Table) -> Self:
+        """Return the style of a table's first file, in UTF-8."""
+        own = table.dialect.separator or ","
+        return cls(own if own != "\t" and own.isascii() else ",", table.dialect.decimal_mark == ",")
+
+    @classmethod
+    def readable_as(cls, files: Files) -> Self:
+        """Return a style that is read back rightly under the user's settings for these files."""
+        given = files.dialect
+        separator = given.separator if given.separator in (";", "|") else ","
+        return cls(separator, given.decimal_mark == ",", given.encoding)
+
+    def separator_of(self, uri: str) -> str:
+        return "\t" if uri.lower().endswith(".tsv") else self.separator
 
 
 def _as_plain_text(text: pl.Series) -> pl.Series:
@@ -69,30 +91,27 @@ def _flat(table: pa.Table) -> tuple[list[str], list[pl.Series]]:
 
 
 @contextmanager
-def writing(uri: str, schema: pa.Schema, dialect: Dialect) -> Iterator[Callable[[pa.Table], None]]:
-    """Text is UTF-8, with the separator and the decimal mark that the input was read with."""
+def writing(uri: str, schema: pa.Schema, style: TextStyle) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield a function that appends rows. The name says whether the file is parquet or text."""
     with fs.writing(uri) as file:
         if not uri.lower().endswith(TEXT_SUFFIXES):
             with pq.ParquetWriter(file, schema) as writer:
                 yield writer.write_table
             return
-        separator = separator_of(uri, dialect)
+        separator = style.separator_of(uri)
+        encode = codecs.getincrementalencoder(style.encoding)("replace").encode
 
         def write(columns: list[pl.Series]) -> None:
             text = pl.DataFrame({str(at): column for at, column in enumerate(columns)}).write_csv(
                 include_header=False,
                 separator=separator,
-                decimal_comma=dialect.decimal == ",",
+                decimal_comma=style.decimal_comma,
                 quote_style="non_numeric",  # so that another separator cannot start a cell
             )
-            file.write(text.encode())
+            file.write(encode(text))
 
         write([_as_plain_text(pl.Series([name])) for name in _flat(schema.empty_table())[0]])
         yield lambda table: write(_flat(table)[1])
-
-
-EXACT_DIGITS = 10**15  # a spreadsheet rounds longer numbers
-COLUMN_WIDTHS = 8, 60
 
 
 def as_workbook(rows: pa.Table, label: str, classes: list[str], is_closed: bool) -> bytes:

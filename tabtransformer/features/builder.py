@@ -127,11 +127,9 @@ class Builder:
         if nested := [name for name, why in self.left_out.items() if why == NESTED]:
             log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
         inferred = (name for name, counter in self.counters.items() if not counter.listed)
-        remarked = [name for name in inferred if table.columns[name].inferred.remark]
-        for name in remarked:
-            advice = table.explain(name) if name == remarked[-1] else ""
-            remark = table.columns[name].inferred.remark
-            log.warning("The column %r holds %s.%s", name, remark, advice)
+        for name in inferred:
+            if remark := table.columns[name].inferred.remark:
+                log.warning("The column %r holds %s.", name, remark)
 
     def summarise(self, pieces: Sequence[Piece], start: Summary | None = None) -> Summary:
         """Count the pieces' rows. A `start` from `screen` saves work, and changes no result."""

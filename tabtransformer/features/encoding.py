@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import MISSING, UNSEEN
-from tabtransformer.data.arrays import as_array
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.data.arrays import as_array, frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_piece, read_sample
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import WRITTEN, Columns
+from tabtransformer.data.values import WRITTEN, Columns, as_written
 from tabtransformer.features.vocabulary import Vocabulary
 
 JOINED_ROWS = 16_384
@@ -65,15 +64,16 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
     for place, feature in enumerate(features):
         if rows and feature.column not in vocabulary.unused:
             sharing[feature.column, type(feature)].append(place)
-    for (column, _), places in sharing.items():
+    for (column, kind), places in sharing.items():
         parse = features[places[0]].parse
-        parsed = parse(vocabulary.cells_of(batch, column), column)
+        cells = as_written(batch, column) if kind.role == "text" else batch[column]
+        parsed = parse(vocabulary.cells_of({column: cells}, column), column)
         for place in places:
             ids[place] = features[place].encode(parsed)
-            # A code such as "1,5" may have been read as a number, and be known only as written.
-            if WRITTEN + column in batch and (unseen := ids[place] == UNSEEN).any():
-                as_written = features[place].encode(parse(batch[WRITTEN + column], column))
-                ids[place, unseen] = as_written[unseen]
+            # A category such as "1,5" or "NA" may have been read as a number or as missing.
+            if WRITTEN + column in batch and kind.role == "categorical":
+                written = features[place].encode(parse(batch[WRITTEN + column], column))
+                ids[place] = np.where(written >= FIRST_VALUE, written, ids[place])
     return np.ascontiguousarray(ids.T)
 
 

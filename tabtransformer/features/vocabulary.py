@@ -99,6 +99,7 @@ class Vocabulary:
         for feature in self.features:
             if feature.column in spelled:
                 feature.check(table, spelled[feature.column])
+                feature.check_scale(table, spelled[feature.column])
         table.warn_of_gaps(self.columns)
 
     @property

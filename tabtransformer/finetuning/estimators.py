@@ -19,8 +19,9 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from tabtransformer.backbone.runtime import default_settings
-from tabtransformer.data.frames import frame_columns, keys_of, schema_of
+from tabtransformer.data.arrays import frame_columns, keys_of
 from tabtransformer.data.names import lacking
+from tabtransformer.data.schema import schema_of
 from tabtransformer.data.values import ValueType, as_numbers, as_series, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder, Summary

@@ -14,7 +14,7 @@ from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.data.frames import schema_of
+from tabtransformer.data.schema import schema_of
 from tabtransformer.features.builder import (
     Builder,
     remarks,

@@ -1,7 +1,7 @@
 """Telling a label's classes from stray answers, such as `y`, `?` or `unsure`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import NoReturn
@@ -13,7 +13,6 @@ from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing, nearest
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import MOST_CLASSES, NO, YES, ClassValue, is_quantity
-from tabtransformer.pipeline.config import Data
 
 RARER_BY = 4  # a typo has at most a quarter of the rows of the class that was meant
 MANY_CLASSES = 6  # from so many on, some names are alike by chance
@@ -23,16 +22,16 @@ _NO_ANSWER = re.compile(
 )
 
 
-def with_named_classes(table: LabeledTable, data: Data) -> LabeledTable:
-    """Return it with its answers spelled as `data.classes` has them, or refuse any other."""
-    if not data.classes:
+def with_named_classes(table: LabeledTable, classes: Sequence[str]) -> LabeledTable:
+    """Return the table with each answer spelled as the user's `classes` are, or refuse it."""
+    if not classes:
         return table
-    table, at = spelled_as(table, data.classes)
+    table, at = spelled_as(table, classes)
     if at is not None:
         stray = as_text(table.answers, table.label)[at]
         raise UserError(
             f"In {table.lines.describe(at)}, {table.label!r} is {stray!r}, but data.classes has "
-            f"only {listing(data.classes)}. {_remedy(stray, nearest(stray, data.classes))}"
+            f"only {listing(classes)}. {_remedy(stray, nearest(stray, classes))}"
         )
     return table
 
@@ -40,7 +39,7 @@ def with_named_classes(table: LabeledTable, data: Data) -> LabeledTable:
 def spelled_as(
     table: LabeledTable, classes: Sequence[ClassValue]
 ) -> tuple[LabeledTable, int | None]:
-    """Return it with these classes' letter case, and the place of any other answer."""
+    """Return the table with answers in the classes' letter case, and the first that is no class."""
     texts, named = as_text(table.answers, table.label), as_text(as_series(list(classes)), "classes")
     is_single = (folded := named.str.to_lowercase()).is_unique()
     spelled = texts.str.to_lowercase().replace_strict(
@@ -58,9 +57,11 @@ def _remedy(stray: str, meant: str) -> str:
     )
 
 
-def refuse_stray_answers(table: LabeledTable, data: Data) -> None:
-    """Without `data.classes`, refuse what would pass for a class and is probably none."""
-    if data.classes or data.task == "regression":
+def refuse_stray_answers(
+    table: LabeledTable, task: str | None, relabel: Mapping[str, str | None]
+) -> None:
+    """Refuse an answer that would pass for a class but is probably a slip, such as a typo."""
+    if task == "regression":
         return
     texts = as_text(table.answers, table.label).rename("class")
     counts = dict(texts.drop_nulls().value_counts().sort("class").iter_rows())
@@ -77,22 +78,20 @@ def refuse_stray_answers(table: LabeledTable, data: Data) -> None:
     words = texts.filter(~is_number).drop_nulls()
     if len(words) and is_number.sum() >= MOSTLY_NUMBERS * texts.count():
         refuse(words[0], "where most labels are numbers")
-    if len(counts) > MOST_CLASSES or (
-        data.task is None and is_quantity(table.answers, table.label)
-    ):
+    if len(counts) > MOST_CLASSES or (task is None and is_quantity(table.answers, table.label)):
         return
     for name in counts:
         if _NO_ANSWER.fullmatch(name.lower()) and not (name == "-" and "+" in counts):
             refuse(name, "which looks like no answer")
     for stray, meant in _other_spellings(counts).items():
         refuse(stray, f"which looks like another spelling of {meant!r}", meant)
-    if late := _first_in_a_later_round(texts, table.picks.rounds, set(data.relabel.values())):
+    if late := _first_in_a_later_round(texts, table.picks.rounds, set(relabel.values())):
         quantity = "; for a quantity, set data.task: regression" if not len(words) else ""
         refuse(late, f"a class that no earlier round has{quantity}")
 
 
 def _other_spellings(counts: dict[str, int]) -> dict[str, str]:
-    """Map each class that probably means another to that one."""
+    """Map each class that is probably another spelling of a commoner class to that class."""
     by_count = sorted(counts, key=lambda name: -counts[name])
     spellings, first_of = {}, {}  # type: ignore[var-annotated]
     for name in by_count:
@@ -104,7 +103,7 @@ def _other_spellings(counts: dict[str, int]) -> dict[str, str]:
 
 
 def likely_typos(counts: dict[str, int]) -> dict[str, str]:
-    """Map each to the one commoner class that it resembles. `type_c` resembles a whole family."""
+    """Map each rare class that resembles exactly one much commoner class to that class."""
     if len(counts) < 3:  # as in "fraud" beside "no fraud"
         return {}
     typos = {}

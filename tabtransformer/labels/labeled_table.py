@@ -39,7 +39,7 @@ from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
-from tabtransformer.labels.rounds import Line, where
+from tabtransformer.labels.rounds import Line
 from tabtransformer.labels.target import Examples, Target
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ MOST_LOST = 0.1  # of a class's rows. With more, those that are left would give 
 
 @dataclass(frozen=True)
 class Places:
-    """For each label, one row of one of some tables."""
+    """Where each label, or its row, lies: in which of several tables, and in which row of it."""
 
     tables: list[Table]
     numbers: np.ndarray  # of its table
@@ -75,13 +75,13 @@ class Places:
         return type(self)(self.tables, self.numbers[at], self.rows[at])
 
     def by_table(self) -> Iterator[tuple[Table, np.ndarray]]:
-        """Yield each table that is in use with its labels' places, in the order of its rows."""
+        """Yield each table with the indices of the labels in it, ordered by their rows."""
         for number in np.unique(self.numbers).tolist():
             at = np.flatnonzero(self.numbers == number)
             yield self.tables[number], at[self.rows[at].argsort(kind="stable")]
 
     def describe(self, at: int) -> str:
-        return where(self.tables[self.numbers[at]], int(self.rows[at]))
+        return self.tables[self.numbers[at]].describe_row(int(self.rows[at]))
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,7 @@ class Picks:
 
     @classmethod
     def of(cls, lines: Sequence[Line]) -> Self:
-        types = {
-            "label_id": object,
-            "round": int,
-            "order": int,
-            "is_random": bool,
-            "row_name": object,
-        }
+        types = {"label_id": "O", "round": "i8", "order": "i8", "is_random": "?", "row_name": "O"}
         return cls(*(np.array([getattr(each, n) for each in lines], t) for n, t in types.items()))
 
     @classmethod
@@ -129,6 +123,8 @@ def _is_record(table: Table) -> bool:
 
 @dataclass(frozen=True)
 class LabeledTable:
+    """The labels of one source. Their features may lie in other files, and are read on demand."""
+
     source: str
     label: str
     answers: pl.Series  # as they were given; null for a row that was skipped
@@ -167,7 +163,7 @@ class LabeledTable:
 
     @property
     def fingerprint(self) -> list[str]:
-        """Changes when a file of its labels does."""
+        """A value that changes whenever one of the files of labels does."""
         return [table.fingerprint for table in self.lines.tables]
 
     @property
@@ -180,7 +176,7 @@ class LabeledTable:
 
     @property
     def columns(self) -> dict[str, Column]:
-        """Those that were there when the labels were given."""
+        """The columns that the rows had when they were labeled."""
         return _columns_of([t for own in (self.rows, self.lines) for t, _ in own.by_table()])
 
     def require(self, names: Sequence[str], wanted_as: str) -> None:
@@ -204,7 +200,7 @@ class LabeledTable:
         return self._by_cells(shards, found) if by_cells else found
 
     def _by_cells(self, shards: Table, found: np.ndarray) -> np.ndarray:
-        """Rounds that have the same columns are looked for in one pass."""
+        """Find the rows not yet `found` in the shards, by their cells."""
         flat = [name for name in shards.flat_columns if name not in (self.label, *OWN_COLUMNS)]
         passes: dict[tuple[str, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
         for table, at in self.rows.by_table():
@@ -240,7 +236,7 @@ class LabeledTable:
     def batches(
         self, names: Sequence[str], added: dict[str, Any] | None = None
     ) -> Iterator[tuple[np.ndarray, Columns]]:
-        """Yield some labels' places with their rows' cells. A column that a row lacks is null."""
+        """Yield some labels' indices with their rows' cells. A column they lack is null."""
         added = self._added(names)[1] if added is None else added
         for table, at in self.rows.by_table():
             gained = [n for n in added if not match([n.removeprefix(WRITTEN)], table.columns)]
@@ -272,7 +268,7 @@ class LabeledTable:
         return [found[name] for name in names]
 
     def keys(self, texts: set[str] | None = None, key: Sequence[str] | None = None) -> pl.Series:
-        """Return each row's key; null where it has none. `texts` is that of `keys_in`."""
+        """Return each row's key; null where it has none. `texts` are its parts that are text."""
         key = self.key if key is None else key
         if not key or len(match(key, self.columns)) < len(key):
             return pl.repeat(None, len(self), dtype=pl.String, eager=True)
@@ -347,7 +343,7 @@ class LabeledTable:
         return self.batches(names, added)
 
     def refuse_many_lost(self, is_lost: np.ndarray, cause: str, remedy: str) -> None:
-        """Rows seldom leave a table at random: those of one class, such as churners, go first."""
+        """Refuse if many labels, or many of one class, have lost their rows: the rest is biased."""
         classes = as_text(self.answers, self.label).rank("dense").fill_null(0).to_numpy()
         lost = np.append(np.bincount(classes, is_lost), is_lost.sum())
         if (lost > np.maximum(MOST_LOST * np.append(np.bincount(classes), len(self)), 1)).any():
@@ -357,7 +353,7 @@ class LabeledTable:
             )
 
     def check_likeness(self, vocabulary: Vocabulary) -> None:
-        """Rows that `select` handed out are meant to be. Respelled categories are refused."""
+        """Warn if the labeled rows differ from the unlabeled ones; refuse respelled categories."""
         ids, unseen = self._read_once(vocabulary)
         for place, feature in enumerate(vocabulary.features):
             if isinstance(feature, Categorical) and (example := unseen.examples.get(feature.name)):
@@ -377,5 +373,5 @@ class LabeledTable:
 
 
 def _columns_of(tables: Sequence[Table]) -> dict[str, Column]:
-    """Of a column that several have, the first table's is taken."""
+    """Return the columns of all these tables. Where they share one, the first table's counts."""
     return {name: column for table in reversed(tables) for name, column in table.columns.items()}

@@ -2,13 +2,12 @@
 
 import logging
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from tabtransformer.data.dialect import setting
 from tabtransformer.data.keys import (
     AMBIGUOUS,
     content_hashes,
@@ -18,17 +17,14 @@ from tabtransformer.data.keys import (
     text_parts,
 )
 from tabtransformer.data.names import match
-from tabtransformer.data.readers.base import File
-from tabtransformer.data.readers.workbook import WorkbookReader
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.schema import Table
+from tabtransformer.data.schema import File, Table
 from tabtransformer.data.values import as_text, written_text
 from tabtransformer.errors import UserError, listing
-from tabtransformer.labels.files import LabelFiles, one_type, read_label, sheets_with
+from tabtransformer.labels.files import LabelFiles, one_type, read_label
 from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places
 from tabtransformer.labels.records import FOLDER, OWN_COLUMNS, Record
 from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
-from tabtransformer.pipeline.config import Data
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -36,17 +32,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LabelReader:
+    """Reads files of labels, and finds the row that each label is about."""
+
     label: str
-    data: Data
-    shards: Callable[[], Table | None]
-    has_features: Callable[[Table], bool]  # then a file's rows need not be in the shards
+    relabel: Mapping[str, str | None]
+    key: tuple[str, ...] = ()
+    shards: Callable[[], Table | None] = lambda: None  # the unlabeled rows
+    # Whether a file has every feature, so that its rows need not be in the shards.
+    has_features: Callable[[Table], bool] = lambda table: True
 
     def read(self, files: LabelFiles, more_records: Sequence[Record] = ()) -> LabeledTable:
         """Return every row of the files, also those with no label."""
         records, parts, others = [*files.records, *more_records], [], []
         for table in files.rounds:
             table.require([self.label], "the label")
-            lines = read_round(table, self.label, records, self.data.key, self.shards)
+            lines = read_round(table, self.label, records, self.key, self.shards)
             parts.append(self._of_round(table, lines))
         for file in files.others:
             if found := self._round_without_ids(files, file, records):
@@ -54,6 +54,7 @@ class LabelReader:
             else:
                 others.append(file)
         if others:
+            files.refuse_several_sheets(others)
             parts.insert(0, self._of_others(files.scan(others), files.records))
         return _once_each(self._joined(files.source, parts))
 
@@ -65,18 +66,16 @@ class LabelReader:
         table = files.scan([file])
         if not (table.rows and match([self.label], table.columns)):
             return None
-        lines = recognised(table, self.label, records, self.data.key)
+        lines = recognised(table, self.label, records, self.key)
         return self._of_round(table, lines) if lines else None
 
     def with_unanswered(self, table: LabeledTable, records: Sequence[Record]) -> LabeledTable:
-        """Add the rows that were handed out, and are in no file."""
+        """Add the rows that `select` handed out but that no file holds, with no label."""
         parts, seen = [table], set(table.picks.label_ids.tolist())
         for record in records:
             rows = np.flatnonzero([each not in seen for each in record.label_ids])
-            places, lines = (
-                Places.of(record.rows, rows),
-                [line_of(record, r) for r in rows.tolist()],
-            )
+            places = Places.of(record.rows, rows)
+            lines = [line_of(record, row) for row in rows.tolist()]
             blank = pl.repeat(None, len(rows), dtype=pl.String, eager=True)
             parts.append(self._table(record.uri, blank, places, places, Picks.of(lines)))
         return self._joined(table.source, parts)
@@ -85,7 +84,7 @@ class LabelReader:
         self, source: str, answers: pl.Series, lines: Places, rows: Places, picks: Picks
     ) -> LabeledTable:
         own = answers, lines, rows, picks
-        return LabeledTable(source, self.label, *own, self.data.key, self.shards)
+        return LabeledTable(source, self.label, *own, self.key, self.shards)
 
     def _joined(self, source: str, parts: Sequence[LabeledTable]) -> LabeledTable:
         return self._table(
@@ -98,7 +97,7 @@ class LabelReader:
 
     def _on_own_lines(self, table: Table, picks: Picks) -> LabeledTable:
         places = Places.of(table, np.arange(table.rows))
-        answers = read_label(table, self.label, self.data.relabel)
+        answers = read_label(table, self.label, self.relabel)
         return self._table(table.source, answers, places, places, picks)
 
     def _of_round(self, table: Table, lines: list[Line]) -> LabeledTable:
@@ -112,25 +111,21 @@ class LabelReader:
         has_row = np.array([line.table is not None for line in lines], dtype=bool)
         is_filler = ~has_row & ~read.is_answered & (read.picks.rounds == 0)
         lost = read.take(np.flatnonzero(~has_row & ~is_filler))
-        if len(lost) and self.data.key and self.shards():
+        if len(lost) and self.key and self.shards():
             lost = self._by_key(lost, table, each_by_itself=True)
         return self._joined(table.source, [read.take(np.flatnonzero(has_row)), lost])
 
     def _of_others(self, table: Table, records: Sequence[Record]) -> LabeledTable:
         name = table.require([self.label], "the label")[self.label]
         # The shards themselves may be the source of labels, and only the newer ones have them.
-        if (gap := table.columns[name].first_gap) and table.source != ", ".join(
-            self.data.unlabeled
-        ):
+        gap = table.columns[name].first_gap
+        if gap and table.source != getattr(self.shards(), "source", None):
             raise UserError(
                 f"{gap} lacks the column {self.label!r}, which other files of {table.source} have. "
                 "If it was renamed, name it so again. If that file has no labels, move it away."
             )
-        for shard in table.shards if table.dialect.sheet is None else ():
-            if isinstance(shard.reader, WorkbookReader):
-                _refuse_several_sheets(shard.file, self.label)
         read = self._on_own_lines(table, Picks.none(table.rows))
-        if not self.data.key:
+        if not self.key:
             return read
         answers, read = self._of_handed_out(read, [r for r in records if r.label == self.label])
         if not len(read):
@@ -142,22 +137,21 @@ class LabelReader:
     def _of_handed_out(
         self, read: LabeledTable, records: Sequence[Record]
     ) -> tuple[LabeledTable, LabeledTable]:
-        """Return the lines that answer a round by key, as a labelling tool's do, and the others."""
+        """Split lines into those whose key `select` handed out, and the others."""
         none = np.zeros(0, dtype=int)
         if not records:
             return read.take(none), read
         given = self.with_unanswered(read.take(none), records)
-        texts = set(self.data.key)
+        texts = set(self.key)
         row_of = {key: row for row, key in enumerate(given.keys(texts)) if key is not None}
         rows = np.array([row_of.get(key, -1) for key in read.keys(texts)], dtype=int)
         at, own = np.flatnonzero(rows >= 0), given.take(rows[rows >= 0])
-        return replace(read.take(at), rows=own.rows, picks=own.picks), read.take(
-            np.flatnonzero(rows < 0)
-        )
+        others = read.take(np.flatnonzero(rows < 0))
+        return replace(read.take(at), rows=own.rows, picks=own.picks), others
 
     def _by_key(self, read: LabeledTable, table: Table, each_by_itself: bool) -> LabeledTable:
-        """Return it with its rows in the shards. A file that has all features may keep its own."""
-        key, shards = self.data.key, self.shards()
+        """Join labels to the shards' rows by key. A file with all features may keep its own."""
+        key, shards = self.key, self.shards()
         if shards is None:
             raise UserError("data.key joins the labels to data.unlabeled, which is not set.")
         if len(match(key, table.columns)) < len(key) and self.has_features(table):
@@ -197,14 +191,6 @@ class LabelReader:
         return replace(read.take(found), rows=Places.of(shards, rows[found]))
 
 
-def _refuse_several_sheets(file: File, label: str) -> None:
-    if len(held := sheets_with(label, file)) > 1:
-        raise UserError(
-            f"{file.uri} has {label!r} on the sheets {listing(held)}, and only one is read. Put "
-            f"the labels on one sheet, or give {setting('sheet', 'NAME')}."
-        )
-
-
 def _refuse_labels_elsewhere(
     table: Table, answers: pl.Series, label: str, lines: list[Line]
 ) -> None:
@@ -229,7 +215,7 @@ def _refuse_labels_elsewhere(
 
 
 def _once_each(table: LabeledTable) -> LabeledTable:
-    """Keep one line per row, that of a round if there is one, with the label that any line has."""
+    """Merge the lines that are about the same row, and refuse them if their labels differ."""
     label_ids = pl.Series(table.picks.label_ids.tolist(), dtype=pl.String)
     identities = "id " + label_ids
     if table.key and label_ids.has_nulls():
@@ -261,7 +247,7 @@ def _once_each(table: LabeledTable) -> LabeledTable:
 
 
 def _own_contents(table: LabeledTable) -> pl.Series:
-    """Tell apart the rows that bring their own features: their key may repeat."""
+    """Return a hash of each row that brings its own features, since its key may repeat."""
     contents = np.zeros(len(table), dtype=np.uint64)
     for own, at in table.rows.by_table():
         if any(own is each for each in table.lines.tables) and not table.picks.rounds[at].any():
@@ -272,7 +258,7 @@ def _own_contents(table: LabeledTable) -> pl.Series:
 
 
 def refuse_unused_rounds(records: Sequence[Record], tables: Sequence[LabeledTable]) -> None:
-    """Refuse if no line of these tables is of some round."""
+    """Refuse a round that was handed out but whose rows are in none of these tables."""
     seen = {label_id for table in tables for label_id in table.picks.label_ids.tolist()}
     for record in records:
         if seen.isdisjoint(record.label_ids):

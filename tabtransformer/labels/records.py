@@ -1,7 +1,7 @@
-"""The product's own copy of each round's rows, so that a label outlives any change to the shards.
+"""Handing out a round: the file for the expert, and the product's own record of its rows.
 
-A record is a parquet file of the rows, in their own types. Its footer has each row's id, which the
-round's file shows beside the label.
+A record is a parquet file of the rows, in their own types, so that a label outlives any change to
+the shards. Its footer has each row's id, which the round's file shows beside the label.
 """
 
 import json
@@ -12,14 +12,19 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tabtransformer.data.keys import read_rows
+from tabtransformer.data.keys import names_of, read_rows
+from tabtransformer.data.names import match
 from tabtransformer.data.reading import open_shard
+from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table, common_type, converted
-from tabtransformer.data.sources import scan
-from tabtransformer.data.values import WRITTEN, as_series, as_written
+from tabtransformer.data.sources import Files
+from tabtransformer.data.values import WRITTEN, ValueType, as_series, as_written
+from tabtransformer.data.writing import EXACT_DIGITS, TextStyle, as_workbook, writing
+from tabtransformer.errors import UserError
 from tabtransformer.storage import formats, fs
 
 LABEL_ID, ROUND, ORDER, CHOSEN_BY = "_label_id", "_round", "_order", "_chosen_by"
@@ -34,7 +39,7 @@ _ID_LETTERS, _ID_LENGTH = "bcdfghjkmnpqrstvwxz", 8
 
 @dataclass(frozen=True)
 class Record:
-    """Its lists have an entry per row. The chosen rows come first, in their order."""
+    """The rows that one round handed out, with a list entry each. The chosen rows come first."""
 
     rows: Table
     label: str
@@ -50,42 +55,86 @@ class Record:
 
     @classmethod
     def read(cls, uri: str) -> Self:
-        rows = scan([uri])
+        rows = scan(Files([uri]))
         with open_shard(rows.shards[0]) as parquet:
             footer = (parquet.metadata.metadata or {}).get(_FOOTER, b"")
         own = formats.parse(footer, "round", uri)
         return cls(rows, **{key: own[key] for key in own.keys() - formats.stamp("round").keys()})
 
 
-def new_label_ids(number: int, count: int) -> list[str]:
-    """They are not seeded, so that a round of another project is never taken for one of these."""
-    letters = (
-        "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH)) for _ in range(count)
-    )
-    return [f"r{number}-{each}" for each in letters]
+@dataclass(frozen=True)
+class AnswerColumn:
+    """The empty column that the expert fills in."""
+
+    name: str
+    dtype: pl.DataType
+    classes: Sequence[str]  # for a workbook's drop-down
+    is_closed: bool  # then the drop-down takes no other answer
 
 
-def write_record(
-    rows: pa.Table,
-    label: str,
+def hand_out(
+    shards: Table,
+    chosen: np.ndarray,
+    random: np.ndarray,
     number: int,
-    output: str,
-    chosen: int,
-    label_ids: list[str],
-    row_names: list[str],
-) -> str:
-    """Write it for the round's file `output`, and return where."""
-    folder, file = posixpath.split(output)
-    uri = posixpath.join(folder, FOLDER, f"{file}.{secrets.token_hex(2)}.parquet")
-    own = {"label": label, "number": number, "file": file, "chosen": chosen}
-    footer = formats.stamp("round") | own | {"label_ids": label_ids, "row_names": row_names}
-    with fs.writing(uri) as sink:
+    key: Sequence[str],
+    answer: AnswerColumn,
+    uri: str,
+    style: TextStyle,
+) -> None:
+    """Write round `number` to `uri`: the shards' rows at the `chosen` and `random` positions."""
+    positions, label = np.concatenate([chosen, random]), answer.name
+    keys = list(shards.require(key, "data.key").values())
+    kept = [n for n in shards.flat_columns if n not in match([label], shards.columns).values()]
+    shown = [name for name in kept if name not in (*keys, *OWN_COLUMNS)]
+    rows, count = copy_rows(shards, kept, positions), len(positions)
+    # The ids are not seeded, so that a round of another project is never taken for this one.
+    letters = ("".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH)) for _ in positions)
+    label_ids = [f"r{number}-{each}" for each in letters]
+
+    def cells(name: str, may_be_numbers: bool) -> pa.ChunkedArray | pa.Array:
+        if may_be_numbers and shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
+            return _sortable(rows[name])
+        return rows[WRITTEN + name if WRITTEN + name in rows.column_names else name]
+
+    is_workbook = uri.lower().endswith(".xlsx")
+    columns = {name: cells(name, False) for name in keys} | {LABEL_ID: label_ids}
+    columns[label] = pl.repeat(None, count, dtype=answer.dtype, eager=True).to_arrow()
+    columns |= {name: cells(name, is_workbook) for name in shown}
+    columns |= {ROUND: [number] * count, ORDER: range(1, count + 1)}
+    table = pa.table(columns | {CHOSEN_BY: [BY_MODEL] * len(chosen) + [AT_RANDOM] * len(random)})
+    if fs.exists(uri):
+        raise UserError(f"{uri} has appeared in the meantime. Name another file.")
+
+    # The record comes first: a file without it would have ids that lead nowhere.
+    folder, file = posixpath.split(uri)
+    record = posixpath.join(folder, FOLDER, f"{file}.{secrets.token_hex(2)}.parquet")
+    footer = formats.stamp("round") | {"label": label, "number": number, "file": file}
+    footer |= {"chosen": len(chosen), "label_ids": label_ids}
+    footer["row_names"] = names_of(shards, positions)
+    with fs.writing(record) as sink:
         pq.write_table(rows.replace_schema_metadata({_FOOTER: json.dumps(footer)}), sink)
-    return uri
+    try:
+        if is_workbook:
+            fs.write(uri, as_workbook(table, label, list(answer.classes), answer.is_closed))
+        else:
+            with writing(uri, table.schema, style) as write:
+                write(table)
+    except BaseException:
+        fs.delete(record)
+        raise
+
+
+def _sortable(cells: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    """Return numbers that are held as text as numbers, unless a spreadsheet would round them."""
+    text = pl.Series(cells)
+    numbers = text.cast(pl.Float64, strict=False)
+    is_exact = numbers.null_count() == text.null_count() and (numbers.abs() < EXACT_DIGITS).all()
+    return numbers.to_arrow() if text.dtype == pl.String and is_exact else cells
 
 
 def records_in(folders: Iterable[str]) -> list[Record]:
-    """Return those beside the rounds of these folders, oldest first. A copy counts once."""
+    """Return the records of the rounds in these folders, oldest first. A copy counts once."""
     places = sorted({posixpath.join(folder, FOLDER) for folder in folders})
     uris = (f"{place}/{name}" for place in places for name in fs.names_in(place))
     found = (Record.read(uri) for uri in uris if _is_record(posixpath.basename(uri)))

@@ -1,6 +1,7 @@
 """Reading a round: which of the rows that were handed out each of its lines is about.
 
-The cells never reach a model. They only show whether each label still lies beside its own row.
+A round is the file that `select` writes and an expert fills in. Its feature cells never reach a
+model. They only show whether each label still lies beside its own row.
 """
 
 import posixpath
@@ -35,7 +36,7 @@ from tabtransformer.labels.records import (
     Record,
 )
 
-Cells = Mapping[str, Sequence[str]]  # by column, as `loose` spells them
+Cells = Mapping[str, Sequence[str]]  # by column, as `cells_of` spells them
 COMPARED_COLUMNS = 50
 # A spreadsheet may take these for a date, or garble their letters.
 _AT_RISK = re.compile(
@@ -55,7 +56,7 @@ def cells_of(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, 
 def _loose(cell: str | None) -> str:
     cell = (cell or "").removeprefix("'")
     if (number := _number(cell)) is not None:
-        return f"{number:.6g}" if number != number.to_integral_value() else _whole(number)
+        return f"{number:.6g}" if number != number.to_integral_value() else str(int(number))
     with suppress(ValueError):
         return datetime.fromisoformat(cell).replace(tzinfo=None).isoformat()
     return cell.casefold()
@@ -68,12 +69,8 @@ def _number(cell: str) -> Decimal | None:
     return None
 
 
-def _whole(number: Decimal) -> str:
-    return str(int(number))
-
-
 def could_be(typed: str, given: str) -> bool:
-    """Say whether a spreadsheet could have made the one key of the other."""
+    """Say whether a spreadsheet could have turned the `given` key into the `typed` one."""
     if typed in ("", given) or _AT_RISK.match(given):
         return True
     ours, theirs = _number(typed), _number(given)
@@ -94,7 +91,7 @@ def wrong_key(typed: Cells, given: Cells, rows: Sequence[int], key: Sequence[str
 
 
 def moved_line(typed: Cells, given: Cells, rows: Sequence[int]) -> tuple[int, str] | None:
-    """Return a line with cells of another row, and such a column. Corrected cells do not count."""
+    """Return a line that shows another row's cells, and one such column. Corrections pass."""
     differing = defaultdict(list)
     for name, cells in typed.items():
         own = given[name]
@@ -152,18 +149,6 @@ def line_of(record: Record, row: int, is_trained_on: bool = False) -> Line:
     return Line(*own, record.rows, row)
 
 
-def where(table: Table, row: int) -> str:
-    """Name a row of a table for its user, who counts the header too."""
-    file = table.file_of(row)
-    for piece in table.row_groups:
-        if piece.shard.file == file:
-            break
-        row -= piece.rows
-    name = table.source if len(table.shards) == 1 and file.uri in table.source else file.uri
-    header = 0 if piece.shard.parquet_uri == file.uri else 1 + table.dialect.skip_rows
-    return f"row {row + 1 + header} of {name}"
-
-
 def _text(table: Table, name: str) -> list[str | None]:
     parts = [written_text(batch, name).str.to_lowercase() for batch in read_table(table, [name])]
     return pl.concat(parts).to_list() if parts else []
@@ -204,8 +189,8 @@ def _by_label_id(table: Table, label: str, records: Sequence[Record]) -> list[Li
         is_own = (number, order) == (str(record.number), str(row + 1))
         if is_own and chosen_by == AT_RANDOM and row < record.chosen:
             raise UserError(
-                f"In {where(table, at)}, {CHOSEN_BY} is {AT_RANDOM!r}, but the model chose that "
-                f"row, so it cannot score a model. Change it back to {BY_MODEL!r}."
+                f"In {table.describe_row(at)}, {CHOSEN_BY} is {AT_RANDOM!r}, but the model "
+                f"chose that row, so it cannot score a model. Change it back to {BY_MODEL!r}."
             )
         lines.append(line_of(record, row, is_trained_on=is_own and chosen_by == BY_MODEL))
     return lines
@@ -214,18 +199,19 @@ def _by_label_id(table: Table, label: str, records: Sequence[Record]) -> list[Li
 def _refuse_unknown(table: Table, at: int, label_id: str | None) -> NoReturn:
     if label_id is None:
         raise UserError(
-            f"In {where(table, at)}, there is a label but no {LABEL_ID}, which says what row it is "
-            "about. Restore that cell. Labels of other rows belong in a file of their own."
+            f"In {table.describe_row(at)}, there is a label but no {LABEL_ID}, which names its "
+            "row. Restore that cell. Labels of other rows belong in a file of their own."
         )
     raise UserError(
-        f"In {where(table, at)}, {LABEL_ID} is {label_id!r}, which no round has. If the cell was "
-        f"changed, restore it. If the file was moved, bring the folder {FOLDER} along. If that is "
-        f"lost, delete the column {LABEL_ID}: the rows are then taken by their key or their cells."
+        f"In {table.describe_row(at)}, {LABEL_ID} is {label_id!r}, which no round has. If the "
+        f"cell was changed, restore it. If the file was moved, bring the folder {FOLDER} along. If "
+        f"that is lost, delete the column {LABEL_ID}: the rows are then taken by their key or "
+        "their cells."
     )
 
 
 def _compared(table: Table, other: Table, label: str, key: Sequence[str]) -> list[str]:
-    """Return the key, and the first other columns that both tables have."""
+    """Return the columns by which two tables are compared: the key, then others that both have."""
     hidden = {*OWN_COLUMNS, *match([label], other.columns).values()}
     names = [
         *match(key, other.columns),
@@ -250,14 +236,14 @@ def recognised(
             if len(found) < table.rows:
                 raise UserError(
                     f"{table.source} has lost the column {LABEL_ID} of round {record.number}, and "
-                    f"{where(table, rows.index(None))} is like none of its rows. Restore it."
+                    f"{table.describe_row(rows.index(None))} is like none of its rows. Restore it."
                 )
             return [line_of(record, row) for row in found]
     return []
 
 
 def _without_record(table: Table, shards: Table | None) -> list[Line]:
-    """The file itself says how each row was chosen and, in format 1, where it is in the shards."""
+    """Return the lines of a round that has no record, from the columns that `select` wrote."""
     numbers, orders, choosers, names = (_text(table, n) for n in (ROUND, ORDER, CHOSEN_BY, ROW))
     rows = np.full(table.rows, -1)
     if shards:
@@ -272,8 +258,8 @@ def _without_record(table: Table, shards: Table | None) -> list[Line]:
             number and number.isdecimal() and int(number) and chosen_by in (BY_MODEL, AT_RANDOM)
         ):
             raise UserError(
-                f"In {where(table, at)}, {ROUND} or {CHOSEN_BY} is missing or changed. They say "
-                f"whether a row may be trained on. Restore the round, and {BY_MODEL!r} or "
+                f"In {table.describe_row(at)}, {ROUND} or {CHOSEN_BY} is missing or changed. "
+                f"They say whether a row may be trained on. Restore the round, and {BY_MODEL!r} or "
                 f"{AT_RANDOM!r}."
             )
         place = int(order) if order and order.isdecimal() else 0
@@ -284,7 +270,7 @@ def _without_record(table: Table, shards: Table | None) -> list[Line]:
 
 
 def _refuse_moved_cells(table: Table, label: str, lines: list[Line], key: Sequence[str]) -> None:
-    """An expert reads a line's cells, so its label is right only if those are its own row's."""
+    """Refuse a round in which an id lies beside another row's cells, which the expert judged."""
     by_table = defaultdict(list)
     for at, line in enumerate(lines):
         if line.table:
@@ -301,11 +287,10 @@ def _refuse_moved_cells(table: Table, label: str, lines: list[Line], key: Sequen
         column = ROW if ROW in table.columns else LABEL_ID
         wrong = wrong_key(typed, given, own, [name for name in key if name in names])
         if wrong is not None:
-            cause = f"In {where(table, places[wrong])}, the key is not that of its {column}."
+            cause = f"In {table.describe_row(places[wrong])}, the key is not that of its {column}."
         elif moved := moved_line(typed, given, own):
-            cause = (
-                f"In {where(table, places[moved[0]])}, {moved[1]!r} is that of another {column}."
-            )
+            place = table.describe_row(places[moved[0]])
+            cause = f"In {place}, {moved[1]!r} is that of another {column}."
         else:
             continue
         also = f", and set {CHOSEN_BY} to {BY_MODEL!r}" if column == ROW else ""

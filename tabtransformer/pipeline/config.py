@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -11,8 +11,9 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tabtransformer.data.dialect import Dialect, Texts, as_items
+from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
-from tabtransformer.data.sources import scan
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder
 from tabtransformer.settings import (
@@ -86,8 +87,8 @@ class Csv(Dialect):
 
     def of(self, source: Source) -> Dialect:
         own = getattr(self, source) or Dialect()
-        keys = Dialect.model_fields
-        return Dialect(**{k: getattr(own if k in own.model_fields_set else self, k) for k in keys})
+        shared = self.model_dump(include=set(Dialect.model_fields), exclude_unset=True)
+        return Dialect(**shared | own.model_dump(exclude_unset=True))
 
 
 class Data(_Section):
@@ -137,6 +138,9 @@ class Data(_Section):
         (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
     )
     csv: Csv = Csv()
+
+    def source(self, which: Source) -> Files:
+        return Files(getattr(self, which), self.csv.of(which))
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -325,11 +329,15 @@ def known_keys() -> list[str]:
     return [key.dotted for key in keys_of()]
 
 
-def scan_source(pipeline: Pipeline, source: Source) -> Table:
-    """Settle the file list and the schema that every stage uses."""
-    if not (paths := getattr(pipeline.data, source)):
+def scan_source(pipeline: Pipeline, source: Source, also: Sequence[str] = ()) -> Table:
+    """Return one of the pipeline's tables. `also` names more columns that it may have."""
+    data = pipeline.data
+    if not getattr(data, source):
         raise UserError(f"This stage needs data.{source} in the pipeline file.")
-    return scan(paths, pipeline.data.csv.of(source), pipeline.workdir)
+    listed = [name for names in (*data.roles.values(), data.ignore, data.key) for name in names]
+    return scan(
+        data.source(source), pipeline.workdir, [*also, *listed, *filter(None, [data.label])]
+    )
 
 
 def open_experiment(pipeline: Pipeline) -> "Experiment":

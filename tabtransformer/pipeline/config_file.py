@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import ValidationError
 
+from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError, suggestion
 from tabtransformer.pipeline.config import Pipeline, known_keys
 
@@ -65,7 +67,15 @@ def settle(given: dict[str, Any], overrides: Sequence[str], folder: Path, source
     try:
         return Pipeline.model_validate(given)
     except ValidationError as error:
-        raise UserError(source + explain(error)) from None
+        raise UserError(source + _explain(error)) from None
+
+
+def files_with_flags(paths: Sequence[str], flags: dict[str, Any]) -> Files:
+    """Return the source that a command's paths and its flags for text files describe."""
+    try:
+        return Files(paths, Dialect(**flags))
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
 
 
 def _parse(text: str | bytes, source: str) -> Any:
@@ -120,7 +130,8 @@ def change_paths(given: dict[str, Any], change: Callable[[str], str]) -> None:
             section[key] = changed(section[key])
 
 
-def explain(error: ValidationError) -> str:
+def _explain(error: ValidationError) -> str:
+    """Put pydantic's first complaint in the pipeline file's own terms."""
     problems = error.errors()
     for problem in problems:
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
@@ -134,7 +145,7 @@ def explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f"the key {key!r} is required."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
     if problem["type"] in ("model_type", "dataclass_type"):
         return f"{key} must hold keys and values, not {problem['input']!r}."
     if problem["type"] == "string_type" and problem["input"] is None:

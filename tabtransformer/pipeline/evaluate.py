@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.cluster import process
-from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.sources import Files
 from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.evaluation.metrics import Estimate, Flags, Predictions, metrics_of
@@ -20,7 +20,6 @@ from tabtransformer.labels.held_out import held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader
 from tabtransformer.labels.target import Target
-from tabtransformer.pipeline.config import Data
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
@@ -43,24 +42,23 @@ class Slice:
 
 def evaluate(
     model: Model,
-    source: str,
-    dialect: Dialect,
+    source: Files,
     label: str | None,
     by: str | None,
     group: Sequence[str],
 ) -> list[Slice]:
     """Return all rows' scores, then those of each value of the column `by`."""
-    target, data = model.target, Data(relabel=json.loads(model.lineage.get("relabel", "{}")))
+    target, relabel = model.target, json.loads(model.lineage.get("relabel", "{}"))
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
-        files = LabelFiles.find([source], label or target.name, dialect, copies)
-        reader = LabelReader(label or target.name, data, lambda: None, lambda table: True)
+        files = LabelFiles.find(source, label or target.name, copies)
+        reader = LabelReader(label or target.name, relabel)
         labeled = _new_to(model, _answered(reader.read(files), target))
         labeled.require(group, "given to --group")
         labeled.require([by] if by else [], "given to --by")
         (values,) = labeled.cells([by], written_text) if by else (None,)
         if values is not None and (count := values.n_unique()) > MOST_SLICES:
             raise UserError(f"--by takes at most {MOST_SLICES} values, but {by!r} has {count:,}.")
-        if remark := target.remark_on(labeled.labels, source):
+        if remark := target.remark_on(labeled.labels, source.name):
             log.warning("%s", remark)
         units = split_by_of(labeled, group or model.fitted.group, None).units(len(labeled))
         rows = Predictions(labeled.labels, _predicted(model, labeled), units)

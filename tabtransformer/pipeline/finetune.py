@@ -268,7 +268,7 @@ def _sources(data: Data, drawn: LabeledTable, target: Target) -> dict[str, str]:
     for table in drawn.lines.tables:
         lineage |= snapshot_of(table)
     if data.unlabeled:  # for `export --fast`
-        csv = data.csv.of("unlabeled").model_dump_json(exclude_defaults=True)
+        csv = json.dumps(data.source("unlabeled").flags)
         shards = {"unlabeled": json.dumps(data.unlabeled), "unlabeled_csv": csv}
         lineage |= shards if max(map(len, shards.values())) <= LONGEST_TAG else {}
     return lineage

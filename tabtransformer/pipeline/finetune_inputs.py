@@ -58,6 +58,7 @@ class FinetuneInputs:
         experiment, data = open_experiment(pipeline), pipeline.data
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
         marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
+        marks.update(mark for table in labels.labeled.rows.tables for mark in table.null_values)
         backbone = with_missing_marks(backbone, marks, labels.labeled)
         labels.check_features(backbone.vocabulary)
         labels.labeled.check_likeness(backbone.vocabulary)

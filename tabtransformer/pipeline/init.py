@@ -12,12 +12,12 @@ from typing import Any
 import polars as pl
 import yaml
 
-from tabtransformer.data.dialect import as_list, setting
+from tabtransformer.data.dialect import as_list
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text
-from tabtransformer.errors import UserError, listing, suggestion
+from tabtransformer.errors import UserError, listing, setting, suggestion
 from tabtransformer.features.builder import remarks, vocabulary_from
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.features.kinds.base import LeftOut
@@ -31,6 +31,10 @@ from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
 from tabtransformer.storage import fs
 
+log = logging.getLogger(__name__)
+
+ROUNDS = "labels"  # the folder for `select`, beside the pipeline file
+_HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
 COLUMNS_AT_ONCE = 50
 LEAST_ID_ROWS = 100
 
@@ -44,7 +48,7 @@ class ColumnStats:
 
 
 def column_stats(table: Table) -> dict[str, ColumnStats]:
-    """Describe the rows of `table.sample()`."""
+    """Return each column's type and counts in a sample, for the user to look over."""
     pieces, held = table.sample(), {name: c.value_types.keys() for name, c in table.columns.items()}
     types = {name: " and ".join(own) or "empty" for name, own in held.items()}
     found = {name: ColumnStats(types[name]) for name in held}
@@ -70,15 +74,9 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
     return found
 
 
-log = logging.getLogger(__name__)
-
-ROUNDS = "labels"  # the folder for `select`, beside the pipeline file
-_HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
-
-
 @dataclass(frozen=True)
 class Overview:
-    """What the file's roles came from: a sample of the unlabeled rows."""
+    """What `init` prints: the columns of a sample of the unlabeled rows, and the run's size."""
 
     vocabulary: Vocabulary
     stats: dict[str, ColumnStats]
@@ -93,7 +91,7 @@ class Overview:
 
 
 def stock_pipelines() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """Return the presets by name. A wheel has them in the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     folder = package / "pipelines"
     folder = folder if folder.is_dir() else package.with_name("pipelines")
@@ -103,7 +101,7 @@ def stock_pipelines() -> dict[str, Path]:
 def write_pipeline(
     data: dict[str, Any], overrides: Sequence[str], output: Path, name: str | None, preset: str
 ) -> Overview:
-    """`data` is the start of that section: `label`, and `labeled` or `unlabeled` or both."""
+    """Write a pipeline file. `data` has what the user gave: the label, and at least one table."""
     if output.exists():
         raise UserError(f"{output} exists already. Name another with --output, or delete it.")
     if preset not in (stock := stock_pipelines()):
@@ -130,7 +128,10 @@ def write_pipeline(
     typed = repr([data if is_labeled else data["unlabeled"], overrides])
     pipeline = settle(document, overrides, output.parent, "")
     labels = Labels.read(pipeline, ()) if is_labeled else None
-    table = scan_source(pipeline, "unlabeled")
+    table = scan_source(pipeline, "unlabeled", list(labels.labeled.columns) if labels else ())
+    read = [table, *(labels.labeled.lines.tables[:1] if labels else ())]
+    for sentence in dict.fromkeys(filter(None, map(Table.describe_reading, read))):
+        log.info("%s", sentence)
     vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
     _fill_in(document, pipeline, table, labels, vocabulary)
 
@@ -171,7 +172,7 @@ def _size(
     rows: int,
     vocabulary: Vocabulary,
 ) -> float | None:
-    """Fill in the sizes that the user has not given. Returns pretraining's seconds here."""
+    """Fill in the sizes that the user has not given, and return pretraining's expected seconds."""
 
     @cache
     def rate(width: int) -> float:
@@ -209,11 +210,11 @@ def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
 
 
 def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabulary, list[str]]:
-    """Return what `_sample` does, for the columns that the labeled rows have too."""
+    """Return a sample's vocabulary and id columns, for the columns that the labeled rows share."""
     labeled, data, target = labels.labeled.rows.tables[0], pipeline.data, labels.target
     shared = match(table.columns, labels.labeled.features)
     if not shared:
-        advice = table.explain() or labeled.explain()
+        advice = table.header_advice or labeled.header_advice
         raise UserError(f"{labeled.source} and {table.source} share no column.{advice}")
     label = match([target.name], table.columns).get(target.name, target.name)
     absent = [column for column in table.columns if column not in shared]
@@ -266,7 +267,7 @@ def _fill_in(
 
 
 def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None:
-    """It is only shown. In the file, it would overrule a registered name's, or a base rate."""
+    """Return the positive class, to print. In the file it would overrule a registered model's."""
     target = labels.target
     if doubt := labels.doubt_of_shares(vocabulary):
         log.warning("%s", doubt)

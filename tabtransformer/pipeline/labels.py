@@ -45,11 +45,12 @@ class LabelSources:
         self.shards = cache(
             lambda: (shards or scan_source(pipeline, "unlabeled")) if data.unlabeled else None
         )
-        self.reader = LabelReader(label, data, self.shards, self._has_features)
+        self.reader = LabelReader(label, data.relabel, data.key, self.shards, self._has_features)
         files = label_files(pipeline, "labeled", next_round)
         self.records = [record for record in files.records if record.label == label]
-        self.labeled = with_named_classes(self.reader.read(files), data)
-        refuse_stray_answers(self.labeled, data)
+        self.labeled = with_named_classes(self.reader.read(files), data.classes)
+        if not data.classes:
+            refuse_stray_answers(self.labeled, data.task, data.relabel)
         self.test = self._held_out("test", files.records)
         self.validation = self._held_out("validation", files.records)
 
@@ -63,7 +64,7 @@ class LabelSources:
         table = self.reader.read(label_files(self.pipeline, source), records)
         if _files_of(table) & _files_of(self.labeled):
             raise UserError(f"{table.source} is also in data.labeled, so it is not held out.")
-        return with_named_classes(table, self.pipeline.data)
+        return with_named_classes(table, self.pipeline.data.classes)
 
     def _has_features(self, table: Table) -> bool:
         data, shards = self.pipeline.data, self.shards()
@@ -78,11 +79,9 @@ def _files_of(table: LabeledTable) -> set[str]:
 
 
 def label_files(pipeline: Pipeline, source: Source, next_round: str | None = None) -> LabelFiles:
-    paths, dialect = getattr(pipeline.data, source), pipeline.data.csv.of(source)
+    data = pipeline.data
     try:
-        return LabelFiles.find(
-            paths, pipeline.data.label or "", dialect, pipeline.workdir, next_round
-        )
+        return LabelFiles.find(data.source(source), data.label or "", pipeline.workdir, next_round)
     except NoFilesError as error:
         if source != "labeled" or next_round:
             raise

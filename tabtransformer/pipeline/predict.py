@@ -11,19 +11,18 @@ from itertools import chain
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.listing import list_files
+from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
-from tabtransformer.data.sources import scan
-from tabtransformer.data.writing import check_name
+from tabtransformer.data.sources import Files
+from tabtransformer.data.writing import TextStyle, check_name
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import sample_ids
-from tabtransformer.pipeline.config_file import explain
+from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil
@@ -51,20 +50,11 @@ Runner = Callable[[Callable[[Any], Iterable[Any]], Sequence[Any]], Iterator[Any]
 class Request:
     """The arguments that all scoring commands share."""
 
-    rows: str
+    rows: Files
     output: str
     keep: Sequence[str]
-    dialect: Dialect
     gpu: bool = False
     overwrite: bool = False
-
-
-def dialect_of(csv: dict[str, Any]) -> Dialect:
-    """Return the dialect that a command's CSV flags describe."""
-    try:
-        return Dialect(**csv)
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
 
 
 def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[int, list[str]]:
@@ -73,13 +63,13 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     check_name(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
-    refuse_protected(output, (file.uri for file in list_files([request.rows], quietly=True)))
-    if (in_parts := is_folder(output)) and _lies_in(output, request.rows):
+    refuse_protected(output, (file.uri for file in list_files(request.rows.paths, quietly=True)))
+    if (in_parts := is_folder(output)) and any(_lies_in(output, p) for p in request.rows.paths):
         raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
     with ExitStack() as held:
         # Beside the output there is room for a copy of text files, and all nodes can see it.
         scratch = held.enter_context(claim(f"{output.rstrip('/')}/parts" if in_parts else output))
-        table = scan([request.rows], request.dialect, scratch)
+        table = scan(request.rows, scratch, [*vocabulary.columns, *request.keep])
         scoring = Scoring.plan(scorer, table, request.keep, output)
         if request.gpu:
             scoring = replace(scoring, scorer=replace(scorer, device=GPU))
@@ -139,7 +129,7 @@ def _write_file(
         if not request.overwrite and _state_of(uri) != state:
             raise UserError(f"{uri} was changed while the rows were scored, so it stays as it is.")
 
-    yield from scoring.write(scored(), uri, table.dialect)
+    yield from scoring.write(scored(), uri, TextStyle.like(table))
 
 
 def _state_of(uri: str) -> tuple[int | None, int | None]:
@@ -156,13 +146,13 @@ def _write_parts(
     sizes = [sum(piece.rows for piece in task) for task in tasks]
     scorer = scoring.scorer.source.digest, scoring.scorer.options
     inputs = formats.digest(scorer, table.fingerprint, str(scoring.schema), sizes)
-    uri, dialect = request.output, table.dialect
+    uri, style = request.output, TextStyle.like(table)
     parts = Parts.open(uri, len(tasks), inputs, request.overwrite)
     if len(missing := parts.missing()) < len(tasks):
         log.info("%d of %d parts are in %s already.", len(tasks) - len(missing), len(tasks), uri)
 
     def write(number: int) -> Iterator[BatchSummary]:
-        return scoring.write(scoring.score(tasks[number]), parts.uri(number), dialect)
+        return scoring.write(scoring.score(tasks[number]), parts.uri(number), style)
 
     yield from run(write, missing)
     parts.finish()
@@ -172,15 +162,18 @@ def _write_parts(
 
 
 def distilled(
-    model: Model | Backbone, named: list[str] | None, dialect: Dialect, tracking_uri: str | None
+    model: Model | Backbone,
+    named: list[str] | None,
+    flags: dict[str, Any],
+    tracking_uri: str | None,
 ) -> tuple[Model, Agreement]:
     """Return a model's fast copy, taught on a sample of the named rows or of its own shards."""
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
-    sources, dialect = (named, dialect) if named else _shards_of(model, dialect, tracking_uri)
+    source = files_with_flags(named, flags) if named else _shards_of(model, flags, tracking_uri)
     with tempfile.TemporaryDirectory(prefix="tt-fast-") as copies:
         try:
-            table = scan(sources, dialect, copies)
+            table = scan(source, copies, model.vocabulary.columns)
         except UserError as error:
             advice = "" if named else " If the shards have moved, name them with --unlabeled."
             raise UserError(f"{error}{advice}") from error
@@ -191,13 +184,12 @@ def distilled(
     return distil(model, ids)
 
 
-def _shards_of(
-    model: Model, dialect: Dialect, tracking_uri: str | None
-) -> tuple[list[str], Dialect]:
+def _shards_of(model: Model, flags: dict[str, Any], tracking_uri: str | None) -> Files:
     """Return the unlabeled shards of a model's pipeline, or else those of its backbone."""
     if known := model.lineage.get("unlabeled"):
-        own = Dialect.model_validate_json(model.lineage.get("unlabeled_csv", "{}"))
-        return json.loads(known), dialect if dialect.model_fields_set else own
+        own = json.loads(model.lineage.get("unlabeled_csv", "{}"))
+        return files_with_flags(json.loads(known), flags or own)
     with suppress(UserError, KeyError):
-        return [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]], dialect
+        path = [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]]
+        return files_with_flags(path, flags)
     raise UserError("--fast learns from unlabeled rows. Name them with --unlabeled.")

@@ -21,8 +21,7 @@ from tabtransformer.pipeline.finetune import (
 )
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
 from tabtransformer.pipeline.labels import Labels
-from tabtransformer.pipeline.pretrain.inputs import PretrainingInputs
-from tabtransformer.pipeline.pretrain.stage import Pretraining
+from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
 from tabtransformer.pipeline.report import (
     PAGE,
     RESULTS,

@@ -8,21 +8,15 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 from scipy.stats import spearmanr
 
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data import writing
-from tabtransformer.data.dialect import Dialect
-from tabtransformer.data.keys import names_of
 from tabtransformer.data.listing import would_list
-from tabtransformer.data.names import match
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import WRITTEN, ValueType
-from tabtransformer.data.writing import EXACT_DIGITS, as_workbook
+from tabtransformer.data.writing import TextStyle
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
@@ -36,21 +30,28 @@ from tabtransformer.finetuning.select import (
     size_for,
 )
 from tabtransformer.heads.gp.basis import embedded
-from tabtransformer.labels import records
 from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.random_rows import PoolSplit
+from tabtransformer.labels.records import AnswerColumn, hand_out
 from tabtransformer.labels.target import Examples
 from tabtransformer.pipeline.config import Data, Pipeline, scan_source
 from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
-from tabtransformer.pipeline.scoring_rows import Sides
 from tabtransformer.storage import fs, locking
 
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".xlsx", ".csv", ".tsv", ".parquet")
+BATCH_CELLS, CELLS_PER_TASK, MOST_CELLS_HERE = 500_000, 4_000_000, 25_000_000
+SENTENCE_ROWS = 20_000  # a sentence model is too slow for a whole table
 COMPARED_ROUNDS = 2
 SETTLED = 0.99  # the rank correlation above which a round has changed little
 
 
 @dataclass(frozen=True)
 class History:
+    """What earlier rounds have handed out, and which labels have come back."""
+
     known: Examples  # all labels but the random rows'
     rounds: np.ndarray  # of each of those
     classes: list[str]
@@ -65,7 +66,7 @@ class History:
 
     @classmethod
     def read(cls, sources: LabelSources, data: Data, vocabulary: Vocabulary, draws: bool) -> Self:
-        """Only a round that `draws` random rows needs the position of a row with no key."""
+        """Read the labels. Rows with no key are sought in the shards only if the round `draws`."""
         table = sources.reader.with_unanswered(sources.labeled, sources.records)
         table = table.take(np.flatnonzero(table.is_answered | (table.picks.rounds > 0)))
         others = [each.take(np.flatnonzero(each.is_answered)) for each in sources.tables[1:]]
@@ -138,18 +139,13 @@ class History:
             after = before
 
 
-BATCH_CELLS = 500_000
-CELLS_PER_TASK, MOST_CELLS_HERE = 4_000_000, 25_000_000
-SENTENCE_ROWS = 20_000  # a sentence model is too slow for a whole table
-
-
 @dataclass(frozen=True)
 class Pool:
-    """It travels to Ray's tasks as it is."""
+    """How to shortlist a part of the unlabeled rows. It is sent to Ray's tasks."""
 
     selector: Selector
     handed_out: np.ndarray
-    sides: Sides
+    split: PoolSplit
     size: int
     seed: tuple[int, ...]
     share: float  # of the rows that are looked at
@@ -158,9 +154,9 @@ class Pool:
         vocabulary = self.selector.backbone.vocabulary
         random = np.random.RandomState([*self.seed, *divmod(start, 2**32)])
         batch_rows = max(BATCH_CELLS // len(vocabulary.features), 1)
-        for batch in read_batches(piece, vocabulary, batch_rows, also=self.sides.columns):
+        for batch in read_batches(piece, vocabulary, batch_rows, also=self.split.columns):
             rows = len(batch[vocabulary.columns[0]])
-            may_choose = self.sides.of_rows(batch, start + np.arange(rows))[0]
+            may_choose = self.split.of_rows(batch, start + np.arange(rows))[0]
             at = np.flatnonzero((random.rand(rows) < self.share) & may_choose)
             ids = batch_ids({name: values.take(at) for name, values in batch.items()}, vocabulary)
             yield shortlist_of(self.selector, ids, start + at, self.handed_out, self.size, random)
@@ -168,7 +164,7 @@ class Pool:
 
     @default_settings()
     def shortlist(self, pieces: list[tuple[Piece, int]]) -> Shortlist:
-        """Each piece comes with the position of its first row."""
+        """Shortlist some pieces, each given with the number of its first row in the table."""
         return reduce(Shortlist.merge, (own for each in pieces for own in self._shortlists(*each)))
 
 
@@ -176,15 +172,15 @@ def shortlist_table(
     selector: Selector,
     table: Table,
     handed_out: np.ndarray,
-    sides: Sides,
+    split: PoolSplit,
     size: int,
     seed: tuple[int, ...],
     ray: RaySession,
 ) -> Shortlist:
-    """A large table goes to Ray. The result is the same either way."""
+    """Shortlist the whole table: here or, with the same result, on Ray if it is large."""
     vocabulary = selector.backbone.vocabulary
     share = SENTENCE_ROWS / table.rows if vocabulary.attachments else 1
-    pool, features = Pool(selector, handed_out, sides, size, seed, share), len(vocabulary.features)
+    pool, features = Pool(selector, handed_out, split, size, seed, share), len(vocabulary.features)
     tasks, start = [], 0
     for pieces in table.tasks(max(CELLS_PER_TASK // features, 1)):
         starts = start + np.cumsum([0, *(piece.rows for piece in pieces)])
@@ -201,10 +197,8 @@ def shortlist_table(
     return whole
 
 
-SUFFIXES = (".xlsx", ".csv", ".tsv", ".parquet")
-
-
 def check_output(pipeline: Pipeline, uri: str) -> None:
+    """Refuse a file that would lose labels, or whose labels the pipeline would not read."""
     if not uri.lower().endswith(SUFFIXES):
         raise UserError(f"Name the output *.xlsx, *.csv or *.parquet, not {uri}.")
     if fs.exists(uri):
@@ -218,83 +212,10 @@ def check_output(pipeline: Pipeline, uri: str) -> None:
         )
 
 
-def _with_numbers(table: pa.Table, shards: Table, names: list[str]) -> pa.Table:
-    """Text files hold their numbers as text, which a spreadsheet would not sort."""
-    for name in names:
-        if shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
-            cells = pl.Series(table[name])
-            numbers = cells.cast(pl.Float64, strict=False)
-            is_exact = (
-                numbers.null_count() == cells.null_count() and (numbers.abs() < EXACT_DIGITS).all()
-            )
-            if cells.dtype == pl.String and is_exact:
-                table = table.set_column(table.column_names.index(name), name, numbers.to_arrow())
-    return table
-
-
-def write_round(
-    pipeline: Pipeline,
-    label: str,
-    shards: Table,
-    history: History,
-    chosen: np.ndarray,
-    random: np.ndarray,
-    uri: str,
-) -> None:
-    """The record comes first: a file without it would have ids that lead nowhere."""
-    positions, number = np.concatenate([chosen, random]), history.last_round + 1
-    keys = list(shards.require(pipeline.data.key, "data.key").values())
-    kept = [
-        name for name in shards.flat_columns if name not in match([label], shards.columns).values()
-    ]
-    shown = [name for name in kept if name not in (*keys, *records.OWN_COLUMNS)]
-    rows, label_ids = (
-        records.copy_rows(shards, kept, positions),
-        records.new_label_ids(number, len(positions)),
-    )
-
-    def as_written(names: list[str]) -> dict[str, pa.ChunkedArray]:
-        return {n: rows[WRITTEN + n if WRITTEN + n in rows.column_names else n] for n in names}
-
-    blank = pl.repeat(None, len(rows), dtype=history.label_type, eager=True).to_arrow()
-    how = {
-        records.ROUND: [number] * len(rows),
-        records.ORDER: range(1, len(rows) + 1),
-        records.CHOSEN_BY: [records.BY_MODEL] * len(chosen) + [records.AT_RANDOM] * len(random),
-    }
-    table = pa.table(
-        as_written(keys) | {records.LABEL_ID: label_ids, label: blank} | as_written(shown) | how
-    )
-    if fs.exists(uri):
-        raise UserError(f"{uri} has appeared in the meantime. Name another file.")
-    names = names_of(shards, positions)
-    record = records.write_record(rows, label, number, uri, len(chosen), label_ids, names)
-    try:
-        if uri.lower().endswith(".xlsx"):
-            named = list(pipeline.data.classes)
-            table = _with_numbers(table, shards, shown)
-            fs.write(uri, as_workbook(table, label, named or history.classes, bool(named)))
-        else:
-            _write(table, uri, pipeline.data.csv.of("labeled"))
-    except BaseException:
-        fs.delete(record)
-        raise
-
-
-def _write(table: pa.Table, uri: str, dialect: Dialect) -> None:
-    """Text gets the encoding that it will be read with. The record has what that cannot hold."""
-    separator = dialect.separator if dialect.separator in (";", "|") else None
-    with writing.writing(uri, table.schema, dialect.but(separator=separator)) as write:
-        write(table)
-    if dialect.encoding != "utf-8" and not uri.lower().endswith(".parquet"):
-        fs.write(uri, fs.read(uri).decode().encode(dialect.encoding, "replace"))
-
-
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Round:
+    """What `select` wrote, for the command to print."""
+
     number: int
     rows: int
     random: int
@@ -304,7 +225,7 @@ class Round:
 
 
 def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
-    """Make the checks that read no table. Returns the label's name."""
+    """Check the arguments without reading a table, and return the label's name."""
     check_count(count, random)
     if not pipeline.data.label:
         raise UserError("`select` needs data.label: the name of the column to fill in.")
@@ -314,9 +235,10 @@ def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
 
 @default_settings()
 def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
-    label = check(pipeline, count, random, output)
+    """Choose `count` rows, draw `random` more, and write them to `output` for labelling."""
+    label, data = check(pipeline, count, random, output), pipeline.data
     shards = scan_source(pipeline, "unlabeled")
-    shards.require(pipeline.data.key, "data.key")
+    shards.require(data.key, "data.key")
     backbone = open_backbone(pipeline, pipeline.backbone_uri, label, shards)
     backbone.vocabulary.check(shards)
     # Two rounds at once would hand out the same rows.
@@ -325,26 +247,30 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         RaySession(pipeline.workdir) as ray,
     ):
         sources = LabelSources(pipeline, label, output, shards)
-        history = History.read(sources, pipeline.data, backbone.vocabulary, draws=random > 0)
+        history = History.read(sources, data, backbone.vocabulary, draws=random > 0)
         seed = pipeline.seed, history.last_round + 1
-        sides = Sides.of(shards, pipeline.data, history.training, history.scoring, history.taken)
-        plain = sides.draw(shards, random, np.random.RandomState(seed))
+        split = PoolSplit.of(
+            shards, data.group, data.time, history.training, history.scoring, history.taken
+        )
+        plain = split.draw(shards, random, np.random.RandomState(seed))
         selector = Selector.of(backbone, history.known, pipeline.seed)
         if not count:
-            chosen, sample = (
-                plain[:0],
-                sample_ids(shards, backbone.vocabulary, size_for(0), pipeline.seed),
-            )
+            chosen = plain[:0]
+            sample = sample_ids(shards, backbone.vocabulary, size_for(0), pipeline.seed)
         else:
-            how = history.handed_out, sides.taking(plain), size_for(count), seed, ray
+            how = history.handed_out, split.taking(plain), size_for(count), seed, ray
             shortlist = shortlist_table(selector, shards, *how)
             chosen, sample = choose(selector, shortlist, count), shortlist.ids[shortlist.plain]
         if not (rows := len(chosen) + len(plain)):
             raise UserError("No row is left to draw: each is labeled or handed out.")
         if rows < count + random:
             log.warning("Only %d rows are left to hand out.", rows)
-        write_round(pipeline, label, shards, history, chosen, plain, output)
+        answer = AnswerColumn(
+            label, history.label_type, data.classes or history.classes, bool(data.classes)
+        )
+        style = TextStyle.readable_as(data.source("labeled"))
+        hand_out(shards, chosen, plain, history.last_round + 1, data.key, answer, output, style)
     standing = [*history.standing(selector, sample, pipeline.seed)]
-    if count and (cut := sides.describe(shards)):
+    if count and (cut := split.describe(shards)):
         standing.append(cut)
     return Round(history.last_round + 1, rows, len(plain), label, output, standing)

@@ -14,7 +14,6 @@ from typing import Any, TextIO
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 from mlflow.exceptions import BAD_REQUEST, MlflowException
 from mlflow.models import Model as MlflowModel
@@ -22,8 +21,7 @@ from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
-from tabtransformer.data.dialect import Dialect
-from tabtransformer.data.readers.csv_rows import Parser
+from tabtransformer.data.sources import request_columns
 from tabtransformer.data.values import EXACT_INTEGERS
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
@@ -123,11 +121,9 @@ def _is_ours(schema: Schema | None) -> bool:
 def _from_csv(text: TextIO) -> pd.DataFrame:
     """Parse a request as text. Empty rows stay, since only the order ties answers to rows."""
     try:
-        parser = Parser(iter(text), "The request", Dialect(), keeps_empty_rows=True)
-        batches = list(parser.batches())
+        columns = request_columns(text)
     except UserError as error:
         raise MlflowException(str(error), BAD_REQUEST) from None
-    columns = {name: pl.concat(batch[name] for batch in batches) for name in parser.names}
     return pd.DataFrame({name: cells.to_list() for name, cells in columns.items()}, dtype=object)
 
 

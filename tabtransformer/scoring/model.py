@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.backbone.runtime import default_settings
-from tabtransformer.data.frames import frame_columns, frame_like, keys_of
+from tabtransformer.data.arrays import frame_columns, frame_like, keys_of
 from tabtransformer.data.values import Columns
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import far_cells

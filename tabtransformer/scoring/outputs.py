@@ -25,7 +25,7 @@ from tabtransformer.data.values import NOT_A_NUMBER, Columns, ValueType, written
 from tabtransformer.data.writing import (
     FIRST_SCORES,
     TEXT_SUFFIXES,
-    separator_of,
+    TextStyle,
     without_apostrophes,
 )
 from tabtransformer.errors import UserError, listing
@@ -128,7 +128,7 @@ def refuse_loss(uri: str, scoring: Scoring, table: Table) -> None:
     """Refuse to replace a file, unless it is empty or an earlier output that nobody added to."""
     if not fs.info(uri).size:
         return
-    if why := _loss(_Earlier.at(uri, separator_of(uri, table.dialect)), scoring, table):
+    if why := _loss(_Earlier.at(uri, TextStyle.like(table).separator_of(uri)), scoring, table):
         raise UserError(f"{uri} {why}. Name another output, or give --overwrite.")
 
 

@@ -13,11 +13,9 @@ import torch
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.data import writing
-from tabtransformer.data.dialect import Dialect, setting
-from tabtransformer.data.readers.base import File
-from tabtransformer.data.schema import Piece, Table, common_type, converted
+from tabtransformer.data.schema import File, Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_written
-from tabtransformer.errors import UserError, listing
+from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
 from tabtransformer.features.encoding import batch_ids, read_batches
 from tabtransformer.features.sentences import computing_on
@@ -100,10 +98,10 @@ class Scoring:
         return pa.table([*kept, *scores.columns], schema=self.schema), summary
 
     def write(
-        self, scored: Iterable[ScoredBatch], uri: str, dialect: Dialect
+        self, scored: Iterable[ScoredBatch], uri: str, style: writing.TextStyle
     ) -> Iterator[BatchSummary]:
         """Write the batches, and yield their summaries. The file appears after the last."""
-        with writing.writing(uri, self.schema, dialect) as write:
+        with writing.writing(uri, self.schema, style) as write:
             for rows, summary in scored:
                 write(rows)
                 yield summary

@@ -11,7 +11,7 @@ import yaml
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.cli import app
 from tabtransformer.cli import arguments as csv_flags
-from tabtransformer.finetuning import distillation
+from tabtransformer.heads import student
 from tabtransformer.pipeline import init
 from tabtransformer.scoring import export
 from tests.support import customers, write_workbook
@@ -58,8 +58,8 @@ def _folder(tmp_path, monkeypatch):
     """The steps that take seconds come after all rows are read."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(init, "rows_per_second", lambda *_: 10_000)
-    monkeypatch.setattr(distillation, "TAUGHT_ROWS", 300)
-    monkeypatch.setattr(distillation, "STEPS", 2)
+    monkeypatch.setattr(student, "TAUGHT_ROWS", 300)
+    monkeypatch.setattr(student, "STEPS", 2)
     monkeypatch.setattr(export, "_write_graph", lambda *_: None)
 
 

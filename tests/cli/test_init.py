@@ -120,9 +120,9 @@ def test_one_source_has_settings_and_label_spellings_of_its_own(cli):
     test = ROWS[300:400].with_columns(pl.col("churned") + ".")
     with open("test.csv", "w") as file:
         file.write("|1x3 Cross validator\n" + test.write_csv())
-    overrides = ["data.test=test.csv"]
+    overrides = ["data.test=test.csv", "data.csv.test.skip_rows=0"]
     for advice, mend in (
-        ("--skip-rows 1", "data.csv.test.skip_rows=1"),
+        ("line 3: 7 cells", "data.csv.test.skip_rows=1"),
         ("data.relabel", "data.relabel={'yes.': 'yes', 'no.': 'no'}"),
     ):
         with pytest.raises(UserError, match=advice):
@@ -178,7 +178,7 @@ def test_a_key_of_two_columns(cli, tmp_path):
         ),
         (pl.DataFrame({"plan": ["pro", "team"], "churned": [0, 1]}), "--key=plan", "more than one"),
         (ROWS[:3].with_columns(churned=pl.Series(["no", "yes", "Yes"])), "", "another spelling"),
-        (ROWS[:3].with_columns(churned=pl.Series(["0", "1", "NA"])), "", "--null-values NA"),
+        (ROWS[:3].with_columns(churned=pl.Series(["0", "1", "?"])), "", "row 4 of"),
         (LABELS, "--separator=;;", "one character"),
         (LABELS, "--encoding=klingon", "'klingon' is unknown"),
         (LABELS, "--preset=lapto", "Did you mean 'laptop'"),

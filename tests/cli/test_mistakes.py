@@ -17,7 +17,7 @@ def folder(project, monkeypatch):
     rows.with_columns(churned=pl.lit("no")).write_parquet("one-class.parquet")
     rows.with_columns(churned=pl.int_range(400) == 0).write_parquet("one-positive.parquet")
     rows.select("spend", "churned").write_parquet("numbers.parquet")
-    rows.write_csv("rows.csv", separator=";")
+    project.with_name("rows.csv").write_text(rows.write_csv(), "utf-16")
     project.with_name("empty.parquet").touch()
     return project.parent
 
@@ -34,9 +34,9 @@ def assert_one_message(result, message):
     [
         ("data.unlabeled=nowhere", "nowhere does not exist"),
         ("data.unlabeled=shards/*.pq", "no parquet, CSV or other files of rows in"),
-        ("data.unlabeled=[shards,empty.parquet]", "empty.parquet as parquet: it has zero bytes"),
+        ("data.unlabeled=[shards,empty.parquet]", "empty.parquet is empty"),
         ("data.unlabeled=numbers.parquet recipe=paper", "embeds only categories"),
-        ("data.labeled=rows.csv", "need --separator ';' (data.csv.separator)"),
+        ("data.labeled=rows.csv", "give --encoding cp1252 (data.csv.encoding), or utf-16"),
         ("data.labeled=null", "needs data.labeled"),
         ("data.label=churn", "lacks the column 'churn' (the label). Did you mean 'churned'?"),
         ("data.numeric=[spent]", "lacks the column 'spent' (listed in data.numeric)"),

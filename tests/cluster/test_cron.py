@@ -6,7 +6,7 @@ import yaml
 
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.cronjob import checked
+from tabtransformer.pipeline.submit import checked
 from tests.support import ROOT
 
 HEAD = "http://head:8265"

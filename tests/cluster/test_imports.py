@@ -11,7 +11,7 @@ from tests.support import python
         pytest.param("pipeline.run pipeline.select pipeline.predict", "ray", id="stages"),
         pytest.param("pipeline.pretrain.driver", "mlflow", id="worker"),
         pytest.param("cluster.tasks pipeline.pretrain.shuffle", "torch mlflow", id="task"),
-        pytest.param("pipeline.submit pipeline.cronjob", "torch mlflow", id="client"),
+        pytest.param("pipeline.submit", "torch mlflow", id="client"),
         pytest.param("pipeline.preflight", "torch", id="check"),
     ],
 )

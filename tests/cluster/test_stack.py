@@ -14,12 +14,12 @@ from infra.stack import BUCKET
 from infra.stack.processes import is_alive
 from tabtransformer import load_backbone
 from tabtransformer.cluster.jobs import Jobs
-from tabtransformer.data.sources import scan
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs
 from tests import support
 from tests.lakes import LIVE, write_delta, write_iceberg
+from tests.support import scan_files
 
 PIPELINE = f"""
 name: churn
@@ -199,7 +199,7 @@ def test_lake_tables_on_s3(stack, tmp_path):
         assert support.vocabulary_of_shards(root) == support.vocabulary_of(LIVE)
     with table.update_schema() as update:
         update.delete_column("plan")
-    copied = scan([iceberg], workdir=str(tmp_path))
+    copied = scan_files([iceberg], workdir=str(tmp_path))
     assert (copied.rows, "plan" in copied.columns) == (len(LIVE), False)
 
 

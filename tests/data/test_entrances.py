@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tabtransformer.data.frames import frame_columns, keys_of, schema_of
+from tabtransformer.data.arrays import frame_columns, keys_of
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.sources import scan
+from tabtransformer.data.schema import schema_of
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
 from tabtransformer.features.encoding import batch_ids, frame_ids
@@ -28,7 +28,7 @@ from tabtransformer.registry import serving
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
 from tabtransformer.settings import VocabularySettings
-from tests.support import write_workbook
+from tests.support import scan_files, write_workbook
 
 ROWS = 60
 SETTINGS = VocabularySettings(min_count=2)
@@ -55,7 +55,7 @@ def of_frame(frame):
 
 
 def of_files(path):
-    table = scan([str(path)], workdir=str(path.parent))
+    table = scan_files([str(path)], workdir=str(path.parent))
 
     def encode(vocabulary):
         vocabulary.check(table)

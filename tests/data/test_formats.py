@@ -1,22 +1,24 @@
 """The formats besides CSV, and files that are no table."""
 
 import gzip
+import json
 import pickle
 import sqlite3
 import zipfile
 from datetime import datetime
 
+import openpyxl
 import polars as pl
 import pyarrow as pa
 import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
-from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_workbook
+from tests.support import customers, scan_files, vocabulary_of, vocabulary_of_shards, write_workbook
 
 ROWS = customers(200).with_columns(pl.col("spend").round(3))
 SHEET = [ROWS.columns, *ROWS.rows()]
@@ -28,7 +30,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def cells(source, name, **dialect):
-    batches = read_table(scan([str(source)], Dialect(**dialect)), [name])
+    batches = read_table(scan_files([str(source)], Dialect(**dialect)), [name])
     return [cell for batch in batches for cell in batch[name].to_pylist()]
 
 
@@ -69,7 +71,7 @@ def test_json_keeps_long_ids_late_keys_and_empty_rows(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     assert cells("a.jsonl.gz", "id") == ["9007199254740993", None, None]
     assert cells("a.jsonl.gz", "late") == [None, None, "true"]
-    assert list(scan(["a.jsonl.gz"]).columns["tags"].value_types) == ["nested or binary"]
+    assert list(scan_files(["a.jsonl.gz"]).columns["tags"].value_types) == ["nested or binary"]
 
 
 @pytest.mark.parametrize(
@@ -78,12 +80,69 @@ def test_json_keeps_long_ids_late_keys_and_empty_rows(tmp_path):
         ('{"a": 1}\n{"a": \n', "line 2: no JSON"),
         ('{"a": {"0": 1, "1": 2}}', "one object per row"),
         ("[[1, 2]]", "a row is no object"),
+        ('{"a": 1}\n{"a": 2}\n{"a": []}\n', "line 3: 'a' is a list"),
     ],
 )
 def test_json_that_is_no_rows_is_refused(tmp_path, content, message):
     (tmp_path / "a.json").write_text(content)
     with pytest.raises(UserError, match=message):
-        scan(["a.json"])
+        scan_files(["a.json"])
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_rows_may_lie_under_a_key(tmp_path, indent):
+    document = {"type": "page", "links": ["a"], "items": [{"x": 1}, {"x": 2}]}
+    (tmp_path / "a.json").write_text(json.dumps(document, indent=indent))
+    assert cells("a.json", "x") == ["1", "2"]
+
+
+def edited_workbook(edit, rows=(["zip", "x"], [501, 1], [1234, 2], [99501, 3], [7, 4])):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    edit(book.active)
+    book.save("a.xlsx")
+
+
+def test_merged_cells_hold_their_value_in_every_row():
+    edited_workbook(lambda sheet: sheet.merge_cells("A3:A5"))
+    assert cells("a.xlsx", "zip") == ["501", "1234", "1234", "1234"]
+
+
+def test_a_postcode_is_what_the_sheet_shows():
+    edited_workbook(lambda sheet: [setattr(cell, "number_format", "00000") for cell in sheet["A"]])
+    assert cells("a.xlsx", "zip") == ["00501", "01234", "99501", "00007"]
+
+
+@pytest.mark.parametrize("engine", ["openpyxl", "xlsxwriter"])
+def test_formulas_that_were_never_calculated_are_refused(engine):
+    pl.DataFrame({"x": ["1", "=1+1", "3"]}).to_pandas().to_excel(
+        "a.xlsx", index=False, engine=engine
+    )
+    with pytest.raises(UserError, match="never calculated, as in cell A3"):
+        vocabulary_of_shards("a.xlsx")
+
+
+def test_a_calculated_formula_is_its_result():
+    with xlsxwriter.Workbook("a.xlsx") as book:
+        (sheet := book.add_worksheet()).write_string(0, 0, "x")
+        sheet.write_formula(1, 0, "=1+1", value=2)
+        sheet.write_formula(2, 0, "=1-1", value=0)
+    assert cells("a.xlsx", "x") == ["2", "0"]
+
+
+def test_the_totals_of_an_excel_table_are_no_row():
+    ROWS.write_excel("a.xlsx", column_totals=True)
+    assert vocabulary_of_shards("a.xlsx") == vocabulary_of(ROWS)
+
+
+def test_a_workbook_may_start_with_any_part_and_have_its_table_on_any_sheet():
+    write_workbook("a.xlsx", Notes=[["read me"]], Rows=[["x", "y"], [1, 2]])
+    with zipfile.ZipFile("a.xlsx") as usual, zipfile.ZipFile("b.xlsx", "w") as other:
+        other.writestr("customXml/item1.xml", "<a/>")
+        for name in usual.namelist():
+            other.writestr(name, usual.read(name))
+    assert list(scan_files(["b.xlsx"], expected=["y"]).columns) == ["x", "y"]
 
 
 def test_a_zip_holds_one_table():
@@ -94,7 +153,7 @@ def test_a_zip_holds_one_table():
     with zipfile.ZipFile("a.zip", "a") as archive:
         archive.writestr("b.csv", "x\n3\n")
     with pytest.raises(UserError, match=r"holds 'a\.tsv', 'b\.csv', not one CSV"):
-        scan(["a.zip"])
+        scan_files(["a.zip"])
 
 
 def test_a_workbook_is_read_alone_but_not_beside_other_shards(tmp_path, caplog):
@@ -103,9 +162,9 @@ def test_a_workbook_is_read_alone_but_not_beside_other_shards(tmp_path, caplog):
     (tmp_path / "t/README.md").write_text("Rows")
     assert vocabulary_of_shards("t") == vocabulary_of(ROWS)
     ROWS[:7].write_parquet("t/b.parquet")
-    assert scan(["t"]).rows == 7
+    assert scan_files(["t"]).rows == 7
     assert "'a.xlsx'" in caplog.text
-    assert scan(["t/*.xlsx"]).rows == 200
+    assert scan_files(["t/*.xlsx"]).rows == 200
 
 
 def _sqlite(path):
@@ -115,18 +174,18 @@ def _sqlite(path):
 
 @pytest.mark.parametrize("name", ["rows.db", "rows.csv", "rows.parquet"])
 @pytest.mark.parametrize(
-    ("write", "kind"),
+    "write",
     [
-        (_sqlite, "a SQLite database"),
-        (lambda path: pyarrow.orc.write_table(pa.table({"x": [1]}), path), "an ORC file"),
-        (lambda path: path.write_bytes(pickle.dumps([1])), "a Python pickle"),
-        (lambda path: path.write_bytes(gzip.compress(b"x\n1\n")), "compressed with gzip"),
+        _sqlite,
+        lambda path: pyarrow.orc.write_table(pa.table({"x": [1]}), path),
+        lambda path: path.write_bytes(pickle.dumps([1])),
+        lambda path: path.write_bytes(gzip.compress(b"x\n1\n")),
     ],
 )
-def test_another_kind_of_file_is_refused_for_what_it_is(tmp_path, name, write, kind):
+def test_another_kind_of_file_is_refused(tmp_path, name, write):
     write(tmp_path / name)
-    with pytest.raises(UserError, match=f"{name} is {kind}"):
-        scan([name])
+    with pytest.raises(UserError, match=f"{name} (is no table in a known format|as parquet)"):
+        scan_files([name])
 
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a.arrow"])
@@ -135,4 +194,4 @@ def test_a_cut_file_is_named(tmp_path, name):
     ROWS.write_ipc("a.arrow")
     (path := tmp_path / name).write_bytes(path.read_bytes()[:2000])
     with pytest.raises(UserError, match=f"Cannot read .*{name}"):
-        scan([name])
+        scan_files([name])

@@ -7,10 +7,9 @@ import polars as pl
 import pytest
 
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tests.lakes import LIVE, write_delta, write_iceberg
-from tests.support import vocabulary_of, vocabulary_of_shards
+from tests.support import scan_files, vocabulary_of, vocabulary_of_shards
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +18,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def numbers(source, name="number"):
-    batches = read_table(scan([str(source)]), [name])
+    batches = read_table(scan_files([str(source)]), [name])
     return sorted(cell for batch in batches for cell in batch[name].to_pylist())
 
 
@@ -34,13 +33,13 @@ def test_only_live_rows_count_however_the_table_is_named(tmp_path, write):
 def test_a_partition_of_a_delta_table(tmp_path):
     write_delta(f"{tmp_path}/t")
     assert numbers("t/autopay=true") == LIVE.filter("autopay")["number"].to_list()
-    assert scan(["t"]).snapshots == "Delta version 2"
+    assert scan_files(["t"]).snapshots == "Delta version 2"
 
 
 def test_a_delta_partition_may_have_any_name():
     rows = pl.DataFrame({"city": ["São Paulo", "a/b%20", None], "number": [1, 2, 3]})
     deltalake.write_deltalake("t", rows.to_arrow(), partition_by=["city"])
-    batches = read_table(scan(["t"]), ["number", "city"])
+    batches = read_table(scan_files(["t"]), ["number", "city"])
     found = {batch["number"][0].as_py(): batch["city"][0].as_py() for batch in batches}
     assert found == dict(rows.select("number", "city").rows())
 
@@ -49,7 +48,7 @@ def test_deletion_vectors_are_refused_by_name():
     settings = {"delta.enableDeletionVectors": "true"}
     deltalake.write_deltalake("t", LIVE.to_arrow(), configuration=settings)
     with pytest.raises(UserError, match="deletion vectors"):
-        scan(["t"])
+        scan_files(["t"])
 
 
 def test_an_iceberg_column_keeps_its_values_when_renamed(tmp_path):
@@ -58,21 +57,21 @@ def test_an_iceberg_column_keeps_its_values_when_renamed(tmp_path):
     with table.update_schema() as update:
         update.rename_column("number", "row")
     assert numbers("t", "row") == numbers(before) == LIVE["number"].to_list()
-    assert scan(["t"]).snapshots == f"Iceberg snapshot {table.current_snapshot().snapshot_id}"
+    assert scan_files(["t"]).snapshots == f"Iceberg snapshot {table.current_snapshot().snapshot_id}"
 
 
 def test_an_iceberg_table_that_was_made_twice_needs_its_metadata_file(tmp_path):
     write_iceberg(f"{tmp_path}/t")
     write_iceberg(f"{tmp_path}/t")
     with pytest.raises(UserError, match="metadata_location"):
-        scan(["t"])
+        scan_files(["t"])
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
     write_delta(f"{tmp_path}/t")
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(UserError, match=r"is a Delta table.*\[delta\]"):
-        scan(["t"])
+        scan_files(["t"])
 
 
 def test_a_hudi_table_is_refused(tmp_path):
@@ -80,4 +79,4 @@ def test_a_hudi_table_is_refused(tmp_path):
     (tmp_path / "t/.hoodie/hoodie.properties").touch()
     LIVE.write_parquet("t/a.parquet")
     with pytest.raises(UserError, match="is a Hudi table"):
-        scan(["t"])
+        scan_files(["t"])

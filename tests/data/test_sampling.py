@@ -8,11 +8,10 @@ import pytest
 
 from tabtransformer.data.reading import read_picked
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.sources import scan
 from tabtransformer.features.builder import Builder
 from tabtransformer.features.encoding import batch_ids, piece_ids, sample_ids
 from tabtransformer.settings import VocabularySettings
-from tests.support import customers, vocabulary_of_shards, write_shards
+from tests.support import customers, scan_files, vocabulary_of_shards, write_shards
 
 LAKES = {
     "monthly": [1_000_000] * 36,
@@ -64,7 +63,7 @@ def test_picked_rows_are_read_and_encoded_as_they_are_in_the_whole(tmp_path):
     views = rows[700:].to_arrow()
     views = views.set_column(0, "plan", views["plan"].cast(pa.string_view()))
     pq.write_table(views, tmp_path / "part-003.parquet")
-    table, vocabulary = scan([str(tmp_path)]), vocabulary_of_shards(tmp_path)
+    table, vocabulary = scan_files([str(tmp_path)]), vocabulary_of_shards(tmp_path)
     expected, pieces = [], []
     for group in table.row_groups:
         (batch,) = read_picked(group, vocabulary.columns)
@@ -81,7 +80,7 @@ def test_picked_rows_are_read_and_encoded_as_they_are_in_the_whole(tmp_path):
 
 def test_a_preview_and_a_sample_of_ids_have_every_day_of_a_sorted_file(tmp_path):
     days = pl.select(day=pl.format("day {}", pl.int_range(500_000) // 10_000))
-    table = scan([write_shards(tmp_path, [days], row_group_size=500_000)])
+    table = scan_files([write_shards(tmp_path, [days], row_group_size=500_000)])
     vocabulary = Builder.for_table(table, VocabularySettings()).preview(table)
     assert len(vocabulary.features[0].values) == 50
     ids = sample_ids(table, vocabulary, 5000, seed=1)
@@ -93,7 +92,7 @@ def test_a_preview_and_a_sample_of_ids_have_every_day_of_a_sorted_file(tmp_path)
 def test_a_column_that_only_varies_late_in_a_file_counts_as_a_feature(tmp_path):
     row = pl.int_range(500_000)
     rows = pl.select(plan=row % 3, late=row > 450_000, constant=1, id=pl.format("c{}", row))
-    table = scan([write_shards(tmp_path, [rows], row_group_size=500_000)])
+    table = scan_files([write_shards(tmp_path, [rows], row_group_size=500_000)])
     builder = Builder.for_table(table, VocabularySettings())
     assert builder.features_lacking_in(["PLAN"], table) == ["late"]
     assert builder.features_lacking_in(rows.columns, table) == []

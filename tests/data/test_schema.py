@@ -4,10 +4,9 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
-from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
+from tests.support import customers, scan_files, vocabulary_of, vocabulary_of_shards, write_shards
 
 
 def test_shards_of_differing_types_are_one_table(tmp_path):
@@ -38,7 +37,7 @@ def test_bookkeeping_is_skipped_and_hive_folders_are_a_column(tmp_path):
         (tmp_path / name).touch()
     country = vocabulary_of_shards(tmp_path).features[1]
     assert (country.name, country.values, country.missing) == ("country", ["Côte", "DE"], 10)
-    assert scan([f"{tmp_path}/country=D*"]).rows == 10
+    assert scan_files([f"{tmp_path}/country=D*"]).rows == 10
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 200])
@@ -46,8 +45,8 @@ def test_a_truncated_shard_is_named(tmp_path, kept_bytes):
     write_shards(tmp_path, customers(200).iter_slices(100))
     shard = tmp_path / "part-001.parquet"
     shard.write_bytes(shard.read_bytes()[:kept_bytes])
-    with pytest.raises(UserError, match=r"Cannot read .*part-001\.parquet"):
-        scan([str(tmp_path)])
+    with pytest.raises(UserError, match=r"part-001\.parquet (as parquet|is empty)"):
+        scan_files([str(tmp_path)])
 
 
 def test_text_in_one_shard_and_numbers_in_another_need_a_role(tmp_path):
@@ -58,10 +57,10 @@ def test_text_in_one_shard_and_numbers_in_another_need_a_role(tmp_path):
 
 
 def test_the_fingerprint_follows_the_shards_and_not_their_folder(tmp_path):
-    before = scan([write_shards(tmp_path / "a", [customers(50)])]).fingerprint
+    before = scan_files([write_shards(tmp_path / "a", [customers(50)])]).fingerprint
     shutil.move(tmp_path / "a", tmp_path / "b")
-    assert scan([str(tmp_path / "b")]).fingerprint == before
-    assert scan([write_shards(tmp_path / "b", [customers(50, seed=1)])]).fingerprint != before
+    assert scan_files([str(tmp_path / "b")]).fingerprint == before
+    assert scan_files([write_shards(tmp_path / "b", [customers(50, seed=1)])]).fingerprint != before
 
 
 def test_odd_names_are_just_names(tmp_path):

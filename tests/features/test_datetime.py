@@ -35,8 +35,9 @@ def test_a_time_is_the_same_in_any_zone_and_as_iso_text():
     for form in (zoned, zoned.to_pandas(), [moment.isoformat() for moment in zoned]):
         assert frame_ids({"at": form}, vocabulary).tolist() == expected
     assert frame_ids({"at": [None]}, vocabulary).tolist() == [[0] * 5]
-    with pytest.raises(UserError, match="1735689600000 is a number"):
-        frame_ids({"at": [1_735_689_600_000]}, vocabulary)
+    assert frame_ids({"at": MOMENTS.dt.epoch("ms")}, vocabulary).tolist() == expected
+    with pytest.raises(UserError, match="45658 is a number"):
+        frame_ids({"at": [45658]}, vocabulary)
 
 
 def test_a_few_dates_or_durations_are_still_told_apart():

@@ -7,11 +7,10 @@ import polars as pl
 import pytest
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
-from tabtransformer.data.sources import scan
 from tabtransformer.features import encoding
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
-from tests.support import customers, remarks, vocabulary_of, write_shards
+from tests.support import customers, remarks, scan_files, vocabulary_of, write_shards
 
 COLUMNS = {
     "words": lambda r, n: r.choice(["a", "B", "b ", "é", "003", "3.0", "True"], n),
@@ -30,7 +29,7 @@ COLUMNS = {
 
 def test_frames_pieces_samples_and_batches_give_the_same_ids(tmp_path):
     rows = customers(500)
-    table = scan([write_shards(tmp_path, rows.iter_slices(170), row_group_size=60)])
+    table = scan_files([write_shards(tmp_path, rows.iter_slices(170), row_group_size=60)])
     vocabulary = vocabulary_of(rows.drop("churned"))
     expected = frame_ids(rows, vocabulary).tolist()
     pieces = table.row_groups

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.drift import far_cells
 from tabtransformer.features.kinds.numeric import unknown_code
 from tabtransformer.features.vocabulary import Vocabulary

@@ -10,7 +10,6 @@ import pytest
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.data import readers
 from tabtransformer.data.readers.base import Reader
-from tabtransformer.data.sources import scan
 from tabtransformer.data.values import ValueType, as_series
 from tabtransformer.errors import UserError
 from tabtransformer.features import kinds
@@ -60,7 +59,7 @@ class LinesReader(Reader):
     suffixes: ClassVar = (".lines",)
 
     @staticmethod
-    def recognises(first_bytes):
+    def recognises(file, first_bytes):
         return False
 
     def as_parquet(self, file, folder):
@@ -75,4 +74,3 @@ def test_a_copy_of_a_new_file_format_is_not_taken_for_text(monkeypatch, tmp_path
     rows = customers(200).with_columns(code=pl.col("tenure").cast(pl.String))
     rows.write_ndjson("rows.lines")
     assert vocabulary_of_shards("rows.lines") == vocabulary_of(rows)
-    assert scan(["rows.lines"]).explain() == ""

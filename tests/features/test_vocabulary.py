@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder, Summary
 from tabtransformer.features.drift import Unseen
@@ -19,7 +18,7 @@ from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import numeric
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.settings import VocabularySettings
-from tests.support import customers, vocabulary_of, vocabulary_of_shards, write_shards
+from tests.support import customers, scan_files, vocabulary_of, vocabulary_of_shards, write_shards
 
 SCHEMA = {"text": pl.String, "code": pl.Int64, "number": pl.Float64}
 ROWS = st.lists(
@@ -41,7 +40,9 @@ def sharded_vocabulary(rows, random):
     shards = [rows[a:b] for a, b in zip([0, *cuts], [*cuts, len(rows)], strict=True)]
     with tempfile.TemporaryDirectory() as folder:
         frames = [pl.DataFrame(shard, SCHEMA, orient="row") for shard in shards]
-        table = scan([write_shards(Path(folder), frames, row_group_size=random.randint(5, 60))])
+        table = scan_files(
+            [write_shards(Path(folder), frames, row_group_size=random.randint(5, 60))]
+        )
         builder = Builder.for_table(table, TIGHT, numeric=["number"])
         start = builder.screen(table) if random.random() < 0.5 else None
         parts = [builder.summarise([piece], start) for piece in table.row_groups]
@@ -130,7 +131,7 @@ def test_roles_are_inferred(tmp_path):
 
 def test_an_id_stops_costing_memory_at_the_limit(tmp_path):
     frame = pl.DataFrame({"key": [f"k{i}" for i in range(900)], "a": ["x", "y"] * 450})
-    table = scan([write_shards(tmp_path, frame.iter_slices(60))])
+    table = scan_files([write_shards(tmp_path, frame.iter_slices(60))])
     settings = VocabularySettings(max_distinct=100)
     builder = Builder.for_table(table, settings)
     merged = reduce(Summary.merge, [builder.summarise([p]) for p in table.row_groups])

@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.backbone.objectives import PretrainingModel
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config import Pipeline
@@ -19,7 +18,7 @@ from tabtransformer.pipeline.pretrain.stage import first_weights
 from tabtransformer.pipeline.vocabulary import Growth
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import export
-from tests.support import customers, python, remarks, vocabulary_of, write_shards
+from tests.support import customers, python, remarks, scan_files, vocabulary_of, write_shards
 
 TRAIN, TEST = remarks(60, seed=1), remarks(300, seed=2)
 
@@ -89,7 +88,7 @@ def test_a_grown_network_starts_with_all_that_the_old_one_had(tmp_path, recipe):
         torch.nn.init.normal_(weight)
     parent = Backbone(vocabulary, old.encoders, recipe, objectives=old.objectives.state_dict())
     renamed = pl.col("plan").replace("team", "family")
-    table = scan(
+    table = scan_files(
         [write_shards(tmp_path / "new", [remarks(400).drop("angry").with_columns(renamed)])]
     )
     grown = Growth(pipeline, table, vocabulary).build(lambda: None)

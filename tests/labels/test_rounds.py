@@ -9,13 +9,12 @@ import polars as pl
 import pytest
 
 from tabtransformer.data.keys import names_of
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.select import select
-from tests.support import customers, vocabulary_of, write_shards, write_workbook
+from tests.support import customers, scan_files, vocabulary_of, write_shards, write_workbook
 
 COUNT = 600
 ROWS = (
@@ -252,7 +251,7 @@ def test_a_new_column_reaches_old_labels_unless_too_many_rows_are_gone(start, na
 def test_rounds_of_format_1_open_and_outlive_their_rows(start, name):
     rounds = [answered(rows).drop("_label_id") for rows in start(name)]
     shutil.rmtree("labels/_rounds")
-    shards = scan(["shards"])
+    shards = scan_files(["shards"])
     rounds = [
         r.with_columns(_row=pl.Series(names_of(shards, r["y"].cast(int).to_numpy())))
         for r in rounds

@@ -13,19 +13,18 @@ from tabtransformer.backbone.row_order import RowOrder
 from tabtransformer.cluster import capacity, ray_internals
 from tabtransformer.cluster.capacity import check_every_node
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.features import builder
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.sentences import SentenceModel
 from tabtransformer.finetuning.select import Selector
 from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.random_rows import PoolSplit
 from tabtransformer.labels.target import Examples
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline import select
 from tabtransformer.pipeline.config import open_experiment
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.scoring_rows import Sides
 from tabtransformer.pipeline.vocabulary import embed_on_ray
 from tabtransformer.registry.store import Store
 from tabtransformer.settings import PretrainSettings
@@ -37,6 +36,7 @@ from tests.support import (
     new_learner,
     python,
     remarks,
+    scan_files,
     train,
     vocabulary_of_shards,
     write_project,
@@ -97,7 +97,7 @@ def test_two_workers_on_ray_train_what_one_process_does(finished, test_rows):
     backbone = load_backbone("models:/churn-backbone/1", outcome.store.uri)
     vocabulary = vocabulary_of_shards(shards, label="churned")
     assert backbone.vocabulary == vocabulary
-    table, alone = scan([str(shards)]), new_learner(vocabulary.specs(SMALL), settings, SMALL)
+    table, alone = scan_files([str(shards)]), new_learner(vocabulary.specs(SMALL), settings, SMALL)
     ids = frame_ids(customers(3000), vocabulary)
     train(alone, np.concatenate(ids[batches_of(RowOrder(table.rows, 0, settings))]))
     assert not project.with_name("runs").joinpath("churn", "_shuffled").exists()
@@ -113,17 +113,17 @@ def test_a_rerun_skips_every_stage(finished, caplog):
 
 
 def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, ray, monkeypatch):
-    rows, table = customers(60), scan([str(project.with_name("shards"))])
+    rows, table = customers(60), scan_files([str(project.with_name("shards"))])
     labeled = Examples(
         frame_ids(rows, backbone.vocabulary), (rows["churned"] == "yes").to_numpy() * 1
     )
     selector, mapped = Selector.of(backbone, labeled, 0), []
-    sides = Sides(np.arange(10), (), None, np.inf, np.inf, np.zeros(0), FittedRows())
+    split = PoolSplit(np.arange(10), (), None, np.inf, np.inf, np.zeros(0), FittedRows())
     monkeypatch.setattr(select, "CELLS_PER_TASK", 8000)
 
     def shortlist():
         found = select.shortlist_table(
-            selector, table, np.zeros(0, np.uint64), sides, 50, (0, 1), ray
+            selector, table, np.zeros(0, np.uint64), split, 50, (0, 1), ray
         )
         return found.positions.tolist(), found.pool_rows
 

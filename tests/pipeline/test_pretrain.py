@@ -11,7 +11,6 @@ from tabtransformer import load_backbone
 from tabtransformer.backbone.learner import Learner
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import NonFiniteLossError, OutageError, UserError
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline import run as stages
@@ -21,7 +20,7 @@ from tabtransformer.registry.store import Store
 from tests.lakes import LIVE, write_delta, write_iceberg
 from tests.stored.test_workdirs import ARCHIVES, pretraining_in, scored
 from tests.stored.write_workdirs import unpack
-from tests.support import customers, remarks, train, vocabulary_of, write_shards
+from tests.support import customers, remarks, scan_files, train, vocabulary_of, write_shards
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +144,7 @@ def test_a_lake_table_gives_its_live_rows_and_its_snapshot(project, write):
     outcome = stages.run(load_pipeline(project, [*sources, *quick]))
     backbone, model = (outcome.store.latest(name).tags for name in ("churn-backbone", "churn-all"))
     assert backbone["data_rows"] == model["labels"] == str(len(LIVE))
-    assert backbone["data_snapshot"] == model["data_snapshot"] == scan([root]).snapshots != ""
+    assert backbone["data_snapshot"] == model["data_snapshot"] == scan_files([root]).snapshots != ""
     assert backbone["vocabulary"] == vocabulary_of(LIVE.drop("churned")).digest
 
 

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features import encoding
 from tabtransformer.features.encoding import frame_ids
@@ -19,11 +18,11 @@ from tabtransformer.pipeline.pretrain import shuffle as shuffling
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.settings import PretrainSettings, VocabularySettings
 from tests.backbone.test_row_order import batches_of, rows_by_place
-from tests.support import customers, vocabulary_of_shards, write_shards
+from tests.support import customers, scan_files, vocabulary_of_shards, write_shards
 
 
 def shuffle_of(shards, workdir, settings, block_rows, vocabulary=None):
-    table, vocabulary = scan([str(shards)]), vocabulary or vocabulary_of_shards(shards)
+    table, vocabulary = scan_files([str(shards)]), vocabulary or vocabulary_of_shards(shards)
     shuffle = Shuffle.of(str(workdir), str(settings), table, vocabulary, 3, settings)
     return replace(shuffle, rows=replace(shuffle.rows, block_rows=block_rows))
 

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_model
 from tabtransformer.backbone.encoder import Encoders
-from tabtransformer.data.frames import frame_columns
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
@@ -24,7 +23,7 @@ from tabtransformer.finetuning.in_memory import vocabulary_of
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import encoding_tables
-from tests.support import SMALL
+from tests.support import SMALL, scan_files
 
 ROWS = 16
 YEARS = datetime(1900, 1, 1), datetime(2100, 1, 1)
@@ -90,7 +89,7 @@ def test_a_rows_ids_depend_on_neither_its_neighbours_nor_its_container(table, or
         assert frame_ids(form, vocabulary).tolist() == expected
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(rows, f"{folder}/rows.parquet", row_group_size=5)
-        batches = read_table(scan([folder]), vocabulary.columns)
+        batches = read_table(scan_files([folder]), vocabulary.columns)
         assert [
             ids for batch in batches for ids in batch_ids(batch, vocabulary).tolist()
         ] == expected

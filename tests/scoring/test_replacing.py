@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from tabtransformer import TabTransformerClassifier
-from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline.predict import Request, score_files
 from tabtransformer.scoring import streaming
@@ -132,9 +132,9 @@ def test_a_second_command_waits_for_the_first(model, monkeypatch, caplog, output
     monkeypatch.setattr(lock_log, "filters", [lambda record: waits.set()])
     scorer = Predictions(model)
     with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(score_files, scorer, Request("rows.csv", output, [], Dialect()))
+        first = pool.submit(score_files, scorer, Request(Files(["rows.csv"]), output, []))
         assert began.wait(60)
-        second = pool.submit(score_files, scorer, Request("rows.csv", output, keep, Dialect()))
+        second = pool.submit(score_files, scorer, Request(Files(["rows.csv"]), output, keep))
     assert first.result()[0] == 60
     if refusal:
         with pytest.raises(UserError, match=refusal):

@@ -9,7 +9,7 @@ import pytest
 
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.backbone.ids import MISSING
-from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline import predict
 from tabtransformer.pipeline.predict import Request, score_files
@@ -41,7 +41,7 @@ def _folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("output", ["out.parquet", "out/"])
 def test_a_new_scorer_writes_its_columns_and_its_warning(backbone, caplog, output):
-    score_files(Gaps(backbone), Request("rows.parquet", output, ["plan"], Dialect()))
+    score_files(Gaps(backbone), Request(Files(["rows.parquet"]), output, ["plan"]))
     gaps = ROWS.select(pl.sum_horizontal(pl.all().is_null())).to_series()
     written = pl.read_parquet(output + "*.parquet" * output.endswith("/"))
     assert written.to_dict(as_series=False) == {"plan": [*ROWS["plan"]], "gaps": [*gaps]}
@@ -49,7 +49,7 @@ def test_a_new_scorer_writes_its_columns_and_its_warning(backbone, caplog, outpu
 
 
 def test_parts_are_not_resumed_with_other_options(backbone):
-    request = Request("rows.parquet", "out/", [], Dialect())
+    request = Request(Files(["rows.parquet"]), "out/", [])
     for _ in range(2):
         score_files(Gaps(backbone), request)
     with pytest.raises(UserError, match="another model, input or flags"):

@@ -12,12 +12,18 @@ from infra.stack import BUCKET
 from tabtransformer import load_backbone
 from tabtransformer.data.listing import list_files
 from tabtransformer.data.reading import open_shard, read_table
-from tabtransformer.data.sources import scan
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs, locking, s3
 from tabtransformer.storage import locking as claims
-from tests.support import customers, register, running_stack, vocabulary_of, vocabulary_of_shards
+from tests.support import (
+    customers,
+    register,
+    running_stack,
+    scan_files,
+    vocabulary_of,
+    vocabulary_of_shards,
+)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +89,7 @@ def test_an_object_too_large_for_one_copy_is_written(remote, monkeypatch):
 def test_text_on_s3_is_read_through_a_copy_there(remote):
     fs.write(f"{remote}/rows.data", b"a,b\n1,x\n2,y\n")
     for _ in range(2):
-        table = scan([remote], workdir=remote)
+        table = scan_files([remote], workdir=remote)
         assert [batch["b"].to_pylist() for batch in read_table(table, ["b"])] == [["x", "y"]]
 
 
@@ -101,7 +107,7 @@ def test_a_damaged_shard_is_told_from_an_outage(stack, remote, monkeypatch):
     customers(300).write_parquet(content := io.BytesIO())
     fs.write(f"{remote}/whole.parquet", whole := content.getvalue())
     fs.write(f"{remote}/damaged.parquet", whole[:4] + bytes(600) + whole[604:])
-    good, damaged = (scan([f"{remote}/{name}.parquet"]) for name in ("whole", "damaged"))
+    good, damaged = (scan_files([f"{remote}/{name}.parquet"]) for name in ("whole", "damaged"))
     with pytest.raises(UserError, match=r"damaged\.parquet as parquet") as refusal:
         list(read_table(damaged, ["plan"]))
     assert (refusal.type, type(refusal.value.__cause__)) == (UserError, OSError)

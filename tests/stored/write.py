@@ -16,8 +16,8 @@ import torch
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
 from tabtransformer.backbone.checkpoint import Checkpoint
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.finetuning.distillation import distil
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.export import distil
 from tabtransformer.settings import PAPER, PretrainSettings
 from tests.support import SMALL, SMALL_PAPER, new_learner, remarks, train, vocabulary_of
 

@@ -1,8 +1,10 @@
 """The file formats, with one reader each, and which of them reads a given file."""
 
+from collections.abc import Sequence
+
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.readers.arrow import ArrowReader, IcebergReader, ParquetReader
-from tabtransformer.data.readers.base import FIRST_BYTES, File, Reader, is_binary, refuse_foreign
+from tabtransformer.data.readers.base import FIRST_BYTES, File, Reader
 from tabtransformer.data.readers.csv import CsvReader, ZipReader
 from tabtransformer.data.readers.json_lines import JsonReader
 from tabtransformer.data.readers.workbook import WorkbookReader
@@ -21,29 +23,20 @@ READERS: tuple[type[Reader], ...] = (
 )
 
 
-def reader_for(file: File, dialect: Dialect) -> Reader:
+def reader_for(file: File, dialect: Dialect, expected: Sequence[str] = ()) -> Reader:
     """Go by the first bytes: Athena gives parquet no extension, and exports call text *.xls.
 
-    Parquet's name is trusted, which saves a request for each of many shards.
+    A name that is one of a reader's `suffixes` is trusted, which saves a request for each shard.
     """
-    name = file.uri.lower()
-    named = next((reader for reader in READERS if name.endswith(reader.suffixes)), None)
-    if named in (ParquetReader, IcebergReader):
-        return named(dialect)
-    if name.endswith(".numbers"):
-        raise UserError(f"{file.uri} is a workbook of Numbers. Export it to Excel or CSV.")
-    start = first_bytes(file.uri)
-    refuse_foreign(file.uri, start)
-    if named and not is_binary(start):
-        return named(dialect)
-    return next(reader(dialect) for reader in READERS if reader.recognises(start))
-
-
-def first_bytes(uri: str, count: int = FIRST_BYTES) -> bytes:
-    """A file that is named as compressed is unpacked."""
-    filesystem, path = fs.locate(uri)
+    if not file.size:
+        raise UserError(f"{file.uri} is empty: it has zero bytes.")
+    for reader in READERS:
+        if file.uri.lower().endswith(reader.suffixes):
+            return reader(dialect, tuple(expected))
+    filesystem, path = fs.locate(file.uri)
     try:
-        with filesystem.open_input_stream(path) as stream:
-            return bytes(stream.read(count))
+        with filesystem.open_input_stream(path) as stream:  # it unpacks what is named *.gz
+            start = bytes(stream.read(FIRST_BYTES))
     except OSError as error:
-        raise UserError(f"Cannot read {uri}: {error}") from error
+        raise UserError(f"Cannot read {file.uri}: {error}") from error
+    return next(each for each in READERS if each.recognises(file, start))(dialect, tuple(expected))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import pyarrow as pa
 import pyarrow.feather
 
-from tabtransformer.data.readers.base import CopiedReader, File, Findings, Reader, gathered
+from tabtransformer.data.notation import Survey
+from tabtransformer.data.readers.base import CopiedReader, File, Reader, gathered
 from tabtransformer.errors import UserError, missing_extra
 from tabtransformer.storage import fs, s3
 
@@ -16,8 +17,8 @@ class ParquetReader(Reader):
     suffixes: ClassVar = (".parquet", ".pq")
 
     @staticmethod
-    def recognises(first_bytes: bytes) -> bool:
-        return b"PAR1".startswith(first_bytes[:4])  # so an empty file counts as damaged parquet
+    def recognises(file: File, first_bytes: bytes) -> bool:
+        return first_bytes.startswith(b"PAR1")
 
     def as_parquet(self, file: File, folder: str) -> str:
         return file.uri
@@ -28,10 +29,10 @@ _FILE, _STREAM, _FIRST_FEATHER = b"ARROW1\0", b"\xff\xff\xff\xff", b"FEA1\0"
 
 class ArrowReader(CopiedReader):
     @staticmethod
-    def recognises(first_bytes: bytes) -> bool:
+    def recognises(file: File, first_bytes: bytes) -> bool:
         return first_bytes.startswith((_FILE, _STREAM, _FIRST_FEATHER))
 
-    def row_groups(self, file: File, findings: Findings) -> Iterator[pa.Table]:
+    def row_groups(self, file: File, survey: Survey) -> Iterator[pa.Table]:
         filesystem, path = fs.locate(file.uri)
         try:
             with filesystem.open_input_file(path) as handle:
@@ -53,10 +54,10 @@ class IcebergReader(CopiedReader):
     suffixes: ClassVar = (".metadata.json", ".metadata.json.gz")
 
     @staticmethod
-    def recognises(first_bytes: bytes) -> bool:
+    def recognises(file: File, first_bytes: bytes) -> bool:
         return False
 
-    def row_groups(self, file: File, findings: Findings) -> Iterator[pa.Table]:
+    def row_groups(self, file: File, survey: Survey) -> Iterator[pa.Table]:
         with opened(file.uri) as table:
             batches = table.scan().to_arrow_batch_reader()
             yield from gathered(batches.schema, batches)

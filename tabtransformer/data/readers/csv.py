@@ -1,124 +1,305 @@
-"""CSV and TSV files, plain or in a zip file."""
+"""CSV and TSV files, plain or in a zip file.
 
+Arrow parses a block of lines at a time. It has no option for a space before a quote, for an empty
+cell too many or for naming the line of a stray quote, so Python's `csv` parses blocks with those.
+"""
+
+import csv
 import io
-import sys
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import ClassVar, TextIO
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from typing import Any, TextIO
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from tabtransformer.data.dialect import NO_QUOTE, Dialect, setting
-from tabtransformer.data.readers import diagnosis
-from tabtransformer.data.readers.base import FIRST_BYTES, File, TextReader, may_be_csv
-from tabtransformer.data.readers.csv_rows import LineError, Parser
-from tabtransformer.data.readers.diagnosis import Examples, Text
-from tabtransformer.data.values import LONGEST_LINE
-from tabtransformer.errors import UserError, listing
+from tabtransformer.data.cells import are_quantities
+from tabtransformer.data.dialect import NAME_THE_COLUMNS, NO_QUOTE, Dialect
+from tabtransformer.data.notation import Survey
+from tabtransformer.data.readers import layout
+from tabtransformer.data.readers.base import File, TextReader, naming_bad_text
+from tabtransformer.data.values import LONGEST_CELL, LONGEST_LINE, MOST_COLUMNS
+from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.storage import fs
 
-
-def lines_of(text: TextIO) -> Iterator[str]:
-    """Cut a line at the limit, so that the parser refuses it before it fills the memory."""
-    with text:
-        yield from iter(partial(text.readline, LONGEST_LINE), "")
+BLOCK_CHARACTERS = 1 << 23  # a block becomes a row group
+_ZIP_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, pa.ArrowInvalid
 
 
 class CsvReader(TextReader):
-    suffixes: ClassVar[tuple[str, ...]] = (".csv", ".tsv")
-
     @staticmethod
-    def recognises(first_bytes: bytes) -> bool:
+    def recognises(file: File, first_bytes: bytes) -> bool:
         return True
 
-    def open(self, file: File, warnings: list[str]) -> tuple[Text, Dialect]:
-        """Return the file's lines, and the settings to parse them with."""
-        return Text(file.uri, lambda codec: lines_of(fs.open_text(file.uri, codec))), self.dialect
+    @contextmanager
+    def open(self, file: File, survey: Survey) -> Iterator[tuple[str, TextIO]]:
+        """Yield the file's name for messages, and its text."""
+        with fs.open_text(file.uri, self.dialect.encoding) as text:
+            yield file.uri, text
 
-    def batches(self, file: File, warnings: list[str]) -> Iterator[dict[str, pl.Series]]:
-        text, dialect = self.open(file, warnings)
-        parser = None
-        try:
-            parser = Parser(text.lines(dialect.encoding), text.source, dialect)
-            is_lone = sum(bool(cell.strip()) for cell in parser.first) == 1 and not dialect.columns
-            if is_lone and diagnosis.has_another_layout(text, dialect):
-                raise parser.error("only one cell is filled")
-            yield from parser.batches()
-        except LineError as error:
-            advice = diagnosis.explain(text, dialect, {}, parser.row_start if parser else 0)
-            if not advice or "--quote" in advice:  # a stray quote may be the only fault
-                advice = error.remedy + advice
-            raise UserError(f"{error}{advice}") from None
-        except UnicodeError:
-            advice = diagnosis.explain(text, dialect, {}, sys.maxsize)
-            if "cp1252" in advice:
-                advice += " That encoding is Excel's for Western languages; others have their own."
-            what = f"no text in {dialect.encoding}" if advice else "neither parquet nor text"
-            raise UserError(f"{text.source} is {what}.{advice}") from None
-        except OSError as error:
-            raise UserError(f"Cannot read {file.uri}: {error}") from error
-        warnings += _warnings(parser)
+    def _layout(self, file: File) -> tuple[dict[str, Any], list[str]]:
+        csv.field_size_limit(LONGEST_CELL)
+        with naming_bad_text(file.uri, self.dialect.encoding), self.open(file, Survey()) as own:
+            name, text = own
+            head = text.read(layout.HEAD_CHARACTERS).removeprefix("\ufeff")
+            lines = io.StringIO(head, newline="").readlines()
+            if "\0" in "".join(lines[:1]):
+                raise UnicodeError
+        lines = lines[: self.dialect.skip_rows + layout.HEAD_LINES]
+        usual = "\t" if ".tsv" in name.lower().rpartition("/")[2] else ","
+        return layout.find_layout(lines, self.dialect, self.expected, usual)
 
-    def explain(self, file: File, examples: Examples) -> str:
-        return diagnosis.explain(*self.open(file, []), examples)
+    def copy_key(self, file: File) -> Any:
+        return self.settings(), self._layout(file)[0], sorted(self.dialect.model_fields_set)
 
+    def headers(self, file: File) -> dict[str | None, list[str]]:
+        return {None: self._layout(file)[1]}
 
-def _warnings(parser: Parser) -> Iterator[str]:
-    if parser.empty_rows:
-        yield (
-            f"Left out {parser.empty_rows:,} row(s) of {parser.source} in which every cell is "
-            f"empty, first at line {parser.first_empty_line}."
-        )
-    if parser.swallower:
-        yield (
-            f"In {parser.source}, the quoted cell that starts with {parser.swallower[:30]!r} holds "
-            f"lines that look like rows. If its quotes are only text, give "
-            f"{setting('quote', NO_QUOTE)}."
-        )
-
-
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, pa.ArrowInvalid
+    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
+        survey.layout |= (found := self._layout(file)[0])
+        with naming_bad_text(file.uri, self.dialect.encoding), self.open(file, survey) as own:
+            table = TextTable(*own, self.dialect.but(**found), survey.warnings)
+            table.may_doubt_quotes = "quote" not in self.dialect.model_fields_set
+            yield from table.batches()
 
 
 class ZipReader(CsvReader):
-    suffixes: ClassVar = ()
+    """A zip file that holds one CSV or TSV file."""
 
     @staticmethod
-    def recognises(first_bytes: bytes) -> bool:
+    def recognises(file: File, first_bytes: bytes) -> bool:
         return first_bytes.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
-    def open(self, file: File, warnings: list[str]) -> tuple[Text, Dialect]:
-        with _opened(file.uri) as archive:
+    @contextmanager
+    def open(self, file: File, survey: Survey) -> Iterator[tuple[str, TextIO]]:
+        with open_zip(file.uri) as archive:
             files = [each.filename for each in archive.infolist() if not each.is_dir()]
-            # macOS adds hidden files.
-            files = [name for name in files if not name.rpartition("/")[2].startswith(".")]
-            tables = [name for name in files if name.lower().endswith(CsvReader.suffixes)] or files
-            if len(tables) != 1:
+            files = [
+                name for name in files if not name.rpartition("/")[2].startswith(".")
+            ]  # macOS's
+            tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))] or files
+            if len(tables) != 1 or tables[0].lower().endswith((".json", ".jsonl")):
                 held = listing(tables) or "no file"
                 raise UserError(f"{file.uri} holds {held}, not one CSV file. Unpack it first.")
-            with archive.open(name := tables[0]) as member:
-                if not may_be_csv(member.read(FIRST_BYTES)):
-                    raise UserError(f"{file.uri} holds {name!r}, which is no CSV. Unpack it first.")
-        if others := [each for each in files if each != name]:
-            warnings.append(f"Read {name!r} of {file.uri}, and left out {listing(others)}.")
-
-        def lines(encoding: str) -> Iterator[str]:
-            with _opened(file.uri) as archive:
-                yield from lines_of(io.TextIOWrapper(archive.open(name), encoding, newline=""))
-
-        return Text(f"{file.uri}/{name}", lines), self.dialect
+            if others := [each for each in files if each != tables[0]]:
+                survey.warnings.append(f"Read {tables[0]!r} of {file.uri}, not {listing(others)}.")
+            text = io.TextIOWrapper(archive.open(tables[0]), self.dialect.encoding, newline="")
+            yield f"{file.uri}/{tables[0]}", text
 
 
 @contextmanager
-def _opened(uri: str) -> Iterator[zipfile.ZipFile]:
+def open_zip(uri: str) -> Iterator[zipfile.ZipFile]:
     filesystem, path = fs.locate(uri)
     try:
         with filesystem.open_input_file(path) as handle, zipfile.ZipFile(handle) as archive:
             yield archive
-    except _DAMAGE as error:
+    except _ZIP_DAMAGE as error:
         cause = "it needs a password" if "password" in str(error) else error
         raise UserError(f"Cannot read {uri} as a zip file: {cause}.") from error
+
+
+def request_columns(text: TextIO) -> dict[str, pl.Series]:
+    """Return the columns of a request's CSV. A row of empty cells keeps its place."""
+    table = TextTable("The request", text, Dialect(separator=","), [])
+    return dict(zip(table.names, pl.concat(table.blocks(is_request=True)), strict=True))
+
+
+class TextTable:
+    """The rows of a text whose layout is known, as text."""
+
+    may_doubt_quotes = False
+
+    def __init__(self, name: str, text: TextIO, dialect: Dialect, warnings: list[str]) -> None:
+        self.name, self.text, self.dialect, self.warnings = name, text, dialect, warnings
+        self.separator, self.line = dialect.separator or ",", 0  # the last line that was parsed
+        if self.separator in (dialect.quote, dialect.escape):
+            raise UserError(f"The separator {self.separator!r} cannot also quote or escape.")
+        csv.field_size_limit(LONGEST_CELL)
+        for _ in islice(self._lines([]), dialect.skip_rows):
+            pass
+        filled = (row for row in self._rows([]) if any(map(str.strip, row)))
+        if (first := next(filled, None)) is None:
+            raise UserError(f"{name} holds no table: it is empty, or all of it was skipped.")
+        self.first, self.names = first, self._names(first)
+        self.headings = [first, *islice(filled, dialect.skip_after_header)] * dialect.has_header
+
+    def batches(self) -> Iterator[dict[str, pl.Series]]:
+        """Yield at least one batch of columns."""
+        for rows in self.blocks():
+            yield {name: cells.alias("") for name, cells in zip(self.names, rows, strict=True)}
+
+    def blocks(self, is_request: bool = False) -> Iterator[pl.DataFrame]:
+        width = len(self.names)
+        held, is_last = _frame([] if self.headings else [self.first], width), False
+        while not is_last:
+            block, start = self.text.read(BLOCK_CHARACTERS), self.line
+            is_last, block = len(block) < BLOCK_CHARACTERS, block + self._read_line()
+            for _ in range(100 if '"' in block and block.count('"') % 2 else 0):
+                block += (line := self._read_line())  # to the end of a quoted cell
+                if line.count('"') % 2:
+                    break
+            block = self._without_notes(block) if is_last and not is_request else block
+            rows = self._with_arrow(block) if self.dialect.escape is None else None
+            rows = self._with_csv(block) if rows is None else rows
+            if not is_request:
+                rows = self._without_fillers(rows, block, start)
+            if len(rows) and len(held) > 1:
+                yield held
+                held = held.clear()
+            held = pl.concat([held, rows], rechunk=True)
+        if not is_request and layout.ends_in_totals(held):
+            self.warnings.append(f"Left out the last row of {self.name}, which holds totals.")
+            held = held[:-1]
+        yield held
+
+    def _error(self, cause: str, remedy: str = "") -> UserError:
+        return UserError(f"{self.name}, line {self.line}: {cause}.{remedy}")
+
+    def _names(self, first: list[str]) -> list[str]:
+        if len(first) > MOST_COLUMNS:
+            raise self._error(f"{len(first):,} columns, and the limit is {MOST_COLUMNS:,}")
+        names = [cell.strip() if self.dialect.has_header else "" for cell in first]
+        if given := self.dialect.columns:
+            if len(given) > len(first) or any(map(str.strip, first[len(given) :])):
+                raise self._error(f"{len(first)} cells, but {len(given)} columns are named")
+            names = list(given)
+        names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            advice = NAME_THE_COLUMNS if are_quantities(pl.Series(names)).any() else ""
+            raise self._error(f"more than one column is named {listing(repeated)}", advice)
+        return names
+
+    def _read_line(self) -> str:
+        if len(line := self.text.readline(LONGEST_LINE)) >= LONGEST_LINE:
+            self.line += 1
+            raise self._error(f"a line reaches the limit of {LONGEST_LINE:,} characters")
+        return line
+
+    def _lines(self, first: Iterable[str]) -> Iterator[str]:
+        """Yield these lines, and then the rest of the text."""
+        for line in chain(first, iter(self._read_line, "")):
+            self.line += 1
+            yield line.removeprefix("\ufeff") if self.line == 1 else line
+
+    def _rows(self, first: Iterable[str]) -> Iterator[list[str]]:
+        options, lines = layout.csv_options(self.dialect), self._lines(first)
+        if escape := options["escapechar"]:  # it escapes only these, so that \N stays
+            kept = self.separator + self.dialect.quote[:1] + escape + "\r\n"
+            pair = re.compile(f"{re.escape(escape)}(.)")
+            lines = (pair.sub(lambda m: escape * (m[1] not in kept) + m[0], x) for x in lines)
+        try:
+            yield from csv.reader(lines, strict=True, **options)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise self._error(
+                    f"a cell is over the limit of {LONGEST_CELL:,} characters"
+                ) from None
+            remedy = f" If quotes are only text here, give {setting('quote', NO_QUOTE)}."
+            raise self._error("a quote in or above this line is unmatched", remedy) from None
+
+    def _with_csv(self, block: str) -> pl.DataFrame:
+        lines, rows, width = io.StringIO(block, newline="").readlines(), [], len(self.names)
+        end = self.line + len(lines)
+        for row in self._rows(lines) if lines else ():
+            if len(row) >= width and not any(map(str.strip, row[width:])):
+                rows.append(row)
+            elif any(map(str.strip, row)) and row not in self.headings:
+                remedy = " Put quotes around a cell that holds the separator."
+                if width == 1 or self.line <= self.dialect.skip_rows + 2:
+                    other = setting("separator", ";") if width == 1 else setting("skip_rows", "N")
+                    remedy = f" Name every column in the header, or give {other}."
+                raise self._error(f"{len(row)} cells, where the table has {width} columns", remedy)
+            if self.line >= end:  # a quoted cell may have run past the block
+                break
+        return _frame(rows, width)
+
+    def _with_arrow(self, block: str) -> pl.DataFrame | None:
+        """Return None where Arrow would give other cells than `csv`, or miss a limit."""
+        if not self.separator.isascii() or self.separator == " " or self.dialect.quote != '"':
+            return None
+        content = f"\n{block}".encode()  # Arrow would drop a byte-order mark at the very start
+        ends = rf"\x{ord(self.separator):02x}\r\n"
+        cell, has_quotes = rf'(?:"(?:[^"]|"")*"|[^"{ends}]*)', '"' in block
+        if (
+            has_quotes
+            and not pc.match_substring_regex(content, rf"^{cell}(?:[{ends}]{cell})*$").as_py()
+        ):
+            return None
+        names = list(map(str, range(len(self.names))))
+        with suppress(pa.ArrowInvalid):  # a row of another length
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=LONGEST_CELL),
+                pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=has_quotes),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+            if all((pc.max(pc.binary_length(c)).as_py() or 0) < LONGEST_CELL for c in table):
+                self.line += content.count(b"\n") - 1 or content.count(b"\r")
+                return pl.DataFrame(table)
+        return None
+
+    def _without_notes(self, block: str) -> str:
+        """Cut off what follows the table: a code fence, or lines of words after an empty row."""
+        gaps, mark = f"[{re.escape(self.separator)} ]*", re.escape(self.separator)
+        note = rf'("[^"\r\n]*[^\W\d][ :][^"\r\n]*"|[^"\r\n{mark}]*[^\W\d][ :][^"\r\n{mark}]*)'
+        ending = rf"\n({gaps}\r?\n({note}?{gaps}(\r?\n|$)){{1,12}}|```\s*)\Z"
+        start = max(len(block) - 2000, 0)
+        found = re.compile(ending).search(block, start) if len(self.names) > 1 else None
+        if not found or not (words := found[1].strip(f"{self.separator} \r\n")):
+            return block
+        self.warnings.append(f"Left out the note {words[:40]!r} below the table of {self.name}.")
+        return block[: found.start() + 1]
+
+    def _without_fillers(self, rows: pl.DataFrame, block: str, start: int) -> pl.DataFrame:
+        """Leave out empty rows, and the header where it comes again, as in joined files."""
+        is_filler = is_empty = _equals(rows, [""] * rows.width)
+        for heading in self.headings:
+            is_filler = is_filler | _equals(rows, heading)
+        if is_empty.any() or rows.width == 1:
+            bare = f'[{re.escape(self.separator)}" ]*'
+            if found := re.search(
+                rf"(?m)^{bare}\r?\n(?=\s*[^\s{re.escape(self.separator)}])", block
+            ):
+                line = start + block.count("\n", 0, found.start()) + 1
+                self.warnings.append(f"Left out the empty rows of {self.name}, as at line {line}.")
+        if len(rows) < self.line - start and self.may_doubt_quotes:
+            self._check_quoted_lines(rows)
+        return rows.filter(~is_filler) if is_filler.any() else rows
+
+    def _check_quoted_lines(self, rows: pl.DataFrame) -> None:
+        """A quote that is only text, as in 24", turns the rows up to the next one into one cell."""
+        for place, column in enumerate(rows if rows.width > 1 else ()):
+            for cell in column.filter(column.str.contains("[\r\n]")):
+                first, *middle, last = (x.count(self.separator) for x in re.split("\r\n?|\n", cell))
+                if last == place and {first + last, *middle} == {rows.width - 1}:
+                    message = (
+                        f"In {self.name}, the quoted cell that starts with {cell[:30]!r} holds "
+                        "lines that look like rows. If its quotes are only text, give "
+                        f"{setting('quote', NO_QUOTE)}; if not, --quote '{self.dialect.quote}'."
+                    )
+                    if middle or self.separator == "\t":  # a comma in a second line is usual
+                        raise UserError(message)
+                    self.warnings.append(message)
+                    return
+
+
+def _frame(rows: list[list[str]], width: int) -> pl.DataFrame:
+    flat = pl.Series([cell for row in rows for cell in row[:width]], dtype=pl.String)
+    return pl.DataFrame({str(place): flat.gather_every(width, place) for place in range(width)})
+
+
+def _equals(rows: pl.DataFrame, cells: list[str]) -> pl.Series:
+    """Say of each row whether it has these cells, but for spaces around them."""
+    same = pl.repeat(True, len(rows), eager=True)
+    for column, cell in zip(rows, cells, strict=False):
+        if not same.any():
+            break
+        same &= column.str.strip_chars() == cell.strip()
+    return same

@@ -48,6 +48,9 @@ class Feature(ABC):
     def check(table: Table, column: str) -> None:
         """Refuse, before any row is read, a column that cannot be of this kind."""
 
+    def check_scale(self, table: Table, column: str) -> None:  # noqa: B027
+        """Refuse a column whose cells would fit this feature far better if read another way."""
+
     def parse(self, values: pl.Series | pa.Array, column: str) -> Any:
         """Convert raw cells to what `encode` takes. The features of one column share the result."""
         return as_series(values)

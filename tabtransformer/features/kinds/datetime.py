@@ -42,8 +42,11 @@ def part_of(seconds: np.ndarray, part: Part) -> np.ndarray:
 
 
 def as_seconds(values: pl.Series | pa.Array, column: str) -> np.ndarray:
-    """Return seconds since 1970. A bare number is refused: its unit could be any."""
+    """Return seconds since 1970. A bare number is refused, unless it can only be milliseconds."""
     seconds, held = read_numbers(as_series(values), column)
+    known = seconds[~np.isnan(seconds)]
+    if held.keys() == {ValueType.NUMBER} and ((known >= 1e11) & (known < 1e13)).all():
+        return seconds / 1000
     if other := min(held.keys() - {ValueType.TIME}, default=None):
         what = "a number" if other is ValueType.NUMBER else "no date"
         raise UserError(

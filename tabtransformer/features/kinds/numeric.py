@@ -14,7 +14,7 @@ import pyarrow as pa
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, ColumnSpec
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import EXACT_INTEGERS, ValueType, as_series, read_numbers
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, setting
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.settings import ModelSettings
@@ -62,6 +62,20 @@ class Numeric(Feature):
     @staticmethod
     def check(table: Table, column: str) -> None:
         table.refuse_non_numbers(column)
+
+    def check_scale(self, table: Table, column: str) -> None:
+        """A cell such as 1.234 is read as a fraction, but may stand for 1234."""
+        if not (cell := table.columns[column].inferred.point_or_group):
+            return
+        ends = np.sort(np.outer([float(cell), 1000 * float(cell)], [1 / 3, 3]))
+        places, below = np.searchsorted(self.cuts, ends), np.cumsum([0, *self.counts])
+        small, large = (below[places[:, 1]] - below[places[:, 0]]) / max(below[-1], 1)
+        if large > 10 * small + 0.001:
+            raise UserError(
+                f"In {table.source}, {column!r} holds {cell}, but the model knows it in thousands. "
+                f"Give {setting('thousands', '.')} if that point groups digits, or else "
+                f"{setting('decimal', '.')}."
+            )
 
     def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
         numbers, held = read_numbers(as_series(values), column)

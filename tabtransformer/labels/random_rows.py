@@ -1,4 +1,4 @@
-"""Which rows a round may choose to train on, and which it may draw at random to score on."""
+"""The random rows of `select`, which score a model: the part that they come from, and the draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +14,16 @@ from tabtransformer.data.values import Columns, ValueType, as_numbers, as_series
 from tabtransformer.errors import UserError
 from tabtransformer.labels.held_out import FittedRows, fitted_rows, held_out, value_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
-from tabtransformer.pipeline.config import Data
 
 PARTS = 5  # one of so many parts of the time, and of the groups, is kept for scoring
 
 
 @dataclass(frozen=True)
-class Sides:
-    """With `data.time` or `data.group`, a random row can score only if no chosen row is like it."""
+class PoolSplit:
+    """Which unlabeled rows `select` may choose for training, and which it may draw for scoring.
+
+    With a group or a time, a fifth of the groups and the latest fifth of the time are for scoring.
+    """
 
     taken: np.ndarray  # the positions of rows that are handed out or labeled already
     group: tuple[str, ...]
@@ -35,14 +37,15 @@ class Sides:
     def of(
         cls,
         shards: Table,
-        data: Data,
+        group: tuple[str, ...],
+        time: str | None,
         training: LabeledTable,
         scoring: Sequence[LabeledTable],
         taken: np.ndarray,
     ) -> Self:
-        """`scoring` has the random, test and validation rows, which no new choice may spoil."""
-        group = data.group if len(match(data.group, shards.columns)) == len(data.group) else ()
-        time = next(iter(match([data.time], shards.columns).values()), None) if data.time else None
+        """Split the shards so that no new choice overlaps `scoring`: the rows held out so far."""
+        group = group if len(match(group, shards.columns)) == len(group) else ()
+        time = next(iter(match([time], shards.columns).values()), None) if time else None
         fitted = fitted_rows(training, None, group, time) if len(training) else FittedRows()
         first_scored, groups = np.inf, np.zeros(0, dtype=np.int64)
         for table in filter(len, scoring):
@@ -83,10 +86,8 @@ class Sides:
             times = as_numbers(as_series(batch[self.time]), self.time)
             is_late = times >= self.first_late
             is_later = times > (-np.inf if self.fitted.latest is None else self.fitted.latest)
-            may_choose, may_draw = (
-                may_choose & ~(is_late | (times >= self.first_scored)),
-                may_draw & is_late & is_later,
-            )
+            may_choose = may_choose & ~(is_late | (times >= self.first_scored))
+            may_draw = may_draw & is_late & is_later
         if self.group:
             groups = value_hashes(joined([written_text(batch, name) for name in self.group]))
             is_kept = np.where(groups == 0, positions, groups) % PARTS == 0
@@ -101,9 +102,8 @@ class Sides:
             return np.zeros(0, dtype=np.int64)
         if not self.columns:
             most = min(count + len(self.taken), shards.rows)
-            positions = np.random.default_rng(random.randint(2**31)).choice(
-                shards.rows, most, False
-            )
+            generator = np.random.default_rng(random.randint(2**31))
+            positions = generator.choice(shards.rows, most, replace=False)
             return positions[~np.isin(positions, self.taken)][:count]
         positions, keys, start = np.zeros(0, dtype=np.int64), np.zeros(0), 0
         for batch in read_table(shards, list(dict.fromkeys(self.columns))):

@@ -1,0 +1,289 @@
+"""Numbers, dates and missing cells as a text file writes them, and their plain spelling.
+
+`1,234` and `01/02/2026` have two readings, but `1,5` and `31/01/2026` have one. So each cell votes
+for the readings that it allows. A column's own votes decide first, and then those of its file and
+its table. Where none decide, the column keeps its text, with advice on the flag to give.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from tabtransformer.data.cells import Pattern, PatternCounts, fit, merge, patterns_of, trimmed
+from tabtransformer.data.dialect import Dialect
+from tabtransformer.errors import UserError, setting
+
+Votes = dict[str, str]  # each kind of vote that a column's cells cast, with one such cell
+
+POINT, COMMA, EITHER_MARK, NO_NUMBER = ".", ",", "either mark", "no number"
+DAY, MONTH, EITHER_ORDER, DATE, NO_DATE = "day", "month", "either order", "date", "no date"
+EMPTY, MARKER, CURRENCY = "empty", "marker ", "currency "  # the last two are followed by a cell
+EPOCH_MS = "%Q"  # a date format: milliseconds since 1970
+MOST_SHAPES = 200
+_NUMBERS = {Pattern.NUMBER, Pattern.OTHER_NUMBER}
+_DATES = {Pattern.TIME, Pattern.UTC_TIME, Pattern.OTHER_DATE}
+_WIDE = dict(zip("０１２３４５６７８９．－−’\xa0\u202f", "0123456789.--'  ", strict=True))  # noqa: RUF001
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How one column of one file is respelled."""
+
+    decimal: str | None = None  # of its numbers, if they need respelling
+    day_first: bool | None = None  # of its dates, if they do
+    date_formats: tuple[str, ...] = ()  # the user's
+    markers: tuple[str, ...] = ()  # that mean missing
+
+    def respelled(self, cells: pl.Series) -> pl.Series:
+        """Return the cells with a point in numbers, ISO dates, and null for missing."""
+        distinct = plain = cells.drop_nulls().unique()
+        if self.day_first is not None:
+            plain = as_dates(distinct, self.day_first, self.date_formats).fill_null(distinct)
+        elif self.decimal:
+            other = as_numbers(distinct, COMMA if self.decimal == POINT else POINT)
+            plain = as_numbers(distinct, self.decimal).fill_null(other).fill_null(distinct)
+        return cells.replace(distinct, plain.set(distinct.is_in(self.markers), None))
+
+
+# One cell's readings
+
+
+def as_numbers(cells: pl.Series, decimal: str) -> pl.Series:
+    """Return each cell as a plain number under this decimal mark; null if it is none."""
+    bare = cells.str.replace_many(_WIDE).str.replace(r" ?\p{Sc} ?", "")
+    bare = bare.str.replace(r"^(?:\((.*)\)|(.*)-)$", "-${1}${2}")
+    gap = "[,' ]" if decimal == POINT else "[.' ]"
+    is_grouped = bare.str.contains(
+        rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}}(\{decimal}|$)"
+    )
+    bare = bare.str.replace_all(gap, "").zip_with(
+        is_grouped, bare.set(bare.str.contains(gap), None)
+    )
+    plain = bare.str.replace(decimal, ".", literal=True)
+    return plain.set(~fit(plain, Pattern.NUMBER).fill_null(False), None)
+
+
+def as_dates(cells: pl.Series, day_first: bool, given: Sequence[str] = ()) -> pl.Series:
+    """Return each cell as an ISO time, or null. One that fits a `given` format takes no other."""
+    dates, guessed = cells.clear(len(cells)), cells.filter(fit(cells, Pattern.OTHER_DATE))
+    guessed = guessed.filter(~fit(guessed, Pattern.TIME, Pattern.UTC_TIME))
+    for each in given:
+        guessed = guessed.filter(_as_iso(guessed, each).is_null())
+        if not re.match(r"[^Yy]*%-?m.*%-?[de]" if day_first else r"[^Yy]*%-?[de].*%-?m", each):
+            dates = dates.fill_null(_as_iso(cells, each))
+    shapes = guessed.str.replace_all(r"\d+:", "0:").str.replace_all(r"\d", "0")
+    examples = guessed.filter(shapes.str.replace_all("[a-z]", "a").is_first_distinct())
+    rest = cells.set(~cells.is_in(guessed.implode()), None)
+    for each in sorted({_format_of(cell, day_first) for cell in examples[:MOST_SHAPES]} - {""}):
+        dates = dates.fill_null(_as_iso(rest, each))
+    return dates
+
+
+def _format_of(cell: str, day_first: bool) -> str:
+    """Return the date's format. pandas guesses it, but takes neither a short year nor AM and PM."""
+    from pandas.tseries.api import guess_datetime_format
+
+    cell, is_short = re.subn(r"^(\d\d?[ ./-]\w+[ ./-])(\d\d)\b", r"\g<1>20\2", cell)
+    half = re.search(r"( ?)[AaPp][Mm]\b", cell)
+    with warnings.catch_warnings(action="ignore"):
+        found = guess_datetime_format(cell.replace(half[0], "") if half else cell) or ""
+    if "%m" in found:
+        order = iter(("%d", "%m") if day_first and not found.startswith("%Y") else ("%m", "%d"))
+        found = re.sub("%[dm]", lambda _: next(order), found)
+    if half:
+        found = re.sub(r"%H(\S*)", rf"%I\1{half[1]}%p", found)
+    found = found.replace(".%f", "%.f").replace("%b", "%B").replace("%Z", cell[-3:])
+    return found.replace("%Y", "%y") if is_short else found
+
+
+def _as_iso(cells: pl.Series, date_format: str) -> pl.Series:
+    """Return null for the cells that don't fit. A format with no day gives times of day."""
+    try:
+        if date_format == EPOCH_MS:
+            whole = cells.str.extract(r"^(\d{12,13})(\.0)?$").cast(pl.Int64)
+            moments = whole.cast(pl.Datetime("ms"))
+        elif not re.search("%[-_0]?[YyGgFDvxcs+dejmbBh]", date_format):
+            return cells.str.to_time(date_format, strict=False).dt.to_string("%H:%M:%S%.f")
+        else:
+            if "%Y" in date_format:  # which polars lets match 26, as the year 26
+                cells = cells.set(~cells.str.contains("[0-9]{4}"), None)
+            moments = cells.str.to_datetime(date_format, strict=False)
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"The date format {date_format!r} is unusable: {cause}") from None
+    return moments.dt.to_string("%Y-%m-%dT%H:%M:%S%.f").str.strip_suffix("T00:00:00")
+
+
+# A column's votes
+
+
+def cleaned(cells: pl.Series, dialect: Dialect) -> pl.Series:
+    """Trim, and make the user's `null_values` null. A number does so as -9 and as -9.0."""
+    cells = trimmed(cells)
+    if not dialect.null_values:
+        return cells
+    marks, decimal = pl.Series(dialect.null_values), dialect.decimal_mark or POINT
+    is_missing = cells.is_in(marks.implode())
+    if len(numbers := as_numbers(marks, decimal).drop_nulls().cast(pl.Float64)):
+        is_missing |= as_numbers(cells, decimal).cast(pl.Float64).is_in(numbers.implode())
+    return cells.set(is_missing.fill_null(False), None)
+
+
+def survey(cells: pl.Series, date_formats: Sequence[str]) -> tuple[PatternCounts, Votes]:
+    """Return the patterns and the votes of a batch of cleaned cells."""
+    votes, filled = {EMPTY: ""} if cells.has_nulls() else {}, cells.drop_nulls().alias("value")
+    if len(filled) and fit(filled[:50], Pattern.NUMBER).all() and fit(filled, Pattern.NUMBER).all():
+        distinct, patterns = filled, {Pattern.NUMBER.value: (len(filled), filled[0][:40])}
+    else:
+        counts = filled.value_counts()
+        distinct, patterns = counts["value"], patterns_of(counts)
+    if Pattern.MARKER in patterns:
+        is_marker = fit(distinct, Pattern.MARKER)
+        votes |= {MARKER + cell: cell for cell in distinct.filter(is_marker)}
+        distinct = distinct.filter(~is_marker)
+
+    def vote(**kinds: pl.Series) -> None:
+        for kind, fits in kinds.items():
+            if fits.any():
+                votes[kind] = distinct[int(fits.fill_null(False).arg_max() or 0)]
+
+    held = patterns.keys() - {Pattern.MARKER}
+    if held == {Pattern.NUMBER}:  # the usual case, which must be quick
+        is_either = distinct.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        vote(
+            **{EITHER_MARK: is_either, POINT: distinct.str.contains(".", literal=True) & ~is_either}
+        )
+    elif held <= _NUMBERS:
+        point, comma = as_numbers(distinct, POINT), as_numbers(distinct, COMMA)
+        vote(**{POINT: point.is_not_null() & comma.is_null(), EITHER_MARK: point != comma})
+        vote(**{COMMA: comma.is_not_null() & point.is_null()})
+        vote(**{NO_NUMBER: point.is_null() & comma.is_null()})
+        votes |= {CURRENCY + c: c for c in distinct.str.extract(r"(\p{Sc})").drop_nulls().unique()}
+    if date_formats or (Pattern.OTHER_DATE in held and held <= _DATES):
+        day, month = (as_dates(distinct, order, date_formats) for order in (True, False))
+        is_iso, is_date = fit(distinct, Pattern.TIME, Pattern.UTC_TIME), day.fill_null(month)
+        vote(**{DAY: day.is_not_null() & month.is_null(), EITHER_ORDER: day != month})
+        vote(**{MONTH: month.is_not_null() & day.is_null(), DATE: is_date.is_not_null()})
+        vote(**{NO_DATE: is_date.is_null() & ~is_iso})
+        if not date_formats and _may_start_with_the_year(distinct):
+            votes[NO_DATE] = distinct[0]
+    elif not held <= _DATES:
+        votes[NO_DATE] = distinct[0]
+    return patterns, votes
+
+
+def _may_start_with_the_year(dates: pl.Series) -> bool:
+    """26/01/31 might. A year changes less often than a day does."""
+    parts = dates.str.extract_groups(r"^(\d\d)[./-]\d\d?[./-](\d\d?)\b").struct.unnest()
+    first, last = (part.drop_nulls().cast(pl.Int64) for part in parts)
+    return first.n_unique() < last.n_unique() and bool(last.is_between(1, 31).all())
+
+
+# A table's decision
+
+
+@dataclass
+class Survey:
+    """What reading a whole file showed. It is stored with the file's parquet copy."""
+
+    patterns: dict[str, PatternCounts] = field(default_factory=dict)  # by column of text
+    votes: dict[str, Votes] = field(default_factory=dict)  # the same
+    faults: dict[str, str] = field(default_factory=dict)  # by column, why it cannot be used
+    layout: dict[str, str | int] = field(default_factory=dict)  # the settings that were found
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The decision on one column of one file."""
+
+    notation: Notation
+    patterns: PatternCounts  # once it is respelled
+    advice: str = ""  # if it has two readings
+    point_or_group: str | None = None  # a cell such as 1.234, if it is a fraction only by default
+
+
+class Election:
+    """The votes of all files of a table."""
+
+    def __init__(self, surveys: Sequence[Survey], dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.by_column: dict[str, Votes] = defaultdict(dict)
+        patterns: dict[str, set[str]] = defaultdict(set)
+        for each in surveys:
+            for name, votes in each.votes.items():
+                self.by_column[name.casefold()] |= votes
+                patterns[name.casefold()] |= each.patterns[name].keys() - {Pattern.MARKER}
+        kinds = _NUMBERS, _DATES, {Pattern.DURATION}, {Pattern.BOOLEAN}
+        self.typed = {n for n, held in patterns.items() if held and any(held <= k for k in kinds)}
+        self.all = self._of_typed(self.by_column)
+        # A word for missing among numbers is one among categories too, unless those have gaps.
+        beside_gaps = [v for n, v in self.by_column.items() if n not in self.typed and EMPTY in v]
+        self.markers = _markers({k: "" for k in self.all if all(k not in v for v in beside_gaps)})
+
+    def _of_typed(self, votes: Mapping[str, Votes]) -> set[str]:
+        return {
+            kind for name, own in votes.items() if name.casefold() in self.typed for kind in own
+        }
+
+    def readings(self, file: Survey) -> dict[str, Reading]:
+        """Decide on each column of text in a file."""
+        in_file = self._of_typed(file.votes)
+        return {name: self._reading(file, name, in_file) for name in file.patterns}
+
+    def _reading(self, file: Survey, name: str, in_file: set[str]) -> Reading:
+        votes, patterns, dialect = file.votes[name], file.patterns[name], self.dialect
+        in_column, is_typed = self.by_column[name.casefold()], name.casefold() in self.typed
+        is_dated = DATE in in_column and NO_DATE not in in_column
+
+        def winner(*rivals: str) -> str | None:
+            ballots = (set(rivals) & set(each) for each in (votes, in_column, in_file, self.all))
+            named = next(filter(None, ballots), set())
+            return named.pop() if len(named) == 1 else None
+
+        markers = [m for m in _markers(votes) if is_typed or is_dated or m in self.markers]
+        if len(markers) == len(_markers(votes)):
+            patterns = {each: own for each, own in patterns.items() if each != Pattern.MARKER}
+        unread = Reading(Notation(markers=tuple(markers)), patterns)
+        if is_dated and DATE in votes:
+            order = winner(DAY, MONTH)
+            if order is None and (EITHER_ORDER in votes or DAY in votes):
+                return replace(unread, advice=_date_advice(votes, dialect))
+            dates = Notation(None, order != MONTH, dialect.date_formats, tuple(markers))
+            example = dates.respelled(pl.Series("value", [votes[DATE]]))
+            return Reading(dates, patterns_of(example.value_counts()))
+        if not patterns.keys() & _NUMBERS or not (is_typed or dialect.decimal_mark):
+            advice = f" Give {setting('date_format', 'FORMAT')}." * (Pattern.OTHER_DATE in patterns)
+            return replace(unread, advice=advice)
+        if NO_NUMBER in votes or sum(kind.startswith(CURRENCY) for kind in in_column) > 1:
+            return unread
+        decimal, is_plain = dialect.decimal_mark or winner(POINT, COMMA), len(patterns) == 1
+        is_plain &= Pattern.NUMBER in patterns
+        if decimal is None and (cell := votes.get(EITHER_MARK)):
+            if is_plain and COMMA not in self.all and file.layout.get("separator") != ";":
+                return replace(unread, point_or_group=cell)
+            marks = f"either {setting('decimal', POINT)} or {setting('decimal', COMMA)}"
+            doubted = {Pattern.OTHER_NUMBER.value: (1, cell)}
+            return Reading(unread.notation, doubted, f" It has two readings. Give {marks}.")
+        if is_plain and (decimal != COMMA or EITHER_MARK not in votes):
+            return unread
+        others = {each: own for each, own in patterns.items() if each != Pattern.OTHER_NUMBER}
+        count, _ = patterns.get(Pattern.OTHER_NUMBER, (0, ""))
+        numbers = replace(unread.notation, decimal=decimal or POINT)
+        return Reading(numbers, merge(others, {Pattern.NUMBER.value: (count, "0")}))
+
+
+def _markers(votes: Votes) -> list[str]:
+    return sorted(kind.removeprefix(MARKER) for kind in votes if kind.startswith(MARKER))
+
+
+def _date_advice(votes: Votes, dialect: Dialect) -> str:
+    if DAY in votes and MONTH in votes:
+        given = " Check the date format." if dialect.date_formats else " Write them one way."
+        return f" {votes[DAY]!r} is read day first, and {votes[MONTH]!r} month first.{given}"
+    day, month = (setting("date_format", _format_of(votes[EITHER_ORDER], o)) for o in (True, False))
+    return f" Give either {day} if the day comes first, or {month} if the month does."

@@ -1,0 +1,185 @@
+"""A file in any ordinary notation gives the clean result, and one with two readings is refused."""
+
+import csv
+import io
+from datetime import datetime, timedelta
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.reading import read_table
+from tabtransformer.errors import UserError
+from tabtransformer.features.encoding import batch_ids, frame_ids
+from tests.support import scan_files, vocabulary_of, write_workbook
+
+START = datetime(1990, 9, 30)
+ROWS = pl.DataFrame(
+    {
+        "plan": ["équipe", 'say "hi"', "a, b; c"] * 20,
+        "spend": [None if n % 9 == 4 else 97.25 * n for n in range(60)],
+        "joined": [(START + timedelta(days=11 * n)).date() for n in range(60)],
+        "seen": [START + timedelta(minutes=1501 * n) for n in range(60)],
+    }
+)
+VOCABULARY = vocabulary_of(ROWS)
+CLEAN = frame_ids(ROWS, VOCABULARY).tolist()
+DATES = [
+    ("{0:%Y-%m-%d}", "{0:%Y-%m-%d %H:%M}"),
+    ("{0:%d.%m.%Y}", "{0:%d.%m.%Y %H:%M}"),
+    ("{0.month}/{0.day}/{0.year}", "{0.month}/{0.day}/{0.year} {0.hour}:{0:%M:%S}"),
+    ("{0:%d/%m/%y}", "{0:%m/%d/%Y %I:%M %p}"),
+    ("{0:%d-%b-%Y}", "{0:%b %d, %Y %H:%M}"),
+    ("{0:%Y/%m/%d}", "{0:%d %B %Y %H:%M:%S.%f}"),
+]
+
+
+def ids_of(path, expected=VOCABULARY.columns, **dialect):
+    table = scan_files([str(path)], Dialect(**dialect), str(path.parent), expected)
+    VOCABULARY.check(table)
+    batches = read_table(table, VOCABULARY.columns)
+    return [row for batch in batches for row in batch_ids(batch, VOCABULARY).tolist()]
+
+
+def cells(marks=".", dates=DATES[0], missing=""):
+    yield ROWS.columns
+    for plan, spend, joined, seen in ROWS.iter_rows():
+        number = f"{spend or 0:{',' * (len(marks) - 1)}}".translate(
+            str.maketrans(".,"[: len(marks)], marks)
+        )
+        yield [plan, missing if spend is None else number, *map(str.format, dates, (joined, seen))]
+
+
+def text_of(rows, **form):
+    csv.writer(text := io.StringIO(), **form).writerows(rows)
+    return text.getvalue()
+
+
+@settings(max_examples=60)
+@given(
+    separator=st.sampled_from(",;\t|"),
+    marks=st.sampled_from([".", ",", ".,", ",.", ", "]),
+    dates=st.sampled_from(DATES),
+    missing=st.sampled_from(["", "NA", "?", "-", r"\N"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    expected=st.sampled_from([[], ["spend"], ROWS.columns]),
+    title=st.sampled_from(["", "Customers\r\n", "Customers\r\nin May\r\n\r\n"]),
+    units=st.sampled_from([[], [["-", "EUR", "-", "UTC"]], [["", "€", "", ""]]]),
+    escapes=st.booleans(),
+)
+def test_an_ordinary_file_needs_no_flag(
+    tmp_path_factory, separator, marks, dates, missing, encoding, expected, title, units, escapes
+):
+    header, *rows = cells(marks, dates, missing)
+    form = {"escapechar": "\\", "doublequote": False, "quoting": csv.QUOTE_ALL} if escapes else {}
+    text = title + text_of([header, *units, *rows], delimiter=separator, **form)
+    (path := tmp_path_factory.mktemp("notation") / "a.csv").write_bytes(text.encode(encoding))
+    assert ids_of(path, expected) == CLEAN
+
+
+def test_a_sheet_of_such_text_needs_none_either(tmp_path):
+    header, *rows = cells(",", DATES[1], "NA")
+    write_workbook(path := tmp_path / "a.xlsx", a=[["Customers"], [], header, ["", "EUR"], *rows])
+    assert ids_of(path) == CLEAN
+
+
+def read(folder, *files, name="x", **dialect):
+    """Return the cells of one column of these files, or refuse it."""
+    for number, content in enumerate(files):
+        (folder / f"{number}.csv").write_text(content.replace(" / ", "\n"))
+    table = scan_files([f"{folder}/*.csv"], Dialect(**dialect), str(folder), [name])
+    table.refuse_doubt(name)
+    return [cell for batch in read_table(table, [name]) for cell in batch[name].to_pylist()]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["x;y / 1.234;1,5 / 950;2"], ["1234", "950"]),
+        (["x;y / 1.234;1.5 / 950;2"], ["1.234", "950"]),
+        (["x,y / 1.234,1 / 950,2"], ["1.234", "950"]),
+        (['x,y / "1,234",1.5 / 950,2'], ["1234", "950"]),
+        (["x;y / 1,234;a", "x;y / 2,5;b"], ["1.234", "2.5"]),
+        (
+            ["x;y / (1.234,5);a / 7,5-;b / \u22122;c / \uff11\uff12;d"],
+            ["-1234.5", "-7.5", "-2", "12"],
+        ),
+        (['x,y / "$1,234.50",a / -$5,b / "12,34,567",c'], ["1234.50", "-5", "1234567"]),
+        (["x,y / 1'234.5,a / #DIV/0!,b / n/a,c"], ["1234.5", None, None]),
+        (["x,y / 01/02/2026,a", "x,y / 13/02/2026,b"], ["2026-02-01", "2026-02-13"]),
+        (["x,y / 01/02/2026,02/13/2026"], ["2026-01-02"]),
+        (["x,y / 13/02/2026,a", "x,y / 02/13/2026,b"], ["2026-02-13", "2026-02-13"]),
+        (["x,y / 2026/1/2,a / 02/02/2026 3:04 PM,b"], ["2026-01-02", "2026-02-02T15:04:00"]),
+        (["x,y / NA,1 / EU,NA / EU,2"], [None, "EU", "EU"]),
+        (["x,y / NA,1 / EU,NA / ,2"], ["NA", "EU", None]),
+        (["x,y / NA,1 / EU,2"], ["NA", "EU"]),
+        (["x;y / 1,5;1 / many;2"], ["1,5", "many"]),
+    ],
+)
+def test_a_cell_is_read_as_its_column_its_file_or_its_table_shows(tmp_path, files, expected):
+    assert read(tmp_path, *files) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "flags", "first"),
+    [
+        (
+            "x / 01/02/2026",
+            "either --date-format %d/%m/%Y .* or .* %m/%d/%Y",
+            "%d/%m/%Y",
+            "2026-02-01",
+        ),
+        ("x / 26/01/30 / 26/01/31", "--date-format FORMAT", "%y/%m/%d", "2026-01-30"),
+        (
+            'x / "1,234" / "5,678"',
+            r"either --decimal \. .* or --decimal ,",
+            {"thousands": ","},
+            "1234",
+        ),
+        ("x;y / 1.234;a / 950;b", "two readings", {"decimal": ","}, "1234"),
+        ("x;y / 1.234;a / 950;b", "two readings", {"decimal": "."}, "1.234"),
+    ],
+)
+def test_two_readings_are_refused_until_a_flag_chooses(tmp_path, content, message, flags, first):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, content)
+    flags = flags if isinstance(flags, dict) else {"date_format": flags}
+    assert read(tmp_path, content, **flags)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("content", "formats", "message"),
+    [
+        ("x / 01/02/2026 / 01/13/2026", ["%d/%m/%Y"], "'01/13/2026' month first"),
+        ("x / 13/02/2026 / 01/13/2026", [], "Write them one way"),
+        ("x / 01/02/2026", ["%d/%m/%Y", "%m/%d/%Y"], "if the day comes first"),
+        ("x / $5 / €5", [], "another notation"),
+    ],
+)
+def test_a_column_that_contradicts_itself_or_its_flag_is_refused(
+    tmp_path, content, formats, message
+):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, content, date_format=formats)
+
+
+def test_a_year_of_two_digits_is_not_the_first_centurys(tmp_path):
+    (path := tmp_path / "a.csv").write_text(text_of(cells(dates=("{0:%d/%m/%y}", DATES[0][1]))))
+    assert ids_of(path, date_format=["%d/%m/%Y"]) == CLEAN
+
+
+@pytest.mark.parametrize(("written", "flag"), [("20260131", "%Y%m%d"), ("1769817600000", "%Q")])
+def test_digits_are_dates_only_where_a_whole_column_fits_the_flag(tmp_path, written, flag):
+    content = f"x,y / {written},{written} / {written},17"
+    assert read(tmp_path, content, date_format=flag)[0] == "2026-01-31"
+    assert read(tmp_path, content, name="y", date_format=flag)[0] == written
+
+
+def test_a_true_number_in_a_sheet_or_in_json_is_never_regrouped(tmp_path):
+    write_workbook(tmp_path / "a.xlsx", a=[["x", "y"], [1.234, "2,5"]])
+    (tmp_path / "a.jsonl").write_text('{"x": 1.234, "y": "2,5"}')
+    for name in ("a.xlsx", "a.jsonl"):
+        (batch,) = read_table(scan_files([str(tmp_path / name)], workdir=str(tmp_path)), "xy")
+        assert [batch[name][0].as_py() for name in "xy"] == ["1.234", "2.5"]

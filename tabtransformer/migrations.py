@@ -25,7 +25,12 @@ log = logging.getLogger(__name__)
 
 # What was added after release 0.1, each with the value that behaves as before it came.
 LATER_SETTINGS = {"model.attention": "full"}
-LATER_ESTIMATOR_PARAMETERS = {"text": (), "text_model": None, "base_rate": None}
+LATER_ESTIMATOR_PARAMETERS = {
+    "text": (),
+    "text_model": None,
+    "base_rate": None,
+    "class_weight": None,
+}
 _LATER_KEYS: dict[formats.Format, dict[str, Any]] = {
     "vocabulary": {"unused": [], "null_values": [], "known_as": {}, "takes_marks": False},
     "model": {"threshold": None, "fitted": None},

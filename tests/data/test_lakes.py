@@ -1,10 +1,13 @@
 """Delta and Iceberg tables give exactly their live rows."""
 
+import os
+import subprocess
 import sys
 
 import deltalake
 import polars as pl
 import pytest
+from pyiceberg.catalog.sql import SqlCatalog
 
 from tabtransformer.data.reading import read_table
 from tabtransformer.errors import UserError
@@ -80,3 +83,16 @@ def test_a_hudi_table_is_refused(tmp_path):
     LIVE.write_parquet("t/a.parquet")
     with pytest.raises(UserError, match="is a Hudi table"):
         scan_files(["t"])
+
+
+def test_an_iceberg_table_by_its_name_in_a_catalog(tmp_path):
+    uri = f"sqlite:///{tmp_path}/catalog.db"
+    catalog = SqlCatalog("prod", uri=uri, warehouse=str(tmp_path))
+    catalog.create_namespace("shop")
+    catalog.create_table("shop.customers", LIVE.to_arrow().schema).append(LIVE.to_arrow())
+    program = (
+        "from tabtransformer.data import lakes, scan\n"
+        "print(scan.scan(lakes.IcebergTable('prod.shop.customers')).rows)"
+    )
+    variables = os.environ | {"PYICEBERG_CATALOG__PROD__URI": uri}  # read once, on import
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=variables)) == len(LIVE)

@@ -15,6 +15,7 @@ import torch
 from benchmarks.scale import (
     busy,
     command,
+    csv,
     order,
     public,
     race,
@@ -42,6 +43,7 @@ CPU = torch.device("cpu")
 ON_PUBLIC_TABLES = "public", "whole"
 PARTS = (
     "work",
+    "csv",
     "vocabulary",
     "text",
     "select",
@@ -183,6 +185,7 @@ def main() -> None:
     print(f"{timing.hardware(CPU)}. {timing.software()}.\n", flush=True)
     parts = {
         "work": lambda: work.per_row(next(iter(named().values()))),
+        "csv": lambda: csv.rates(tables.write(options.folder, csv.ROWS, 1)),
         "vocabulary": lambda: vocabulary(named()),
         "text": lambda: with_text(options.folder),
         "select": lambda: selection(options.folder),

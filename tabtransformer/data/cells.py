@@ -79,8 +79,14 @@ def trimmed(cells: pl.Series) -> pl.Series:
 
 
 def patterns_of(value_counts: pl.DataFrame) -> PatternCounts:
-    """Count cells by the first pattern that each fits. Takes the columns `value` and `count`."""
-    cells, counts = value_counts.with_columns(value=trimmed(value_counts["value"])).drop_nulls()
+    """Return the patterns of untrimmed cells, from a frame of each `value` and its `count`."""
+    return count_patterns(
+        *value_counts.with_columns(value=trimmed(value_counts["value"])).drop_nulls()
+    )
+
+
+def count_patterns(cells: pl.Series, counts: pl.Series) -> PatternCounts:
+    """Count trimmed cells by the first pattern that each fits."""
     found: PatternCounts = {}
     for pattern in Pattern:
         if not len(cells):

@@ -11,9 +11,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import polars as pl
 
-from tabtransformer.data.cells import Pattern, PatternCounts, fit, merge, patterns_of, trimmed
+from tabtransformer.data.cells import (
+    Pattern,
+    PatternCounts,
+    count_patterns,
+    fit,
+    merge,
+    patterns_of,
+    trimmed,
+)
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.errors import UserError, setting
 
@@ -133,14 +142,13 @@ def cleaned(cells: pl.Series, dialect: Dialect) -> pl.Series:
     return cells.set(is_missing.fill_null(False), None)
 
 
-def survey(cells: pl.Series, date_formats: Sequence[str]) -> tuple[PatternCounts, Votes]:
-    """Return the patterns and the votes of a batch of cleaned cells."""
-    votes, filled = {EMPTY: ""} if cells.has_nulls() else {}, cells.drop_nulls().alias("value")
-    if len(filled) and fit(filled[:50], Pattern.NUMBER).all() and fit(filled, Pattern.NUMBER).all():
-        distinct, patterns = filled, {Pattern.NUMBER.value: (len(filled), filled[0][:40])}
-    else:
-        counts = filled.value_counts()
-        distinct, patterns = counts["value"], patterns_of(counts)
+def survey(
+    cells: pl.Series, counts: np.ndarray, date_formats: Sequence[str]
+) -> tuple[PatternCounts, Votes]:
+    """Return the patterns and the votes of cleaned cells, which come so many times each."""
+    cells, counts = cells.filter(counts > 0), counts[counts > 0]
+    votes, distinct = {EMPTY: ""} if cells.has_nulls() else {}, cells.drop_nulls()
+    patterns = count_patterns(distinct, pl.Series(counts).filter(cells.is_not_null()))
     if Pattern.MARKER in patterns:
         is_marker = fit(distinct, Pattern.MARKER)
         votes |= {MARKER + cell: cell for cell in distinct.filter(is_marker)}

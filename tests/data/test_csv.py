@@ -91,6 +91,7 @@ def encoded(table, vocabulary):
         ("Customers,,,,,,,\nAs of,May,,,,,,\n" + CLEAN, "rows.csv"),
         ("sep=;\n" + GERMAN, "rows.csv"),
         (HEADER + "\n,,,EUR,months,,,\n" + BODY, "rows.csv"),
+        (HEADER + "\n,,,-,-,,,\n" + BODY, "rows.csv"),
         (CLEAN + f"Total,,,{ROWS['spend'].sum():.2f},,,,\n", "rows.csv"),
         (CLEAN + f",,,{ROWS['spend'].sum():.2f},,,,\n", "rows.csv"),
         (CLEAN + "\nSource: the till\nPrinted on Monday,,,,,,,\n", "rows.csv"),
@@ -98,7 +99,7 @@ def encoded(table, vocabulary):
         (ROWS.write_csv(null_value="?"), "rows.csv"),
         (ROWS.write_csv(date_format="%d.%m.%Y"), "rows.csv"),
     ],
-    ids=range(27),
+    ids=range(28),
 )
 def test_text_needs_no_settings_to_give_what_parquet_does(tmp_path, expected, content, name):
     table = read(tmp_path, content, name)
@@ -164,6 +165,11 @@ def test_a_cell_that_happens_to_be_an_expected_name_is_no_header(tmp_path):
 @pytest.mark.parametrize("last", ["Total,4,4", "d,6,1", ",6,1", "Total,,1"])
 def test_a_last_row_that_is_no_sum_stays(tmp_path, last):
     assert read(tmp_path, f"firm,x,y\na,1,1\nb,2,\nc,3,2\n{last}\n".replace("a,1", "a,")).rows == 4
+
+
+@pytest.mark.parametrize("first", ["pro,NA", "C1,NA", "pro,unknown", "C1,"])
+def test_a_first_row_that_only_lacks_its_numbers_stays(tmp_path, first):
+    assert read(tmp_path, f"who,x\n{first}\npro,1\npro,2\nC2,3\nC3,4\n").rows == 5
 
 
 def test_literal_quotes_that_would_swallow_rows_are_refused(tmp_path):
@@ -300,7 +306,10 @@ def test_arrow_gives_the_batches_and_the_errors_of_pythons_csv(lines, ending, ba
     def outcome(uri):
         try:
             batches = CsvReader(Dialect()).batches(File(uri, 0, None, ()), Survey())
-            return [[cells.str.strip_chars().to_list() for cells in b.values()] for b in batches]
+            return [
+                [[cell.strip() for cell in cells.to_pylist()] for cells in b.values()]
+                for b in batches
+            ]
         except UserError as error:
             return str(error)
 

@@ -5,15 +5,15 @@ Pretraining needs rows in any order and on any node, so every stage reads parque
 
 import json
 import logging
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -74,6 +74,8 @@ class Reader(ABC):
 class CopiedReader(Reader):
     """A format that is read through a parquet copy."""
 
+    keeps_types: ClassVar = True  # if not, a dictionary of text is read back as plain text
+
     @abstractmethod
     def row_groups(self, file: File, survey: Survey) -> Iterator[pa.Table]:
         """Yield at least one table, all of one schema, and add to `survey` on the way."""
@@ -94,8 +96,11 @@ class CopiedReader(Reader):
             log.info("Copying %s to parquet, in %s.", file.uri, folder)
         groups = self.row_groups(file, survey := Survey())
         first = next(groups)
-        with fs.writing(uri) as sink, pq.ParquetWriter(sink, first.schema) as writer:
-            for group in chain([first], groups):
+        with (
+            fs.writing(uri) as sink,
+            pq.ParquetWriter(sink, first.schema, store_schema=self.keeps_types) as writer,
+        ):
+            for group in chain([first], _ahead(groups)):
                 writer.write_table(group)
             writer.add_key_value_metadata({_ORIGIN: origin, _SURVEY: json.dumps(asdict(survey))})
         return uri
@@ -107,25 +112,46 @@ class CopiedReader(Reader):
 class TextReader(CopiedReader):
     """A format whose cells are copied as text. Their notation is settled for the whole table."""
 
+    keeps_types: ClassVar = False
+
     @abstractmethod
-    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
-        """Yield at least one batch of columns. Those that are not text are copied as they are."""
+    def batches(self, file: File, survey: Survey) -> Iterator[Mapping[str, Any]]:
+        """Yield at least one batch of columns: polars series, or Arrow dictionaries of text.
+
+        A series that is not text is copied as it is.
+        """
 
     def settings(self) -> dict[str, Any]:
         return self.dialect.model_dump(exclude_defaults=True)
 
     def row_groups(self, file: File, survey: Survey) -> Iterator[pa.Table]:
-        def surveyed(name: str, column: pl.Series) -> pa.Array:
-            if column.dtype == pl.String:
-                column = notation.cleaned(column, self.dialect)
-                patterns, votes = notation.survey(column, self.dialect.date_formats)
-                survey.patterns[name] = cells.merge(survey.patterns.get(name, {}), patterns)
-                survey.votes[name] = votes | survey.votes.get(name, {})
-            return column.to_arrow()
+        def surveyed(name: str, column: pl.Series | pa.DictionaryArray) -> pa.Array:
+            """Look at each distinct cell once. A dictionary is also quick to write."""
+            if isinstance(coded := column, pl.Series):
+                if coded.dtype != pl.String:
+                    return coded.to_arrow()
+                coded = coded.fill_null("").to_arrow().dictionary_encode()
+            distinct = notation.cleaned(pl.Series(coded.dictionary), self.dialect)
+            counts = np.bincount(indices := coded.indices.to_numpy(), minlength=len(distinct))
+            patterns, votes = notation.survey(distinct, counts, self.dialect.date_formats)
+            survey.patterns[name] = cells.merge(survey.patterns.get(name, {}), patterns)
+            survey.votes[name] = votes | survey.votes.get(name, {})
+            missing = distinct.is_null().to_numpy()[indices] if distinct.has_nulls() else None
+            return pa.DictionaryArray.from_arrays(
+                indices, distinct.fill_null("").to_arrow(), missing
+            )
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            for batch in self.batches(file, survey):
-                yield pa.table(list(pool.map(surveyed, batch, batch.values())), list(batch))
+        for batch in _ahead(self.batches(file, survey)):
+            yield pa.table(list(map(surveyed, batch, batch.values())), list(batch))
+
+
+def _ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Yield the items, making each next one on another thread meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, TextIO
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -30,6 +31,7 @@ from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.storage import fs
 
 BLOCK_CHARACTERS = 1 << 23  # a block becomes a row group
+_CODED = pa.dictionary(pa.int32(), pa.string())
 _ZIP_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, pa.ArrowInvalid
 
 
@@ -62,7 +64,7 @@ class CsvReader(TextReader):
     def headers(self, file: File) -> dict[str | None, list[str]]:
         return {None: self._layout(file)[1]}
 
-    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
+    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pa.DictionaryArray]]:
         survey.layout |= (found := self._layout(file)[0])
         with naming_bad_text(file.uri, self.dialect.encoding), self.open(file, survey) as own:
             table = TextTable(*own, self.dialect.but(**found), survey.warnings)
@@ -108,7 +110,8 @@ def open_zip(uri: str) -> Iterator[zipfile.ZipFile]:
 def request_columns(text: TextIO) -> dict[str, pl.Series]:
     """Return the columns of a request's CSV. A row of empty cells keeps its place."""
     table = TextTable("The request", text, Dialect(separator=","), [])
-    return dict(zip(table.names, pl.concat(table.blocks(is_request=True)), strict=True))
+    rows = pa.concat_tables(table.blocks(is_request=True))
+    return {n: pl.Series(c.cast(pa.string())) for n, c in zip(table.names, rows, strict=True)}
 
 
 class TextTable:
@@ -130,12 +133,15 @@ class TextTable:
         self.first, self.names = first, self._names(first)
         self.headings = [first, *islice(filled, dialect.skip_after_header)] * dialect.has_header
 
-    def batches(self) -> Iterator[dict[str, pl.Series]]:
+    def batches(self) -> Iterator[dict[str, pa.DictionaryArray]]:
         """Yield at least one batch of columns."""
+        for units in self.headings[1:2]:
+            shown = listing(filter(None, units), 3)
+            self.warnings.append(f"Left out the row below the header of {self.name}, with {shown}.")
         for rows in self.blocks():
-            yield {name: cells.alias("") for name, cells in zip(self.names, rows, strict=True)}
+            yield {n: cells.combine_chunks() for n, cells in zip(self.names, rows, strict=True)}
 
-    def blocks(self, is_request: bool = False) -> Iterator[pl.DataFrame]:
+    def blocks(self, is_request: bool = False) -> Iterator[pa.Table]:
         width = len(self.names)
         held, is_last = _frame([] if self.headings else [self.first], width), False
         while not is_last:
@@ -152,11 +158,11 @@ class TextTable:
                 rows = self._without_fillers(rows, block, start)
             if len(rows) and len(held) > 1:
                 yield held
-                held = held.clear()
-            held = pl.concat([held, rows], rechunk=True)
+                held = held[:0]
+            held = pa.concat_tables([held, rows]) if len(held) else rows
         if not is_request and layout.ends_in_totals(held):
             self.warnings.append(f"Left out the last row of {self.name}, which holds totals.")
-            held = held[:-1]
+            held = held[: len(held) - 1]
         yield held
 
     def _error(self, cause: str, remedy: str = "") -> UserError:
@@ -204,7 +210,7 @@ class TextTable:
             remedy = f" If quotes are only text here, give {setting('quote', NO_QUOTE)}."
             raise self._error("a quote in or above this line is unmatched", remedy) from None
 
-    def _with_csv(self, block: str) -> pl.DataFrame:
+    def _with_csv(self, block: str) -> pa.Table:
         lines, rows, width = io.StringIO(block, newline="").readlines(), [], len(self.names)
         end = self.line + len(lines)
         for row in self._rows(lines) if lines else ():
@@ -220,7 +226,7 @@ class TextTable:
                 break
         return _frame(rows, width)
 
-    def _with_arrow(self, block: str) -> pl.DataFrame | None:
+    def _with_arrow(self, block: str) -> pa.Table | None:
         """Return None where Arrow would give other cells than `csv`, or miss a limit."""
         if not self.separator.isascii() or self.separator == " " or self.dialect.quote != '"':
             return None
@@ -236,13 +242,16 @@ class TextTable:
         with suppress(pa.ArrowInvalid):  # a row of another length
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(content),
-                pyarrow.csv.ReadOptions(column_names=names, block_size=LONGEST_CELL),
+                pyarrow.csv.ReadOptions(
+                    column_names=names, block_size=len(content), use_threads=False
+                ),
                 pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=has_quotes),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, _CODED)),
             )
-            if all((pc.max(pc.binary_length(c)).as_py() or 0) < LONGEST_CELL for c in table):
+            lengths = (pc.binary_length(part.dictionary) for own in table for part in own.chunks)
+            if all((pc.max(each).as_py() or 0) < LONGEST_CELL for each in lengths):
                 self.line += content.count(b"\n") - 1 or content.count(b"\r")
-                return pl.DataFrame(table)
+                return table
         return None
 
     def _without_notes(self, block: str) -> str:
@@ -257,12 +266,12 @@ class TextTable:
         self.warnings.append(f"Left out the note {words[:40]!r} below the table of {self.name}.")
         return block[: found.start() + 1]
 
-    def _without_fillers(self, rows: pl.DataFrame, block: str, start: int) -> pl.DataFrame:
+    def _without_fillers(self, rows: pa.Table, block: str, start: int) -> pa.Table:
         """Leave out empty rows, and the header where it comes again, as in joined files."""
-        is_filler = is_empty = _equals(rows, [""] * rows.width)
+        is_filler = is_empty = _equals(rows, [""] * rows.num_columns)
         for heading in self.headings:
             is_filler = is_filler | _equals(rows, heading)
-        if is_empty.any() or rows.width == 1:
+        if is_empty.any() or rows.num_columns == 1:
             bare = f'[{re.escape(self.separator)}" ]*'
             if found := re.search(
                 rf"(?m)^{bare}\r?\n(?=\s*[^\s{re.escape(self.separator)}])", block
@@ -273,12 +282,13 @@ class TextTable:
             self._check_quoted_lines(rows)
         return rows.filter(~is_filler) if is_filler.any() else rows
 
-    def _check_quoted_lines(self, rows: pl.DataFrame) -> None:
+    def _check_quoted_lines(self, rows: pa.Table) -> None:
         """A quote that is only text, as in 24", turns the rows up to the next one into one cell."""
-        for place, column in enumerate(rows if rows.width > 1 else ()):
-            for cell in column.filter(column.str.contains("[\r\n]")):
+        for place, column in enumerate(rows if rows.num_columns > 1 else ()):
+            distinct = pl.Series(column.combine_chunks().dictionary)
+            for cell in distinct.filter(distinct.str.contains("[\r\n]")):
                 first, *middle, last = (x.count(self.separator) for x in re.split("\r\n?|\n", cell))
-                if last == place and {first + last, *middle} == {rows.width - 1}:
+                if last == place and {first + last, *middle} == {rows.num_columns - 1}:
                     message = (
                         f"In {self.name}, the quoted cell that starts with {cell[:30]!r} holds "
                         "lines that look like rows. If its quotes are only text, give "
@@ -290,16 +300,17 @@ class TextTable:
                     return
 
 
-def _frame(rows: list[list[str]], width: int) -> pl.DataFrame:
-    flat = pl.Series([cell for row in rows for cell in row[:width]], dtype=pl.String)
-    return pl.DataFrame({str(place): flat.gather_every(width, place) for place in range(width)})
+def _frame(rows: list[list[str]], width: int) -> pa.Table:
+    return pa.table({str(at): pa.array([row[at] for row in rows], _CODED) for at in range(width)})
 
 
-def _equals(rows: pl.DataFrame, cells: list[str]) -> pl.Series:
+def _equals(rows: pa.Table, cells: list[str]) -> np.ndarray:
     """Say of each row whether it has these cells, but for spaces around them."""
-    same = pl.repeat(True, len(rows), eager=True)
+    same = np.ones(len(rows), dtype=bool)
     for column, cell in zip(rows, cells, strict=False):
         if not same.any():
             break
-        same &= column.str.strip_chars() == cell.strip()
+        coded = column.combine_chunks()
+        is_cell = pl.Series(coded.dictionary).str.strip_chars() == cell.strip()
+        same &= is_cell.to_numpy()[coded.indices.to_numpy()]
     return same

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from tabtransformer.data.cells import Pattern, are_quantities, fit, trimmed
 from tabtransformer.data.dialect import NO_QUOTE, Dialect
@@ -141,26 +142,35 @@ def _rows_of_units(rows: list[list[str]]) -> int:
     count = 0
     while count < min(MOST_ROWS_OF_UNITS, len(rows) - 1) and not _has_quantity(rows[count]):
         count += 1
-    for place, first in enumerate(rows[0] if count else ()):
+    for place, first in enumerate(rows[0] if count and len(rows) > count + 2 else ()):
         cells = trimmed(
             pl.Series([row[place] for row in rows if place < len(row)], dtype=pl.String)
         )
-        is_word = ~are_quantities(cells) & ~fit(cells, Pattern.MARKER)
-        if first and is_word[0] and not is_word[count:].any() and len(cells) > count + 2:
-            return count if are_quantities(cells).any() and all(map(any, rows[:count])) else 0
+        below = cells[count:].drop_nulls()
+        is_marker = fit(below, Pattern.MARKER)
+        # A row of nothing but dashes says "no unit". Beside a word, a dash or NA may be data.
+        is_unit = first and (set(rows[0]) <= {"", "-"} or not fit(cells[:1], Pattern.MARKER).all())
+        if is_unit and not is_marker.all() and (are_quantities(below) | is_marker).all():
+            return 0 if _is_like_the_rest(rows, count) else count
     return 0
 
 
-def ends_in_totals(rows: pl.DataFrame) -> bool:
+def _is_like_the_rest(rows: list[list[str]], count: int) -> bool:
+    """Say whether one of the first rows shares a word with the rows below, as data would."""
+    below = {cell for row in rows[count:] for cell in enumerate(row)}
+    return any(cell in below for row in rows[:count] for cell in enumerate(row) if cell[1])
+
+
+def ends_in_totals(rows: pa.Table) -> bool:
     """Say whether the last of these rows holds the others' totals."""
-    last = trimmed(pl.Series(rows.row(-1) if len(rows) > 3 else [], dtype=pl.String))
+    last = trimmed(pl.Series([c[-1].as_py() for c in rows if len(c) > 3], dtype=pl.String))
     is_number = fit(last, Pattern.NUMBER, Pattern.OTHER_NUMBER)
     words, numbers = (~is_number).arg_true(), is_number.arg_true()
     if len(words) > 1 or not len(numbers):
         return False
 
     def above(place: int) -> pl.Series:
-        return trimmed(rows[:-1, place]).drop_nulls()
+        return trimmed(pl.Series(rows[place].cast(pa.string()))[:-1]).drop_nulls()
 
     def is_sum(place: int) -> bool:
         for mark in ".,":

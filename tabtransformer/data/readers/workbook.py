@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import polars as pl
-
 from tabtransformer.data.arrays import cell_text
 from tabtransformer.data.names import match
 from tabtransformer.data.notation import POINT, Survey
@@ -42,7 +40,7 @@ class WorkbookReader(TextReader):
         with _opened(file.uri) as (_, sheets, _):
             return {name: self._layout(sheet)[1] for name, sheet in sheets.items()}
 
-    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
+    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, Any]]:
         with _opened(file.uri) as (content, sheets, visible):
             name = self._sheet_name(file.uri, sheets, visible, survey)
             cells, found = _cells(sheets[name]), self._layout(sheets[name])[0]

@@ -4,7 +4,6 @@ A row's name is a digest of its file, and its number in that file. It holds whil
 the same, also if the folder moves or gains other files.
 """
 
-import posixpath
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.data.arrays import as_array
+from tabtransformer.data.readers import LakePart
 from tabtransformer.data.reading import read_piece, read_table
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import Columns, ValueType, as_series, as_text, as_written
@@ -121,14 +121,15 @@ def _shard_rows(table: Table) -> np.ndarray:
 
 
 def _place(table: Table, index: int) -> str:
-    file = table.files[index]
-    return formats.digest(posixpath.basename(file.uri), file.partition, file.size)[:6]
+    return formats.digest(*table.files[index].fingerprint[:3])[:6]
 
 
 def _content(table: Table, index: int) -> str:
-    filesystem, path = fs.locate(table.shards[index].file.uri)
-    with filesystem.open_input_file(path) as file:
-        ends = [file.read_at(_ENDS, start) for start in (0, max(file.size() - _ENDS, 0))]
+    if isinstance(file := table.files[index], LakePart):  # which only its library can open
+        return file.state[:6]
+    filesystem, path = fs.locate(file.uri)
+    with filesystem.open_input_file(path) as handle:
+        ends = [handle.read_at(_ENDS, start) for start in (0, max(handle.size() - _ENDS, 0))]
     return formats.digest([each.hex() for each in ends], table.shards[index].reader.settings())[:6]
 
 

@@ -81,6 +81,7 @@ def _read_footer(shard: Shard) -> _Footer:
         raise UserError(f"{shard.file.uri} has more than one column named {listing(repeated)}.")
     folders = {key: value for key, value in shard.file.partition if key not in schema.names}
     types = dict.fromkeys(folders, pa.string())
+    folders = {key: value for key, value in folders.items() if key not in shard.file.text_keys}
     types |= {f.name: f.type for f in schema if not f.name.startswith(("__index_level_", WRITTEN))}
     described = (schema.pandas_metadata or {}).get("columns", ())
     categories = {str(each["name"]) for each in described if each["pandas_type"] == "categorical"}

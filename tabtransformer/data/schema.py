@@ -2,7 +2,6 @@
 
 import logging
 import math
-import posixpath
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -45,8 +44,7 @@ class Shard:
     @property
     def fingerprint(self) -> tuple[Any, ...]:
         """A value that changes when its rows do, but not when its folder moves."""
-        file = self.file
-        return posixpath.basename(file.uri), file.partition, file.size, file.mtime_ns
+        return self.file.fingerprint
 
 
 @dataclass(frozen=True)

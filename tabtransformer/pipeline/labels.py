@@ -224,7 +224,8 @@ class Labels:
 
     def _all_labels(self, vocabulary: Vocabulary) -> Examples:
         parts = [part.encode(vocabulary) for part in (self.labeled, self.random) if part]
-        return Examples(*map(np.concatenate, zip(*parts, strict=True)))
+        ids, labels = [part.ids for part in parts], [part.labels for part in parts]
+        return Examples(np.concatenate(ids), np.concatenate(labels))
 
     def doubt_of_shares(self, vocabulary: Vocabulary) -> str | None:
         """Return a message if the given labels' class shares are clearly unlike the table's."""

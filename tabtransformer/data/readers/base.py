@@ -5,6 +5,7 @@ Pretraining needs rows in any order and on any node, so every stage reads parque
 
 import json
 import logging
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,13 @@ class File:
     mtime_ns: int | None
     partition: tuple[tuple[str, str | None], ...]  # from folders named key=value
     snapshot: str | None = None  # of the Delta or Iceberg table that it belongs to
+    text_keys: tuple[str, ...] = ()  # of `partition`, which a lake's schema says are text
+
+    @property
+    def fingerprint(self) -> tuple[Any, ...]:
+        """A value that changes when its rows do, but not when its folder moves."""
+        own = posixpath.basename(self.uri), self.partition, self.size, self.mtime_ns
+        return own + self.text_keys
 
 
 @dataclass(frozen=True)

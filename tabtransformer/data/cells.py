@@ -23,7 +23,7 @@ class Pattern(StrEnum):
     MARKER = "marker"  # a word that often means missing
     OTHER_NUMBER = "other number"  # with a decimal comma, groups of digits, brackets or a currency
     OTHER_DATE = "other date"  # not ISO
-    PERCENT = "percent"
+    AMOUNT = "amount"  # a number with a unit, such as a percent sign
     TEXT = "text"
 
 
@@ -51,7 +51,7 @@ _EXPRESSIONS = {
     r"(\d\d?[./-] ?\d\d?[./-] ?\d{4}|\d{4}[./-]\d\d?[./-]\d\d?|\d\d?/\d\d?/\d\d"
     rf"|\d\d[.-]\d\d[.-]\d\d|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
     r"((,? +|T)\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?( ?[+-]\d\d:?\d\d| UTC| GMT|Z)?)?",
-    Pattern.PERCENT: rf"[+-]?[0-9][0-9.,]*{_SPACE}?%",
+    Pattern.AMOUNT: rf"[+-]?[0-9][0-9.,]*{_SPACE}?%",
 }
 _TYPES = {
     Pattern.NUMBER: ValueType.NUMBER,
@@ -150,7 +150,7 @@ def _odd_cell(counts: dict[Pattern, int], example: dict[Pattern, str]) -> str | 
     """Describe one of the few cells that keep a column from being numbers or times."""
     total = sum(counts.values()) - counts.get(Pattern.MARKER, 0)
     for what, plain, alike in (
-        ("plain number", {Pattern.NUMBER, Pattern.OTHER_NUMBER}, {Pattern.PERCENT}),
+        ("plain number", {Pattern.NUMBER, Pattern.OTHER_NUMBER}, {Pattern.AMOUNT}),
         ("date", {Pattern.TIME, Pattern.UTC_TIME, Pattern.OTHER_DATE}, set()),
         ("duration", {Pattern.DURATION}, set()),
     ):

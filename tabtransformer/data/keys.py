@@ -125,9 +125,9 @@ def _place(table: Table, index: int) -> str:
 
 
 def _content(table: Table, index: int) -> str:
-    if isinstance(file := table.files[index], LakePart):  # which only its library can open
-        return file.state[:6]
-    filesystem, path = fs.locate(file.uri)
+    shard = table.shards[index]
+    is_copied = isinstance(shard.file, LakePart)  # since only its library can open it
+    filesystem, path = fs.locate(shard.parquet_uri if is_copied else shard.file.uri)
     with filesystem.open_input_file(path) as handle:
         ends = [handle.read_at(_ENDS, start) for start in (0, max(handle.size() - _ENDS, 0))]
     return formats.digest([each.hex() for each in ends], table.shards[index].reader.settings())[:6]

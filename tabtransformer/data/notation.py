@@ -31,8 +31,10 @@ Votes = dict[str, str]  # each kind of vote that a column's cells cast, with one
 POINT, COMMA, EITHER_MARK, NO_NUMBER = ".", ",", "either mark", "no number"
 DAY, MONTH, EITHER_ORDER, DATE, NO_DATE = "day", "month", "either order", "date", "no date"
 EMPTY, MARKER, CURRENCY = "empty", "marker ", "currency "  # the last two are followed by a cell
+SWAPPED = "swapped"  # a spreadsheet has turned just the dates with two readings into ISO
 EPOCH_MS = "%Q"  # a date format: milliseconds since 1970
 MOST_SHAPES = 200
+_CODE = r"^\d\d[.-]\d\d[.-]\d\d$"  # as a bank's sort code, which only looks like a date
 _NUMBERS = {Pattern.NUMBER, Pattern.OTHER_NUMBER}
 _DATES = {Pattern.TIME, Pattern.UTC_TIME, Pattern.OTHER_DATE}
 _WIDE = dict(zip("０１２３４５６７８９．－−’\xa0\u202f", "0123456789.--'  ", strict=True))  # noqa: RUF001
@@ -154,38 +156,46 @@ def survey(
         votes |= {MARKER + cell: cell for cell in distinct.filter(is_marker)}
         distinct = distinct.filter(~is_marker)
 
-    def vote(**kinds: pl.Series) -> None:
-        for kind, fits in kinds.items():
-            if fits.any():
-                votes[kind] = distinct[int(fits.fill_null(False).arg_max() or 0)]
-
-    held = patterns.keys() - {Pattern.MARKER}
+    held, ballot = patterns.keys() - {Pattern.MARKER}, {}
     if held == {Pattern.NUMBER}:  # the usual case, which must be quick
         is_either = distinct.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
-        vote(
-            **{EITHER_MARK: is_either, POINT: distinct.str.contains(".", literal=True) & ~is_either}
-        )
+        ballot = {EITHER_MARK: is_either, POINT: distinct.str.contains(r"\.") & ~is_either}
     elif held <= _NUMBERS:
         point, comma = as_numbers(distinct, POINT), as_numbers(distinct, COMMA)
-        vote(**{POINT: point.is_not_null() & comma.is_null(), EITHER_MARK: point != comma})
-        vote(**{COMMA: comma.is_not_null() & point.is_null()})
-        vote(**{NO_NUMBER: point.is_null() & comma.is_null()})
+        ballot = _ballot(point, comma, POINT, COMMA, EITHER_MARK, NO_NUMBER)
         votes |= {CURRENCY + c: c for c in distinct.str.extract(r"(\p{Sc})").drop_nulls().unique()}
     if date_formats or (Pattern.OTHER_DATE in held and held <= _DATES):
         day, month = (as_dates(distinct, order, date_formats) for order in (True, False))
-        is_iso, is_date = fit(distinct, Pattern.TIME, Pattern.UTC_TIME), day.fill_null(month)
-        vote(**{DAY: day.is_not_null() & month.is_null(), EITHER_ORDER: day != month})
-        vote(**{MONTH: month.is_not_null() & day.is_null(), DATE: is_date.is_not_null()})
-        vote(**{NO_DATE: is_date.is_null() & ~is_iso})
+        ballot |= _ballot(day, month, DAY, MONTH, EITHER_ORDER, NO_DATE)
+        is_iso = fit(distinct, Pattern.TIME, Pattern.UTC_TIME)
+        ballot[DATE], ballot[NO_DATE] = ~ballot[NO_DATE], ballot[NO_DATE] & ~is_iso
+        days = distinct.filter(is_iso).str.slice(8, 2)
+        if (
+            2 < len(days) < len(distinct)
+            and (days <= "12").all()
+            and not ballot[EITHER_ORDER].any()
+        ):
+            ballot[SWAPPED] = is_iso
         if not date_formats and _may_start_with_the_year(distinct):
             votes[NO_DATE] = distinct[0]
+        elif not date_formats and distinct.filter(ballot[NO_DATE]).str.contains(_CODE).any():
+            patterns = {Pattern.TEXT.value: patterns[Pattern.OTHER_DATE]}
     elif not held <= _DATES:
         votes[NO_DATE] = distinct[0]
-    return patterns, votes
+    return patterns, votes | {
+        k: distinct.filter(fits)[0] for k, fits in ballot.items() if fits.any()
+    }
+
+
+def _ballot(one: pl.Series, other: pl.Series, *kinds: str) -> dict[str, pl.Series]:
+    """Say which cells have only `one` reading, only the `other`, two that differ, and none."""
+    has_one, has_other = one.is_not_null(), other.is_not_null()
+    masks = has_one & ~has_other, has_other & ~has_one, one != other, ~has_one & ~has_other
+    return dict(zip(kinds, masks, strict=True))
 
 
 def _may_start_with_the_year(dates: pl.Series) -> bool:
-    """26/01/31 might. A year changes less often than a day does."""
+    """Say whether dates such as 26/01/31 may begin with the year, which changes least often."""
     parts = dates.str.extract_groups(r"^(\d\d)[./-]\d\d?[./-](\d\d?)\b").struct.unnest()
     first, last = (part.drop_nulls().cast(pl.Int64) for part in parts)
     return first.n_unique() < last.n_unique() and bool(last.is_between(1, 31).all())
@@ -259,7 +269,7 @@ class Election:
         unread = Reading(Notation(markers=tuple(markers)), patterns)
         if is_dated and DATE in votes:
             order = winner(DAY, MONTH)
-            if order is None and (EITHER_ORDER in votes or DAY in votes):
+            if SWAPPED in votes or (order is None and votes.keys() & {EITHER_ORDER, DAY}):
                 return replace(unread, advice=_date_advice(votes, dialect))
             dates = Notation(None, order != MONTH, dialect.date_formats, tuple(markers))
             example = dates.respelled(pl.Series("value", [votes[DATE]]))
@@ -268,9 +278,12 @@ class Election:
             advice = f" Give {setting('date_format', 'FORMAT')}." * (Pattern.OTHER_DATE in patterns)
             return replace(unread, advice=advice)
         if NO_NUMBER in votes or sum(kind.startswith(CURRENCY) for kind in in_column) > 1:
-            return unread
+            return replace(unread, patterns={Pattern.AMOUNT.value: patterns[max(patterns)]})
         decimal, is_plain = dialect.decimal_mark or winner(POINT, COMMA), len(patterns) == 1
         is_plain &= Pattern.NUMBER in patterns
+        is_borrowed = not dialect.decimal_mark and COMMA not in in_column
+        if decimal == COMMA and is_borrowed and file.layout.get("separator") == ",":
+            decimal = None  # there, "1,2" is as likely a list as a number
         if decimal is None and (cell := votes.get(EITHER_MARK)):
             if is_plain and COMMA not in self.all and file.layout.get("separator") != ";":
                 return replace(unread, point_or_group=cell)
@@ -290,6 +303,11 @@ def _markers(votes: Votes) -> list[str]:
 
 
 def _date_advice(votes: Votes, dialect: Dialect) -> str:
+    if SWAPPED in votes:
+        return (
+            f" Its ISO dates, such as {votes[SWAPPED]!r}, all lie before the 13th, so a "
+            "spreadsheet has probably swapped their day and month. Use the file as it was exported."
+        )
     if DAY in votes and MONTH in votes:
         given = " Check the date format." if dialect.date_formats else " Write them one way."
         return f" {votes[DAY]!r} is read day first, and {votes[MONTH]!r} month first.{given}"

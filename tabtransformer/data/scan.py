@@ -136,7 +136,7 @@ def _column(holders: list[tuple[_Footer, str]]) -> Column:
     in_folders = {f.shard.file.uri: f.folders[name] for f, name in holders if name in f.folders}
     readings = {f.shard.file.uri: f.readings[name] for f, name in in_files if name in f.readings}
     patterns = {uri: reading.patterns for uri, reading in readings.items()}
-    inferred = _inferred(list(readings.values()))
+    inferred = _inferred(list(readings.values()), holders[0][0].shard.reader.dialect)
     value_types: dict[ValueType, str] = {}
     if inferred.value_type:
         types = ((uri, cells.infer_type(counts).value_type) for uri, counts in patterns.items())
@@ -159,13 +159,15 @@ def _column(holders: list[tuple[_Footer, str]]) -> Column:
     return _with_folders(column, in_folders) if in_folders else column
 
 
-def _inferred(readings: list[Reading]) -> cells.InferredType:
+def _inferred(readings: list[Reading], given: Dialect) -> cells.InferredType:
     inferred = cells.infer_type(reduce(cells.merge, (each.patterns for each in readings), {}))
-    is_respelled = any(r.notation.decimal or r.notation.day_first is not None for r in readings)
+    is_found = any(
+        r.notation.decimal and not given.decimal_mark and not given.thousands for r in readings
+    )
+    is_found |= any(r.notation.day_first is not None and not given.date_formats for r in readings)
     return replace(
         inferred,
-        is_respelled=inferred.is_respelled
-        or (is_respelled and not readings[0].notation.date_formats),
+        is_respelled=inferred.is_respelled or is_found,
         advice=next((each.advice for each in readings if each.advice), ""),
         point_or_group=next((r.point_or_group for r in readings if r.point_or_group), None),
     )

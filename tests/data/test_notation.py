@@ -115,6 +115,8 @@ def read(folder, *files, name="x", **dialect):
         (["x,y / NA,1 / EU,NA / EU,2"], [None, "EU", "EU"]),
         (["x,y / NA,1 / EU,NA / ,2"], ["NA", "EU", None]),
         (["x,y / NA,1 / EU,2"], ["NA", "EU"]),
+        (["x,y / $5,1 / €5,2"], ["$5", "€5"]),
+        (["x,y / 20-45-77,1 / 10-11-12,2"], ["20-45-77", "10-11-12"]),
         (["x;y / 1,5;1 / many;2"], ["1,5", "many"]),
     ],
 )
@@ -155,7 +157,8 @@ def test_two_readings_are_refused_until_a_flag_chooses(tmp_path, content, messag
         ("x / 01/02/2026 / 01/13/2026", ["%d/%m/%Y"], "'01/13/2026' month first"),
         ("x / 13/02/2026 / 01/13/2026", [], "Write them one way"),
         ("x / 01/02/2026", ["%d/%m/%Y", "%m/%d/%Y"], "if the day comes first"),
-        ("x / $5 / €5", [], "another notation"),
+        ("x / 2026-03-01 / 2026-04-01 / 2026-05-01 / 13/01/2026", [], "swapped their day"),
+        ('x,y / 52.520,"1,2" / 48.137,"2,3"', [], "two readings"),
     ],
 )
 def test_a_column_that_contradicts_itself_or_its_flag_is_refused(

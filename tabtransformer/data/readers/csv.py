@@ -207,7 +207,10 @@ class TextTable:
                 raise self._error(
                     f"a cell is over the limit of {LONGEST_CELL:,} characters"
                 ) from None
-            remedy = f" If quotes are only text here, give {setting('quote', NO_QUOTE)}."
+            remedy = (
+                f" If quotes are only text here, give {setting('quote', NO_QUOTE)}; if a backslash "
+                "comes before them, --escape '\\'."
+            )
             raise self._error("a quote in or above this line is unmatched", remedy) from None
 
     def _with_csv(self, block: str) -> pa.Table:

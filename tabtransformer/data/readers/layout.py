@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import polars as pl
@@ -37,9 +38,11 @@ def find_layout(
         found["separator"], start = given.separator or told[1], max(start, 1)
     sample = "".join(lines[start:])[:SNIFFED_CHARACTERS]
     possible = found["separator"] or "".join(dict.fromkeys(usual_separator + SEPARATORS))
-    sniffed = _sniff(sample, possible)
-    found |= {key: sniffed[key] for key in sniffed.keys() - is_set - {"separator"}}
+    if re.search(r"""\\["',;|]|(?m:^|[,;\t|] ?)'""", sample):  # signs of unusual quoting
+        sniffed = _sniff(sample, possible)
+        found |= {key: sniffed[key] for key in sniffed.keys() - is_set - {"separator"}}
 
+    @cache
     def split(separator: str) -> Rows:
         return _split(lines, start, given.but(**found | {"separator": separator}))
 
@@ -50,7 +53,7 @@ def find_layout(
     ]
     (matches, _, header), _, separator = max(named, default=((0, 0, 0), False, ""))
     if not matches:
-        separator = sniffed["separator"]
+        separator = _sniff(sample, possible)["separator"]
         header = (wide := _wide_row(split(separator), given.has_header)) or 0
         if wide is None and separator not in sample.split("\n")[0]:
             separator = possible[0]  # it is one column, in whose cells the other is only text
@@ -66,9 +69,6 @@ def find_layout(
 def _sniff(sample: str, separators: str) -> dict[str, str]:
     """Return the separator, and the quote or the escape if it is not the usual one."""
     held = [each for each in separators if each in sample] or [separators[0]]
-    has_odd_quotes = re.search(r"""\\["',;|]|(?m:^|[,;\t|] ?)'""", sample)
-    if len(held) == 1 and not has_odd_quotes:
-        return {"separator": held[0]}
     import clevercsv
 
     dialect = clevercsv.Detector().detect(sample[: sample.rfind("\n") + 1] or sample, held)

@@ -9,6 +9,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -68,10 +69,13 @@ def old_vocabulary_digest(
     table: "Table", settings: Mapping[str, Any], builder_for: Callable[["Table"], Any]
 ) -> str:
     """Return the name of the vocabulary that an earlier release counted from the same inputs."""
-    try:
-        columns = {name: _with_old_type(column) for name, column in table.columns.items()}
-        builder = builder_for(replace(table, columns=columns))
-    except UserError:  # release 0.1 would have refused this table
+    of_0_2 = _without_nested_features(table)
+    of_0_1 = {name: _with_old_type(column) for name, column in of_0_2.items()}
+    for columns in (of_0_1, of_0_2):
+        with suppress(UserError):  # that release would have refused this table
+            builder = builder_for(replace(table, columns=columns))
+            break
+    else:
         builder = builder_for(table)
     plan = {
         name: "categories" if how == "text" and name not in builder.listed else how
@@ -80,6 +84,19 @@ def old_vocabulary_digest(
     roles = plan, sorted(builder.listed), {n: why.reason for n, why in builder.left_out.items()}
     stamp = {"format": "vocabulary", "format_version": 1}
     return formats.digest(stamp, table.fingerprint, roles, settings)
+
+
+def _without_nested_features(table: "Table") -> dict[str, "Column"]:
+    """Releases 0.1 and 0.2 took a struct as one column, and left it out, as they did a list."""
+    from tabtransformer.data.values import ValueType
+
+    return table.structs | {
+        name: replace(own, value_types={ValueType.NESTED: ""})
+        if ValueType.LIST in own.value_types
+        else own
+        for name, own in table.columns.items()
+        if not (own.is_field or name in table.structs)
+    }
 
 
 def _with_old_type(column: "Column") -> "Column":

@@ -51,12 +51,12 @@ def test_it_pretrains_and_learns_the_label(columns):
 
 
 def test_the_user_is_told_of_columns_that_shards_lack_or_that_are_nested(project, caplog):
-    late = customers(50).with_columns(late=pl.col("spend"), tags=pl.concat_list("plan"))
+    late = customers(50).with_columns(late=pl.col("spend"), raw=b"x")
     late.write_parquet(project.parent / "shards/z.parquet")
     pipeline = load_pipeline(project)
     VocabularyStage(pipeline, scan_source(pipeline, "unlabeled"))
     assert "5 of 6 shards lack the column 'late'" in caplog.text
-    assert "Left out 'tags': lists, structs and binary" in caplog.text
+    assert "Left out 'raw': lists of objects, maps and binary" in caplog.text
 
 
 def test_many_tiny_shards_and_one_large_row_group_are_read_a_little_at_a_time(tmp_path):

@@ -1,12 +1,12 @@
 """Frames and columns of Arrow, pandas, polars, numpy or Python, as Arrow arrays of plain types.
 
-The plain types are text, numbers, booleans, times and durations, and dictionaries of those. What
-has no such reading stays nested or binary.
+The plain types are text, numbers, booleans, times and durations, and dictionaries of those. A
+struct's fields are columns, named as in `account.spend`. All else stays a list, or binary.
 """
 
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -20,10 +20,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tabtransformer.data.names import lacking
+from tabtransformer.data.names import lacking, match
 from tabtransformer.errors import UserError, listing
 
 DAYS_IN_A_MONTH = 365.2425 / 12
+MOST_FIELDS = 1_000  # objects with more keys than this are a map, whose keys are data
 _POLARS_DIGITS = 38
 
 
@@ -86,6 +87,10 @@ def _from_cells(cells: list[Any]) -> pa.Array:
     if types - {str, int, bool}:
         cells = [None if _is_missing(cell) else cell for cell in cells]
         types = {type(cell) for cell in cells if cell is not None}
+    if types and all(issubclass(each, Mapping) for each in types):
+        return _from_objects(cells)
+    if types and all(issubclass(each, list | tuple | Set | np.ndarray) for each in types):
+        return _from_lists(cells)
     if len(types) <= 1 or types == {int, float}:
         with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(cells, from_pandas=True)
@@ -93,6 +98,28 @@ def _from_cells(cells: list[Any]) -> pa.Array:
     if texts.count(None) > sum(cell is None for cell in cells):
         return _opaque(cells)
     return pa.array(texts, pa.large_string())
+
+
+def _from_objects(cells: list[Any]) -> pa.Array:
+    keys = dict.fromkeys(key for cell in cells if cell for key in cell)
+    if not 0 < len(keys) <= MOST_FIELDS:
+        return _opaque(cells) if keys else pa.nulls(len(cells))
+    fields = [as_array([cell.get(key) if cell else None for cell in cells]) for key in keys]
+    is_missing = pa.array([cell is None for cell in cells])
+    return pa.StructArray.from_arrays(fields, list(map(str, keys)), mask=is_missing)
+
+
+def _from_lists(cells: list[Any]) -> pa.Array:
+    if any(getattr(cell, "ndim", 1) != 1 for cell in cells):
+        return _opaque(cells)
+    values = as_array([value for cell in cells if cell is not None for value in cell])
+    return as_lists(values, pa.array([None if c is None else len(c) for c in cells], pa.int64()))
+
+
+def as_lists(values: pa.Array, lengths: pa.Array) -> pa.Array:
+    """Cut values into lists of these lengths. A null length gives a missing list."""
+    ends = np.r_[0, lengths.fill_null(0).to_numpy().cumsum(dtype=np.int64)]
+    return pa.LargeListArray.from_arrays(ends, values, mask=lengths.is_null())
 
 
 def _is_missing(cell: Any) -> bool:
@@ -180,6 +207,56 @@ def _from_extension(values: pa.ExtensionArray) -> pa.Array:
     return pa.array(texts, pa.large_string())
 
 
+# The fields of structs
+
+
+def is_struct(arrow_type: pa.DataType) -> bool:
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        arrow_type = plain_type(arrow_type)
+    return pa.types.is_struct(arrow_type) and arrow_type.num_fields > 0
+
+
+def fields_of(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """Yield a struct's fields at any depth, by their full names. Any other column yields itself."""
+    if not is_struct(values.type):
+        yield name, values
+        return
+    struct = as_array(values)
+    for field, cells in zip(struct.type, struct.flatten(), strict=True):
+        yield from fields_of(f"{name}.{field.name}", cells)
+
+
+def parents_of(name: str) -> list[str]:
+    """Return the structs that a column may be a field of: `a` and `a.b` for `a.b.c`."""
+    return [name[:at] for at, character in enumerate(name) if character == "."]
+
+
+def with_fields(names: Collection[str], held: Iterable[str]) -> dict[str, list[str]]:
+    """Return the columns that each name stands for: the one that has it, or else its fields.
+
+    So `account` stands for `account.spend`, but a column `spend` does not for `spend.1`.
+    """
+    held = list(held)
+    found = {name: [column] for name, column in match(names, held).items()}
+    others = [name for name in names if name not in found]
+    for column in held if others else ():
+        for name in match(others, parents_of(column)):
+            found.setdefault(name, []).append(column)
+    return found
+
+
+def covered(names: Collection[str], held: Iterable[str]) -> list[str]:
+    """Return all the columns that these names stand for. See `with_fields`."""
+    return list(dict.fromkeys(each for own in with_fields(names, held).values() for each in own))
+
+
+def clash(source: str, name: str) -> str:
+    return f"{source} has {name!r} twice, as a column and as a field. Rename or drop one."
+
+
+# Frames
+
+
 def keys_of(frame: Any) -> list[Any] | None:
     """Return the column names of a frame or of a dict of columns, and None for anything else."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
@@ -191,25 +268,57 @@ def keys_of(frame: Any) -> list[Any] | None:
     return list(frame.columns) if hasattr(frame, "columns") else None
 
 
+def _fields_in(frame: Any, key: Any) -> list[tuple[str, pa.Array]]:
+    """Return the fields of a frame's column; none if it holds no structs or dicts."""
+    is_lazy = isinstance(frame, pl.LazyFrame)
+    cells = pl.Series(dtype=frame.collect_schema()[key]) if is_lazy else frame[key]
+    dtype = str(getattr(cells, "dtype", getattr(cells, "type", "object"))).lower()
+    holds_dicts = dtype == "object" and any(issubclass(t, Mapping) for t in {*map(type, cells)})
+    is_nested = holds_dicts or dtype.startswith("struct")
+    return list(fields_of(str(key), as_array(cells))) if is_nested else []
+
+
+def column_names(frame: Any) -> list[str]:
+    """Return the names of a frame's columns, with a struct's fields in its place."""
+    names, keys = [], Counter(keys_of(frame) or ())
+    for key, count in keys.items():
+        fields = _fields_in(frame, key) if count == 1 else []
+        names += [name for name, _ in fields] or [str(key)]
+    return names
+
+
 def frame_columns(
     frame: Any, names: Sequence[str], source: str = "The input"
 ) -> dict[str, pa.Array]:
+    """Return a frame's columns or fields by name. The fields of a missing struct are missing."""
     if (keys := keys_of(frame)) is None:
         raise UserError(
             f"Give the rows as a pandas, polars or Arrow frame, not as {type(frame).__name__}: "
             "columns are matched by name."
         )
     by_text, counts = {str(key): key for key in keys}, Counter(map(str, keys))
-    if absent := [name for name in names if name not in by_text]:
-        raise UserError(lacking(source, absent, by_text.keys() - names, "needed as features"))
-    if repeated := [name for name in names if counts[name] > 1]:
+    wanted, parents = set(names), {parent for name in names for parent in parents_of(name)}
+    needed = [name for name in by_text if name in wanted or name in parents]
+    if repeated := [name for name in needed if counts[name] > 1]:
         raise UserError(f"{source} has more than one column named {listing(repeated)}.")
     if isinstance(frame, pl.LazyFrame):
-        frame = frame.select(pl.nth([keys.index(name) for name in names])).collect()
-    columns = {name: as_array(frame[by_text[name]]) for name in names}
-    if len({len(column) for column in columns.values()}) > 1:
+        frame = frame.select(pl.nth([keys.index(name) for name in needed])).collect()
+    held = {name: as_array(frame[by_text[name]]) for name in needed}
+    if len({len(column) for column in held.values()}) > 1:
         raise UserError(f"{source} has columns of different lengths.")
-    return columns
+    for parent in [name for name in needed if is_struct(held[name].type)]:
+        for name, cells in fields_of(parent, held[parent]):
+            if name in held and name in wanted:
+                raise UserError(clash(source, name))
+            held[name] = as_array(cells)
+    for name in wanted - held.keys():
+        for parent in filter(held.__contains__, parents_of(name)):
+            if held[parent].null_count == len(held[parent]) and not is_struct(held[parent].type):
+                held[name] = pa.nulls(len(held[parent]))
+    if absent := [name for name in names if name not in held]:
+        others = {*by_text, *held} - wanted - parents
+        raise UserError(lacking(source, absent, others, "needed as features"))
+    return {name: held[name] for name in names}
 
 
 def frame_like(given: Any, columns: pl.DataFrame) -> Any:

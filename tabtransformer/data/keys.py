@@ -14,7 +14,14 @@ from tabtransformer.data.arrays import as_array
 from tabtransformer.data.readers import LakePart
 from tabtransformer.data.reading import read_piece, read_table
 from tabtransformer.data.schema import Table
-from tabtransformer.data.values import Columns, ValueType, as_series, as_text, as_written
+from tabtransformer.data.values import (
+    Columns,
+    ValueType,
+    as_series,
+    as_text,
+    as_written,
+    lists_as_text,
+)
 from tabtransformer.storage import formats, fs
 
 ABSENT, AMBIGUOUS = -1, -2  # in place of a row's number
@@ -73,7 +80,7 @@ def content_hashes(batch: Columns, names: Sequence[str], shards: Table) -> np.nd
         elif shards.columns[name].value_types.keys() == {ValueType.TIME}:
             cells[str(place)] = values.cast(pl.String).str.replace("T", " ").str.replace(_ZEROS, "")
         else:
-            cells[str(place)] = as_text(values, name)
+            cells[str(place)] = as_text(lists_as_text(values), name)
     return pl.DataFrame(cells).hash_rows().to_numpy()
 
 

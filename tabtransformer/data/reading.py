@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tabtransformer.data.arrays import as_array
+from tabtransformer.data.arrays import as_array, fields_of, is_struct
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Piece, Shard, Table
 from tabtransformer.data.values import WRITTEN, Columns, as_series
@@ -41,7 +41,7 @@ def read_piece(
     folders = dict(file.partition)
     partition = {name: folders[key] for name, key in match(names, folders).items()}
     with open_shard(piece.shard, piece.row_group) as parquet:
-        in_file = set(parquet.schema_arrow.names)
+        in_file = {*parquet.schema_arrow.names, *dict(fields_in(parquet.schema_arrow))}
         held = match(names, in_file)
         written = {name: WRITTEN + own for name, own in held.items() if WRITTEN + own in in_file}
         stored, position = [*held.values(), *written.values()], 0
@@ -49,14 +49,16 @@ def read_piece(
             start, stop = max(piece.start - position, 0), min(piece.stop - position, len(batch))
             position += len(batch)
             if start < stop:
+                read = dict(zip(batch.column_names, batch.columns, strict=True))
+                read = dict(pair for each in read.items() for pair in fields_of(*each)) | read
                 columns = {
-                    name: batch.column(held[name])[start:stop]
+                    name: read[held[name]][start:stop]
                     if name in held
                     else pa.repeat(pa.scalar(partition.get(name), pa.string()), stop - start)
                     for name in names
                 }
                 for name, own in written.items():
-                    if (changed := batch.column(own)[start:stop]).null_count < len(changed):
+                    if (changed := read[own][start:stop]).null_count < len(changed):
                         both = (each.cast(pa.large_string()) for each in (changed, columns[name]))
                         columns[WRITTEN + name] = pc.coalesce(*both)
                 for name, own in held.items():
@@ -67,6 +69,13 @@ def read_piece(
             if position >= piece.stop:
                 return
     raise UserError(f"{file.uri} changed while it was in use. Run the command again.")
+
+
+def fields_in(schema: pa.Schema) -> Iterator[tuple[str, pa.DataType]]:
+    """Yield the full name and the type of each field of a file's structs."""
+    for struct in (each for each in schema if is_struct(each.type)):
+        for name, cells in fields_of(struct.name, pa.nulls(0, struct.type)):
+            yield name, cells.type
 
 
 @contextmanager
@@ -113,14 +122,16 @@ def _repeating(footer: pq.FileMetaData, row_group: int) -> list[int]:
     """Return the columns to read as a dictionary and indices, which is quicker.
 
     Large ones are left out, since an id's dictionary would grow with every batch. So are those with
-    a delta encoding, which Arrow cannot read that way.
+    a delta encoding and those in a struct or a list, which Arrow cannot always read that way.
     """
     group = footer.row_group(row_group)
     most = max(4 * group.num_rows, 1 << 20)
     return [
         place
         for place, column in enumerate(map(group.column, range(group.num_columns)))
-        if column.total_uncompressed_size <= most and "DELTA" not in "".join(column.encodings)
+        if column.total_uncompressed_size <= most
+        and "DELTA" not in "".join(column.encodings)
+        and column.path_in_schema == footer.schema.column(place).name
     ]
 
 

@@ -11,9 +11,10 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.data import cells
+from tabtransformer.data.arrays import clash, is_struct, parents_of
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.notation import COMMA, Election, Notation, Reading, Survey
-from tabtransformer.data.reading import open_shard
+from tabtransformer.data.reading import fields_in, open_shard
 from tabtransformer.data.schema import Column, Piece, Shard, Table
 from tabtransformer.data.sources import THREADS, Source
 from tabtransformer.data.values import WRITTEN, ValueType, value_type_of
@@ -56,6 +57,7 @@ def scan(source: Source, workdir: str = ".", expected: Sequence[str] = ()) -> Ta
         columns=_columns(footers),
         rows=sum(piece.rows for piece in pieces),
         dialect=_as_read(footers[0], election),
+        structs=_structs(footers),
     )
 
 
@@ -67,11 +69,13 @@ class _Footer:
     categories: set[str]  # the columns that pandas was told are categories
     survey: Survey
     sizes: list[int]  # of its row groups
+    structs: dict[str, pa.DataType]
+    fields: set[str]  # of those. They are among `types`
     readings: dict[str, Reading] = field(default_factory=dict)  # of its columns of untyped text
 
     @property
     def folded_names(self) -> frozenset[str]:
-        return frozenset(map(str.casefold, self.types))
+        return frozenset(map(str.casefold, [*self.types, *self.structs]))
 
 
 def _read_footer(shard: Shard) -> _Footer:
@@ -86,7 +90,15 @@ def _read_footer(shard: Shard) -> _Footer:
     described = (schema.pandas_metadata or {}).get("columns", ())
     categories = {str(each["name"]) for each in described if each["pandas_type"] == "categorical"}
     sizes = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
-    return _Footer(shard, types, folders, categories, shard.reader.survey(metadata), sizes)
+    structs = {name: types.pop(name) for name, own in list(types.items()) if is_struct(own)}
+    survey, fields = shard.reader.survey(metadata), set()
+    for name, own in fields_in(schema):
+        if name in types:
+            survey.faults[name] = clash(shard.file.uri, name)
+        else:
+            types[name] = own
+            fields.add(name)
+    return _Footer(shard, types, folders, categories, survey, sizes, structs, fields)
 
 
 def _with_readings(footer: _Footer, election: Election) -> _Footer:
@@ -127,7 +139,19 @@ def _columns(footers: list[_Footer]) -> dict[str, Column]:
             held = {footer.shard.file.uri for footer, _ in own}
             gap = next(f.shard.file.uri for f in footers if f.shard.file.uri not in held)
             columns[name] = replace(columns[name], first_gap=gap)
-    return columns
+    # A struct that is null throughout a shard is an empty column there.
+    parents = {each for name, own in columns.items() if own.is_field for each in parents_of(name)}
+    return {name: own for name, own in columns.items() if own.value_types or name not in parents}
+
+
+def _structs(footers: list[_Footer]) -> dict[str, Column]:
+    """Describe each struct as one column."""
+    structs = {}
+    for name in sorted({name for footer in footers for name in footer.structs}):
+        own = {f.shard.file.uri: f.structs[name] for f in footers if name in f.structs}
+        types = tuple(dict.fromkeys(own.values()))
+        structs[name] = Column({ValueType.NESTED: next(iter(own))}, len(own), types)
+    return structs
 
 
 def _column(holders: list[tuple[_Footer, str]]) -> Column:
@@ -150,6 +174,7 @@ def _column(holders: list[tuple[_Footer, str]]) -> Column:
         len(holders),
         tuple({str(footer.types[name]): footer.types[name] for footer, name in holders}.values()),
         inferred,
+        is_field=all(name in footer.fields for footer, name in holders),
         fault=next(filter(None, (f.survey.faults.get(name) for f, name in holders)), None),
         is_category=all(
             name in footer.categories or pa.types.is_dictionary(footer.types[name])

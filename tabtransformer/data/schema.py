@@ -19,7 +19,13 @@ from tabtransformer.data.dialect import NAME_THE_COLUMNS, Dialect
 from tabtransformer.data.names import lacking, match
 from tabtransformer.data.notation import Notation
 from tabtransformer.data.readers.base import File, Reader
-from tabtransformer.data.values import ValueType, as_numbers, as_series, value_type_of
+from tabtransformer.data.values import (
+    ValueType,
+    as_numbers,
+    as_series,
+    lists_as_text,
+    value_type_of,
+)
 from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.storage import formats
 
@@ -84,6 +90,7 @@ class Column:
     is_category: bool = False  # declared so, as by pandas' astype("category")
     zero_padded: bool = False  # whole numbers, as in folders named month=06
     first_gap: str | None = None  # a file that lacks it
+    is_field: bool = False  # of a struct
     fault: str | None = None  # the message for whoever uses it, if its cells cannot be trusted
 
     @property
@@ -108,6 +115,8 @@ def common_type(name: str, column: Column) -> pa.DataType:
 def converted(values: pa.Array, field: pa.Field) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values), field.type)
+    if value_type_of(values.type) is ValueType.LIST and field.type == pa.string():
+        values = lists_as_text(as_series(values))
     try:
         return as_array(values).cast(field.type)
     except pa.ArrowException as error:
@@ -124,6 +133,7 @@ class Table:
     columns: dict[str, Column]  # by name, so that the order of columns in the files is irrelevant
     rows: int
     dialect: Dialect = field(default_factory=Dialect)  # as given, and as found in the first shard
+    structs: dict[str, Column] = field(default_factory=dict)  # whose fields are among `columns`
 
     @property
     def files(self) -> list[File]:
@@ -131,7 +141,7 @@ class Table:
 
     @property
     def flat_columns(self) -> list[str]:
-        """The names of the columns that hold no nested or binary values."""
+        """The names of the columns that hold plain values, or lists of them."""
         return [n for n, own in self.columns.items() if ValueType.NESTED not in own.value_types]
 
     @property

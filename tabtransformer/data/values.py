@@ -5,7 +5,7 @@ a pattern.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tabtransformer.data.arrays import as_array, plain_type
+from tabtransformer.data.arrays import as_array, as_lists, plain_type
 from tabtransformer.errors import UserError
 
 MOST_COLUMNS = 20_000  # in a text file
@@ -41,6 +41,7 @@ CLOCK = (
 )
 ISO_DURATION = r"-?P([0-9]+D|([0-9]+D)?T([0-9]+(\.[0-9]+)?[HMS])+)"
 _SECONDS = {"D": 86_400, "H": 3600, "M": 60, "S": 1}
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 Columns = Mapping[str, pl.Series | pa.Array]  # a batch of rows
 WRITTEN = "__written__"  # before a name: the column's cells as a text file has them
@@ -62,6 +63,7 @@ class ValueType(StrEnum):
     BOOLEAN = "boolean"
     TIME = "time"
     DURATION = "duration"
+    LIST = "list"  # of any of the above
     NESTED = "nested or binary"
 
 
@@ -80,6 +82,9 @@ def value_type_of(arrow_type: pa.DataType) -> ValueType | None:
         return ValueType.NUMBER
     if types.is_date(arrow_type) or types.is_timestamp(arrow_type):
         return ValueType.TIME
+    if isinstance(arrow_type, _LISTS):
+        is_plain = value_type_of(arrow_type.value_type) not in (ValueType.LIST, ValueType.NESTED)
+        return ValueType.LIST if is_plain else ValueType.NESTED
     return ValueType.DURATION if types.is_temporal(arrow_type) else ValueType.NESTED
 
 
@@ -90,17 +95,42 @@ def as_series(values: Any) -> pl.Series:
     if getattr(getattr(values, "dtype", None), "kind", None) == "c":
         raise UserError("Complex data not supported: give real and imaginary parts as columns.")
     array = as_array(values)
-    if value_type_of(array.type) is ValueType.NESTED:  # polars lacks some of these types
+    if (held := value_type_of(array.type)) is ValueType.NESTED:  # polars lacks some of these types
         return (
             pl.repeat(b"", len(array), eager=True).set(pl.Series(array.is_null()), None).alias("")
         )
     if pa.types.is_dictionary(array.type):
         array = array.dictionary.take(array.indices)
+    if held is ValueType.LIST:
+        array = as_lists(as_series(array.flatten()).to_arrow(), pc.list_value_length(array))
     series = pl.Series(array)
     return series.cast(pl.String) if series.dtype == pl.Null else series
 
 
+def with_values(lists: pl.Series, change: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """Return the lists with `change` applied to all their values at once."""
+    array = lists.to_arrow()
+    changed = change(pl.Series(array.flatten()))
+    return pl.Series(as_lists(changed.to_arrow(), pc.list_value_length(array)))
+
+
+def lists_as_text(values: pl.Series) -> pl.Series:
+    """Return lists as JSON, as in ["milk","eggs"], for people and for CSV. Other cells stay."""
+    if values.dtype != pl.List:
+        return values
+
+    def spelled(each: pl.Series) -> pl.Series:
+        return as_text(each.cast(pl.String) if each.dtype.is_float() else each, "")
+
+    objects = pl.DataFrame({"": with_values(values, spelled)}).to_struct().struct.json_encode()
+    # A backslash before a quote would look like the escape of a CSV file that holds the text.
+    objects = objects.str.replace_many({r"\\": r"\u005c", r"\"": r"\u0022"})
+    return objects.str.strip_prefix('{"":').str.strip_suffix("}").replace("null", None).alias("")
+
+
 def _refuse_nested(values: pl.Series, name: str) -> None:
+    if values.dtype == pl.List:
+        raise UserError(f"The column {name!r} holds lists, where single values are needed.")
     if values.dtype.is_nested() or values.dtype in (pl.Binary, pl.Object):
         raise UserError(
             f"The column {name!r} holds nested or binary values, not categories or numbers."
@@ -133,7 +163,7 @@ def as_text(values: pl.Series, name: str) -> pl.Series:
 
 def written_text(columns: Columns, name: str) -> pl.Series:
     """Return a column as text, as ids and codes need it."""
-    return as_text(as_series(as_written(columns, name)), name)
+    return as_text(lists_as_text(as_series(as_written(columns, name))), name)
 
 
 def find_mark(values: pl.Series, marks: Sequence[str]) -> str | None:

@@ -16,6 +16,7 @@ from tabtransformer.data.arrays import cell_text
 from tabtransformer.data.listing import NOTE_SUFFIXES, SPARE_SUFFIXES
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files
+from tabtransformer.data.values import lists_as_text
 from tabtransformer.errors import UserError
 from tabtransformer.storage import fs
 
@@ -85,6 +86,8 @@ def _flat(table: pa.Table) -> tuple[list[str], list[pl.Series]]:
             continue
         if series.dtype == pl.Duration:
             series = series.dt.to_string("iso")
+        if series.dtype == pl.List:
+            series = lists_as_text(series)
         names.append(name)
         columns.append(_as_plain_text(series) if series.dtype == pl.String else series)
     return names, columns

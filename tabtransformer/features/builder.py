@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from tabtransformer.data.arrays import covered, parents_of
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import Batch, read_sample
 from tabtransformer.data.schema import Piece, Table
@@ -19,6 +20,7 @@ from tabtransformer.errors import UserError, listing
 from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut
 from tabtransformer.features.kinds.categorical import CategoricalCounter
+from tabtransformer.features.kinds.lists import ListCounter
 from tabtransformer.features.kinds.text import Text, TextCounter
 from tabtransformer.features.kinds.untyped import UntypedCounter
 from tabtransformer.features.sentences import SentenceModel
@@ -83,12 +85,12 @@ class Builder:
             for name in table.require(names, f"listed in data.{role}").values():
                 roles.setdefault(name, role)
         labels = match([label] if label else [], table.columns).values()
-        ignored = match(ignore, table.columns).values()
+        ignored = set(covered(ignore, table.columns))
         counters, left_out = {}, {}
         for name, column in table.columns.items():
             if name in labels:
                 left_out[name] = LeftOut("the label")
-            elif name in ignored:
+            elif name in ignored or (column.is_field and not ignored.isdisjoint(parents_of(name))):
                 left_out[name] = LeftOut("listed in data.ignore")
             elif ValueType.NESTED not in column.value_types:
                 counters[name] = _counter_for(table, name, roles.get(name), settings)
@@ -125,7 +127,9 @@ class Builder:
     def warn(self, table: Table) -> None:
         """Warn of nested columns, and of columns whose inferred type may surprise the user."""
         if nested := [name for name, why in self.left_out.items() if why == NESTED]:
-            log.warning("Left out %s: lists, structs and binary are no features.", listing(nested))
+            log.warning(
+                "Left out %s: lists of objects, maps and binary are no features.", listing(nested)
+            )
         inferred = (name for name, counter in self.counters.items() if not counter.listed)
         for name in inferred:
             if remark := table.columns[name].inferred.remark:
@@ -206,7 +210,8 @@ def with_sentences(
 ) -> Vocabulary:
     """Add the features of the sentence model `name`, if any, to the summary's text columns."""
     roles = vocabulary.roles
-    columns = [column for column in summary.counters if roles.get(column) == Text.role]
+    texts = (column for column, own in summary.counters.items() if not isinstance(own, ListCounter))
+    columns = [column for column in texts if roles.get(column) == Text.role]
     if not (name and columns):
         return vocabulary
     model = SentenceModel.fetch(name)
@@ -223,13 +228,17 @@ def _counter_for(
     table: Table, name: str, role: str | None, settings: VocabularySettings
 ) -> ColumnCounter:
     column = table.columns[name]
+    if ValueType.LIST in column.value_types and role not in (Text.role, None):
+        raise UserError(f"{name!r} holds lists, so it is not {role}. List it in data.text instead.")
     if role is None:
         table.refuse_doubt(name, " Or list it in data.categorical or data.ignore.")
         if len(column.value_types) > 1:
             found = " and ".join(f"{held} in {uri}" for held, uri in column.value_types.items())
+            has_lists = ValueType.LIST in column.value_types
+            roles = "data.text" if has_lists else "data.categorical or data.numeric"
             raise UserError(
-                f"The column {name!r} is {found}. List it in data.categorical or "
-                "data.numeric to convert it, or in data.ignore."
+                f"The column {name!r} is {found}. List it in {roles} to convert it, or in "
+                "data.ignore."
             )
     kind = next(kind for kind in kinds.KINDS if kind.recognises(column, role))
     kind.feature.check(table, name)
@@ -243,7 +252,8 @@ def _gathered(batches: Iterable[Batch]) -> Iterator[tuple[int, dict[str, list[pa
         for name, values in batch.items():
             chunks[name].append(values)
         rows += len(values)
-        texts = (v.nbytes for v in batch.values() if v.type in (pa.string(), pa.large_string()))
+        strings = pa.string(), pa.large_string()
+        texts = (v.nbytes for v in batch.values() if v.type in strings or v.type.num_fields)
         text_bytes += max(texts, default=0)
         if rows * len(batch) >= GATHERED_CELLS or text_bytes >= GATHERED_TEXT_BYTES:
             yield rows, chunks

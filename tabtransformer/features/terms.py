@@ -50,6 +50,7 @@ def terms_of(text: str) -> list[str]:
 
 
 def is_pair(term: str) -> bool:
+    """A pair has no spelling of its own, and counts for nothing if it is unknown."""
     return " " in term
 
 
@@ -174,9 +175,13 @@ class TermEmbedder:
     vectors: str  # packed, a row per term
     hashed: bool = False  # `terms` holds their hashes
 
+    @staticmethod
+    def split(text: str) -> list[str]:
+        return terms_of(text)
+
     @classmethod
     def fit(cls, sample: TextSample) -> Self:
-        present, found = _incidence(map(terms_of, sample.texts))
+        present, found = _incidence(map(cls.split, sample.texts))
         rows = sample.kept["count"].to_numpy()
         importance = 1 + np.log(rows)
         texts, frequency = present.sum(axis=0), importance @ present
@@ -243,7 +248,7 @@ class TermEmbedder:
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Return each text's score on each direction: (texts, directions)."""
         present, found = _incidence(
-            [term for term in terms_of(text) if not is_pair(term) or self._place(term) >= 0]
+            [term for term in self.split(text) if not is_pair(term) or self._place(term) >= 0]
             for text in texts
         )
         weighted, own = self._weighted(present, found)

@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from tabtransformer import migrations
 from tabtransformer.backbone.ids import MISSING, ColumnSpec
+from tabtransformer.data.arrays import parents_of
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import Columns, as_series, find_mark, without_marks
 from tabtransformer.errors import UserError
 from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import Feature, ReadFile
 from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.lists import Length
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.text import Sentence
 from tabtransformer.settings import ModelSettings
@@ -95,7 +97,10 @@ class Vocabulary:
 
     def check(self, table: Table) -> None:
         """Refuse a table that lacks a column, or in which one is ambiguous."""
-        spelled = table.require(self.columns, "needed as features")
+        # A struct that is null in every row has no fields in a file. They are all missing.
+        empty = {name for name, own in table.columns.items() if not own.value_types}
+        needed = [n for n in self.columns if n in table.columns or empty.isdisjoint(parents_of(n))]
+        spelled = table.require(needed, "needed as features")
         for feature in self.features:
             if feature.column in spelled:
                 feature.check(table, spelled[feature.column])
@@ -208,7 +213,12 @@ class Ignored(Feature):
 
 
 def _feature_from(stored: dict[str, Any], read: ReadFile) -> Feature:
-    every: list[type[Feature]] = [Ignored, Sentence, *(kind.feature for kind in kinds.KINDS)]
+    every: list[type[Feature]] = [
+        Ignored,
+        Sentence,
+        Length,
+        *(kind.feature for kind in kinds.KINDS),
+    ]
     for kind in every:
         if feature := kind.from_stored(stored, read):
             return feature

@@ -30,6 +30,7 @@ from tabtransformer.data.values import (
     as_numbers,
     as_series,
     as_text,
+    lists_as_text,
     written_text,
 )
 from tabtransformer.data.writing import without_apostrophes
@@ -290,7 +291,7 @@ class LabeledTable:
         spelled = match(names, columns)
 
         def read(batch: Columns, name: str) -> pl.Series:
-            text = as_text(as_series(batch[name]), name)
+            text = as_text(lists_as_text(as_series(batch[name])), name)
             is_time = name in spelled and ValueType.TIME in columns[spelled[name]].value_types
             return text.str.head(len("2026-01-31")) if is_time else text
 

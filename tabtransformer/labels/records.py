@@ -22,7 +22,7 @@ from tabtransformer.data.reading import open_shard
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table, common_type, converted
 from tabtransformer.data.sources import Files
-from tabtransformer.data.values import WRITTEN, ValueType, as_series, as_written
+from tabtransformer.data.values import WRITTEN, ValueType, as_series, as_written, lists_as_text
 from tabtransformer.data.writing import EXACT_DIGITS, TextStyle, as_workbook, writing
 from tabtransformer.errors import UserError
 from tabtransformer.storage import formats, fs
@@ -93,6 +93,8 @@ def hand_out(
     label_ids = [f"r{number}-{each}" for each in letters]
 
     def cells(name: str, may_be_numbers: bool) -> pa.ChunkedArray | pa.Array:
+        if ValueType.LIST in shards.columns[name].value_types:
+            return lists_as_text(as_series(rows[name])).to_arrow()
         if may_be_numbers and shards.columns[name].value_types.keys() == {ValueType.NUMBER}:
             return _sortable(rows[name])
         return rows[WRITTEN + name if WRITTEN + name in rows.column_names else name]

@@ -21,6 +21,7 @@ from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
+from tabtransformer.data.arrays import parents_of
 from tabtransformer.data.sources import request_columns
 from tabtransformer.data.values import EXACT_INTEGERS
 from tabtransformer.errors import UserError
@@ -69,7 +70,11 @@ def package(source: Backbone | Model, scratch: Path, run_id: str, model_id: str)
 
 def _signature(source: Backbone | Model) -> ModelSignature:
     # A typed input column would make MLflow reject categories, nullable integers and the like.
-    inputs = Schema([ColSpec(AnyType(), name) for name in source.vocabulary.columns])
+    # A field comes under its own name or in its struct, and MLflow drops what is not listed.
+    columns = source.vocabulary.columns
+    structs = {parent: False for name in columns for parent in parents_of(name)}
+    required = structs | {name: not parents_of(name) for name in columns}
+    inputs = Schema([ColSpec(AnyType(), name, required=own) for name, own in required.items()])
     if isinstance(source, Backbone):
         return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, source.width))]))
     outputs = Predictions(source).schema()
@@ -109,7 +114,9 @@ def wrap_parsers() -> None:
         return _from_csv(csv_input) if _is_ours(schema) else parse_csv(csv_input, schema)
 
     def json(data: Any, schema: Any = None) -> Any:
-        return parse_json(_long_integers_as_text(data) if _is_ours(schema) else data, schema)
+        return parse_json(
+            _as_records(_long_integers_as_text(data)) if _is_ours(schema) else data, schema
+        )
 
     scoring_server.parse_csv_input, scoring_server.infer_and_parse_data = csv, json
 
@@ -125,6 +132,19 @@ def _from_csv(text: TextIO) -> pd.DataFrame:
     except UserError as error:
         raise MlflowException(str(error), BAD_REQUEST) from None
     return pd.DataFrame({name: cells.to_list() for name, cells in columns.items()}, dtype=object)
+
+
+def _as_records(request: Any) -> Any:
+    """Turn `instances` and `inputs` into records. MLflow would take a cell's list for rows."""
+    if not isinstance(request, dict) or request.keys() not in ({"instances"}, {"inputs"}):
+        return request
+    (rows,) = request.values()
+    if isinstance(rows, dict) and not all(isinstance(cells, list) for cells in rows.values()):
+        rows = [rows]
+    elif isinstance(rows, dict) and len({*map(len, rows.values())}) == 1:
+        rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
+    are_records = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+    return {"dataframe_records": rows} if are_records else request
 
 
 def _long_integers_as_text(value: Any) -> Any:

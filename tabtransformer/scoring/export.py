@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.backbone.runtime import default_settings, reproducible_sums
-from tabtransformer.data.values import LONGEST_CATEGORY
+from tabtransformer.data.values import LONGEST_CATEGORY, MARKER
 from tabtransformer.errors import UserError
+from tabtransformer.features.kinds.datetime import MILLISECONDS
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.student import teach
 from tabtransformer.scoring.backbone import Backbone
@@ -57,6 +58,8 @@ def encoding_tables(vocabulary: Vocabulary) -> dict[str, Any]:
         "unseen": UNSEEN,
         "first_level": FIRST_VALUE,
         "longest_category": LONGEST_CATEGORY,
+        "marker": MARKER,
+        "milliseconds": MILLISECONDS,
         "null_values": vocabulary.null_values if vocabulary.takes_marks else [],
         "features": [feature.exported() for feature in vocabulary.shipped().features],
     }

@@ -13,7 +13,8 @@ import torch
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.data import writing
-from tabtransformer.data.schema import File, Piece, Table, common_type, converted
+from tabtransformer.data.arrays import with_fields
+from tabtransformer.data.schema import Column, File, Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_written
 from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
@@ -50,10 +51,11 @@ class Scoring:
         """Settle the output's columns, and make every check that needs no rows."""
         _refuse_earlier_outputs(table, scorer.source.vocabulary.columns)
         scorer.source.vocabulary.check(table)
-        names = list(dict.fromkeys(table.require(keep, "given to --keep").values()))
-        kept = pa.schema((name, common_type(name, table.columns[name])) for name in names)
-        nested = [name for name in names if ValueType.NESTED in table.columns[name].value_types]
-        if nested and uri.lower().endswith(writing.TEXT_SUFFIXES):
+        is_text = uri.lower().endswith(writing.TEXT_SUFFIXES)
+        names = _kept_columns(table, keep, is_text)
+        kept = pa.schema((name, common_type(name, own)) for name, own in names.items())
+        nested = [name for name, own in names.items() if ValueType.NESTED in own.value_types]
+        if nested and is_text:
             raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
         scores = scorer.schema()
         if both := [name for name in names if name in scores.names]:
@@ -105,6 +107,21 @@ class Scoring:
             for rows, summary in scored:
                 write(rows)
                 yield summary
+
+
+def _kept_columns(table: Table, keep: Sequence[str], is_text: bool) -> dict[str, Column]:
+    """Return the columns to copy. A struct stays whole if the output can hold it so."""
+    whole = {
+        n: own for n, own in table.structs.items() if len(own.arrow_types) == 1 and not is_text
+    }
+    kept, fields = {}, with_fields(keep, table.columns)
+    for name in keep:
+        if name in whole and name not in table.columns:
+            kept[name] = whole[name]
+        else:
+            spelled = table.require(fields.get(name, [name]), "given to --keep").values()
+            kept |= {each: table.columns[each] for each in spelled}
+    return kept
 
 
 def _refuse_earlier_outputs(table: Table, features: Sequence[str]) -> None:

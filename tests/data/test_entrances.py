@@ -6,6 +6,7 @@ import uuid
 import zipfile
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,13 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tabtransformer.data.arrays import frame_columns, keys_of
+from tabtransformer.data.arrays import column_names, frame_columns
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import schema_of
+from tabtransformer.data.values import as_series, lists_as_text
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
 from tabtransformer.features.encoding import batch_ids, frame_ids
@@ -28,7 +30,7 @@ from tabtransformer.registry import serving
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
 from tabtransformer.settings import VocabularySettings
-from tests.support import scan_files, write_workbook
+from tests.support import scan_files, vocabulary_of_shards, write_workbook
 
 ROWS = 60
 SETTINGS = VocabularySettings(min_count=2)
@@ -44,12 +46,18 @@ KINDS = {
     "moments": lambda n: START + timedelta(minutes=1501 * n),
     "clock": lambda n: time(n % 24, 7 * n % 60, n),
     "waits": lambda n: timedelta(minutes=97 * n),
+    "notes": lambda n: " ".join(chr(97 + (n * step) % 26) * 3 for step in (1, 3, 7)) + f" {n // 9}",
+}
+NESTED = {
+    "tags": lambda n: ["whole milk", "équipe", 'say "hi"', "a, b", "tea"][n % 3 :][: n % 4],
+    "basket": lambda n: [n % 7, None, n % 5][: n % 4],
+    "account": lambda n: {"spend": n * 1.5, "home": {"city": "xyz"[n % 3], "doors": [n % 4]}},
 }
 
 
-def of_frame(frame):
-    columns = frame_columns(frame, list(map(str, keys_of(frame))))
-    builder = Builder.for_table(schema_of(columns, "rows"), SETTINGS)
+def of_frame(frame, **roles):
+    columns = frame_columns(frame, column_names(frame))
+    builder = Builder.for_table(schema_of(columns, "rows"), SETTINGS, **roles)
     vocabulary = builder.build(builder.count(columns))
     return vocabulary, lambda other: frame_ids(frame, other)
 
@@ -66,51 +74,171 @@ def of_files(path):
     return Builder.for_table(table, SETTINGS).preview(table), encode
 
 
+def exported(vocabulary):
+    return json.loads(json.dumps(encoding_tables(vocabulary)))
+
+
+def frames_of(table):
+    pandas = table.to_pandas()
+    return {
+        "Arrow": table,
+        "a batch": table.to_batches()[0],
+        "pandas": pandas,
+        "pandas on Arrow": table.to_pandas(types_mapper=pd.ArrowDtype),
+        "objects": pandas.astype(object),
+        "polars": pl.DataFrame(table),
+        "lazy": pl.DataFrame(table).lazy(),
+        "lists": table.to_pydict(),
+    }
+
+
 def entrances(table, folder):
-    pandas, cells = table.to_pandas(), table.to_pylist()
+    """Yield each one's name, vocabulary and encoder. A sheet is flat, with lists as JSON."""
+    cells, flat = table.to_pylist(), table.flatten().flatten()
+    for at, name in enumerate(flat.column_names):
+        if pa.types.is_list(flat[name].type):
+            flat = flat.set_column(at, name, lists_as_text(as_series(flat[name])).to_arrow())
     pq.write_table(table, folder / "a.parquet")
     pyarrow.feather.write_feather(table, folder / "a.feather")
-    pandas.to_csv(folder / "a.csv", index=False)
+    flat.to_pandas().to_csv(folder / "a.csv", index=False)
     with zipfile.ZipFile(folder / "a.zip", "w") as archive:
         archive.write(folder / "a.csv", "export/a.csv")
     (folder / "a.jsonl").write_text("\n".join(json.dumps(row, default=str) for row in cells))
     (folder / "a.json").write_text(json.dumps(cells, default=str, indent=1))
-    write_workbook(folder / "a.xlsx", rows=[table.column_names, *(r.values() for r in cells)])
+    write_workbook(
+        folder / "a.xlsx", rows=[flat.column_names, *(r.values() for r in flat.to_pylist())]
+    )
     for name in ("parquet", "feather", "csv", "zip", "jsonl", "json", "xlsx"):
         yield name, *of_files(folder / f"a.{name}")
     with open(folder / "a.csv", newline="") as text:
         request = serving._from_csv(text)
-    frames = {
-        "pandas": pandas,
-        "pandas on Arrow": table.to_pandas(types_mapper=pd.ArrowDtype),
-        "objects": pandas.astype(object),
-        "read_csv": pd.read_csv(folder / "a.csv", dtype={"codes": str}),
-        "request": request,
-        "polars": pl.DataFrame(table),
-        "lazy": pl.scan_parquet(folder / "a.parquet"),
-        "lists": table.to_pydict(),
-    }
-    for name, frame in frames.items():
-        yield name, *of_frame(frame)
+    read_csv = pd.read_csv(folder / "a.csv", dtype={"codes": str})
+    for name, frame in (frames_of(table) | {"read_csv": read_csv, "request": request}).items():
+        vocabulary, encode = of_frame(frame)
+        yield name, vocabulary, encode
+        yield name, vocabulary, lambda other, rows=frame: standalone.encode(rows, exported(other))
 
 
 @settings(max_examples=12)
-@given(st.sets(st.sampled_from(list(KINDS)), min_size=3), st.integers(0, 2**32 - 1))
-def test_a_table_is_the_same_through_every_entrance(kinds, seed):
+@given(
+    st.sets(st.sampled_from(list(KINDS)), min_size=3),
+    st.sets(st.sampled_from(list(NESTED))),
+    st.integers(0, 2**32 - 1),
+)
+@example(set(KINDS), set(NESTED), 0)
+def test_a_table_is_the_same_through_every_entrance(kinds, nested, seed):
     random = np.random.RandomState(seed)
     columns = {"plan": ["a", "b"] * (ROWS // 2)}
-    for kind in kinds:
+    for kind in sorted(kinds | nested):
         gaps = random.rand(ROWS) < random.choice([0, 0.2])
         numbers = zip(random.randint(60, size=ROWS).tolist(), gaps, strict=True)
-        columns[kind] = [None if gap else KINDS[kind](n) for n, gap in numbers]
+        columns[kind] = [None if gap else (KINDS | NESTED)[kind](n) for n, gap in numbers]
     expected, encode = of_frame(table := pa.table(columns))
-    assert set(expected.columns) == set(columns)
+    assert set(expected.columns) == set(table.flatten().flatten().column_names)
     ids = encode(expected)
-    assert (standalone.encode(table.to_pylist(), encoding_tables(expected)) == ids).all()
+    assert (standalone.encode(table.to_pylist(), exported(expected)) == ids).all()
     with tempfile.TemporaryDirectory() as folder:
         for name, vocabulary, encode in entrances(table, Path(folder)):
-            assert vocabulary == expected, name
+            if not nested or name not in ("csv", "zip", "xlsx", "read_csv", "request"):
+                assert vocabulary == expected, name  # only a model can say that text holds lists
             assert (encode(expected) == ids).all(), name
+
+
+ODD_CELLS = [
+    *(None, np.nan, pd.NA, "", " NaN", "NAN", "NA", " n/a ", "-", "#DIV/0!", "none of it"),
+    *(True, "TRUE", 0, 2, " 2.0", "002", "1_0", "\uff11", "1e2", "-inf", 0.1, np.float32(0.1)),
+    *(Decimal("2.00"), 2**70, 45292, "20240101", -1.7e12, 1_712_000_000_000, " 1712000000000.0"),
+    *(START, START.date(), START.replace(tzinfo=UTC), np.datetime64(START), "2024-03-01T09:30+05"),
+    *("2024-03-01 09:30:00 UTC", "2024-02-30", "01/02/2024", "1969-12-31T23:59:59.5"),
+    *(time(9, 30), "9:30 pm", "-0:05", "-1 days +23:00:00", "2 days", "2 days,", "-PT5M"),
+    *(timedelta(minutes=97), timedelta(minutes=-5), "pro", "e\u0301quipe", "aaa DDD new", b"pro"),
+    *([], ["tea", None, " tea"], ("a, b", 2.0), {"tea"}, np.array([1, 2]), [[1]], [{"a": 1}]),
+    *('["tea", 1.0]', "[tea]", '{"a": 1}', {}, {"a": 1}, object()),
+]
+
+
+def outcome(encode, refusal):
+    try:
+        return encode().tolist()
+    except refusal:
+        return "refused"
+
+
+@pytest.mark.parametrize(
+    ("kind", "role"),
+    [
+        *((kind, None) for kind in (*KINDS, "tags", "basket")),
+        *((kind, "categorical") for kind in ("amounts", "moments", "waits")),
+    ],
+)
+def test_the_exported_script_gives_any_cell_the_models_ids_or_its_refusal(kind, role):
+    usual = [(KINDS | NESTED)[kind](n % 50) for n in range(2 * ROWS)]
+    vocabulary, _ = of_frame({"x": usual}, **({role: ["x"]} if role else {}))
+    tables, differing = exported(vocabulary), []
+    for cell in ODD_CELLS:
+        rows = {"x": [cell]}
+        ours = outcome(partial(frame_ids, rows, vocabulary), UserError)
+        if ours != (theirs := outcome(partial(standalone.encode, rows, tables), ValueError)):
+            differing.append((cell, ours, theirs))
+    assert not differing
+
+
+def test_a_cells_ids_do_not_depend_on_the_types_of_its_neighbours():
+    vocabulary, _ = of_frame({"x": [KINDS["moments"](n) for n in range(ROWS)]})
+    cells = [1_712_000_000_000, "1712000000000", "2024-04-01T19:33:20", "NA", START]
+    alone = [frame_ids({"x": [cell]}, vocabulary)[0].tolist() for cell in cells]
+    assert alone[0] == alone[1] == alone[2] != alone[3]
+    assert frame_ids({"x": cells}, vocabulary).tolist() == alone
+    with pytest.raises(UserError, match="45292 is a number"):
+        frame_ids({"x": [*cells, 45292]}, vocabulary)
+
+
+ROW = {"a": {"b": 0.1, "c": [0.1]}, "d": "x"}
+NARROW = pa.struct({"b": pa.float32(), "c": pa.list_(pa.float32())})
+
+
+@pytest.mark.parametrize(
+    ("table", "refusal"),
+    [
+        (pa.table({"a": pa.array([ROW["a"], None], NARROW), "d": ["x", None]}), None),
+        (pa.table({"a.b": [0.1], "a": [{"c": [0.1]}], "d": ["x"]}), None),
+        (pa.table({"a": [None], "d": ["x"]}), None),
+        (pa.table({"a": [ROW["a"]]}), "'d'"),
+        (pa.table({"a": [{"b": 0.1}], "d": ["x"]}), "'a.c'"),
+        (pa.table({"a": [1], "d": ["x"]}), "'a.b'"),
+        (pa.table({"a": [ROW["a"]], "a.b": [0.1], "d": ["x"]}), "'a.b' twice"),
+        (pa.table({"a": [ROW["a"]], "d": [["x"]]}), "'d'"),
+        (pa.table({"a": [ROW["a"]], "d": [{"e": 1}]}), "'d'"),
+    ],
+)
+def test_the_exported_script_finds_and_misses_the_columns_that_the_model_does(table, refusal):
+    known = pa.Table.from_pylist([ROW, {"a": {"b": 0.2, "c": [0.2, 1]}, "d": "y"}] * 9)
+    vocabulary, _ = of_frame(known, categorical=["a.b"])
+    for frame in (*frames_of(table).values(), table.to_pylist()):
+        as_frame = pd.DataFrame(frame) if isinstance(frame, list) else frame
+        if refusal is None:
+            ids = standalone.encode(frame, exported(vocabulary))
+            assert (ids == frame_ids(as_frame, vocabulary)).all()
+            continue
+        with pytest.raises(UserError, match=refusal):
+            frame_ids(as_frame, vocabulary)
+        with pytest.raises((KeyError, ValueError), match=refusal):
+            standalone.encode(frame, exported(vocabulary))
+
+
+@pytest.mark.parametrize("kind", ["few", "counts", "days"])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_marker_in_a_column_of_text_is_a_missing_number(tmp_path, kind, is_listed):
+    clean = [None] * 9 + [KINDS[kind](n % 20) for n in range(ROWS)]
+    marked = pa.table({"x": ["NA" if cell is None else str(cell) for cell in clean]})
+    roles = {"categorical" if kind == "few" else "numeric": ["x"]} if is_listed else {}
+    expected, encode = of_frame({"x": clean}, **roles)
+    pq.write_table(marked.slice(0, 9).cast(pa.schema({"x": pa.large_string()})), tmp_path / "a.pq")
+    pq.write_table(marked.slice(9), tmp_path / "b.pq")  # so that the markers are counted alone
+    assert vocabulary_of_shards(tmp_path, SETTINGS, **roles) == expected
+    assert of_frame(marked, **roles)[0] == expected
+    assert (frame_ids(marked, expected) == encode(expected)).all()
+    assert (standalone.encode(marked, exported(expected)) == encode(expected)).all()
 
 
 @pytest.mark.parametrize("kind", ["words", "flags", "few", "counts", "days", "codes"])
@@ -181,6 +309,7 @@ def test_each_type_has_the_value_that_a_person_expects(tmp_path, column, plain):
     (vocabulary, encode), (expected, ids) = of_frame({"x": column}), of_frame({"x": plain})
     assert vocabulary == expected
     assert (encode(expected) == ids(expected)).all()
+    assert (standalone.encode({"x": column}, exported(expected)) == ids(expected)).all()
     if isinstance(column, pa.Array):
         pyarrow.feather.write_feather(pa.table({"x": column}), tmp_path / "a.arrow")
         assert of_files(tmp_path / "a.arrow")[0] == expected
@@ -199,15 +328,15 @@ def test_declared_categories_of_numbers_are_codes():
 @pytest.mark.parametrize(
     "column",
     [
-        pa.array([[1]] * ROWS),
-        pa.array([[1]] * ROWS, pa.list_view(pa.int8())),
-        pa.array([{"a": 1}] * ROWS),
+        pa.array([[[1]]] * ROWS),
+        pa.array([[{"a": 1}]] * ROWS),
+        [{f"{row} {key}": 1 for key in range(20)} for row in range(ROWS)],
         pa.array([[("a", 1)]] * ROWS, pa.map_(pa.string(), pa.int8())),
         pa.array([b"\xff"] * ROWS, pa.binary_view()),
-        pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((ROWS, 2))),
+        [np.ones((2, 2))] * ROWS,
         pl.Series([[1, 2]] * ROWS, dtype=pl.Array(pl.Int128, 2)),
         pd.Series([object(), "a"] * (ROWS // 2)),
-        pd.Series([{1}, [2]] * (ROWS // 2)),
+        pd.Series([1, [2]] * (ROWS // 2)),
         N * 1j,
     ],
     ids=range(10),

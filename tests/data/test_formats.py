@@ -71,7 +71,7 @@ def test_json_keeps_long_ids_late_keys_and_empty_rows(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     assert cells("a.jsonl.gz", "id") == ["9007199254740993", None, None]
     assert cells("a.jsonl.gz", "late") == [None, None, "true"]
-    assert list(scan_files(["a.jsonl.gz"]).columns["tags"].value_types) == ["nested or binary"]
+    assert cells("a.jsonl.gz", "tags") == [None, None, ["1"]]
 
 
 @pytest.mark.parametrize(

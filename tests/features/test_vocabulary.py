@@ -110,7 +110,7 @@ def test_roles_are_inferred(tmp_path):
         one=1,
         empty=None,
         flag=pl.when("autopay").then(1),
-        tags=pl.concat_list("plan"),
+        tags=pl.concat_list(pl.struct("plan")),
     )
     vocabulary = vocabulary_of_shards(write_shards(tmp_path, [frame]), label="churned")
     assert {f.name: f.role for f in vocabulary.features} == {

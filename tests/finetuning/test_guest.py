@@ -78,7 +78,7 @@ def test_the_global_generators_are_left_alone(tmp_path):
 
 
 def test_every_column_that_is_left_out_gets_a_warning(backbone):
-    rows = X.with_columns(same=1, tags=[1], secret=2)
+    rows = X.with_columns(same=1, tags=b"x", secret=2)
     with pytest.warns(UserWarning, match=r"'same' \(constant\); 'tags' \(nested or binary.*\)\.$"):
         TabTransformerClassifier(head="linear", ignore=["secret"]).fit(rows, y)
     with pytest.warns(UserWarning, match=r"'secret' \(not in the backbone\)"):

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
+from tabtransformer.data.arrays import MOST_FIELDS
 from tabtransformer.data.notation import POINT, Survey
 from tabtransformer.data.readers.base import File, TextReader, naming_bad_text
 from tabtransformer.data.values import LONGEST_LINE, MOST_COLUMNS
@@ -26,46 +29,96 @@ class _Number(str):
 _DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number)
 
 
+_PLAIN, _LIST, _OBJECT = "a plain value", "a list", "an object"
+Path = tuple[str, ...]  # the keys that lead from a row to a cell
+
+
+@dataclass
+class _Key:
+    """What the rows hold under one key, or the rows themselves."""
+
+    lines: dict[str, int] = field(default_factory=dict)  # the first with each sort of cell
+    keys: dict[str, "_Key"] = field(default_factory=dict)  # of its objects
+    is_opaque: bool = False  # a map, or lists of more than plain values
+    has_point: bool = False  # in a number
+
+    def note(self, cell: Any, line: int, most_keys: int = MOST_FIELDS) -> None:
+        if isinstance(cell, dict):
+            self.lines.setdefault(_OBJECT, line)
+            for key, inner in () if self.is_opaque else cell.items():
+                (self.keys.get(key) or self.keys.setdefault(key, _Key())).note(inner, line)
+            self.is_opaque |= len(self.keys) > most_keys
+        elif isinstance(cell, list):
+            self.lines.setdefault(_LIST, line)
+            self.is_opaque |= not {dict, list}.isdisjoint(map(type, cell))
+        elif cell is not None:
+            self.lines.setdefault(_PLAIN, line)
+            self.has_point |= isinstance(cell, _Number) and POINT in cell
+
+    def columns(self, path: Path = ()) -> Iterator[tuple[Path, "_Key"]]:
+        """Yield the keys below this one, with an object's own keys in its place."""
+        for key, own in self.keys.items():
+            has_fields = own.keys and own.lines.keys() == {_OBJECT} and not own.is_opaque
+            yield from own.columns((*path, key)) if has_fields else [((*path, key), own)]
+
+
+@dataclass(frozen=True)
 class JsonReader(TextReader):
+    columns: Mapping[Path, _Key] = field(default_factory=dict, compare=False)  # once it has looked
+
     @staticmethod
     def recognises(file: File, first_bytes: bytes) -> bool:
         start = first_bytes.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")  # in any Unicode
         return bool(re.match(rb'((```|//).*\n)?\s*(\{\s*["}]|\[\s*[\[\]{])', start))
 
-    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
-        """Read the file twice, since a key may first come in any row."""
-        names: dict[str, None] = {}
-        first_plain, first_nested = {}, {}  # type: ignore[var-annotated]
-        for line, row in self._rows(file.uri):
-            for name, cell in row.items():
-                names[name] = None
-                if cell is not None:
-                    is_nested = isinstance(cell, dict | list)
-                    (first_nested if is_nested else first_plain).setdefault(name, line)
-                if isinstance(cell, _Number) and POINT in cell:  # it is no thousands mark
-                    survey.votes[name] = {POINT: ""}
-            if len(names) > MOST_COLUMNS:
-                raise UserError(f"{file.uri} has more keys than the limit of {MOST_COLUMNS:,}.")
-        if not first_plain:
-            raise UserError(f"{file.uri} holds no rows of plain values. {_REMEDY}")
-        for name in sorted(first_plain.keys() & first_nested.keys()):
-            raise UserError(
-                f"{file.uri}, line {first_nested[name]}: {name!r} is a list or an object, but a "
-                f"plain value in line {first_plain[name]}. Write null for a missing value."
-            )
-        rows = self._rows(file.uri)
-        while batch := [row for _, row in islice(rows, -(-BATCH_CELLS // len(names)))]:
-            texts = {
-                n: pl.Series([self._text(r.get(n)) for r in batch], dtype=pl.String) for n in names
-            }
-            yield texts | {name: texts[name].cast(pl.Binary) for name in first_nested}
+    def row_groups(self, file: File, survey: Survey) -> Iterator[pa.Table]:
+        """Read the file twice, since a key may first come in any row. Objects become structs."""
+        columns = self._columns(file.uri, survey)
+        for flat in TextReader.row_groups(replace(self, columns=columns), file, survey):
+            yield pa.table(_nested({path: flat[".".join(path)] for path in columns}))
 
-    def _text(self, cell: Any) -> str | None:
-        if isinstance(cell, _Number):
-            return cell.replace(POINT, self.dialect.decimal_mark or POINT)
-        if isinstance(cell, str):  # which may hold half a character, if the writer cut it
-            return cell if cell.isascii() else cell.encode(errors="replace").decode()
-        return None if cell is None else json.dumps(cell)
+    def _columns(self, uri: str, survey: Survey) -> dict[Path, _Key]:
+        rows, count = _Key(), 0
+        for line, row in self._rows(uri):
+            rows.note(row, line, MOST_COLUMNS)
+            count += 1
+            if rows.is_opaque:
+                break
+        if len(columns := dict(rows.columns())) > MOST_COLUMNS or rows.is_opaque:
+            raise UserError(f"{uri} has more keys than the limit of {MOST_COLUMNS:,}.")
+        # One object of objects or of lists is more likely a table in another layout than a row.
+        is_row = any(_PLAIN in own.lines for own in rows.keys.values())
+        is_row |= any(".".join(path) in self.expected for path in columns if len(path) > 1)
+        if not (columns and (is_row or count > 1)):
+            raise UserError(f"{uri} holds no rows of plain values. {_REMEDY}")
+        for path, own in columns.items():
+            name = ".".join(path)
+            if own.has_point:  # it is no thousands mark
+                survey.votes[name] = {POINT: ""}
+            if len(own.lines) > 1:
+                (usual, first), (odd, line), *_ = own.lines.items()
+                survey.faults[name] = (
+                    f"{uri}, line {line}: {name!r} is {odd}, but {usual} in line {first}. Write "
+                    "null for a missing value."
+                )
+                if len(path) == 1 and _PLAIN in own.lines:
+                    raise UserError(survey.faults[name])
+        return columns
+
+    def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
+        rows = self._rows(file.uri)
+        while batch := [row for _, row in islice(rows, -(-BATCH_CELLS // len(self.columns)))]:
+            yield {".".join(path): self._column(batch, path) for path in self.columns}
+
+    def _column(self, cells: list[Any], path: Path) -> pl.Series:
+        for key in path:
+            cells = [cell.get(key) if cell else None for cell in cells]
+        own, decimal = self.columns[path], self.dialect.decimal_mark or POINT
+        if own.lines.keys() == {_LIST} and not own.is_opaque:
+            lists = [cell and [_text(each, POINT) for each in cell] for cell in cells]
+            return pl.Series(pa.array(lists, pa.large_list(pa.large_string())))
+        texts = pl.Series([_text(cell, decimal) for cell in cells], dtype=pl.String)
+        return texts.cast(pl.Binary) if own.is_opaque else texts
 
     def _rows(self, uri: str) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield each row with the number of the line on which its document starts."""
@@ -105,6 +158,23 @@ class JsonReader(TextReader):
                         f"{uri}, line {number}: the limit is {LONGEST_LINE:,} characters."
                     )
                 yield number, line.strip().removesuffix(","), len(first) == 1
+
+
+def _text(cell: Any, decimal: str) -> str | None:
+    if isinstance(cell, _Number):
+        return cell.replace(POINT, decimal)
+    if isinstance(cell, str):  # which may hold half a character, if the writer cut it
+        return cell if cell.isascii() else cell.encode(errors="replace").decode()
+    return None if cell is None or cell == {} else json.dumps(cell)
+
+
+def _nested(columns: Mapping[Path, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+    """Return columns by their first key. Neighbours that share one form a struct."""
+    nested = {}
+    for key, paths in groupby(columns, lambda path: path[0]):
+        own = {path[1:]: columns[path] for path in paths}
+        nested[key] = own[()] if () in own else pa.table(_nested(own)).to_struct_array()
+    return nested
 
 
 def _rows_under_a_key(document: Any) -> Any:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
 from tabtransformer.data.arrays import as_array
+from tabtransformer.data.cells import Pattern, fit
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import NOT_A_NUMBER, as_series, as_text
 from tabtransformer.errors import UserError, listing
@@ -105,7 +106,14 @@ class Categorical(Feature):
         return parsed.replace_strict(distinct, known).to_numpy()
 
     def _look_up(self, distinct: pl.Series) -> list[int]:
-        return [self.ids.get(text, UNSEEN) for text in as_text(distinct, self.name).to_list()]
+        texts = as_text(distinct, self.name)
+        if distinct.dtype == pl.String and self._holds_numbers:
+            texts = texts.set(fit(texts, Pattern.MARKER), None)
+        return [self.ids.get(text, UNSEEN) for text in texts.to_list()]
+
+    @cached_property
+    def _holds_numbers(self) -> bool:
+        return _are_numbers(pl.Series(self.values, dtype=pl.String))
 
     def decode(self, ids: np.ndarray) -> pl.Series:
         return pl.Series([None] * FIRST_VALUE + self.values, dtype=pl.String).gather(ids)
@@ -115,7 +123,7 @@ class Categorical(Feature):
 
     def exported(self) -> dict[str, Any]:
         ids = {text: i for text, i in self.ids.items() if text is not None}
-        return {"column": self.column, "ids": ids}
+        return {"column": self.column, "ids": ids, "of_numbers": self._holds_numbers}
 
     def respelled(self, unseen: str) -> str | None:
         """Return the known value that a spreadsheet may have turned into an unseen one."""
@@ -124,6 +132,11 @@ class Categorical(Feature):
             return " ".join(value.casefold().split()).lstrip("0")
 
         return next((value for value in self.values if bare(value) == bare(unseen)), None)
+
+
+def _are_numbers(values: pl.Series) -> bool:
+    """Among such categories, as among any numbers, a marker such as NA is a missing cell."""
+    return len(values) > 0 and fit(values, Pattern.NUMBER).all()
 
 
 def _spellings_of_time(value: str) -> Iterator[str]:
@@ -222,7 +235,12 @@ class CategoricalCounter(ColumnCounter):
                 )
             return LeftOut(f"{too_many}: an id or free text", is_id=True)
         reason = "listed" if self.listed else "values that repeat"
-        built = Categorical.from_counts(self.name, reason, self.counts, self.missing, self.settings)
+        counts, missing = self.counts, self.missing
+        is_marker = fit(counts["value"], Pattern.MARKER)
+        if is_marker.any() and _are_numbers(counts["value"].filter(~is_marker)):
+            missing += int(counts["count"].filter(is_marker).sum())
+            counts = counts.filter(~is_marker)
+        built = Categorical.from_counts(self.name, reason, counts, missing, self.settings)
         if self.listed:
             return built
         if left_out := uninformative(built.distinct, built.missing):

@@ -25,6 +25,7 @@ from tabtransformer.settings import VocabularySettings
 Part = Literal["time", "month", "day", "weekday", "hour"]  # all but the first are polars' names
 _CALENDAR_CYCLE_SECONDS = 146_097 * 86_400  # 400 years, after which dates and weekdays repeat
 _FIRST_DAY = -62_135_596_800  # 0001-01-01
+MILLISECONDS = 1e11, 1e13  # numbers of 12 or 13 digits, which lie in 1973 to 2286
 
 
 def feature_name(column: str, part: Part) -> str:
@@ -43,10 +44,14 @@ def part_of(seconds: np.ndarray, part: Part) -> np.ndarray:
 
 def as_seconds(values: pl.Series | pa.Array, column: str) -> np.ndarray:
     """Return seconds since 1970. A bare number is refused, unless it can only be milliseconds."""
-    seconds, held = read_numbers(as_series(values), column)
-    known = seconds[~np.isnan(seconds)]
-    if held.keys() == {ValueType.NUMBER} and ((known >= 1e11) & (known < 1e13)).all():
-        return seconds / 1000
+    seconds, held = read_numbers(cells := as_series(values), column)
+    if held.pop(ValueType.NUMBER, None):
+        cells = cells.str.strip_chars() if cells.dtype == pl.String else cells
+        is_number = ~np.isnan(cells.cast(pl.Float64, strict=False).to_numpy())
+        least, most = MILLISECONDS
+        if len(others := seconds[is_number & ((seconds < least) | (seconds >= most))]):
+            held[ValueType.NUMBER] = f"{others[0]:.15g}"
+        seconds[is_number] /= 1000
     if other := min(held.keys() - {ValueType.TIME}, default=None):
         what = "a number" if other is ValueType.NUMBER else "no date"
         raise UserError(
@@ -72,9 +77,15 @@ class Datetime(Numeric):
             return None
         return super().from_stored({**stored, "calendar": tuple(stored["calendar"])}, read)
 
+    @property
+    def _is_clock(self) -> bool:
+        """Cuts that all lie in the calendar's first day were counted from times like 09:30."""
+        return (
+            self.calendar[1] == "time" and bool(self.cuts) and self.cuts[-1] < _FIRST_DAY + 86_400
+        )
+
     def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        # Cuts that all lie in the calendar's first day were counted from times of day, like 09:30.
-        if self.calendar[1] == "time" and self.cuts and self.cuts[-1] < _FIRST_DAY + 86_400:
+        if self._is_clock:
             seconds, held = read_numbers(as_series(values), column)
             if held.keys() == {ValueType.DURATION}:
                 return seconds + _FIRST_DAY
@@ -95,7 +106,8 @@ class Datetime(Numeric):
         return str(np.datetime64(int(np.clip(value, -1e18, 1e18)), "s").astype("M8[D]"))
 
     def exported(self) -> dict[str, Any]:
-        return {"column": self.column, "part": self.calendar[1]} | super().exported()
+        entry = {"column": self.column, "part": self.calendar[1]} | super().exported()
+        return entry | ({"midnight": _FIRST_DAY} if self._is_clock else {})
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Text(Numeric):
 
     role: ClassVar = "text"
     suffix: ClassVar = "text"
+    usual_reason: ClassVar = "words that many different values share"
     unstored: ClassVar[tuple[str, ...]] = ("code", "cuts", "model")
 
     cuts: list[float] = field(init=False)
@@ -71,7 +72,9 @@ class Text(Numeric):
 
     def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
         """Return (rows, directions), with NaN where there is no text."""
-        texts = as_text(as_series(values), column).replace(NOT_A_NUMBER, None)
+        return self._scores(as_text(as_series(values), column).replace(NOT_A_NUMBER, None))
+
+    def _scores(self, texts: pl.Series) -> np.ndarray:
         distinct = texts.drop_nulls().unique().sort().to_list() or [""]
         starts = range(0, len(distinct), TEXTS_AT_ONCE)
         parts = [self._embed(distinct[start : start + TEXTS_AT_ONCE]) for start in starts]
@@ -215,7 +218,7 @@ class TextCounter(CategoricalCounter):
             spread = np.sqrt(np.average((own - mean) ** 2, weights=np.sqrt(rows)))
             blank = kind(
                 name=f"{self.name} ({kind.suffix} {rank + 1:02})",
-                reason="listed" if self.listed else "words that many different values share",
+                reason="listed" if self.listed else kind.usual_reason,
                 missing=self.missing,
                 counts=[1],
                 text=self.name,

@@ -81,7 +81,9 @@ class UntypedCounter(ColumnCounter):
             return added
         found = cells.patterns_of(value_counts(values))
         added = replace(added, patterns=cells.merge(self.patterns, found))
-        held = cells.infer_type(added.patterns).value_type
+        # Markers such as NA leave the type open, also while there is nothing else.
+        others = {name: own for name, own in added.patterns.items() if name != cells.Pattern.MARKER}
+        held = cells.infer_type(others).value_type
         if held in (*_NUMERIC, None) and not self.listed:
             added = replace(added, numbers=self.numbers.adding(values))
         if held in (ValueType.TIME, None):

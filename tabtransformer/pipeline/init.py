@@ -57,7 +57,7 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
         parts: dict[str, list[pl.Series]] = {n: [] for n in flat[start : start + COLUMNS_AT_ONCE]}
         for batch in read_sample(pieces, list(parts)):
             for name in parts:
-                if held[name] & {ValueType.TEXT, ValueType.BOOLEAN}:
+                if held[name] & {ValueType.TEXT, ValueType.BOOLEAN, ValueType.LIST}:
                     text = written_text(batch, name)
                     parts[name].append(text.hash().set(text.is_null(), None))
                 else:

@@ -13,6 +13,7 @@ from tabtransformer import migrations
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.arrays import covered, with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import listing
@@ -42,9 +43,11 @@ class VocabularyStage:
         self.pipeline, self.table, data = pipeline, table, pipeline.data
         self.builder = builder = builder_for(pipeline, table)
         # A slip in data.ignore would let a column through. It may name one that only labels have.
-        if unknown := set(data.ignore) - {data.label, *match(data.ignore, table.columns)}:
+        if unknown := set(data.ignore) - {data.label, *with_fields(data.ignore, table.columns)}:
             elsewhere = label_files(pipeline, "labeled").columns if data.labeled else ()
-            table.require(sorted(unknown - set(elsewhere)), "listed in data.ignore")
+            table.require(
+                sorted(unknown - {*with_fields(unknown, elsewhere)}), "listed in data.ignore"
+            )
         table.warn_of_gaps(builder.columns)
         builder.warn(table)
         settings = identity.vocabulary_settings(pipeline)
@@ -107,7 +110,7 @@ class Growth:
             for role, names in data.roles.items()
         }
         unwanted = [*earlier.left_out, *data.ignore, *data.key, *filter(None, [data.label])]
-        new = table.columns.keys() - known - {*match(unwanted, table.columns).values()}
+        new = table.columns.keys() - known - {*covered(unwanted, table.columns)}
         self.columns = new.union(*self.listed.values())
         self.categorical = [each for each in earlier.features if isinstance(each, Categorical)]
         can_grow = bool(self.columns or self.categorical)

@@ -141,7 +141,7 @@ def _loss(earlier: "_Earlier", scoring: Scoring, table: Table) -> str | None:
     plain = {name: name if name in table.columns else name.removeprefix("'") for name in names}
     spelled = match(plain.values(), table.columns)
     kept = {name: spelled[plain[name]] for name in names[:first] if plain[name] in spelled}
-    added = [name for name in names[:first] if name not in kept]
+    added = [name for name in names[:first] if name not in (*kept, *table.structs)]
     added += [name for name in names[first:] if not (name in new_scores or _is_score(name, names))]
     if added:
         return f"has the added column(s) {listing(added, 3)}, which would be lost"

@@ -17,7 +17,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.backbone.runtime import in_batches
-from tabtransformer.data.values import Columns, as_series, as_written
+from tabtransformer.data.values import Columns, as_series, as_written, lists_as_text
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 
@@ -134,6 +134,6 @@ class Predictions(Scorer[Model]):
 
 
 def _text(cells: Columns, name: str) -> pl.Series:
-    values = as_series(as_written(cells, name) if cells else [])
+    values = lists_as_text(as_series(as_written(cells, name) if cells else []))
     text = values.dt.to_string("iso") if values.dtype == pl.Duration else values.cast(pl.String)
     return text.str.head(LONGEST_VALUE)

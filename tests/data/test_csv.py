@@ -172,6 +172,12 @@ def test_a_first_row_that_only_lacks_its_numbers_stays(tmp_path, first):
     assert read(tmp_path, f"who,x\n{first}\npro,1\npro,2\nC2,3\nC3,4\n").rows == 5
 
 
+@pytest.mark.parametrize("cell", [r'["say \"hi\"","a, b"]', "C:\\a, b\\", "C:\\a\\"])
+def test_a_backslash_in_a_regular_file_is_text(tmp_path, cell):
+    content = pl.DataFrame({"x": [cell] * 4, "y": range(4)}).write_csv()
+    assert cells(read(tmp_path, content), "x") == [cell] * 4
+
+
 def test_literal_quotes_that_would_swallow_rows_are_refused(tmp_path):
     content = 'x\tnote\n1\t"good, but\n2\tfine\n3\t24"\n'
     with pytest.raises(UserError, match="--quote none"):

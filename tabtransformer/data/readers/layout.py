@@ -71,13 +71,22 @@ def _sniff(sample: str, separators: str) -> dict[str, str]:
     held = [each for each in separators if each in sample] or [separators[0]]
     import clevercsv
 
-    dialect = clevercsv.Detector().detect(sample[: sample.rfind("\n") + 1] or sample, held)
+    sample = sample[: sample.rfind("\n") + 1] or sample
+    dialect = clevercsv.Detector().detect(sample, held)
     found = {"separator": dialect.delimiter if dialect and dialect.delimiter else held[0]}
-    if dialect and dialect.escapechar == "\\":
+    if dialect and dialect.escapechar == "\\" and not _parses(sample, found["separator"]):
         found["escape"] = "\\"
     if dialect and dialect.quotechar == "'" and sample.count("'") > sample.count("\n"):
         found["quote"] = "'" if '"' not in sample else '"'
     return found
+
+
+def _parses(sample: str, separator: str) -> bool:
+    """Say whether a text is regular CSV as it stands, as is one with JSON or paths in its cells."""
+    with suppress(csv.Error):
+        rows = csv.reader(sample.splitlines(True), delimiter=separator, strict=True)
+        return len({len(row) for row in rows if len(row) > 1}) == 1
+    return False
 
 
 def csv_options(dialect: Dialect) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import BATCH_ROWS
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
@@ -310,7 +311,7 @@ class PretrainingInputs:
         if pipeline.data.label:
             refuse_leak(parent, pipeline.data.label)
         names = match(parent.vocabulary.columns, table.columns).values()
-        if ignored := sorted(set(pipeline.data.ignore) & set(names)):
+        if ignored := sorted(with_fields(pipeline.data.ignore, names)):
             raise UserError(f"data.ignore lists {listing(ignored)}, a feature of {parent.source}.")
         return parent
 

@@ -186,7 +186,8 @@ class Table:
             if piece.shard.file == file:
                 break
             row -= piece.rows
-        name = self.source if len(self.shards) == 1 and file.uri in self.source else file.uri
+        is_plain = file.uri in self.source or "/_copies/" in file.uri  # which users do not know
+        name = self.source if len(self.shards) == 1 and is_plain else file.uri
         return f"row {row + 1 + piece.shard.lines_above} of {name}"
 
     @property

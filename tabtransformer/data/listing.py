@@ -1,4 +1,4 @@
-"""From files, folders, globs, s3:// URIs and the logs of lakes to one sorted list of files."""
+"""From files, folders, globs, s3:// URIs and lake tables to one sorted list of files."""
 
 import logging
 import posixpath
@@ -13,7 +13,6 @@ from pyarrow.fs import FileInfo, FileSelector, FileType
 
 from tabtransformer.data.lakes import (
     METADATA_SUFFIXES,
-    Lake,
     files_of_metadata,
     lakes_above,
     lakes_among,
@@ -109,7 +108,7 @@ def _expand(source: str, with_workbooks: bool, quietly: bool) -> list[File]:
         if selects(lake.root):
             live += lake.live_files()
         elif own:
-            live += _live_among(own, lake)
+            live += lake.live_files(own)
     notes = _notes(files, source, bool(live), with_workbooks)
     if notes and not quietly:
         skipped = listing(posixpath.basename(file.uri) for file in notes)
@@ -122,13 +121,6 @@ def _file(uri: str, info: FileInfo, root: str) -> File:
     pairs = [map(unquote, name.split("=", 1)) for name in folders if "=" in name]
     partition = tuple((key, None if value == _HIVE_NULL else value) for key, value in pairs)
     return File(uri, info.size, info.mtime_ns, partition)
-
-
-def _live_among(uris: set[str], lake: Lake) -> list[File]:
-    live = lake.live_files()
-    if live[0].uri.endswith(METADATA_SUFFIXES):
-        raise UserError(f"The Iceberg table {lake.root} can only be read whole. Give that folder.")
-    return [file for file in live if file.uri in uris]
 
 
 def _notes(files: list[File], source: str, has_shards: bool, with_workbooks: bool) -> list[File]:

@@ -119,3 +119,23 @@ def client(bucket: str, attempts: int = ATTEMPTS) -> Any:
     """Return a boto3 client, for the conditional writes and large copies that pyarrow lacks."""
     config = _config(attempts)
     return _session().client("s3", region_of(bucket), endpoint_url=endpoint(), config=config)
+
+
+def options_for_delta(bucket: str) -> dict[str, str]:
+    """Return the service and the credentials that pyarrow uses, as deltalake takes them."""
+    options = {"AWS_REGION": region_of(bucket), "AWS_ENDPOINT_URL": endpoint()}
+    options["AWS_ALLOW_HTTP"] = "true" if (endpoint() or "").startswith("http:") else None
+    if credentials := _session().get_credentials():
+        names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+        options |= zip(names, credentials.get_frozen_credentials(), strict=False)
+    else:
+        options["AWS_SKIP_SIGNATURE"] = "true"
+    return {name: value for name, value in options.items() if value}
+
+
+def options_for_iceberg(bucket: str) -> dict[str, str]:
+    """Return the service and the credentials that pyarrow uses, as pyiceberg takes them."""
+    options = {"s3.region": region_of(bucket), "s3.endpoint": endpoint()}
+    names = "s3.access-key-id", "s3.secret-access-key", "s3.session-token"
+    options |= zip(names, role_keys() or (), strict=False)
+    return {name: value for name, value in options.items() if value}

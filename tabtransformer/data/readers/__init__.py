@@ -1,7 +1,10 @@
 """The file formats, with one reader each, and which of them reads a given file."""
 
+import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -14,7 +17,10 @@ from tabtransformer.data.readers.csv import CsvReader, ZipReader
 from tabtransformer.data.readers.json_lines import JsonReader
 from tabtransformer.data.readers.workbook import WorkbookReader
 from tabtransformer.errors import UserError
-from tabtransformer.storage import fs
+from tabtransformer.storage import formats, fs
+
+KEPT_SECONDS = 24 * 3600
+_UNUSED = "unused.json"  # since when each of a lake's copies has not been needed
 
 
 class ParquetReader(Reader):
@@ -56,10 +62,14 @@ class ArrowReader(CopiedReader):
 
 @dataclass(frozen=True, kw_only=True)
 class LakePart(File):
-    """Some of a lake table's rows, which only the table's own library reads rightly."""
+    """A lake table's data file whose columns or rows are not the table's as they stand."""
 
     state: str  # a digest of all that decides its rows
     rows: Callable[[], Iterator[pa.Table]] = field(compare=False, repr=False)
+    root: str = ""  # of its table
+    live: frozenset[str] = field(
+        default=frozenset(), compare=False, repr=False
+    )  # all parts' states
 
     @property
     def fingerprint(self) -> tuple[Any, ...]:
@@ -67,7 +77,7 @@ class LakePart(File):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the open table and its credentials behind: workers read the copy."""
-        return vars(self) | {"rows": None}
+        return vars(self) | {"rows": None, "live": frozenset()}
 
 
 class LakeReader(CopiedReader):
@@ -75,15 +85,27 @@ class LakeReader(CopiedReader):
     def recognises(file: File, first_bytes: bytes) -> bool:
         return False
 
-    def copy_key(self, file: Any) -> str:
-        return file.state
-
-    def as_parquet(self, file: File, folder: str) -> str:
-        """Keep the copy through snapshots that change only other parts."""
-        return super().as_parquet(replace(file, snapshot=None), folder)
+    def as_parquet(self, file: Any, folder: str) -> str:
+        """Give each state a copy of its own, since a running job may still read the last one."""
+        folder = f"{folder}/{formats.digest(file.root)}"
+        _delete_unused(folder, file.live)
+        return super().as_parquet(replace(file, snapshot=None), f"{folder}/{file.state}")
 
     def row_groups(self, file: Any, survey: Survey) -> Iterator[pa.Table]:
         return file.rows()
+
+
+@lru_cache(maxsize=1)  # once for all parts of a table
+def _delete_unused(folder: str, live: frozenset[str]) -> None:
+    """Delete the copies in a table's folder that it has not needed for `KEPT_SECONDS`."""
+    names, now = fs.names_in(folder), time.time()
+    before = json.loads(fs.read(f"{folder}/{_UNUSED}")) if _UNUSED in names else {}
+    since = {name: before.get(name, now) for name in set(names) - live - {_UNUSED}}
+    for name in since:
+        if since[name] < now - KEPT_SECONDS:
+            fs.delete_folder(f"{folder}/{name}")
+    if since != before:
+        fs.write(f"{folder}/{_UNUSED}", json.dumps(since).encode())
 
 
 # A workbook may be a zip file. CSV comes last, because any first bytes may be text.

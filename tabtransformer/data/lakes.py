@@ -88,8 +88,8 @@ class IcebergTable:
 
     name: str
 
-    def files(self) -> list[File]:
-        """Return what holds its current rows. Nothing is copied yet."""
+    def files(self, folder: str = "") -> list[File]:
+        """Return what holds its current rows. Nothing is copied to `folder` yet."""
         catalog, *path = self.name.split(".")
         if len(path) < 2 or not all([catalog, *path]):
             raise UserError(f"Name an Iceberg table as CATALOG.NAMESPACE.TABLE, not {self.name!r}.")

@@ -69,7 +69,7 @@ def old_vocabulary_digest(
     table: "Table", settings: Mapping[str, Any], builder_for: Callable[["Table"], Any]
 ) -> str:
     """Return the name of the vocabulary that an earlier release counted from the same inputs."""
-    of_0_2 = _without_nested_features(table)
+    of_0_2 = without_nested_features(table).columns
     of_0_1 = {name: _with_old_type(column) for name, column in of_0_2.items()}
     for columns in (of_0_1, of_0_2):
         with suppress(UserError):  # that release would have refused this table
@@ -86,17 +86,18 @@ def old_vocabulary_digest(
     return formats.digest(stamp, table.fingerprint, roles, settings)
 
 
-def _without_nested_features(table: "Table") -> dict[str, "Column"]:
+def without_nested_features(table: "Table") -> "Table":
     """Releases 0.1 and 0.2 took a struct as one column, and left it out, as they did a list."""
     from tabtransformer.data.values import ValueType
 
-    return table.structs | {
+    columns = table.structs | {
         name: replace(own, value_types={ValueType.NESTED: ""})
         if ValueType.LIST in own.value_types
         else own
         for name, own in table.columns.items()
         if not (own.is_field or name in table.structs)
     }
+    return replace(table, columns=columns)
 
 
 def _with_old_type(column: "Column") -> "Column":

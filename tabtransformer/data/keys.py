@@ -27,6 +27,7 @@ from tabtransformer.storage import formats, fs
 ABSENT, AMBIGUOUS = -1, -2  # in place of a row's number
 _BETWEEN = " \x1f"  # the parts of a key of several columns
 _ZEROS = r"( 00:00:00)?(\.0+)?(Z|\+00:00)?$"  # in which spellings of one time differ
+_HASHED_VALUES = 32  # of a list, which may be a long vector
 _ENDS = 1 << 14  # bytes of a file's start and end, which stand for its content
 
 
@@ -80,6 +81,7 @@ def content_hashes(batch: Columns, names: Sequence[str], shards: Table) -> np.nd
         elif shards.columns[name].value_types.keys() == {ValueType.TIME}:
             cells[str(place)] = values.cast(pl.String).str.replace("T", " ").str.replace(_ZEROS, "")
         else:
+            values = values.list.head(_HASHED_VALUES) if values.dtype == pl.List else values
             cells[str(place)] = as_text(lists_as_text(values), name)
     return pl.DataFrame(cells).hash_rows().to_numpy()
 

@@ -40,6 +40,7 @@ _CLOCK = re.compile(
     re.ASCII,
 )
 _ISO_DURATION = re.compile(r"-?P(\d+D|(\d+D)?T(\d+(\.\d+)?[HMS])+)", re.ASCII)
+_MOMENT = re.compile(r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?(Z|\+00:00)?$")
 _SECONDS = {"D": 86_400, "H": 3600, "M": 60, "S": 1}
 _SINGLE = str, Real, np.bool_, Decimal, date, time, timedelta, UUID, Enum
 _LISTS = list, tuple, Set, np.ndarray
@@ -263,7 +264,8 @@ def _list(cell: Any, feature: Json, encoding: Json) -> list[str] | None:
     if not isinstance(cell, _LISTS):
         raise _refusal(cell, feature)
     values = (_plain(value, feature) for value in cell)
-    return [_category(v, encoding).replace("\x1f", " ") for v in values if v is not None]
+    texts = (_category(value, encoding) for value in values if value is not None)
+    return [_MOMENT.sub(r"\1 \2", text).replace("\x1f", " ") for text in texts]
 
 
 def _terms(text: str, embedder: Json) -> list[str]:

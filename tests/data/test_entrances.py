@@ -51,6 +51,7 @@ KINDS = {
 NESTED = {
     "tags": lambda n: ["whole milk", "équipe", 'say "hi"', "a, b", "tea"][n % 3 :][: n % 4],
     "basket": lambda n: [n % 7, None, n % 5][: n % 4],
+    "slots": lambda n: [START + timedelta(hours=n % 5), START][: 1 + n % 2],
     "account": lambda n: {"spend": n * 1.5, "home": {"city": "xyz"[n % 3], "doors": [n % 4]}},
 }
 

@@ -27,6 +27,7 @@ from tabtransformer.settings import VocabularySettings
 
 BETWEEN = "\x1f"  # the values of a list, in its text
 MOST_FRACTIONS = 15  # a list with more is a vector, whose numbers mean nothing out of their order
+_MOMENT = r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?(Z|\+00:00)?$"  # as libraries spell one
 
 
 def read_lists(values: pl.Series | pa.Array, column: str) -> pl.Series:
@@ -44,7 +45,7 @@ def read_lists(values: pl.Series | pa.Array, column: str) -> pl.Series:
 
     def spelled(each: pl.Series) -> pl.Series:
         text = as_text(each, column).replace(NOT_A_NUMBER, None)
-        return text.str.replace_all(BETWEEN, " ", literal=True)
+        return text.str.replace(_MOMENT, "${1} ${2}").str.replace_all(BETWEEN, " ", literal=True)
 
     return with_values(lists, spelled).list.drop_nulls()
 

@@ -54,6 +54,8 @@ class VocabularyStage:
         old = migrations.old_vocabulary_digest(table, settings, partial(builder_for, pipeline))
         has_old = fs.exists(pipeline.path("vocabularies", f"{old}.json"))
         self.inputs = old if has_old else identity.vocabulary_inputs(pipeline, table, builder)
+        if has_old:
+            self.builder = builder_for(pipeline, migrations.without_nested_features(table))
 
     def stored(self) -> Vocabulary | None:
         """Return the result, if an earlier command has built it."""

@@ -1,7 +1,11 @@
-"""The classes' shares of the table: correcting a model to them, and checking labels by them."""
+"""The classes' shares of the table: correcting a model to them, and checking labels by them.
+
+Class weights are here too, since they make a model take the classes for more or less common.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +20,7 @@ from tabtransformer.errors import UserError, listing
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.labels.splits import LEAST_PER_CLASS
-from tabtransformer.labels.target import Examples, Target
+from tabtransformer.labels.target import Examples, Target, evident_positive
 
 POPULATION_ROWS = 5000
 SAMPLED_ROWS, LEAST_ROWS = 2000, 20
@@ -43,12 +47,59 @@ def class_shares(target: Target, rate: float | Mapping[Any, float], setting: str
     return shares / shares.sum()
 
 
+def with_positive_under(target: Target, rate: float | Mapping[Any, float]) -> Target:
+    """Return the target with the positive class that goes with `base_rate`, where none is named.
+
+    Labels that need a base rate are no sample, so their counts do not show the rarer class.
+    """
+    if target.positive is None:
+        return target
+    is_map = isinstance(rate, Mapping)
+    counts = 1e6 * class_shares(target, rate, "base_rate") if is_map else np.zeros(2)
+    if (positive := evident_positive(target.classes, counts)) is None and not is_map:
+        first, second = target.classes
+        raise UserError(
+            f"Is base_rate={rate:g} the share of {first!r} or of {second!r}? Name that class in "
+            f"positive=, or give a map, as in base_rate={{{first!r}: {rate:g}}}."
+        )
+    return target if positive is None else replace(target, positive=positive)
+
+
+def class_weights_of(
+    target: Target, given: str | Mapping[Any, float] | None, train: Examples
+) -> np.ndarray | None:
+    """Return a factor on each class's weights, from `class_weight`; None if all are 1."""
+    if given is None:
+        return None
+    if isinstance(given, str):  # "balanced"
+        totals = np.bincount(train.labels, train.weights)
+        return totals.mean() / totals
+    places, count = {target.place_of(name): given[name] for name in given}, len(target.classes)
+    # As in scikit-learn, a fold of the rows may lack one of the map's classes.
+    if None in places and len(places) <= count:
+        unknown = [name for name in given if target.place_of(name) is None]
+        raise UserError(
+            f"class_weight names {listing(unknown)}, but the classes are "
+            f"{listing(target.classes)}. A map that has a class more must have all of these."
+        )
+    weights = [places.get(number, 1.0) for number in range(count)]
+    if not all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights) or not any(weights):
+        raise UserError(
+            f"class_weight needs finite numbers from 0 up, not all zero, but is {given}."
+        )
+    return None if set(weights) == {1} else np.array(weights, dtype=float)
+
+
 def population_of(labeled: Examples, shares: np.ndarray | None, seed: int) -> np.ndarray:
-    """Return labeled rows' ids to stand for the table, resampled to its class shares if given."""
+    """Return labeled rows' ids to stand for the table, by their weights and any class shares."""
     random, rows = np.random.RandomState(seed), len(labeled.ids)
-    if shares is None:
+    if shares is None and labeled.is_even:
         return labeled.ids[random.permutation(rows)[:POPULATION_ROWS]]
-    weights = (shares / np.bincount(labeled.labels))[labeled.labels]
+    weights = labeled.relative_weights
+    if shares is None:
+        weights = weights / rows
+    else:
+        weights = weights * (shares / np.bincount(labeled.labels, weights))[labeled.labels]
     return labeled.ids[random.choice(rows, POPULATION_ROWS, p=weights)]
 
 
@@ -102,13 +153,21 @@ def doubt_of_shares(
     """Return a message for the user if `contradicted_share` finds a class."""
     if not (found := contradicted_share(vocabulary, labeled, units, is_sample)):
         return None
-    name, share = target.classes[found[0]], np.mean(labeled.labels[is_sample] == found[0])
-    implied = f"about {found[1]:.0%}" if found[1] > 0.01 else "few"
+    (number, implied), share = found, np.mean(labeled.labels[is_sample] == found[0])
+    if len(target.classes) > 2:  # then the estimate is too rough to show
+        estimate = "far fewer" if implied < share else "far more"
+        example = "as a map of each class to its share"
+    else:
+        if share + implied > 1:  # speak of the rare class
+            number, share, implied = 1 - number, 1 - share, 1 - implied
+        estimate = f"about {implied:.0%}" if implied > 0.01 else "few"
+        example = f"as in {{{str(target.classes[number])!r}: {np.clip(implied, 0.01, 0.99):.2f}}}"
+        example += ", where that figure is only a rough estimate"
     aside = "" if is_sample.all() else ", apart from the rounds,"
     return (
-        f"{share:.0%} of the labels in {source}{aside} are {name!r}, but the unlabeled rows look "
-        f"as if {implied} were. If the labels are no plain sample, every probability would be off. "
-        f"Give the table's own shares in finetune.base_rate, as in {{{str(name)!r}: 0.05}}."
+        f"{share:.0%} of the labels in {source}{aside} are {target.classes[number]!r}, but the "
+        f"unlabeled rows look as if {estimate} were. If the labels are no plain sample, every "
+        f"probability would be off. Give the table's own shares in finetune.base_rate, {example}."
     )
 
 

@@ -4,21 +4,23 @@
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 
 from tabtransformer.backbone.runtime import reproducible_sums
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.data.names import match
-from tabtransformer.data.schema import Table
+from tabtransformer.data.schema import Table, schema_of
 from tabtransformer.data.values import as_series, find_mark
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.features.builder import Builder, Summary, with_sentences
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.text import Text
-from tabtransformer.finetuning.base_rate import BaseRates
+from tabtransformer.finetuning.base_rate import SAMPLED_ROWS, BaseRates, shifted
 from tabtransformer.finetuning.in_memory import settings_for
 from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.heads import fit_head
@@ -44,6 +46,7 @@ def fine_tune(
     *,
     validation: Examples | None = None,
     split_by: SplitBy = BY_ROW,
+    class_weights: np.ndarray | None = None,
     base_rates: BaseRates | None = None,
     threshold: Threshold | Literal["auto"] | None = None,
     population: np.ndarray | None = None,
@@ -55,6 +58,8 @@ def fine_tune(
     Args:
         validation: Rows for the `mlp` head to stop early on. Else it holds out a part of `train`.
         split_by: The groups and times of `train`, which that part must respect.
+        class_weights: A factor on the weights of each class's rows. Unlike the rows' own weights,
+            they do not describe the table, so a threshold's aim does not count by them.
         base_rates: The table's class shares, which the mean probabilities are made to match.
         threshold: A probability or an aim. `auto` lowers 0.5 only if that flags too few rows.
         population: The ids of rows like those that the model will score, for the threshold.
@@ -63,6 +68,14 @@ def fine_tune(
     """
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
+    population = train.ids if population is None else population
+    # An aim is met on true probabilities, so class weights are corrected for until it is.
+    corrects_for_aim = (
+        class_weights is not None and not base_rates and isinstance(threshold, Mapping)
+    )
+    if corrects_for_aim:
+        totals = np.bincount(train.labels, train.weights)
+        base_rates = BaseRates(totals / totals.sum(), population[:SAMPLED_ROWS], are_given=True)
 
     @reproducible_sums()
     def fit(rows: Examples, split_by: SplitBy = BY_ROW) -> Model:
@@ -71,6 +84,9 @@ def fine_tune(
             kept, held = split_by.stopping_rows(rows, validation, seed)
         if not target.classes:
             kept, held = _without_mistakes(kept), held and _without_mistakes(held)
+        if class_weights is not None:
+            kept = kept.weighted(class_weights[kept.labels])
+            held = held and held.weighted(class_weights[held.labels])
         network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed)
         fitted = FittedRows.of(backbone.vocabulary, rows.ids)
         model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
@@ -83,11 +99,20 @@ def fine_tune(
     if threshold is None:
         return model
     held_out = (
-        (fit(train.take(kept)).predict_encoded(train.ids[held]), train.labels[held])
+        (fit(train.take(kept)).predict_encoded(train.ids[held]), train.take(held))
         for kept, held in folds
     )
-    rows = train.ids if population is None else population
-    return with_threshold(model, threshold, rows, held_out, warn)
+    model = with_threshold(model, threshold, population, held_out, warn)
+    return _uncorrected(model) if corrects_for_aim else model
+
+
+def _uncorrected(model: Model) -> Model:
+    """Undo the correction to base rates, and move the threshold so that it flags the same rows."""
+    positive, threshold = model.target.positive, model.threshold
+    assert threshold is not None
+    chances = np.where(np.arange(2) == positive, threshold, 1 - threshold)
+    moved = shifted(chances[None], [-offset for offset in model.link.offsets])[0]
+    return replace(model, link=replace(model.link, offsets=()), threshold=float(moved[positive]))
 
 
 def _without_mistakes(values: Examples) -> Examples:
@@ -129,6 +154,20 @@ def with_roles(
     return backbone
 
 
+def with_roles_from(
+    backbone: Backbone, roles: Roles, frame: Any, text_model: str | None
+) -> Backbone:
+    """Return `with_roles`, with the new columns' values counted in a frame."""
+
+    def count(lacking: Roles) -> Iterator[tuple[Builder, Summary]]:
+        columns = frame_columns(frame, list(chain(*lacking.values())), "X")
+        settings = VocabularySettings(text_model=text_model)
+        builder = builder_of(schema_of(columns, "X"), settings, lacking)
+        yield builder, builder.count(columns)
+
+    return with_roles(backbone, roles, count)
+
+
 def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Builder:
     """Return a builder that counts only the listed columns."""
     own = table.require((name for names in roles.values() for name in names), "listed as features")
@@ -137,19 +176,23 @@ def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Buil
 
 
 def without_columns(
-    backbone: Backbone, left_out: Sequence[str], ignore: Sequence[str], others: Iterable[str]
+    backbone: Backbone,
+    left_out: Sequence[str],
+    ignore: Sequence[str],
+    others: Iterable[str],
+    setting: str = "data.ignore",
 ) -> Backbone:
     """Stop using the `left_out` columns. Check `ignore` for typos, against `others` too."""
     vocabulary, columns = backbone.vocabulary, backbone.vocabulary.columns
     if ignored := list(match(left_out, columns).values()):
         if set(ignored) == set(columns):
-            raise UserError(f"data.ignore leaves none of the columns of {backbone.source}.")
+            raise UserError(f"{setting} leaves none of the columns of {backbone.source}.")
         log.info("The model won't use %s, though the backbone has them.", listing(ignored))
     known = {*columns, *vocabulary.left_out, *others}
     for name in sorted(set(ignore) - match(ignore, known).keys()):
         if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
-            raise UserError(f"data.ignore lists {name!r}, which is no column here.{hint}")
-        log.warning("data.ignore lists %r, which is no column here.", name)
+            raise UserError(f"{setting} lists {name!r}, which is no column here.{hint}")
+        log.warning("%s lists %r, which is no column here.", setting, name)
     return replace(backbone, vocabulary=vocabulary.without(ignored))
 
 

@@ -1,12 +1,15 @@
-"""Building and pretraining a backbone from rows in memory, without Ray."""
+"""Rows in memory: reading their labels and weights, and building a backbone on them without Ray."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import torch
+from sklearn.utils.validation import column_or_1d
 
 from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.learner import Learner
@@ -14,18 +17,132 @@ from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import reproducible_sums
+from tabtransformer.data.arrays import frame_columns, keys_of
 from tabtransformer.data.schema import schema_of
+from tabtransformer.data.values import as_series, as_text
+from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import (
     Builder,
     remarks,
     vocabulary_from,
     with_sentences,
 )
+from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.target import LARGEST_VALUE, Examples, Target
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 
 FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
+
+
+# Labels and weights
+
+
+def _as_column(y: Any) -> Any:
+    if y is None:
+        raise UserError("This estimator requires y to be passed, but the target y is None.")
+    if isinstance(y, pl.LazyFrame):
+        y = y.collect()
+    if not hasattr(y, "__len__"):
+        y = np.asarray(y)
+    is_table = getattr(y, "ndim", 1) > 1 or keys_of(y) is not None
+    return column_or_1d(y, warn=True) if is_table or (isinstance(y, list) and np.ndim(y) > 1) else y
+
+
+def as_labels(y: Any) -> pl.Series:
+    """Return `y`, in any form that scikit-learn takes, as one series."""
+    return as_series(_as_column(y))
+
+
+def own_classes(y: Any, target: Target) -> np.ndarray | None:
+    """Return a target's classes in the type that `y` has them in, such as `pandas.cut`'s bins.
+
+    None means that the target's own will do: `y` holds text, or objects of mixed types.
+    """
+    with warnings.catch_warnings(action="ignore"):  # `as_labels` has warned of a table
+        y = _as_column(y)
+    texts = as_text(labels := as_series(y), target.name)
+    firsts = np.array([texts.index_of(text) for text in as_text(as_series(target.classes), "")])
+    if isinstance(y, pl.Series | pa.Array | pa.ChunkedArray) and labels.dtype != pl.String:
+        labels = labels.gather(firsts)  # numpy has no type for a date, or for a time with a zone
+        is_object = labels.dtype == pl.Date or getattr(labels.dtype, "time_zone", None)
+        own = np.array(labels.to_list()) if is_object else labels.to_numpy()
+    elif hasattr(y, "dtype") and hasattr(y, "take"):  # first, since nulls would change the type
+        own = np.asarray(y.take(firsts))
+    else:
+        own = np.fromiter(y.to_pylist() if hasattr(y, "to_pylist") else y, object)[firsts]
+    if own.dtype != object:
+        return own
+    if len(types := set(map(type, own))) > 1 or types <= {str, int, float, bool}:
+        return None
+    return np.array(list(own)) if isinstance(own[0], np.generic) else own
+
+
+def as_weights(given: Any, rows: int) -> np.ndarray:
+    """Return a weight for each of so many rows, from one each, one for all, or None."""
+    try:
+        weights = np.asarray(1 if given is None else given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"sample_weight must hold only numbers: {error}.") from None
+    if weights.ndim and weights.shape != (rows,):
+        raise UserError(
+            f"sample_weight has the shape {weights.shape}, but there are {rows} labels."
+        )
+    weights = np.broadcast_to(weights, rows)
+    if len(bad := np.flatnonzero(~((weights >= 0) & (weights <= LARGEST_VALUE)))):
+        raise UserError(
+            f"sample_weight is {weights[bad[0]]:g} at position {bad[0]}. A weight is a finite "
+            "number from 0 up, and 0 leaves its row out."
+        )
+    if rows and not weights.any():
+        raise UserError("sample_weight is zero in every row, which leaves none.")
+    return weights
+
+
+def without_weightless(
+    frame: Any, labels: pl.Series, weights: np.ndarray, source: str
+) -> tuple[Any, pl.Series, np.ndarray]:
+    """Drop the rows of weight 0, so that not even their categories and classes are counted."""
+    if (kept := weights > 0).all():
+        return frame, labels, weights
+    columns = frame_columns(frame, list(map(str, keys_of(frame) or ())), source)
+    for cells in columns.values():
+        _check_length(len(cells), len(labels), source)
+    rest = {name: cells.take(np.flatnonzero(kept)) for name, cells in columns.items()}
+    return rest, labels.filter(kept), weights[kept]
+
+
+def examples_of(
+    target: Target,
+    vocabulary: Vocabulary,
+    frame: Any,
+    labels: pl.Series,
+    weights: np.ndarray,
+    source: str,
+) -> Examples:
+    """Encode the rows that have a label."""
+    ids, (has_label, encoded) = frame_ids(frame, vocabulary), target.encode(labels, source)
+    _check_length(len(ids), len(labels), source)
+    return Examples(ids[has_label], encoded).weighted(weights[has_label])
+
+
+def _check_length(rows: int, labels: int, source: str) -> None:
+    if rows != labels:
+        raise UserError(f"{source} has {rows} rows but {labels} labels.")
+
+
+# The backbone
+
+
+def describe_left_out(vocabulary: Vocabulary, names: Sequence[str]) -> str:
+    """Say why a vocabulary lacks these columns."""
+    reasons = {name: vocabulary.left_out.get(name, "not in the backbone") for name in names}
+    columns = "; ".join(
+        f"{listing(name for name in names if reasons[name] == why)} ({why})"
+        for why in dict.fromkeys(reasons.values())
+    )
+    return f"Left out {columns}."
 
 
 def settings_for(rows: int, settings: VocabularySettings) -> VocabularySettings:

@@ -21,8 +21,8 @@ from tabtransformer.backbone.runtime import default_settings, reproducible_sums
 from tabtransformer.data.values import as_numbers, as_text
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.finetuning.estimators import as_labels
 from tabtransformer.finetuning.fit import refuse_leak
+from tabtransformer.finetuning.in_memory import as_labels
 from tabtransformer.heads.base import Link
 from tabtransformer.heads.gp import fit as gp
 from tabtransformer.heads.gp.basis import Rows, basis_for, embedded

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import Threshold
 
@@ -17,14 +18,14 @@ def with_threshold(
     model: Model,
     aim: Threshold | Literal["auto"],
     population: np.ndarray,
-    held_out: Iterable[tuple[np.ndarray, np.ndarray]],
+    held_out: Iterable[tuple[np.ndarray, Examples]],
     warn: Callable[[str], object],
 ) -> Model:
     """Return the model with a threshold that meets the aim.
 
     Args:
         population: The ids of rows like those that the model will score.
-        held_out: Each cross-validation fold's probabilities and labels. Only read if needed.
+        held_out: Each cross-validation fold's probabilities and rows. Only read if needed.
         warn: Takes a message if the aim is out of reach.
     """
     if aim == "auto":
@@ -35,7 +36,14 @@ def with_threshold(
         return model.with_threshold(aim["false_positive"] / sum(aim.values()))
     positive = model.target.positive
     chances = model.predict_encoded(population)[:, positive]
-    folds = [] if "share" in aim else [(p[:, positive], y == positive) for p, y in held_out]
+    folds = [
+        (
+            found[:, positive],
+            rows.labels == positive,
+            np.ones(len(found)) if rows.weights is None else rows.weights,
+        )
+        for found, rows in (() if "share" in aim else held_out)
+    ]
     thresholds, recall, precision, share = _curve(chances, folds)
     if "recall" in aim:
         at = np.argmax(recall >= aim["recall"])
@@ -53,21 +61,23 @@ def with_threshold(
 
 
 def _curve(
-    chances: np.ndarray, folds: list[tuple[np.ndarray, np.ndarray]]
+    chances: np.ndarray, folds: list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 ) -> tuple[np.ndarray, ...]:
     """Return falling thresholds, with the recall, precision and share of rows that each flags.
 
-    An unlabeled row counts as a positive by its probability, and a fold's row by its label.
+    An unlabeled row counts as a positive by its probability, and a fold's row by its label. A fold
+    has its rows' probabilities, which of them are positive, and their weights.
     """
     weight = MODEL_WEIGHT / max(chances.sum(), 1e-9)
     positive, negative = weight * chances, weight * (1 - chances)
     if folds:
-        more, is_positive = map(np.concatenate, zip(*folds, strict=True))
+        more, is_positive, weights = map(np.concatenate, zip(*folds, strict=True))
+        yes, no = (own / own.max() for own in (weights * is_positive, weights * ~is_positive))
+        yes *= yes.sum() / (yes @ yes)  # to their effective number, which uneven weights lower
         # The labeled negatives are weighted so that the share of positives stays the same.
         odds = negative.sum() / max(positive.sum(), 1e-9)
-        weights = ~is_positive * odds * is_positive.sum() / (~is_positive).sum()
-        negative = np.append(negative, weights)
-        chances, positive = np.append(chances, more), np.append(positive, is_positive)
+        negative = np.append(negative, no * odds * yes.sum() / no.sum())
+        chances, positive = np.append(chances, more), np.append(positive, yes)
     values, places = np.unique(-chances, return_inverse=True)
     thresholds = (-values + np.append(-values[1:], 0)) / 2  # so that rounding flips no row
     found, false = (np.bincount(places, each).cumsum() for each in (positive, negative))

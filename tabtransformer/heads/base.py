@@ -167,11 +167,13 @@ class Link:
     tilt: float | None = None
 
     @classmethod
-    def of(cls, classes: int, labels: np.ndarray) -> Self:
+    def of(cls, classes: int, labels: np.ndarray, weights: np.ndarray | None = None) -> Self:
         """Return the plain link for these labels."""
         if classes:
             return cls(classes)
-        return cls(0, float(labels.mean()), float(labels.std()) or 1.0)
+        mean = np.average(labels, weights=weights)
+        spread = np.sqrt(np.average(np.square(labels - mean), weights=weights))
+        return cls(0, float(mean), float(spread) or 1.0)
 
     def floored(self, labels: np.ndarray, predicted: np.ndarray) -> Self:
         """Add a lowest value if almost no label is negative, unless the model predicts those."""
@@ -188,11 +190,11 @@ class Link:
         return self.floored(train.labels, self.predict(head.eval(), train.ids))
 
     @classmethod
-    def logarithmic(cls, labels: np.ndarray) -> Self:
+    def logarithmic(cls, labels: np.ndarray, weights: np.ndarray | None = None) -> Self:
         """Return a link under which a head learns logarithms. Some label must be positive."""
         needs_shift = not (_are_exceptions(labels == 0) and _are_exceptions(labels < 0))
         shift = float(np.median(labels[labels > 0])) / 2 if needs_shift else 0.0
-        link = cls.of(0, _logarithms(labels, shift))
+        link = cls.of(0, _logarithms(labels, shift), weights)
         return replace(link, shift=shift, ceiling=1.25 * float(labels.max()))
 
     @property
@@ -204,7 +206,7 @@ class Link:
         if self.classes:
             return examples
         values = examples.labels if self.shift is None else _logarithms(examples.labels, self.shift)
-        return Examples(examples.ids, (values - self.mean) / self.spread)
+        return replace(examples, labels=(values - self.mean) / self.spread)
 
     @staticmethod
     def noise_scale(outputs: Tensor) -> Tensor:

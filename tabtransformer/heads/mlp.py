@@ -33,7 +33,7 @@ class MlpHead(EncoderHead):
     @classmethod
     def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
         classes, train, validation, settings, seed = training
-        link = Link.of(classes, train.labels)
+        link = Link.of(classes, train.labels, train.weights)
         head, held = cls(backbone, link.outputs, seed), validation and link.standardise(validation)
         train_network(
             head, *for_early_stopping(link.standardise(train), held, seed), settings, seed
@@ -71,7 +71,8 @@ def train_network(
     `penalty` takes the epoch, and is added to each batch's loss.
     """
     ids, labels = map(torch.tensor, train)
-    _start_from_the_mean(network, labels)
+    weights, held_weights = _weights(train), _weights(validation)
+    _start_from_the_mean(network, labels, weights)
     optimizer = torch.optim.AdamW(network.parameters(), lr=settings.learning_rate, fused=True)
     generator = torch.Generator().manual_seed(seed)
     best_loss, best_epoch, best_weights = math.inf, 0, network.state_dict()
@@ -81,11 +82,13 @@ def train_network(
         order = torch.randperm(len(ids), generator=generator)
         for rows in order.tensor_split(math.ceil(len(ids) / BATCH_ROWS)):
             optimizer.zero_grad()
-            error = _loss(network(ids[rows]), labels[rows])
+            error = _loss(
+                network(ids[rows]), labels[rows], None if weights is None else weights[rows]
+            )
             (error + penalty(epoch) if penalty else error).backward()
             optimizer.step()
         outputs = torch.from_numpy(in_batches(network.eval(), validation.ids))
-        loss = _loss(outputs, torch.tensor(validation.labels)).item()
+        loss = _loss(outputs, torch.tensor(validation.labels), held_weights).item()
         if not math.isfinite(loss):
             raise NonFiniteLossError(
                 f"The fine-tuning loss stopped being finite in epoch {epoch + 1}. "
@@ -98,17 +101,24 @@ def train_network(
     network.load_state_dict(best_weights)
 
 
-def _loss(outputs: Tensor, labels: Tensor) -> Tensor:
+def _weights(rows: Examples) -> Tensor | None:
+    return None if rows.is_even else torch.tensor(rows.relative_weights).float()
+
+
+def _loss(outputs: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    reduction = "mean" if weights is None else "none"
     if labels.is_floating_point():
-        return nn.functional.mse_loss(outputs[:, 0], labels.float())
-    return nn.functional.cross_entropy(outputs, labels)
+        loss = nn.functional.mse_loss(outputs[:, 0], labels.float(), reduction=reduction)
+    else:
+        loss = nn.functional.cross_entropy(outputs, labels, reduction=reduction)
+    return loss if weights is None else (weights * loss).mean()
 
 
 @torch.no_grad()
-def _start_from_the_mean(network: nn.Module, labels: Tensor) -> None:
+def _start_from_the_mean(network: nn.Module, labels: Tensor, weights: Tensor | None) -> None:
     """Make the network predict the mean label. Few labels would overfit before it learned that."""
     *_, last = (module for module in network.modules() if isinstance(module, nn.Linear))
     last.weight.zero_()
     last.bias.zero_()
     if not labels.is_floating_point():
-        last.bias.copy_((labels.bincount(minlength=len(last.bias)) + 0.5).log())
+        last.bias.copy_((labels.bincount(weights, minlength=len(last.bias)) + 0.5).log())

@@ -51,6 +51,21 @@ def drawn_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.sort(draw_order(labels, seed)[:count])
 
 
+def thinned(rows: Examples) -> np.ndarray:
+    """Return a mask of rows that, unweighted, stand for the weighted ones. None counts twice.
+
+    It has every row of average weight or more, lighter ones in proportion to their weight, and
+    the heaviest of each class.
+    """
+    chances, kept = rows.relative_weights.clip(max=1), np.zeros(len(rows.labels), bool)
+    order = np.random.RandomState(0).permutation(len(kept))
+    order = order[np.argsort(-chances[order], kind="stable")]
+    classes = np.zeros(len(kept)) if rows.is_regression else rows.labels
+    for own in (order[classes[order] == number] for number in np.unique(classes)):
+        kept[own] = np.diff(np.ceil(chances[own].cumsum()), prepend=0) > 0
+    return kept
+
+
 def least_budget(target: Target) -> int:
     return LEAST_PER_CLASS * (len(target.classes) or VALUE_STRATA)
 

@@ -1,7 +1,8 @@
 """A label's task and classes, and its values as the numbers that a head learns."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, final
 
 import numpy as np
 import polars as pl
@@ -16,27 +17,67 @@ LEAST_LABELS = 10
 MOST_CLASSES = 100
 MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are taken for a quantity
 LARGEST_VALUE = 1e100
+LEAST_WEIGHT = 1e-12  # as a share of the largest; float32 must hold its inverse
 
 YES, NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
 # A class is clearly the rarer if its share is below this, beyond a chance of so much.
 RARER_SHARE, RARER_CHANCE = 0.45, 0.01
+_TIME_ZEROS = r"^(\d{4}-\d\d-\d\d)(?: 00:00:00|( \d\d:\d\d:\d\d))(?:\.0+)?$"
 
 ClassValue = str | int | float | bool
 Task = Literal["binary", "multiclass", "regression"]
 
 
-class Examples(NamedTuple):
-    """Encoded rows with their labels."""
+@final
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Encoded rows with their labels. They unpack as `ids, labels`."""
 
     ids: np.ndarray  # (rows, features)
     labels: np.ndarray  # (rows,): class numbers as integers, or a regression's values as floats
+    weights: np.ndarray | None = None  # (rows,), above 0. Without them, each row counts once
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.ids, self.labels))
 
     @property
     def is_regression(self) -> bool:
         return self.labels.dtype.kind == "f"
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
-        return Examples(self.ids[rows], self.labels[rows])
+        weights = None if self.weights is None else self.weights[rows]
+        return Examples(self.ids[rows], self.labels[rows], weights)
+
+    def weighted(self, factors: np.ndarray | None) -> "Examples":
+        """Return the rows with their weights multiplied by these."""
+        if factors is None:
+            return self
+        weights = factors if self.weights is None else factors * self.weights
+        weights = weights.clip(min=LEAST_WEIGHT * weights.max(initial=0))
+        return replace(self, weights=None if (weights == 1).all() else weights)
+
+    @property
+    def relative_weights(self) -> np.ndarray:
+        """The weights, scaled to a mean of 1."""
+        weights = self.weights
+        return (
+            np.ones(len(self.labels))
+            if self.is_even or weights is None
+            else weights / weights.mean()
+        )
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all rows weigh the same."""
+        return self.weights is None or not np.ptp(self.weights)
+
+    def mean(self, values: np.ndarray) -> Any:
+        """Return the weighted mean of a value per row."""
+        return np.average(values, weights=None if self.is_even else self.weights)
+
+    def deviation(self, values: np.ndarray) -> Any:
+        """Return the weighted standard deviation of a value per row."""
+        return np.sqrt(self.mean(np.square(values - self.mean(values))))
 
 
 @dataclass(frozen=True)
@@ -92,7 +133,7 @@ class Target:
         """
         text = as_text(labels, name)
         if not (labels.dtype.is_integer() or labels.dtype.is_float() or labels.dtype == pl.Boolean):
-            labels = labels.cast(pl.String)
+            labels = text if labels.dtype == pl.Duration else labels.cast(pl.String)
             labels = labels if as_given else labels.str.strip_chars()
         found = (
             pl.DataFrame({"text": text, "value": labels})
@@ -123,7 +164,7 @@ class Target:
                 return cls(name, classes, None)
             evident = evident_positive(classes, found["len"].to_numpy())
             return cls(name, classes, 1 if evident is None else evident)
-        index = found["text"].index_of(as_text(as_series([positive]), name).item())
+        index = cls(name, classes, None).place_of(positive)
         if index is None or len(classes) > 2:
             raise UserError(
                 f"The positive class {positive!r} must be one of exactly two, but the label "
@@ -165,7 +206,10 @@ class Target:
         """Return a class's number. 1 and "1" are one class, and so are 1 and true."""
         known = as_text(as_series(self.classes), self.name).replace({"false": "0", "true": "1"})
         text = as_text(as_series([value]), self.name).replace({"false": "0", "true": "1"})
-        return known.index_of(text.item())
+        if (place := known.index_of(text.item())) is None:  # a time's text depends on its type
+            known, text = (each.str.replace(_TIME_ZEROS, "${1}${2}") for each in (known, text))
+            return known.index_of(text.item())
+        return place
 
     def encode(self, labels: pl.Series, source: str) -> tuple[np.ndarray, np.ndarray]:
         """Return which rows have a label, and those rows' class numbers or float values."""

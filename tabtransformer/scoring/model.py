@@ -1,6 +1,6 @@
 """A fine-tuned model: all that it takes to score raw rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from sklearn.utils.validation import check_array
 
 from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.data.arrays import frame_columns, frame_like, keys_of
@@ -34,6 +35,8 @@ _LABELED_IDS = "uncertainty.labeled"  # the only trace of its rows in a model wi
 class Model:
     """A fine-tuned model, as `load_model` returns it and as an estimator's `model_`.
 
+    One that an estimator fitted on an array takes such an array wherever it takes a frame.
+
     Example:
         model = load_model("models:/churn-500/latest")
         model.predict_proba(polars.read_parquet("new.parquet"))
@@ -46,6 +49,8 @@ class Model:
     lineage: dict[str, str]
     threshold: float | None = None  # from this probability on, the positive class is predicted
     fitted: FittedRows = field(default_factory=FittedRows)
+    # If it was fitted on columns that have only numbers, as an array's do: their names, in order.
+    array_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.network.eval()
@@ -68,7 +73,9 @@ class Model:
     @property
     def classes_(self) -> np.ndarray:
         """The label's classes, sorted, in its own type. Empty for a regression."""
-        return np.array(self.target.classes)
+        classes = self.target.classes
+        is_huge = any(isinstance(each, int) and each >= 2**63 for each in classes)
+        return np.array(classes, np.uint64 if is_huge else None)  # or they would become floats
 
     @default_settings()
     def predict_proba(self, frame: Any) -> np.ndarray:
@@ -85,7 +92,7 @@ class Model:
         """
         if not self.target.classes:
             raise UserError("A regression has no probabilities. Call predict.")
-        return self.predict_encoded(frame_ids(frame, self.vocabulary))
+        return self.predict_encoded(frame_ids(self._named(frame), self.vocabulary))
 
     @default_settings()
     def predict(self, frame: Any) -> np.ndarray:
@@ -102,8 +109,11 @@ class Model:
         Example:
             leaving = new.filter(model.predict(new) == "yes")
         """
-        predicted = self.predict_encoded(frame_ids(frame, self.vocabulary))
+        predicted = self.predict_encoded(frame_ids(self._named(frame), self.vocabulary))
         return self.classes_[self.decide(predicted)] if self.target.classes else predicted
+
+    def _named(self, frame: Any) -> Any:
+        return named(frame, self.array_columns, "the model") if self.array_columns else frame
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the number of each row's predicted class, given its probabilities."""
@@ -134,6 +144,7 @@ class Model:
         Example:
             low, high = model.predict_interval(new).T
         """
+        frame = self._named(frame)
         ids, vocabulary = frame_ids(frame, self.vocabulary), self.vocabulary
         numbers = [name for name, role in vocabulary.roles.items() if role == "numeric"]
         cells = frame_columns(frame, [name for name in numbers if name in vocabulary.columns])
@@ -179,10 +190,13 @@ class Model:
             log_odds = model.base_value + model.explain(new).sum_horizontal()
         """
         explainer = self.explainer(self._number_of(of_class))
+        frame, given = self._named(frame), frame
         parts = explainer.contributions(frame_ids(frame, self.vocabulary))
         columns = {str(key): np.zeros(len(parts)) for key in keys_of(frame) or ()}
         columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
-        return frame_like(frame, pl.DataFrame(columns))
+        if frame is not given and (keys := keys_of(given)):  # numbered columns keep their numbers
+            columns = dict(zip(map(str, keys), columns.values(), strict=True))
+        return frame_like(given, pl.DataFrame(columns))
 
     @property
     @default_settings()
@@ -262,6 +276,8 @@ class Model:
             "lineage": self.lineage,
             "fitted": fitted,
         }
+        if self.array_columns:
+            manifest["array_columns"] = list(self.array_columns)
         return Bundle(manifest, self.vocabulary, weights | prefixed(_FITTED, hashes))
 
     @classmethod
@@ -273,12 +289,44 @@ class Model:
             fitted = FittedRows.of(vocabulary, weights[_LABELED_IDS].numpy())
         head = head_named(manifest["head"]).load(manifest, vocabulary, weights)
         target, link = Target(**manifest["target"]), Link(**manifest["link"])
-        return cls(
-            vocabulary, head, target, link, manifest["lineage"], manifest["threshold"], fitted
-        )
+        lineage, threshold = manifest["lineage"], manifest["threshold"]
+        array_columns = manifest.get("array_columns", ())
+        return cls(vocabulary, head, target, link, lineage, threshold, fitted, array_columns)
 
     def __getstate__(self) -> dict[str, Any]:
         return self._to_bundle().pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(vars(self._from_bundle(Bundle.unpickled(state, "model"))))
+
+
+def array_names(width: int) -> list[str]:
+    return [f"x{place}" for place in range(width)]
+
+
+def as_matrix(rows: Any, least_rows: int = 0) -> np.ndarray:
+    """Return rows with no column names as an array of two dimensions."""
+    if isinstance(rows, list) and any(isinstance(cell, str) for cell in np.ravel(rows[:1])):
+        rows = np.array(rows, dtype=object)  # or None would become the text "None"
+    return check_array(rows, dtype=None, ensure_all_finite=False, ensure_min_samples=least_rows)
+
+
+def named(rows: Any, names: Sequence[str], taker: str) -> Any:
+    """Return an array's columns under these names, and a frame as it is.
+
+    `pandas.DataFrame(array)` stands for its array, if the names are those of an array's columns.
+    """
+    if (keys := keys_of(rows)) is None:
+        columns = list(as_matrix(rows).T)
+    elif list(names) == array_names(len(names)) and [f"x{k}" for k in keys] == array_names(
+        len(keys)
+    ):
+        columns = [rows[key] for key in keys]
+    else:
+        return rows
+    if len(columns) != len(names):
+        raise UserError(
+            f"X has {len(columns)} features, but {taker} is expecting {len(names)} features "
+            "as input."
+        )
+    return dict(zip(names, columns, strict=True))

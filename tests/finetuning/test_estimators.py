@@ -147,3 +147,29 @@ def test_a_base_rate_needs_some_unlabeled_rows_if_any_are_given(backbone):
         TabTransformerClassifier(backbone, base_rate=0.1).fit(
             TRAIN, TRAIN["churned"], unlabeled=TRAIN[:0]
         )
+
+
+def test_a_base_rate_as_one_number_needs_an_evident_positive_class(backbone):
+    y = np.where(TRAIN["churned"] == "yes", "ok", "fraud")  # most labels are of fraud
+
+    def fitted(**settings):
+        return TabTransformerClassifier(backbone, head="linear", **settings).fit(TRAIN[:, :5], y)
+
+    with pytest.raises(UserError, match=r"positive=.*base_rate=\{'fraud': 0.05\}"):
+        fitted(base_rate=0.05)
+    by_name, by_map = fitted(base_rate=0.05, positive="fraud"), fitted(base_rate={"fraud": 0.05})
+    assert by_map.model_.target.positive_class == "fraud"
+    np.testing.assert_allclose(by_name.predict_proba(TRAIN), by_map.predict_proba(TRAIN))
+
+
+def test_a_backbones_column_can_be_ignored(backbone, test_rows):
+    def fitted(rows=TRAIN, **settings):
+        return TabTransformerClassifier(backbone, **settings).fit(rows, TRAIN["churned"])
+
+    expected = fitted(ignore=["plan"]).predict_proba(test_rows.drop("plan"))
+    assert (fitted(TRAIN.drop("plan"), ignore=["plan"]).predict_proba(test_rows) == expected).all()
+    assert (fitted().predict_proba(test_rows) != expected).any()
+    with pytest.raises(UserError, match=r"^ignore lists 'plans'.*Did you mean 'plan'"):
+        fitted(ignore=["plans"])
+    with pytest.raises(UserError, match="not in both"):
+        fitted(ignore=["plan"], categorical=["plan"])

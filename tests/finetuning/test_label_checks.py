@@ -1,5 +1,7 @@
 """Copies of the label, shares that the table contradicts, and rows that a model has seen."""
 
+import ast
+import re
 from unittest import mock
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning import fit
-from tabtransformer.finetuning.base_rate import contradicted_share
+from tabtransformer.finetuning.base_rate import class_shares, contradicted_share, doubt_of_shares
 from tabtransformer.finetuning.label_checks import label_copies
 from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.labels.held_out import FittedRows
@@ -66,6 +68,21 @@ def test_only_labels_that_are_no_plain_sample_contradict_the_table(backbone):
     number, share = contradicted_share(backbone.vocabulary, labeled.take(at), at)
     assert (number, share) == (1, pytest.approx(CHURNED.mean(), abs=0.08))
     assert contradicted_share(backbone.vocabulary, labeled.take(at), at, CHURNED[at] == 1)[0] == 1
+
+
+@pytest.mark.parametrize("counts", [(950, 50), (80, 120), (600, 20, 20)])
+def test_the_doubt_names_a_rare_class_and_its_example_is_about_right(backbone, counts):
+    labels = CHURNED if len(counts) == 2 else np.where(ROWS["plan"] == "team", 2, CHURNED)
+    target = Target("y", ["no", "yes", "team"][: len(counts)], 1 if len(counts) == 2 else None)
+    at = np.concatenate([np.flatnonzero(labels == c)[:count] for c, count in enumerate(counts)])
+    rows = Examples(frame_ids(ROWS, backbone.vocabulary), labels).take(at)
+    doubt = doubt_of_shares(backbone.vocabulary, target, rows, at, at >= 0, "labels.csv")
+    if len(counts) > 2:  # a map of one class would be refused
+        assert re.search("94% .* are 'no', .* far fewer were.* each class to its share", doubt)
+        return
+    assert "are 'yes'" in doubt
+    shares = class_shares(target, ast.literal_eval(re.search("{.*}", doubt)[0]), "base_rate")
+    np.testing.assert_allclose(shares, np.bincount(labels) / len(labels), atol=0.15)
 
 
 @pytest.mark.parametrize("columns", [None, ["spend"], ["plan", "region", "tenure"], ["plan"]])

@@ -17,7 +17,19 @@ ROWS = customers(200, seed=1).to_pandas()
 X, Y = ROWS.drop(columns="churned"), ROWS["churned"]
 
 
-@parametrize_with_checks([TabTransformerClassifier(), TabTransformerRegressor()])
+UNMET = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "Repeated rows change the vocabulary's counts, and the gp head takes them for more labels. "
+        "Weights do neither, so the two fits are only close."
+    )
+}
+
+
+@parametrize_with_checks(
+    [TabTransformerClassifier(), TabTransformerRegressor()],
+    expected_failed_checks=lambda estimator: UNMET,
+    xfail_strict=True,
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -3,6 +3,9 @@
 Skewed values are fitted as logarithms. A mean logarithm says little of the mean where rows differ
 in their spread, or in how often they are zero. So two more processes follow, each fitted to what
 the earlier ones miss on left-out rows.
+
+Weights say how much each row matters, not how much is known. So they are scaled to a mean of 1, and
+only the predictions take them in full. For the prior and the intervals, a row is one label at most.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +13,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.stats import skew
 from torch import Tensor
 
 from tabtransformer.heads.base import Link, Pretrained, Weights
@@ -20,7 +22,7 @@ from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
 from tabtransformer.heads.gp.multiclass import blended, in_logits
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior, orientation
 from tabtransformer.heads.gp.process import Design, FittedProcess, Uncertainty
-from tabtransformer.labels.splits import draw_order
+from tabtransformer.labels.splits import draw_order, thinned
 from tabtransformer.labels.target import Examples
 
 # An exact fit's time and memory grow with outputs x rows**2.
@@ -76,7 +78,14 @@ class Fit:
         labeled, flips = embedded(backbone.encoders, train.ids[:rows]), orientation(targets)
         basis = basis_for(backbone, labeled)
         design = basis.design(labeled)
-        posterior = fitted_posterior(basis, design, targets * flips, classes > 0)
+        if (part := train.take(slice(rows))).is_even:
+            posterior = fitted_posterior(basis, design, targets * flips, classes > 0)
+        else:
+            kept, weights = torch.tensor(thinned(part)), torch.tensor(part.relative_weights).float()
+            flips = orientation(targets[:, kept])
+            targets, signs = targets * flips, classes > 0
+            prior = fitted_posterior(basis, design[kept], targets[:, kept], signs).prior
+            posterior = exact.weighted_posterior(prior, design, targets, signs, weights)
         return cls(backbone, classes, train, basis, design, posterior, flips)
 
     @property
@@ -97,8 +106,9 @@ class Fit:
         noise = torch.zeros_like(prior.noise) if signs else prior.noise
         noises = torch.ones(len(self.train.ids)) if scales is None else scales.square()
         noises = noises / (usual := noises.mean())
+        weights = torch.tensor(self.train.take(slice(self.rows)).relative_weights).float()
         if scales is not None:
-            sites = Sites(posterior.sites.values, noise.outer(noises[: self.rows]))
+            sites = Sites(posterior.sites.values, noise.outer(noises[: self.rows] / weights))
             covariance = prior.covariance(self.design, self.design)
             posterior = Posterior.of(prior, self.design, covariance, sites)
         left_out, variances = posterior.left_out()
@@ -113,10 +123,10 @@ class Fit:
             encoders, targets = self.backbone.encoders, _targets(self.train.labels, self.classes)
             features = low_rank.Features(encoders, self.basis, self.design, prior)
             tensors, found = low_rank.head_tensors(
-                features, self.train.ids, targets * self.flips, signs, noises
+                features, self.train, targets * self.flips, signs, noises
             )
             # The stored process has only the first rows, so it is less sure than all rows make it.
-            left_out, factor = found.left_out, found.variance / variances.mean(dim=1)
+            left_out, factor = found.left_out, found.variance / (weights * variances).mean(dim=1)
             noise = found.noise / factor
         for name in FittedProcess.PER_OUTPUT:
             tensors[name] = tensors[name] * self.flips[:, 0]
@@ -124,7 +134,7 @@ class Fit:
         uncertainty = Uncertainty(
             features=self.basis.map,
             labeled=torch.tensor(self.train.ids[: self.rows]),
-            label_noise=posterior.sites.noise,
+            label_noise=posterior.sites.noise * weights.clamp(min=1),
             variances=prior.variances,
             bias=prior.bias,
             interactions=prior.interactions,
@@ -165,9 +175,10 @@ def fit_values(backbone: Pretrained, train: Examples, seed: int) -> tuple[Link, 
     """Fit the values or, if they are skewed and left-out rows favour it, their logarithms."""
     if len(train.ids) > (rows := exact_rows(0)):
         train = train.take(draw_order(train.labels, seed))
-    link, best = Link.of(0, train.labels), None
-    if _is_skewed(train.labels):
-        part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels)
+    weights = None if train.is_even else train.weights
+    link, best = Link.of(0, train.labels, weights), None
+    if _is_skewed(train):
+        part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels, weights)
         best, other = _candidate(backbone, part, link), _candidate(backbone, part, logarithmic)
         tolerance = TOLERANCE + PER_NAT * np.clip(best.surprise - other.surprise, 0, 1)
         if other.error < tolerance * best.error:
@@ -177,11 +188,12 @@ def fit_values(backbone: Pretrained, train: Examples, seed: int) -> tuple[Link, 
     return best.link, best.parts[0]._replace(tensors=_side_by_side(best.parts))
 
 
-def _is_skewed(labels: np.ndarray) -> bool:
-    amounts = labels.clip(min=0)
-    if np.mean(labels < 0) > MOST_NEGATIVE or not np.ptp(amounts):
+def _is_skewed(train: Examples) -> bool:
+    amounts = train.labels.clip(min=0)
+    if train.mean(train.labels < 0) > MOST_NEGATIVE or not np.ptp(amounts):
         return False
-    return bool(skew(amounts / amounts.max()) > LEAST_SKEW)
+    centred = (amounts - train.mean(amounts)) / amounts.max()
+    return bool(train.mean(centred**3) > LEAST_SKEW * train.deviation(centred) ** 3)
 
 
 def _fit(backbone: Pretrained, train: Examples) -> Fit:
@@ -190,60 +202,62 @@ def _fit(backbone: Pretrained, train: Examples) -> Fit:
 
 
 def _candidate(backbone: Pretrained, train: Examples, link: Link) -> _Candidate:
-    standardised, labels = link.standardise(train), train.labels
+    standardised, labels, mean = link.standardise(train), train.labels, train.mean
 
     def misses(part: Solved) -> np.ndarray:
         return link.spread * np.abs(part.left_out[:, 0].numpy() - standardised.labels) + 1e-300
 
     parts = [(fit := _fit(backbone, standardised)).solved()]
-    surprise = np.log(misses(parts[0]).mean())
+    surprise = np.log(mean(misses(parts[0])))
     if link.shift is not None:
-        parts.append(_relative(backbone, train.ids, misses(parts[0])))
+        parts.append(_relative(backbone, train, misses(parts[0])))
         scales = Link.noise_scale(_left_out(parts)).numpy()
         if np.ptp(scales):  # then the less noisy rows count for more
             parts[0] = fit.solved(torch.tensor(scales).float())
         logs, amounts = link.mean + link.spread * standardised.labels, labels + link.shift
-        surprise = np.log(np.mean(misses(parts[0]) / scales)) + np.mean(np.log(scales) + logs)
+        surprise = np.log(mean(misses(parts[0]) / scales)) + mean(np.log(scales) + logs)
         medians = (link.mean + link.spread * _left_out(parts)[:, 0]).exp().numpy()
-        tilt = _tilt(amounts / medians, scales, float(np.square(misses(parts[0])).mean()))
+        tilt = _tilt(train, amounts / medians, scales, float(mean(np.square(misses(parts[0])))))
         means = medians * np.exp(tilt * (scales - 1))
-        parts.append(_relative(backbone, train.ids, amounts / means))
+        parts.append(_relative(backbone, train, amounts / means))
         means *= _left_out(parts)[:, 2].numpy()
-        link = replace(link, tilt=tilt, gain=float(amounts.mean() / means.mean()))
+        link = replace(link, tilt=tilt, gain=float(mean(amounts) / mean(means)))
     link = link.floored(labels, link.expected(_left_out(parts)).numpy())
     errors = link.expected(_left_out(parts)).numpy() - labels
-    return _Candidate(link, parts, float(np.sqrt(np.square(errors).mean())), float(surprise))
+    return _Candidate(link, parts, float(np.sqrt(mean(np.square(errors)))), float(surprise))
 
 
 def _left_out(parts: list[Solved]) -> Tensor:
     return torch.cat([part.left_out for part in parts], dim=1).double()
 
 
-def _relative(backbone: Pretrained, ids: np.ndarray, values: np.ndarray) -> Solved:
+def _relative(backbone: Pretrained, rows: Examples, values: np.ndarray) -> Solved:
     """Fit values as multiples of their mean, shrunk towards 1 as far as left-out rows suggest."""
-    values = values / (np.abs(values.mean()) + 1e-300)
-    centred, spread = values - values.mean(), values.std() + 1e-9
-    tensors, left_out, uncertainty = _fit(backbone, Examples(ids, centred / spread)).solved()
-    middle = left_out.mean()
+    values = values / (np.abs(rows.mean(values)) + 1e-300)
+    centred, spread = values - rows.mean(values), rows.deviation(values) + 1e-9
+    tensors, left_out, uncertainty = _fit(backbone, replace(rows, labels=centred / spread)).solved()
+    weights = rows.relative_weights
+    middle = (torch.tensor(weights).float().unsqueeze(1) * left_out).mean()
     found = (left_out - middle)[:, 0].double().numpy()
-    factor = float(np.clip(found @ centred / (found @ found + 1e-9), 0, spread))
+    factor = float(np.clip(weights * found @ centred / (weights * found @ found + 1e-9), 0, spread))
     tensors = tensors | {"bias": tensors["bias"] - middle}
     tensors |= {name: factor * tensors[name] for name in FittedProcess.PER_OUTPUT}
     tensors["bias"] = 1 + tensors["bias"]
     return Solved(tensors, 1 + factor * (left_out - middle), uncertainty)
 
 
-def _tilt(ratios: np.ndarray, scales: np.ndarray, variance: float) -> float:
+def _tilt(rows: Examples, ratios: np.ndarray, scales: np.ndarray, variance: float) -> float:
     """Return how the log of the ratios' mean rises with `scales`, by gamma quasi-likelihood.
 
     Under log-normal noise the slope is about the noise's variance. That is its prior's deviation.
     """
-    tilt, centred = 0.0, scales - scales.mean()
+    tilt, centred = 0.0, scales - rows.mean(scales)
+    weighted = rows.relative_weights * centred
     for _ in range(TILT_STEPS):
         left = ratios * np.exp(-tilt * centred)
-        left = left / np.abs(left).mean()
-        penalty = (left.var() + 1e-9) / (variance + 0.05) ** 2
-        step = (centred @ left - penalty * tilt) / (centred @ centred + penalty)
+        left = left / rows.mean(np.abs(left))
+        penalty = (rows.mean(np.square(left - rows.mean(left))) + 1e-9) / (variance + 0.05) ** 2
+        step = (weighted @ left - penalty * tilt) / (weighted @ centred + penalty)
         tilt += float(np.clip(step, -0.5, 0.5))
     return tilt
 

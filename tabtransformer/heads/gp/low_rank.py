@@ -17,6 +17,7 @@ from tabtransformer.heads.gp.basis import Basis, embedded
 from tabtransformer.heads.gp.posterior import probit_slopes
 from tabtransformer.heads.gp.prior import LEAST_NOISE, Prior
 from tabtransformer.heads.gp.process import Design, similarity
+from tabtransformer.labels.target import Examples
 
 EMBEDDING_RANK, MOST_SINGLE_FEATURES = 256, 1536
 NEWTON_STEPS, PLAIN_STEPS = 9, 3  # the first few leave the variances alone
@@ -90,14 +91,15 @@ class Solution(NamedTuple):
 
 
 def head_tensors(
-    features: Features, ids: np.ndarray, targets: Tensor, signs: bool, noises: Tensor
+    features: Features, train: Examples, targets: Tensor, signs: bool, noises: Tensor
 ) -> tuple[Weights, Solution]:
     """Fit (outputs, rows) targets. `noises` has a factor on each row's noise, 1 on average."""
+    ids, copies = train.ids, torch.tensor(train.relative_weights).float()
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
         matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
     solver = _Solver(
-        matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes, noises
+        matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes, noises, copies
     )
     each = (solver.fit(target, None if signs else features.noise) for target in targets)
     solution = Solution(*(torch.stack(parts, dim=-1) for parts in zip(*each, strict=True)))
@@ -114,20 +116,27 @@ class _Solver:
     ids: Tensor  # (rows, columns)
     sizes: list[int]  # each column's number of ids
     noises: Tensor  # (rows,)
+    copies: Tensor  # (rows,), the rows' weights, 1 on average
 
     def fit(self, target: Tensor, noise: float | None) -> Solution:
         """Fit one output. `noise` is a regression's first noise variance, and None for classes."""
+        # As evidence for the variances, a row counts once at most. Further steps count it fully.
+        counts, further = self.copies.clamp(max=1), PLAIN_STEPS * bool(self.copies.max() > 1)
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:
-                return probit_slopes(target, latent)
-            return (target - latent) / (noise * self.noises), 1 / (noise * self.noises)
+                slope, curvature = probit_slopes(target, latent)
+                return counts * slope, counts * curvature
+            noises = noise * self.noises / counts
+            return (target - latent) / noises, 1 / noises
 
         weights = torch.zeros(len(self.groups), dtype=torch.float64)
         scales = torch.ones(int(self.groups.max()) + 1, dtype=torch.float64)
         effects = [torch.zeros(size) for size in self.sizes]
         latent = torch.zeros(len(target))
-        for turn in range(NEWTON_STEPS):
+        for turn in range(NEWTON_STEPS + further):
+            if turn == NEWTON_STEPS:
+                counts = self.copies
             slope, curvature = slopes(latent)
             precision = 1 / scales[self.groups]
             covariance = torch.linalg.inv(self._gram(curvature) + precision.diag())
@@ -141,8 +150,9 @@ class _Solver:
             squares = self.groups.bincount(weights.square()) + 1
             scales = squares / (self.groups.bincount(determined) + 1)
             if noise is not None:
-                free = max(len(target) - float(determined.sum()), 1)
-                noise = LEAST_NOISE + float(((target - latent).square() / self.noises).sum()) / free
+                free = max(float(counts.sum()) - float(determined.sum()), 1)
+                misses = counts * (target - latent).square() / self.noises
+                noise = LEAST_NOISE + float(misses.sum()) / free
             variance = torch.zeros(len(target))
             for cells, effect in zip(self.ids.T, effects, strict=True):
                 better, unsure = _id_effects(cells, *slopes(latent), effect)
@@ -154,7 +164,8 @@ class _Solver:
         slope, curvature = slopes(latent)
         variance /= (1 - curvature * variance).clamp(min=0.05)  # without the row's own label
         left_out, found = latent - slope * variance, torch.tensor(noise or 0.0)
-        return Solution(weights.float(), torch.cat(effects), left_out, variance.mean(), found)
+        usual = (self.copies * variance).mean()
+        return Solution(weights.float(), torch.cat(effects), left_out, usual, found)
 
     def _gram(self, curvature: Tensor) -> Tensor:
         gram = torch.zeros(len(self.groups), len(self.groups), dtype=torch.float64)

@@ -18,6 +18,7 @@ from tabtransformer.heads.gp.basis import Basis, Kind, embedded, trends_of
 from tabtransformer.heads.gp.low_rank import CHUNK_ROWS
 from tabtransformer.heads.gp.prior import Prior, trained_network
 from tabtransformer.heads.gp.process import Design, Uncertainty
+from tabtransformer.labels.splits import thinned
 from tabtransformer.labels.target import Examples
 
 STEPS = 50  # of L-BFGS
@@ -49,24 +50,25 @@ def blended(
     labels, anchors = torch.tensor(train.labels), len(part.met)
     features = backbone.vocabulary.features
     cells, totals = torch.tensor(train.ids + np.cumsum([0, *basis.sizes])[:-1]), labels.bincount()
+    everyone = _Labels.of(train)
     shared = _Shared.of(backbone, basis, part, train, torch.ones(anchors, dtype=torch.bool))
-    logits, truth, gains = [torch.zeros(0, len(totals), 3)], [labels[:0]], [torch.ones(1)]
+    logits, rows, gains = [torch.zeros(0, len(totals), 3)], [labels[:0]], [torch.ones(1)]
     for held in _held_out(labels, anchors):
         own = shared
         if held[:anchors].any():
             own = _Shared.of(backbone, basis, part, train, ~held[:anchors])
-        effects = _plain_effects(features, train.ids[~held.numpy()], labels[~held], totals)
+        effects = _plain_effects(features, train.ids[~held.numpy()], everyone[~held])
         plain = nn.functional.embedding_bag(cells[held], effects, mode="sum")
-        each = left_out[held], own.matrix[held] @ own.weights(labels, ~held), plain
+        each = left_out[held], own.matrix[held] @ own.weights(everyone, ~held), plain
         logits.append(torch.stack(each, dim=2))
-        truth.append(labels[held])
+        rows.append(held.nonzero()[:, 0])
         # A row strays from the centre of k labels with a variance of 1 + 1/k. A fold has fewer.
         left = labels[~held].bincount(minlength=len(totals)).clamp(min=1)
         gains.append(((1 + 1 / left) / (1 + 1 / totals))[labels[held]])
-    blend = _blend(torch.cat(logits), torch.cat(truth)) * torch.cat(gains).mean()
-    ours = shared.tensors(basis, part, shared.weights(labels, slice(None)))
+    blend = _blend(torch.cat(logits), everyone[torch.cat(rows)]) * torch.cat(gains).mean()
+    ours = shared.tensors(basis, part, shared.weights(everyone, slice(None)))
     tensors = {n: blend[0] * separate[n] + blend[1] * ours[n] for n in ("weight", "bias", "per_id")}
-    tensors["per_id"] += blend[2] * _plain_effects(features, train.ids, labels, totals)
+    tensors["per_id"] += blend[2] * _plain_effects(features, train.ids, everyone)
     coefficients = blend[0] * separate["coefficients"], blend[1] * ours["coefficients"]
     tensors["rates"] = torch.cat([separate["rates"], ours["rates"]])
     return separate | tensors | {"coefficients": torch.cat(coefficients)}
@@ -76,6 +78,32 @@ def in_logits(separate: Uncertainty) -> Uncertainty:
     """Rescale the uncertainty of each class's probit against the rest to that of its logit."""
     factor = separate.factor * LOGITS_PER_PROBIT**2
     return replace(separate, factor=factor, stretch=torch.ones_like(factor))
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Some of the labeled rows' classes and weights."""
+
+    numbers: Tensor
+    weights: Tensor | None
+    totals: Tensor  # each class's weight, in all labeled rows
+
+    @classmethod
+    def of(cls, train: Examples) -> Self:
+        numbers = torch.tensor(train.labels)
+        weights = None if train.is_even else torch.tensor(train.relative_weights)
+        return cls(numbers, weights, numbers.bincount(weights))
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, numbers=self.numbers[rows], weights=weights)
+
+    def surprise(self, logits: Tensor, per_class: Tensor | None = None) -> Tensor:
+        """Return minus the weighted log likelihood."""
+        if self.weights is None:
+            return nn.functional.cross_entropy(logits, self.numbers, per_class, reduction="sum")
+        each = nn.functional.cross_entropy(logits, self.numbers, per_class, reduction="none")
+        return each @ self.weights
 
 
 def _held_out(labels: Tensor, anchors: int) -> list[Tensor]:
@@ -89,13 +117,13 @@ def _held_out(labels: Tensor, anchors: int) -> list[Tensor]:
     return [held for fold in range(needed) if (held := (folds == fold) & can_go).any()]
 
 
-def _blend(logits: Tensor, labels: Tensor) -> Tensor:
+def _blend(logits: Tensor, labels: _Labels) -> Tensor:
     """Return the fits' weights, from their (rows, classes, fits) logits on held-out rows."""
     usual = torch.ones(logits.shape[2], dtype=torch.float64) / logits.shape[2]
 
     def loss(roots: Tensor) -> Tensor:
         weights = roots.square()
-        surprise = nn.functional.cross_entropy(logits.double() @ weights, labels, reduction="sum")
+        surprise = labels.surprise(logits.double() @ weights)
         optimism = OPTIMISM * logits.shape[1] * weights[0]
         return surprise + optimism + (weights - usual).square().sum() / 2
 
@@ -120,8 +148,9 @@ class _Shared:
     ) -> Self:
         """Adapt the prior to the rows of `part` that `is_anchor` marks, and map all rows by it."""
         labels, classes = torch.tensor(train.labels), int(train.labels.max()) + 1
-        anchors = Design(part.features[is_anchor], part.met[is_anchor])
-        prior = _shared_prior(basis, anchors, labels[: len(is_anchor)][is_anchor], classes)
+        anchors, own = part[is_anchor], train.take(np.flatnonzero(is_anchor))
+        kept = torch.tensor(thinned(own))
+        prior = _shared_prior(basis, anchors[kept], torch.tensor(own.labels)[kept], classes)
         covariance = prior.covariance(anchors, anchors)[0].double()
         values, vectors = torch.linalg.eigh(covariance)
         kept = values > 1e-4 * values.mean()
@@ -136,10 +165,10 @@ class _Shared:
             matrix[start : start + CHUNK_ROWS, 1:] = prior.covariance(rows, anchors)[0] @ to_dual
         return cls(prior, is_anchor, to_dual, matrix)
 
-    def weights(self, labels: Tensor, rows: Tensor | slice) -> Tensor:
+    def weights(self, labels: _Labels, rows: Tensor | slice) -> Tensor:
         matrix = self.matrix[rows]
         squares = torch.linalg.vector_norm(matrix, dim=0).square()
-        return _softmax_weights(matrix.matmul, squares, labels[rows], labels.bincount())
+        return _softmax_weights(matrix.matmul, squares, labels[rows])
 
     def tensors(self, basis: Basis, part: Design, weights: Tensor) -> Weights:
         dual = torch.zeros(len(self.is_anchor), weights.shape[1])
@@ -214,28 +243,27 @@ def _minimised(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
 
 
 def _softmax_weights(
-    logits_of: Callable[[Tensor], Tensor], squares: Tensor, labels: Tensor, totals: Tensor
+    logits_of: Callable[[Tensor], Tensor], squares: Tensor, labels: _Labels
 ) -> Tensor:
     """Return the (features, classes) weights of a softmax regression, under a normal prior.
 
-    Args:
-        squares: Each feature's sum of squares over the rows.
-        totals: How many rows each class's rows stand for.
+    `squares` has each feature's sum of squares over the rows. Each class's rows stand for all its
+    labeled rows.
     """
+    totals = labels.totals
     scales = (1 + squares / (2 * len(totals))).rsqrt().unsqueeze(1)  # they even out the curvature
-    per_class = totals / labels.bincount(minlength=len(totals)).clamp(min=1).double()
+    per_class = totals / labels.numbers.bincount(labels.weights, len(totals)).double().clamp(
+        min=1e-30
+    )
 
     def loss(point: Tensor) -> Tensor:
         logits = logits_of(weights := point * scales).double()
-        surprise = nn.functional.cross_entropy(logits, labels, per_class, reduction="sum")
-        return surprise + weights.double().square().sum() / 2
+        return labels.surprise(logits, per_class) + weights.double().square().sum() / 2
 
     return _minimised(loss, torch.zeros(len(squares), len(totals))) * scales
 
 
-def _plain_effects(
-    features: Sequence[Feature], ids: np.ndarray, labels: Tensor, totals: Tensor
-) -> Tensor:
+def _plain_effects(features: Sequence[Feature], ids: np.ndarray, labels: _Labels) -> Tensor:
     """Regress on normal scores and categories. Return (ids of all columns, classes) logits."""
     places: list[np.ndarray] = []  # per id, its weight
     values = []  # and what that is multiplied by
@@ -256,7 +284,7 @@ def _plain_effects(
         sums = nn.functional.embedding_bag(own, weights, mode="sum", per_sample_weights=factors)
         return sums + weights[0]
 
-    weights = _softmax_weights(logits_of, squares, labels, totals)
+    weights = _softmax_weights(logits_of, squares, labels)
     effects = weights[place] * value.unsqueeze(1)
     effects[: len(places[0])] += weights[0]
     return effects

@@ -13,6 +13,7 @@ from tabtransformer.heads.gp.prior import ROUNDS, Prior, PriorNetwork, trained_n
 from tabtransformer.heads.gp.process import Design
 
 DAMPING = 0.8
+WEIGHTED_STEPS = 10  # of expectation propagation, under a prior that stays as it is
 ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise
 CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
 
@@ -67,14 +68,20 @@ class Posterior:
         variance = (1 / diagonal - self.sites.noise).clamp(min=1e-4)
         return self.sites.values - self.dual / diagonal, variance
 
-    def better_sites(self, signs: Tensor) -> Sites:
-        """Take one parallel step of expectation propagation."""
+    def better_sites(self, signs: Tensor, weights: Tensor | None = None) -> Sites:
+        """Take one parallel step of expectation propagation. A weight is a number of copies."""
         mean, variance = self.left_out()
+        if weights is not None:  # only one copy of a row is left out
+            others = (1 - 1 / weights).clamp(min=0) * variance / self.sites.noise
+            mean, variance = (
+                (mean + others * self.sites.values) / (1 + others),
+                variance / (1 + others),
+            )
         spread = (1 + variance).sqrt()
         slope, curvature = probit_slopes(signs, (mean / spread).clamp(-6, 6).double())
         noise = (spread.square() / curvature - variance).float()
         values = mean + spread * (slope / curvature).float()
-        old = self.sites
+        old, noise = self.sites, noise if weights is None else noise / weights
         precision = torch.lerp(1 / old.noise, 1 / noise, DAMPING).clamp(min=1e-3)
         shift = torch.lerp(old.values / old.noise, values / noise, DAMPING)
         return Sites(shift / precision, 1 / precision)
@@ -113,10 +120,31 @@ def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool)
     rates = (shares * prior.rates).sum(dim=0, keepdim=True)
     prior = replace(prior, rates=rates)
     values, noise = (torch.cat([getattr(p.sites, f.name) for p in parts]) for f in fields(Sites))
-    covariance = torch.cat([prior.of(each).linear(design, design) for each in range(len(targets))])
-    covariance += prior.similarities(design, design).sum(dim=1)
+    covariance = _covariance(prior, design)
     first = Posterior.of(prior, design, covariance, Sites(values, noise))
     return Posterior.of(prior, design, covariance, first.better_sites(targets))
+
+
+def weighted_posterior(
+    prior: Prior, design: Design, targets: Tensor, signs: bool, weights: Tensor
+) -> Posterior:
+    """Condition a prior on rows, each as if it were there as often as its weight says."""
+    covariance = _covariance(prior, design)
+    if not signs:
+        return Posterior.of(
+            prior, design, covariance, Sites(targets, prior.noise.outer(1 / weights))
+        )
+    first = Sites.of_signs(targets)
+    sites = Sites(first.values, (first.noise / weights).clamp(max=1e3))
+    for _ in range(WEIGHTED_STEPS):
+        sites = Posterior.of(prior, design, covariance, sites).better_sites(targets, weights)
+    return Posterior.of(prior, design, covariance, sites)
+
+
+def _covariance(prior: Prior, design: Design) -> Tensor:
+    """Return the rows' covariance, an output at a time, which takes less memory."""
+    linear = [prior.of(each).linear(design, design) for each in range(len(prior.bias))]
+    return torch.cat(linear) + prior.similarities(design, design).sum(dim=1)
 
 
 def adapt(

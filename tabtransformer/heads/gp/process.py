@@ -160,6 +160,9 @@ class Design:
     features: Tensor  # (rows, features), term by term
     met: Tensor  # (rows, conditions)
 
+    def __getitem__(self, rows: Tensor) -> "Design":
+        return Design(self.features[rows], self.met[rows])
+
 
 @dataclass(frozen=True)
 class FeatureMap:

@@ -96,7 +96,7 @@ $(BIN)/python:
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-.venv/.stack: .venv/.installed
+.venv/.stack: .venv/.installed infra/stack/programs.py
 	$(PIP) py-rattler
 	$(BIN)/python -m infra.stack install
 	touch $@

@@ -15,7 +15,7 @@ from typing import Any
 import boto3
 import requests
 
-from infra.stack import autoscaling, minio
+from infra.stack import autoscaling, programs
 from infra.stack.processes import Server
 from tabtransformer.cluster import session as embedded
 
@@ -167,7 +167,7 @@ class Stack:
         if name == "minio":
             environment["MINIO_ROOT_USER"] = self._state["key"]
             environment["MINIO_ROOT_PASSWORD"] = self._state["secret"]
-            command = [minio.program(), "server", "data", f"--address={HOST}:{ports['minio']}"]
+            command = [programs.minio(), "server", "data", f"--address={HOST}:{ports['minio']}"]
         elif name == "mlflow":
             command = [sys.executable, "-m", "mlflow", "server", "--workers=1"]
             command += [f"--host={HOST}", f"--port={ports['mlflow']}"]

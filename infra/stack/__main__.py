@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from infra.stack import BUCKET, CPUS_PER_NODE, NODES, Stack, minio
+from infra.stack import BUCKET, CPUS_PER_NODE, NODES, Stack, programs
 from tabtransformer.errors import UserError
 
 FOLDER = Path("runs/stack")
@@ -41,9 +41,14 @@ def down(stack: Stack) -> None:
     print(f"Ended {', '.join(ended)}." if ended else "The stack is not running.")
 
 
+def install(stack: Stack) -> None:
+    programs.minio()
+    programs.postgresql()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    actions = {"up": up, "down": down, "install": lambda stack: minio.program()}
+    actions = {"up": up, "down": down, "install": install}
     parser.add_argument("action", choices=actions)
     try:
         actions[parser.parse_args().action](Stack(FOLDER))

@@ -1,0 +1,35 @@
+"""Finding MinIO and PostgreSQL, which are programs and not Python packages."""
+
+import asyncio
+import shutil
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+
+def minio() -> str:
+    """Return the `minio` on PATH, or else conda-forge's."""
+    return shutil.which("minio") or str(_installed("minio-server", "minio", "minio") / "minio")
+
+
+def postgresql() -> Path:
+    """Return the folder of conda-forge's `initdb` and `postgres`."""
+    return _installed("postgresql", "postgresql", "postgres")
+
+
+def _installed(package: str, folder: str, program: str) -> Path:
+    """Install a package into this Python's environment, and return the folder of its programs."""
+    prefix = Path(sys.prefix, folder)
+    with FileLock(f"{prefix}.lock"):
+        if not (prefix / "bin" / program).exists():
+            print(f"Installing {package} from conda-forge into {prefix}", file=sys.stderr)
+            asyncio.run(_install(package, prefix))
+    return prefix / "bin"
+
+
+async def _install(package: str, prefix: Path) -> None:
+    import rattler
+
+    packages = await rattler.solve(["conda-forge"], [package])
+    await rattler.install(packages, prefix, show_progress=False)

@@ -1,8 +1,9 @@
 """Arguments that several commands take, and the rule for every command's flags."""
 
 import inspect
+import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +29,38 @@ TrackingUri = Annotated[
 Source = Annotated[
     str, typer.Argument(metavar="MODEL", help="As in models:/churn-500/latest, or a pulled folder.")
 ]
+
+Query = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SQL", help="Read this from a database, whose URI stands for the rows."),
+]
+ICEBERG = "iceberg:"  # before a table's name in its catalog
+
+
+def inputs_of(texts: Sequence[str], queries: Sequence[str] | None) -> list[Any]:
+    """Return a command's inputs as a pipeline file has them. Each database takes one query."""
+    from tabtransformer.data.sql import SCHEMES, SQLITE
+
+    waiting = list(queries or ())
+
+    def one(text: str) -> Any:
+        if text.startswith(ICEBERG):
+            return {"iceberg": text.removeprefix(ICEBERG)}
+        if text.lower().endswith((".db", ".sqlite", ".sqlite3")) and os.path.isfile(text):
+            text = SQLITE + text
+        if not text.startswith(SCHEMES):
+            return text
+        if not waiting:
+            raise UserError("Give one --query for each database, as in 'select * from customers'.")
+        return {"uri": text, "query": waiting.pop(0)}
+
+    given = list(map(one, texts))
+    if waiting:
+        raise UserError(
+            "Each --query needs a database in place of a file, as in postgresql://host/shop or "
+            "sqlite:///shop.db."
+        )
+    return given
 
 
 class Command(TyperCommand):

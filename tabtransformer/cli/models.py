@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Source, TrackingUri, with_csv_flags
+from tabtransformer.cli.arguments import Query, Source, TrackingUri, inputs_of, with_csv_flags
 from tabtransformer.errors import UserError
 
 ModelUri = Annotated[str, typer.Argument(help="As in models:/churn-500/latest, /3 or @ALIAS.")]
@@ -61,6 +61,7 @@ def export(
         list[str] | None,
         typer.Option(help="The rows for --fast; else the model's own shards. Repeatable."),
     ] = None,
+    query: Query = None,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -70,8 +71,8 @@ def export(
     from tabtransformer.scoring.model import Model
     from tabtransformer.storage.locking import new_folder
 
-    if (unlabeled or csv) and not fast:
-        raise UserError("--unlabeled and the CSV flags go with --fast.")
+    if (unlabeled or query or csv) and not fast:
+        raise UserError("--unlabeled, --query and the CSV flags go with --fast.")
     loaded, agreement = load_either(model, tracking_uri), None
     with new_folder(directory) as folder:
         if fast:
@@ -79,7 +80,9 @@ def export(
 
             if isinstance(loaded, Model):
                 loaded = with_shards_here(loaded, model, tracking_uri)
-            loaded, agreement = distilled(loaded, unlabeled, csv, tracking_uri)
+            loaded, agreement = distilled(
+                loaded, inputs_of(unlabeled or (), query), csv, tracking_uri
+            )
             loaded.save(folder)
         export.export(loaded, folder)
     print(f"Wrote {export.GRAPH}, {export.ENCODING} and {export.SCRIPT} to {directory}")

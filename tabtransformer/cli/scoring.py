@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Source, TrackingUri, with_csv_flags
+from tabtransformer.cli.arguments import Query, Source, TrackingUri, inputs_of, with_csv_flags
 from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Scorer
 
-Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file of rows, a folder or a glob.")]
+Input = Annotated[
+    str,
+    typer.Argument(
+        metavar="INPUT", help="A file, a folder, a glob, a database's URI, or iceberg:NAME."
+    ),
+]
 Output = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="*.parquet, *.csv, *.tsv or FOLDER/.")
 ]
@@ -59,6 +64,7 @@ def predict(
     ] = 0,
     gpu: Gpu = False,
     overwrite: Overwrite = False,
+    query: Query = None,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -67,7 +73,9 @@ def predict(
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.scorers import Predictions
 
-    request = Request(files_with_flags([rows], csv), output, keep or [], gpu, overwrite)
+    request = Request(
+        files_with_flags(inputs_of([rows], query), csv), output, keep or [], gpu, overwrite
+    )
     loaded = _load(model, tracking_uri, threshold)
     _score(Predictions(loaded, interval, explain), request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
@@ -90,6 +98,7 @@ def evaluate(
     ] = None,
     threshold: Threshold = None,
     tracking_uri: TrackingUri = None,
+    query: Query = None,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -98,7 +107,10 @@ def evaluate(
     from tabtransformer.pipeline import evaluate
     from tabtransformer.pipeline.config_file import files_with_flags
 
-    source, loaded = files_with_flags([rows], csv), _load(model, tracking_uri, threshold)
+    source, loaded = (
+        files_with_flags(inputs_of([rows], query), csv),
+        _load(model, tracking_uri, threshold),
+    )
     slices = evaluate.evaluate(loaded, source, label, by, group or [])
     display.print_evaluation(slices, loaded.target, by)
 
@@ -114,6 +126,7 @@ def embed(
     tracking_uri: TrackingUri = None,
     gpu: Gpu = False,
     overwrite: Overwrite = False,
+    query: Query = None,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -124,7 +137,9 @@ def embed(
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Embeddings
 
-    request = Request(files_with_flags([rows], csv), output, keep or [], gpu, overwrite)
+    request = Request(
+        files_with_flags(inputs_of([rows], query), csv), output, keep or [], gpu, overwrite
+    )
     loaded = load_either(model, tracking_uri)
     backbone = loaded.backbone if isinstance(loaded, Model) else loaded
     _score(Embeddings(backbone), request, ray, address)
@@ -160,13 +175,17 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
     """Submit `score_job` and follow it. The job brings the model along, so nodes need no MLflow."""
     from tabtransformer.cli.jobs import follow
     from tabtransformer.cluster.jobs import Jobs
+    from tabtransformer.pipeline.config import as_given
+    from tabtransformer.pipeline.config_file import with_paths
     from tabtransformer.storage import fs
 
     def shared(path: str) -> str:
         fs.locate(path)  # refuses a URI with credentials in it
         return path if fs.is_remote(path) else os.path.abspath(path) + "/" * path.endswith("/")
 
-    rows = list(map(shared, request.rows.paths)), request.rows.flags
+    named = as_given(request.rows.named)
+    own = [shared(each) if isinstance(each, str) else with_paths(each, shared) for each in named]
+    rows = own, request.rows.flags
     asked = vars(request) | {"rows": rows, "output": shared(request.output)}
     name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)
     arguments = ["score-job", "source", name, json.dumps(scorer.options), json.dumps(asked)]

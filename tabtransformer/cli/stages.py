@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tabtransformer.cli import display
-from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, Random, with_csv_flags
+from tabtransformer.cli.arguments import (
+    Count,
+    Overrides,
+    PipelineFile,
+    Query,
+    Random,
+    inputs_of,
+    with_csv_flags,
+)
 from tabtransformer.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,7 +28,7 @@ def init(
     label: Annotated[str, typer.Option(help="The column to predict.")],
     data: Annotated[
         str | None,
-        typer.Argument(help="The labeled rows, if there are any: a file, a folder or a glob."),
+        typer.Argument(help="The labeled rows, if any: a path, a database's URI or iceberg:NAME."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -41,6 +49,7 @@ def init(
     output: Annotated[Path, typer.Option(help="The file to write.")] = Path("pipeline.yaml"),
     name: Annotated[str | None, typer.Option(help="The models' name; else DATA's.")] = None,
     preset: Annotated[str, typer.Option(help="Or single-v100, or multi-gpu.")] = "laptop",
+    query: Query = None,
     *,
     csv: dict[str, Any],
 ) -> None:
@@ -55,12 +64,14 @@ def init(
         raise UserError("Give the labeled rows or, if there are none yet, --unlabeled.")
     if data is None and csv:  # the rounds that `select` writes need no settings
         csv = {"unlabeled": csv}
-    shards = unlabeled[0] if unlabeled and len(unlabeled) == 1 else unlabeled
-    given = {"unlabeled": shards, "labeled": data, "label": label, "key": key, "csv": csv}
+    shards = inputs_of([*([] if data is None else [data]), *(unlabeled or ())], query)
+    labeled = None if data is None else shards.pop(0)
+    shards = shards[0] if len(shards) == 1 else shards
+    given = {"unlabeled": shards, "labeled": labeled, "label": label, "key": key, "csv": csv}
     given["classes"] = classes and [name.strip() for name in classes.split(",")]
     section = {name: value for name, value in given.items() if value or name == "label"}
     if data is not None:
-        section["labeled"] = data
+        section["labeled"] = labeled
     overview = init_pipeline.write_pipeline(section, overrides, output, name, preset)
     display.print_overview(overview)
     print(f"\nWrote {output}, which registers {', '.join(overview.models)}.")

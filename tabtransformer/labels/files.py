@@ -14,7 +14,7 @@ from tabtransformer.data.cells import Pattern, fit, infer_type, patterns_of
 from tabtransformer.data.listing import NoFilesError, folder_of, is_workbook, list_files, would_list
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.scan import scan
+from tabtransformer.data.scan import COPIES, scan
 from tabtransformer.data.schema import File, Table
 from tabtransformer.data.sources import THREADS, Files, ListedFiles
 from tabtransformer.data.values import (
@@ -62,17 +62,20 @@ class LabelFiles:
         """List and sort the files. The folder that will hold `next_round` may still be empty."""
         paths = source.paths
         held = [p for p in paths if not (next_round and would_list(p, next_round)) or _has_files(p)]
-        files = list_files(held, with_workbooks=True, quietly=True)
+        fetched = source.of_origins(f"{workdir.rstrip('/')}/{COPIES}")
+        listed = list_files(held, with_workbooks=True, quietly=True)
+        files = [*listed, *fetched]
         with ThreadPoolExecutor(THREADS) as pool:
             found = list(
                 pool.map(lambda f: _rounds_in(source.only([f], f.uri), label, workdir), files)
             )
         rounds = [scan(each, workdir, (label, *OWN_COLUMNS)) for own in found for each in own]
-        folders = {*map(folder_of, paths), *(posixpath.dirname(file.uri) for file in files)}
+        folders = {*map(folder_of, paths), *(posixpath.dirname(file.uri) for file in listed)}
         folders.update(folder for path in paths for folder in _with_rounds(path))
         records = records_in([*folders, *([posixpath.dirname(next_round)] if next_round else [])])
         of_rounds = {file.uri for file, own in zip(files, found, strict=True) if own}
-        others = [f for f in list_files(held, with_workbooks=True) if f.uri not in of_rounds]
+        others = [*list_files(held, with_workbooks=True), *fetched]
+        others = [file for file in others if file.uri not in of_rounds]
         own = cls(source.name, rounds, others, records, source, label, workdir)
         if not records and len(books := list(filter(is_workbook, others))) < len(others):
             for file in (each for each in books if not own.sheets_with_label(each)):

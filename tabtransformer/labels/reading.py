@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from tabtransformer.data.filters import WHERE
 from tabtransformer.data.keys import (
     AMBIGUOUS,
     content_hashes,
@@ -119,7 +120,7 @@ class LabelReader:
         name = table.require([self.label], "the label")[self.label]
         # The shards themselves may be the source of labels, and only the newer ones have them.
         gap = table.columns[name].first_gap
-        if gap and table.source != getattr(self.shards(), "source", None):
+        if gap and table.source != getattr(self.shards(), "source", "").partition(WHERE)[0]:
             raise UserError(
                 f"{gap} lacks the column {self.label!r}, which other files of {table.source} have. "
                 "If it was renamed, name it so again. If that file has no labels, move it away."
@@ -176,6 +177,8 @@ class LabelReader:
             zeros = (
                 "Keys are compared as text, so check for leading zeros that a spreadsheet dropped."
             )
+            if WHERE in shards.source:
+                zeros = f"If data.where leaves their rows out, widen it. {zeros}"
             if rows.max() < 0:
                 raise UserError(
                     f"No key of {table.source}, such as {examples}, is in {shards.source}. {zeros}"

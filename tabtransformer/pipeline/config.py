@@ -8,12 +8,24 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
-from tabtransformer.data.dialect import Dialect, Texts, as_items
-from tabtransformer.data.scan import scan
+from tabtransformer.data.dialect import Dialect, Texts, as_items, as_list
+from tabtransformer.data.filters import Condition, scan_where
+from tabtransformer.data.lakes import IcebergTable
 from tabtransformer.data.schema import Table
-from tabtransformer.data.sources import Files
+from tabtransformer.data.sources import Files, Origin
+from tabtransformer.data.sql import SCHEMES, Query
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder
 from tabtransformer.settings import (
@@ -53,6 +65,38 @@ def _as_base_rate(value: Any) -> Any:
     raise ValueError(f"give a share such as 0.05, or a map such as {{fraud: 0.05}}, not {value!r}")
 
 
+# What an input may be besides a path, by the keys that give its fields.
+ORIGINS: dict[tuple[str, ...], type] = {("uri", "query"): Query, ("iceberg",): IcebergTable}
+
+
+def as_input(given: Any) -> tuple[str | Origin, ...]:
+    """Return what a pipeline file names as one table. No message shows it: it may be secret."""
+
+    def one(item: Any) -> str | Origin:
+        if isinstance(item, str) and not item.startswith(SCHEMES):
+            return item
+        for keys, kind in ORIGINS.items():
+            fits = isinstance(item, dict) and item.keys() == set(keys)
+            if fits and all(isinstance(value, str) and value.strip() for value in item.values()):
+                return kind(*(item[key] for key in keys))
+        forms = " or ".join(f"{{{': ..., '.join(keys)}: ...}}" for keys in ORIGINS)
+        raise UserError(f"give a path, {forms}, with quotes around a text that has a comma")
+
+    return tuple(map(one, as_list(given)))
+
+
+def as_given(named: Sequence[str | Origin]) -> list[Any]:
+    """Undo `as_input`."""
+    keys = {kind: own for own, kind in ORIGINS.items()}
+    return [
+        item
+        if isinstance(item, str)
+        else dict(zip(keys[type(item)], vars(item).values(), strict=True))
+        for item in named
+    ]
+
+
+Input = Annotated[tuple[Any, ...], PlainValidator(as_input), PlainSerializer(as_given)]
 BaseRate = float | dict[str, float]
 Budget = int | Literal["all"]
 Baseline = Literal[
@@ -69,6 +113,7 @@ Baseline = Literal[
     "denoising_autoencoder",
 ]
 Source = Literal["unlabeled", "labeled", "test", "validation"]
+LABELED: tuple[Source, ...] = "labeled", "test", "validation"
 
 
 class _Section(BaseModel):
@@ -92,10 +137,15 @@ class Csv(Dialect):
 
 
 class Data(_Section):
-    unlabeled: Texts = _key((), "The rows to pretrain on")
-    labeled: Texts = _key((), "The labeled rows")
-    test: Texts = _key((), "Rows to score on")
-    validation: Texts = _key(
+    unlabeled: Input = _key(
+        (), "The rows to pretrain on: paths, `{uri, query}` or `{iceberg}`, or a list of them"
+    )
+    where: str | None = _key(
+        None, "A condition in SQL on the unlabeled rows, as in `country = 'DE'`"
+    )
+    labeled: Input = _key((), "The labeled rows")
+    test: Input = _key((), "Rows to score on")
+    validation: Input = _key(
         (),
         "Labels beyond the budget, which choose the "
         "[champion](../guides/update-models.md#choose-the-champion) and stop "
@@ -138,9 +188,15 @@ class Data(_Section):
         (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
     )
     csv: Csv = Csv()
+    _asked: dict[Any, Any] = PrivateAttr(default_factory=dict)  # see `Files.asked`
 
     def source(self, which: Source) -> Files:
-        return Files(getattr(self, which), self.csv.of(which))
+        return Files(getattr(self, which), self.csv.of(which), self._asked)
+
+    @field_validator("where")
+    @classmethod
+    def _is_a_condition(cls, where: str | None) -> str | None:
+        return Condition(where).sql if where and where.strip() else None
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -335,9 +391,9 @@ def scan_source(pipeline: Pipeline, source: Source, also: Sequence[str] = ()) ->
     if not getattr(data, source):
         raise UserError(f"This stage needs data.{source} in the pipeline file.")
     listed = [name for names in (*data.roles.values(), data.ignore, data.key) for name in names]
-    return scan(
-        data.source(source), pipeline.workdir, [*also, *listed, *filter(None, [data.label])]
-    )
+    expected = [*also, *listed, *filter(None, [data.label])]
+    where = data.where if source == "unlabeled" else None
+    return scan_where(data.source(source), where, pipeline.workdir, expected)
 
 
 def open_experiment(pipeline: Pipeline) -> "Experiment":

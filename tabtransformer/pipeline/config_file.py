@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.sources import Files
+from tabtransformer.data.sql import SQLITE
 from tabtransformer.errors import UserError, suggestion
-from tabtransformer.pipeline.config import Pipeline, known_keys
+from tabtransformer.pipeline.config import Pipeline, as_input, known_keys
 
 _PATH_KEYS = (
     "workdir",
@@ -70,10 +71,10 @@ def settle(given: dict[str, Any], overrides: Sequence[str], folder: Path, source
         raise UserError(source + _explain(error)) from None
 
 
-def files_with_flags(paths: Sequence[str], flags: dict[str, Any]) -> Files:
-    """Return the source that a command's paths and its flags for text files describe."""
+def files_with_flags(given: Sequence[Any], flags: dict[str, Any]) -> Files:
+    """Return the source that a command's inputs and its flags for text files describe."""
     try:
-        return Files(paths, Dialect(**flags))
+        return Files(as_input(given), Dialect(**flags))
     except ValidationError as error:
         raise UserError(_explain(error)) from None
 
@@ -90,7 +91,8 @@ def _parse(text: str | bytes, source: str) -> Any:
 
 def _apply(override: str, given: dict[str, Any]) -> None:
     dotted, equals, text = override.partition("=")
-    if not equals:
+    override = re.sub("(?s)://.*", "://...", override)  # for messages: a URI may hold a password
+    if not equals or "://" in dotted:
         raise UserError(f"Write an override as key=value, as in seed=1, not {override!r}.")
     *parents, key = dotted.split(".")
     for parent in parents:
@@ -117,17 +119,20 @@ def _anchor_paths(given: dict[str, Any], base: Path) -> None:
 
 def change_paths(given: dict[str, Any], change: Callable[[str], str]) -> None:
     """Apply a function to each local path in a pipeline's keys and values, in place."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, list):
-            return [changed(item) for item in value]
-        return change(value) if isinstance(value, str) and not _URI.match(value) else value
-
     for dotted in _PATH_KEYS:
         parent, _, key = dotted.rpartition(".")
         section = given.get(parent) if parent else given
         if isinstance(section, dict) and key in section:
-            section[key] = changed(section[key])
+            section[key] = with_paths(section[key], change)
+
+
+def with_paths(value: Any, change: Callable[[str], str]) -> Any:
+    """Return one key's value with a function applied to each local path in it."""
+    if isinstance(value, list):
+        return [with_paths(item, change) for item in value]
+    if isinstance(value, dict) and (uri := str(value.get("uri"))).startswith(SQLITE):
+        return value | {"uri": SQLITE + change(uri.removeprefix(SQLITE))}
+    return change(value) if isinstance(value, str) and not _URI.match(value) else value
 
 
 def _explain(error: ValidationError) -> str:
@@ -145,7 +150,9 @@ def _explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f"the key {key!r} is required."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+        return f"{key}: {str(problem['ctx']['error']).removesuffix('.')}.".removeprefix(": ")
+    if "://" in repr(problem["input"]):  # which may hold a password
+        return f"{key} cannot take this URI."
     if problem["type"] in ("model_type", "dataclass_type"):
         return f"{key} must hold keys and values, not {problem['input']!r}."
     if problem["type"] == "string_type" and problem["input"] is None:

@@ -20,7 +20,7 @@ from tabtransformer.labels.held_out import fitted_rows, with_hidden_group
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import Target
 from tabtransformer.migrations import old_threshold_aim
-from tabtransformer.pipeline.config import Budget, Data
+from tabtransformer.pipeline.config import Budget, Data, as_given
 from tabtransformer.pipeline.finetune_inputs import (
     TARGET_TAG,
     FinetuneInputs,
@@ -268,7 +268,11 @@ def _sources(data: Data, drawn: LabeledTable, target: Target) -> dict[str, str]:
     for table in drawn.lines.tables:
         lineage |= snapshot_of(table)
     if data.unlabeled:  # for `export --fast`
-        csv = json.dumps(data.source("unlabeled").flags)
-        shards = {"unlabeled": json.dumps(data.unlabeled), "unlabeled_csv": csv}
+        source = data.source("unlabeled")
+        shards = {"unlabeled": json.dumps(source.paths), "unlabeled_csv": json.dumps(source.flags)}
+        if origins := [each for each in as_given(source.named) if not isinstance(each, str)]:
+            shards["unlabeled_origins"] = json.dumps(origins)
+        if data.where:
+            shards["unlabeled_where"] = data.where
         lineage |= shards if max(map(len, shards.values())) <= LONGEST_TAG else {}
     return lineage

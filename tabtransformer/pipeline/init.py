@@ -110,7 +110,10 @@ def write_pipeline(
     if data.get("key") and "unlabeled" not in data:
         raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
     is_labeled = "labeled" in data
-    stem = Path(as_list(data["labeled" if is_labeled else "unlabeled"])[0]).name.partition(".")[0]
+    first = as_list(data["labeled" if is_labeled else "unlabeled"])[0]
+    if isinstance(first, dict):  # a database, or a table in a catalog
+        first = first.get("uri", "").partition("?")[0] or next(iter(first.values())).split(".")[-1]
+    stem = Path(first).name.partition(".")[0]
     data = {"labeled": str(output.parent / ROUNDS)} | data
     name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
     sizes = yaml.safe_load(stock[preset].read_bytes())

@@ -15,6 +15,7 @@ import torch
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.filters import scan_where
 from tabtransformer.data.listing import list_files
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
@@ -70,6 +71,7 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
         # Beside the output there is room for a copy of text files, and all nodes can see it.
         scratch = held.enter_context(claim(f"{output.rstrip('/')}/parts" if in_parts else output))
         table = scan(request.rows, scratch, [*vocabulary.columns, *request.keep])
+        refuse_protected(output, (file.uri for file in table.files))  # those of a catalog too
         scoring = Scoring.plan(scorer, table, request.keep, output)
         if request.gpu:
             scoring = replace(scoring, scorer=replace(scorer, device=GPU))
@@ -163,7 +165,7 @@ def _write_parts(
 
 def distilled(
     model: Model | Backbone,
-    named: list[str] | None,
+    named: list[Any] | None,
     flags: dict[str, Any],
     tracking_uri: str | None,
 ) -> tuple[Model, Agreement]:
@@ -171,9 +173,10 @@ def distilled(
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
     source = files_with_flags(named, flags) if named else _shards_of(model, flags, tracking_uri)
+    where = None if named else model.lineage.get("unlabeled_where")
     with tempfile.TemporaryDirectory(prefix="tt-fast-") as copies:
         try:
-            table = scan(source, copies, model.vocabulary.columns)
+            table = scan_where(source, where, copies, model.vocabulary.columns)
         except UserError as error:
             advice = "" if named else " If the shards have moved, name them with --unlabeled."
             raise UserError(f"{error}{advice}") from error
@@ -188,7 +191,8 @@ def _shards_of(model: Model, flags: dict[str, Any], tracking_uri: str | None) ->
     """Return the unlabeled shards of a model's pipeline, or else those of its backbone."""
     if known := model.lineage.get("unlabeled"):
         own = json.loads(model.lineage.get("unlabeled_csv", "{}"))
-        return files_with_flags(json.loads(known), flags or own)
+        origins = json.loads(model.lineage.get("unlabeled_origins", "[]"))
+        return files_with_flags([*json.loads(known), *origins], flags or own)
     with suppress(UserError, KeyError):
         path = [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]]
         return files_with_flags(path, flags)

@@ -12,7 +12,7 @@ from tabtransformer.cluster.joblog import Answer
 from tabtransformer.cluster.session import join_quietly
 from tabtransformer.data.listing import list_files
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import Pipeline, open_experiment
+from tabtransformer.pipeline.config import LABELED, Pipeline, open_experiment
 from tabtransformer.registry.store import Store, database_path
 from tabtransformer.storage import fs
 
@@ -77,11 +77,14 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
 def _sources(pipeline: Pipeline, purpose: str, only_finetunes: bool) -> list[str]:
     """Return the paths and URIs of the rows that a job reads."""
     data, aim = pipeline.data, pipeline.finetune.threshold
-    labeled = [*data.labeled, *data.test, *data.validation]
+    labeled = [path for own in LABELED for path in data.source(own).paths]
     flags_a_share = isinstance(aim, dict) and "share" in aim
     if only_finetunes and not (data.key or flags_a_share or pipeline.finetune.base_rate):
         return labeled
-    return [*(labeled if only_finetunes or purpose == "run" else ()), *data.unlabeled]
+    return [
+        *(labeled if only_finetunes or purpose == "run" else ()),
+        *data.source("unlabeled").paths,
+    ]
 
 
 def _first_file(source: str) -> str:

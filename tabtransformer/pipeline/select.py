@@ -203,9 +203,9 @@ def check_output(pipeline: Pipeline, uri: str) -> None:
         raise UserError(f"Name the output *.xlsx, *.csv or *.parquet, not {uri}.")
     if fs.exists(uri):
         raise UserError(f"{uri} exists already, and may hold labels. Name another file.")
-    if any(would_list(source, uri) for source in pipeline.data.unlabeled):
+    if any(would_list(source, uri) for source in pipeline.data.source("unlabeled").paths):
         raise UserError(f"{uri} would lie among the unlabeled shards. Name another folder.")
-    if not any(would_list(source, uri) for source in pipeline.data.labeled):
+    if not any(would_list(source, uri) for source in pipeline.data.source("labeled").paths):
         raise UserError(
             f"data.labeled would not include {uri}, so its labels would go unused. Name another "
             "file, or list its folder there too, as in `labeled: [labeled.csv, labels]`."

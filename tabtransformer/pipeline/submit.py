@@ -15,7 +15,7 @@ import yaml
 from tabtransformer.cluster.joblog import Answer, BudgetSummary
 from tabtransformer.cluster.jobs import CHECK, Jobs, exit_status, failure
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment
+from tabtransformer.pipeline.config import LABELED, Budget, Pipeline, open_experiment
 from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,11 @@ def start_job(
 
 def refuse_credentials(pipeline: Pipeline) -> None:
     """Refuse a pipeline that holds a password: anyone on the cluster can read its file."""
-    text = pipeline.to_yaml()
+    # Other inputs than paths have refused passwords themselves, and may name a user.
+    paths: dict[str, Any] = {
+        own: pipeline.data.source(own).paths for own in (*LABELED, "unlabeled")
+    }
+    text = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=paths)}).to_yaml()
     if fs.without_credentials(text) != text:
         raise UserError(
             "A URI in the pipeline holds a user or a password, which the cluster would show. "
@@ -191,7 +195,7 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
             address,
         )
     data = pipeline.data
-    for path in (pipeline.workdir, *data.labeled, *data.test, *data.validation):
+    for path in (pipeline.workdir, *(path for own in LABELED for path in data.source(own).paths)):
         if not fs.is_remote(path):
             log.warning("Every Ray node must have %s mounted. An s3:// URI needs no mount.", path)
     stem = re.sub(r"[^a-z0-9]+", "-", pipeline.name.lower())[:43].strip("-")

@@ -22,7 +22,7 @@ from tabtransformer.data.schema import Shard
 from tabtransformer.storage import formats, fs
 
 THREADS = 16  # for requests to S3
-SHARD_BYTES = 16 << 20  # in memory, of rows that are written as they come
+SHARD_BYTES = 8 << 20  # in memory, of rows that are written as they come
 NOTE = "_used"  # in a folder of copies that is complete. It is written again at each use
 UNUSED_SECONDS = 3 * 86_400  # after which no running command is taken to need such a folder
 
@@ -133,8 +133,9 @@ def streamed(tables: Iterable[pa.Table], folder: str) -> list[File]:
     own, count, total = f"{folder}/{uuid.uuid4().hex[:8]}", 0, 0
     try:
         for place, table in enumerate(joined(tables)):
-            hashes = pl.DataFrame(table.rename_columns(list(map(str, range(table.num_columns)))))
-            count, total = count + len(table), total + int(hashes.hash_rows().sum())
+            for batch in table.rename_columns([*map(str, range(table.num_columns))]).to_batches():
+                total += int(pl.DataFrame(batch).hash_rows().sum())
+            count += len(table)
             pq.write_table(table, sink := pa.BufferOutputStream())
             digest = hashlib.sha256(content := sink.getvalue()).hexdigest()[:16]
             fs.write(f"{own}/{place:06}-{digest}.parquet", content)

@@ -170,10 +170,9 @@ def test_jobs_query_with_the_nodes_own_password(cli, backbone, tmp_path, monkeyp
     backbone.save("backbone")
     with ExitStack() as held:
         database = held.enter_context(postgresql.running())
-        with connect(f"{database.uri}?password={database.password}", autocommit=True) as own:
-            with own.cursor() as cursor:
-                cursor.adbc_ingest("customers", ROWS.cast({"id": pl.Int64}).to_arrow())
         monkeypatch.setenv("PGPASSWORD", database.password)
+        with connect(database.uri, autocommit=True) as own, own.cursor() as cursor:
+            cursor.adbc_ingest("customers", ROWS.cast({"id": pl.Int64}).to_arrow())
         stack = held.enter_context(support.running_stack(tmp_path / "stack"))
         monkeypatch.delenv("PGPASSWORD")
         address, said = ("--address", stack.url("jobs")), []

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress, groupby, pairwise
+from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
 import polars as pl
@@ -39,6 +39,7 @@ _TOKEN = re.compile(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""")
 _UNSTEADY = r"(?i)\b(?:(?:now|today|random|rand)\s*\(|(?:current_|local)(?:date|time|timestamp)\b)"
 _OTHER_ROWS = r"(?i)\bselect\b|\)\s*over\b"
 WHERE = " (where "  # in the name of a filtered table
+_TESTED = None, ValueType.TEXT, ValueType.NUMBER, ValueType.BOOLEAN, ValueType.TIME
 _ROW = "__row__"
 _RULES = 1  # raise it when the same condition would keep other rows
 THREADS = 4
@@ -86,7 +87,7 @@ class Condition:
 
     def holds(self, batch: Columns, types: Types) -> np.ndarray:
         """Say for each row whether it holds. `types` are the batch's columns'."""
-        spelled = self.columns_among(list(types))
+        spelled = self.columns_among([name for name in types if types[name] in _TESTED])
         frame = pl.DataFrame({own: _typed(batch, n, types[n]) for own, n in spelled.items()})
         rows = np.arange(len(batch[next(iter(types))]))
         frame = frame.with_columns(pl.Series(_ROW, rows)) if spelled else pl.DataFrame({_ROW: rows})
@@ -108,8 +109,8 @@ def _typed(batch: Columns, name: str, held: ValueType | None) -> pl.Series:
     values = as_series(batch[name])
     if held is ValueType.BOOLEAN:
         return as_text(values, name) == "true"
-    if held is None or held is ValueType.NESTED:
-        return values if held else pl.repeat(None, len(values), eager=True)
+    if held is None:
+        return pl.repeat(None, len(values), eager=True)
     if values.dtype == pl.Float32:  # so that 0.1 equals 0.1
         values = values.cast(pl.String)
     numbers = pl.Series(as_numbers(values, name), nan_to_null=True)
@@ -118,7 +119,7 @@ def _typed(batch: Columns, name: str, held: ValueType | None) -> pl.Series:
     if (numbers.abs() >= EXACT_INTEGERS).any():  # long ids
         whole = values.cast(pl.String).cast(pl.Int128, strict=False)
         return whole if whole.null_count() == numbers.null_count() else numbers
-    return numbers
+    return numbers.cast(pl.Int64) if (numbers % 1 == 0).all() else numbers
 
 
 def scan_where(source: Files, where: str | None, workdir: str, expected: Sequence[str]) -> Table:
@@ -142,6 +143,7 @@ def scan_where(source: Files, where: str | None, workdir: str, expected: Sequenc
             cause = str(error).partition("\n")[0]
             if name := re.match('unable to find column "(.*?)"', cause):
                 table.require([name[1]], "named in data.where, where text goes in 'single quotes'")
+                cause = f"{name[1]!r} holds no text, numbers, booleans or dates."
             raise UserError(f"data.where cannot be used on {table.source}: {cause}") from None
     if not table.rows:
         raise nothing
@@ -228,6 +230,11 @@ def _narrowed(table: Table, condition: Condition, of_folders: Types, copies: str
     return replace(table, shards=shards, row_groups=pieces, rows=sum(p.rows for p in pieces))
 
 
+def _taken(values: pa.Array, mask: np.ndarray) -> pa.Array:
+    has_views = "_view" in str(values.type)  # from which Arrow cannot take
+    return (pl.Series(values).to_arrow() if has_views else values).filter(mask)
+
+
 def _copy(
     condition: Condition, types: Types, pieces: list[Piece], uri: str
 ) -> tuple[int, list[int]] | None:
@@ -248,12 +255,13 @@ def _copy(
         for piece, mask in zip(pieces, masks, strict=True):
             for batch in parquet.iter_batches(row_groups=[piece.row_group]) if mask.any() else ():
                 own, mask = np.split(mask, [len(batch)])
-                yield pa.table(batch).filter(own)
+                yield pa.table([_taken(each, own) for each in batch.columns], batch.column_names)
 
     sizes = []
     with open_shard(pieces[0].shard) as parquet, fs.writing(uri) as sink:
-        with pq.ParquetWriter(sink, parquet.schema_arrow) as writer:
-            for group in filter(len, joined(kept(parquet))):
+        first = next(groups := filter(len, joined(kept(parquet))))
+        with pq.ParquetWriter(sink, first.schema) as writer:
+            for group in chain([first], groups):
                 writer.write_table(group, len(group))
                 sizes.append(len(group))
         return sink.tell(), sizes

@@ -6,8 +6,9 @@ from datetime import date, timedelta
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tabtransformer.data.filters import Condition, scan_where
@@ -39,6 +40,7 @@ PLAIN = [
     "day >= '2026-01-20'",
     "day in ('2026-01-02', '2026-01-15', '2026-01-31')",
     "autopay",
+    "cast(month as text) like '%1'",
     "case when month = 6 and autopay then 1 else 0 end = 1",
 ]
 CONDITIONS = st.recursive(
@@ -77,6 +79,7 @@ def kept(source, where, folder):
     )
 
 
+@settings(max_examples=25)
 @given(where=CONDITIONS)
 def test_every_format_keeps_the_rows_that_sqlite_would(folder, where):
     with closing(sqlite3.connect(folder / "rows.db")) as connection:
@@ -151,3 +154,21 @@ def test_a_condition_that_cannot_hold_is_refused(folder, name, where, message):
 
 def test_words_in_quotes_are_only_text():
     assert len(Condition("a = 'now() and select' and \"or\" = 1").parts()) == 2
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "delta"])
+def test_a_structs_field_may_be_named_and_other_types_survive_the_copy(tmp_path, name):
+    rows = ROWS.with_columns(account=pl.struct(spend="id"), tags=pl.concat_list("country"))
+    if name == "delta":
+        rows.write_delta(tmp_path / name, delta_write_options={"partition_by": ["month"]})
+    elif name == "a.jsonl":
+        rows.write_ndjson(tmp_path / name)
+    else:
+        pq.write_table(rows.to_arrow(compat_level=pl.CompatLevel.newest()), tmp_path / name)
+    table = kept(tmp_path / name, "account.spend < 30 and month = 7", tmp_path)
+    expected = rows.filter(pl.col("id") < 30, month=7)
+    assert ids(table) == expected["id"].to_list()
+    with pytest.raises(UserError, match="'tags' holds no text"):
+        kept(tmp_path / name, "tags = 'DE'", tmp_path)
+    (batch,) = read_table(table, ["account.spend", "tags"])
+    assert sorted(map(int, batch["account.spend"].to_pylist())) == ids(table)

@@ -20,13 +20,14 @@ import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.types import LongType
 
+from infra.stack import BUCKET
 from tabtransformer.data import keys, readers
 from tabtransformer.data.lakes import IcebergTable
 from tabtransformer.data.listing import list_files
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.values import ValueType
 from tabtransformer.errors import UserError
-from tabtransformer.storage import formats
+from tabtransformer.storage import formats, fs
 from tests.lakes import (
     LIVE,
     commit,
@@ -36,7 +37,7 @@ from tests.lakes import (
     write_delta,
     write_iceberg,
 )
-from tests.support import scan_files, vocabulary_of, vocabulary_of_shards
+from tests.support import running_stack, scan_files, vocabulary_of, vocabulary_of_shards
 
 
 @pytest.fixture(autouse=True)
@@ -414,3 +415,20 @@ def test_an_iceberg_hint_is_followed_up_within_its_own_table(tmp_path, hint):
     else:
         with pytest.raises(UserError, match="Only its catalog knows"):
             scan_files(["t"])
+
+
+@pytest.mark.servers
+def test_copied_tables_on_s3(tmp_path):
+    with running_stack(tmp_path / "stack", "minio") as stack:
+        rows, workdir = pa.table({"the number": [1, 2, 3], "key": ["a b"] * 3}), f"s3://{BUCKET}/w"
+        deltalake.write_deltalake("t", rows, partition_by="key", configuration=VECTORS)
+        delete_by_vector("t", [1])
+        for file in filter(Path.is_file, Path("t").rglob("*")):
+            fs.write(f"s3://{BUCKET}/{file}", file.read_bytes())
+        service = {"s3.endpoint": stack.environment["AWS_ENDPOINT_URL"], "s3.region": "us-east-1"}
+        create_iceberg(f"s3://{BUCKET}/i", rows.take([0, 2]), by=["key"], **service)
+        for root in "ti":
+            table = scan_files([f"s3://{BUCKET}/{root}"], workdir=workdir)
+            (batch,) = read_table(table, ["the number"])
+            assert batch["the number"].to_pylist() == [1, 3]
+            assert table.shards[0].parquet_uri.startswith(workdir)

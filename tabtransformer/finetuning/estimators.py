@@ -19,13 +19,14 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from tabtransformer.backbone.runtime import default_settings
-from tabtransformer.data.arrays import frame_columns, keys_of
+from tabtransformer.data.arrays import column_names, covered, frame_columns, keys_of
 from tabtransformer.data.names import lacking
 from tabtransformer.data.values import ValueType, as_numbers, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning import base_rate, in_memory
+from tabtransformer.finetuning.base_rate import BaseRates
 from tabtransformer.finetuning.fit import fine_tune, refuse_leak, with_roles_from, without_columns
 from tabtransformer.finetuning.in_memory import as_labels, as_weights
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
@@ -140,8 +141,8 @@ class _Estimator(BaseEstimator, ABC):
             raise UserError("A backbone is pretrained already. Leave out either it or unlabeled.")
         else:
             backbone = self._given_backbone(self.backbone, X, name)
-        expected = {*backbone.vocabulary.columns, *self._listed(self.ignore), name}
-        if names := [each for each in self._names if each not in expected]:
+        expected = {*backbone.vocabulary.columns, name}
+        if names := [each for each in self._offered(X) if each not in expected]:
             warnings.warn(in_memory.describe_left_out(backbone.vocabulary, names), stacklevel=3)
 
         examples = partial(in_memory.examples_of, target, backbone.vocabulary)
@@ -156,6 +157,7 @@ class _Estimator(BaseEstimator, ABC):
             if not len(ids := frame_ids(self._named(unlabeled), backbone.vocabulary)):
                 raise UserError("unlabeled has no rows. Give some, or leave it out.")
             population = base_rate.population_of(Examples(ids, np.zeros(len(ids))), None, seed)
+        rates = None if shares is None else BaseRates.of(train.labels, population, shares)
         settings = {each.name: given.get(each.name, each.default) for each in fields(HeadSettings)}
         model = fine_tune(
             backbone,
@@ -165,9 +167,7 @@ class _Estimator(BaseEstimator, ABC):
             seed,
             validation=held,
             class_weights=base_rate.class_weights_of(target, given.get("class_weight"), train),
-            base_rates=None
-            if shares is None
-            else base_rate.BaseRates.of(train.labels, population, shares),
+            base_rates=rates,
             threshold=aim,
             population=population,
             folds=BY_ROW.folds(train.labels, seed) if aim else (),
@@ -195,7 +195,7 @@ class _Estimator(BaseEstimator, ABC):
         roles, ignore = self._roles(), self._listed(self.ignore)
         if twice := [name for names in roles.values() for name in names if name in ignore]:
             raise UserError(f"List {listing(twice)} either in ignore or as a feature, not in both.")
-        backbone = without_columns(backbone, ignore, ignore, self._names, "ignore")
+        backbone = without_columns(backbone, ignore, ignore, column_names(X), "ignore")
         if self._took_array and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
         backbone = with_roles_from(backbone, roles, X, self.text_model)
@@ -206,14 +206,22 @@ class _Estimator(BaseEstimator, ABC):
     def _took_array(self) -> bool:
         return not hasattr(self, "feature_names_in_")
 
+    def _offered(self, X: Any) -> list[str]:
+        """Return the names of the columns, and of the structs' fields, that are not ignored."""
+        names = self._names if self._took_array else column_names(X)
+        ignored = set(covered(self._listed(self.ignore), names))
+        return [name for name in names if name not in ignored]
+
     def _roles(self) -> dict[str, list[str]]:
         return {role: self._listed(getattr(self, role)) for role in ROLES}
 
     def _new_backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
         listed, ignore = self._roles(), self._listed(self.ignore)
-        if absent := [name for name in ignore if name not in self._names]:
-            raise UserError(lacking("X", absent, self._names, "listed in ignore"))
-        names = [name for name in self._names if name != label and name not in ignore]
+        if absent := [name for name in ignore if not covered([name], column_names(X))]:
+            raise UserError(lacking("X", absent, column_names(X), "listed in ignore"))
+        names = [name for name in self._offered(X) if name != label]
+        if label and label not in self._names:  # taken from a struct, it has only its field's name
+            names = [n for n in names if n in self._names or not n.endswith(f".{label}")]
         rows, source = (X, "X") if unlabeled is None else (unlabeled, "unlabeled")
         columns = frame_columns(self._named(rows), names, source)
         if self._took_array:  # as everywhere in scikit-learn, an array's numbers are quantities

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.data.arrays import frame_columns
+from tabtransformer.data.arrays import covered, frame_columns, with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table, schema_of
 from tabtransformer.data.values import as_series, find_mark
@@ -184,12 +184,12 @@ def without_columns(
 ) -> Backbone:
     """Stop using the `left_out` columns. Check `ignore` for typos, against `others` too."""
     vocabulary, columns = backbone.vocabulary, backbone.vocabulary.columns
-    if ignored := list(match(left_out, columns).values()):
+    if ignored := covered(left_out, columns):
         if set(ignored) == set(columns):
             raise UserError(f"{setting} leaves none of the columns of {backbone.source}.")
         log.info("The model won't use %s, though the backbone has them.", listing(ignored))
     known = {*columns, *vocabulary.left_out, *others}
-    for name in sorted(set(ignore) - match(ignore, known).keys()):
+    for name in sorted(set(ignore) - with_fields(ignore, known).keys()):
         if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
             raise UserError(f"{setting} lists {name!r}, which is no column here.{hint}")
         log.warning("%s lists %r, which is no column here.", setting, name)

@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from scipy.sparse import issparse
 from sklearn.utils.validation import check_array
 
 from tabtransformer.backbone.runtime import default_settings
-from tabtransformer.data.arrays import frame_columns, frame_like, keys_of
+from tabtransformer.data.arrays import column_names, frame_columns, frame_like, keys_of
 from tabtransformer.data.values import Columns
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.drift import far_cells
@@ -192,7 +193,7 @@ class Model:
         explainer = self.explainer(self._number_of(of_class))
         frame, given = self._named(frame), frame
         parts = explainer.contributions(frame_ids(frame, self.vocabulary))
-        columns = {str(key): np.zeros(len(parts)) for key in keys_of(frame) or ()}
+        columns = {name: np.zeros(len(parts)) for name in column_names(frame)}
         columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
         if frame is not given and (keys := keys_of(given)):  # numbered columns keep their numbers
             columns = dict(zip(map(str, keys), columns.values(), strict=True))
@@ -316,7 +317,7 @@ def named(rows: Any, names: Sequence[str], taker: str) -> Any:
 
     `pandas.DataFrame(array)` stands for its array, if the names are those of an array's columns.
     """
-    if (keys := keys_of(rows)) is None:
+    if (keys := keys_of(rows)) is None or issparse(rows):  # a sparse matrix may be a dict
         columns = list(as_matrix(rows).T)
     elif list(names) == array_names(len(names)) and [f"x{k}" for k in keys] == array_names(
         len(keys)

@@ -122,3 +122,18 @@ def test_a_model_of_named_columns_takes_no_array_but_its_estimator_does():
     assert (fitted.explain(ARRAY, 2).to_numpy() == fitted.explain(frame, 2).to_numpy()).all()
     with pytest.raises(UserError, match="matched by name"):
         fitted.model_.explain(ARRAY, 2)
+
+
+@pytest.mark.parametrize("form", [pl.DataFrame.clone, pl.DataFrame.lazy, pl.DataFrame.to_pandas])
+def test_a_structs_fields_are_columns_but_not_the_label_or_the_ignored_ones(form):
+    flat = pl.DataFrame(ARRAY, ["age", "spend", "clicks"]).with_columns(churned=HIGH)
+    rows = flat.select("age", account=pl.struct("spend", "churned"), web=pl.struct("clicks"))
+    X, y, weights = form(rows), flat["churned"], np.arange(60) % 4
+    with pytest.warns(UserWarning, match="Left out 'account.churned'"):
+        fitted = TabTransformerClassifier(ignore=["web"]).fit(X, y, sample_weight=weights)
+    assert sorted(fitted.backbone_.vocabulary.columns) == ["account.spend", "age"]
+    assert fitted.feature_names_in_.tolist() == rows.columns
+    explained = ["age", "account.spend", "account.churned", "web.clicks"]
+    assert list(fitted.explain(X).columns) == explained
+    again = TabTransformerClassifier(fitted.backbone_, ignore=["account", "web"]).fit(X, y)
+    assert list(again.model_.vocabulary.columns) == ["age"]

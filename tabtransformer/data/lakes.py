@@ -22,10 +22,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tabtransformer.data import cells
-from tabtransformer.data.dialect import Dialect
-from tabtransformer.data.readers import LakePart, reader_for
+from tabtransformer.data.readers import LakePart
 from tabtransformer.data.readers.base import File, gathered
-from tabtransformer.data.schema import Shard
 from tabtransformer.data.values import ValueType, value_type_of
 from tabtransformer.errors import OutageError, UserError, listing, missing_extra
 from tabtransformer.storage import formats, fs, s3
@@ -84,7 +82,7 @@ def lakes_above(folder: str) -> list[Lake]:
 
 @dataclass(frozen=True)
 class IcebergTable:
-    """The source `catalog.namespace.table`, in a catalog that pyiceberg is configured for."""
+    """The input `catalog.namespace.table`, in a catalog that pyiceberg is configured for."""
 
     name: str
 
@@ -103,10 +101,6 @@ class IcebergTable:
                 )
             table = load_catalog(catalog, init_catalog_tables="false").load_table(tuple(path))
             return _iceberg_files(table, self.name)
-
-    def shards(self, folder: str, expected: Sequence[str]) -> list[Shard]:
-        readers = ((file, reader_for(file, Dialect())) for file in self.files())
-        return [Shard(file, own, own.as_parquet(file, folder)) for file, own in readers]
 
 
 def files_of_metadata(uri: str) -> list[File]:
@@ -369,9 +363,11 @@ def _iceberg_files(table: Any, name: str, among: Collection[str] | None = None) 
     files: list[File] = []
     for uri, task in tasks.items():
         partition = _iceberg_partition(schema, specs[task.file.spec_id], task.file.partition)
-        file = File(uri, task.file.file_size_in_bytes, None, partition, snapshot)
+        texts = tuple(key for key, _ in partition if str(schema.find_type(key)) == "string")
+        file = File(uri, task.file.file_size_in_bytes, None, partition, snapshot, texts)
         if uri in lacked:
-            files.append(_DataFile(**vars(file), identity=replace(file, partition=()).fingerprint))
+            identity = File(uri, file.size, None, ()).fingerprint
+            files.append(_DataFile(**vars(file), identity=identity))
         else:
             deletes = sorted(posixpath.basename(each.file_path) for each in task.delete_files)
             mapping = table.properties.get("schema.name-mapping.default")

@@ -22,9 +22,11 @@ from pyiceberg.types import LongType
 
 from infra.stack import BUCKET
 from tabtransformer.data import keys, readers
+from tabtransformer.data.filters import scan_where
 from tabtransformer.data.lakes import IcebergTable
 from tabtransformer.data.listing import list_files
 from tabtransformer.data.reading import read_table
+from tabtransformer.data.sources import Files
 from tabtransformer.data.values import ValueType
 from tabtransformer.errors import UserError
 from tabtransformer.storage import formats, fs
@@ -129,8 +131,8 @@ def test_an_iceberg_table_by_its_name_in_a_catalog(tmp_path):
     catalog.create_namespace("shop")
     catalog.create_table("shop.customers", LIVE.to_arrow().schema).append(LIVE.to_arrow())
     program = (
-        "from tabtransformer.data import lakes, scan\n"
-        "print(scan.scan(lakes.IcebergTable('prod.shop.customers')).rows)"
+        "from tabtransformer.data import lakes, scan, sources\n"
+        "print(scan.scan(sources.Files([lakes.IcebergTable('prod.shop.customers')])).rows)"
     )
     variables = os.environ | {"PYICEBERG_CATALOG__PROD__URI": uri}  # read once, on import
     assert int(subprocess.check_output([sys.executable, "-c", program], env=variables)) == len(LIVE)
@@ -332,7 +334,7 @@ def test_plain_tables_are_read_in_place_with_the_fingerprint_of_earlier_releases
         (f.name, [f.parent.name.split("=")], f.stat().st_size, f.stat().st_mtime_ns) for f in files
     ]
     assert (scan_files(["d"]).fingerprint, copies("d")) == (formats.digest(marks), {})
-    create_iceberg(f"{tmp_path}/i", LIVE.to_arrow(), by=["autopay"])
+    create_iceberg(f"{tmp_path}/i", LIVE.to_arrow(), by=["plan"])
     marks = [(f.name, (), f.stat().st_size, None) for f in sorted(Path("i/data").glob("*/*"))]
     assert (scan_files(["i"]).fingerprint, copies("i")) == (formats.digest(marks), {})
 
@@ -432,3 +434,26 @@ def test_copied_tables_on_s3(tmp_path):
             (batch,) = read_table(table, ["the number"])
             assert batch["the number"].to_pylist() == [1, 3]
             assert table.shards[0].parquet_uri.startswith(workdir)
+
+
+def test_a_filter_prunes_lake_files_before_they_are_copied_and_follows_deletes(tmp_path):
+    rows = pa.table({"zip": ["1", "01", "01", "01"], "the number": [0, 1, 2, 3]})
+    create_iceberg(f"{tmp_path}/i", rows, by=["zip"])
+    for part in (rows[:1], rows[1:]):
+        deltalake.write_deltalake(
+            "d", part, mode="append", partition_by="zip", configuration=VECTORS
+        )
+
+    def kept(root):
+        table = scan_where(Files([root]), """zip = '01' and "the number" > 1""", ".", [])
+        return [
+            n
+            for batch in read_table(table, ["the number"])
+            for n in batch["the number"].to_pylist()
+        ]
+
+    for root in "di":
+        Path(next(f.uri for f in list_files([root]) if f.partition == (("zip", "1"),))).unlink()
+        assert kept(root) == [2, 3]
+    delete_by_vector("d", [1])
+    assert kept("d") == [3]

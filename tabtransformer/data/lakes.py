@@ -16,15 +16,13 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import unquote
 
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tabtransformer.data import cells
 from tabtransformer.data.readers import LakePart
 from tabtransformer.data.readers.base import File, gathered
-from tabtransformer.data.values import ValueType, value_type_of
+from tabtransformer.data.values import value_type_of
 from tabtransformer.errors import OutageError, UserError, listing, missing_extra
 from tabtransformer.storage import formats, fs, s3
 
@@ -206,8 +204,9 @@ def _delta_files(root: str, among: Collection[str] | None) -> list[File]:
     values = {key: pc.struct_field(added["partition"], [key]) for key in keys}
     written = {key: values[key].cast(pa.string()) for key in keys}
     texts = tuple(key for key in keys if schema.field(key).type == pa.string())
-    # Earlier releases guessed these keys' types from their values, and so read other rows.
-    retyped = [key for key in texts if not _looks_like_text(written[key])]
+    # Earlier releases read the text "06" as the number 6, so their results must not be reused.
+    padded = {key: pc.match_substring_regex(written[key], "^0[0-9]$") for key in texts}
+    retyped = [key for key in texts if pc.any(padded[key]).as_py()]
     uris = [_delta_uri(root, path) for path in added["path"].to_pylist()]
     places = {uri: place for place, uri in enumerate(uris) if among is None or uri in among}
     has_vectors = "deletion_vector" in added.column_names
@@ -290,13 +289,6 @@ def _projected(stored: pa.Array, kind: pa.DataType, by_id: bool) -> pa.Array:
         items = _projected(stored.values, kind.value_type, by_id)
         return pa.ListArray.from_arrays(stored.offsets, items, kind, mask=gaps)
     return stored.cast(kind)
-
-
-def _looks_like_text(values: pa.ChunkedArray) -> bool:
-    """Say whether these would be text also as the names of folders, which have no type."""
-    plain = pl.Series("value", values, pl.String).str.replace("^0([0-9])$", "${1}")
-    found = cells.infer_type(cells.patterns_of(plain.value_counts()))
-    return found.value_type in (ValueType.TEXT, None)
 
 
 def _static_iceberg(uri: str) -> Any:

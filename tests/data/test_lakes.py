@@ -265,6 +265,13 @@ def test_a_delta_partition_of_text_stays_text():
     assert list(scan_files(["t"]).columns["zip"].value_types) == [ValueType.TEXT]
 
 
+@pytest.mark.parametrize(("value", "was_right"), [("2026-01-31", True), ("6", True), ("06", False)])
+def test_a_text_partition_has_another_fingerprint_only_if_it_was_misread(value, was_right):
+    deltalake.write_deltalake("t", pa.table({"key": [value], "number": [1]}), partition_by="key")
+    shutil.copytree("t", "folders", ignore=shutil.ignore_patterns("_delta_log"))
+    assert (scan_files(["t"]).fingerprint == scan_files(["folders"]).fingerprint) == was_right
+
+
 def test_a_column_that_no_file_holds_yet_is_empty(tmp_path):
     rows = pa.table({"number": [1]})
     deltalake.write_deltalake("d", rows)

@@ -18,7 +18,10 @@ Threshold = float | dict[str, float]  # a probability, or an aim
 
 
 def as_threshold(given: Any) -> Threshold | None:
-    """Return it in numbers, or raise a ValueError."""
+    """Validate a probability or an aim such as {recall: 0.8}, and return it with floats.
+
+    None stays None. Anything else raises a ValueError.
+    """
     if given is None:
         return None
     with suppress(ValueError, TypeError):
@@ -89,7 +92,7 @@ class ModelSettings:
             raise ValueError(f"column_id_width must be below width ({self.width})")
 
     def for_tokens(self, tokens: int) -> Self:
-        """Return them with the attention settled."""
+        """Return the settings with `attention: auto` resolved: grouped above MOST_FULL tokens."""
         if self.attention != "auto":
             return self
         return replace(self, attention="grouped" if tokens > MOST_FULL else "full")

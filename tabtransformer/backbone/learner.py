@@ -102,7 +102,10 @@ class Learner:
             return self.model(ids, share, noise, guess)
 
     def own_gradient(self, ids: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return this share's losses and gradient. `keys` stand in for the step: see Noise."""
+        """Return this worker's losses and gradient, summed over its micro-batches.
+
+        `keys`, if given, seed the cells' corruption in place of the step number: see `Noise`.
+        """
         noise, first = Noise(self.seed, self.steps_done, keys=keys), self.share.start
 
         def of(part: Share) -> tuple[Tensor, Tensor]:

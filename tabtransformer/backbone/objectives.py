@@ -81,10 +81,10 @@ class Noise:
 
 
 def classes(column: ColumnSpec) -> np.ndarray:
-    """Return, per id, what MLM predicts for it: its token, unless the column has too many.
+    """Return MLM's target class for each id: its token, folded into at most MOST_CLASSES.
 
-    Then the commonest keep half of the classes, and the rest are dealt out over the other half.
-    So a head's time and memory do not grow with the vocabulary.
+    The commonest tokens each keep a class in the first half. The others share the second half, by
+    modulo. So a head's time and memory do not grow with the vocabulary.
     """
     own, half = column.tokens, MOST_CLASSES // 2
     return np.where(own < half, own, half + own % half)

@@ -26,7 +26,7 @@ TrackingUri = Annotated[
     str | None,
     typer.Option(help="The MLflow store. Default: MLFLOW_TRACKING_URI, else runs/NAME/mlflow.db."),
 ]
-Source = Annotated[
+ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="As in models:/churn-500/latest, or a pulled folder.")
 ]
 

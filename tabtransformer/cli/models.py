@@ -5,7 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Query, Source, TrackingUri, inputs_of, with_csv_flags
+from tabtransformer.cli.arguments import (
+    ModelArgument,
+    Query,
+    TrackingUri,
+    inputs_of,
+    with_csv_flags,
+)
 from tabtransformer.errors import UserError
 
 ModelUri = Annotated[str, typer.Argument(help="As in models:/churn-500/latest, /3 or @ALIAS.")]
@@ -51,7 +57,7 @@ def pull(model_uri: ModelUri, directory: NewFolder, tracking_uri: TrackingUri = 
 
 @with_csv_flags
 def export(
-    model: Source,
+    model: ModelArgument,
     directory: NewFolder,
     tracking_uri: TrackingUri = None,
     fast: Annotated[

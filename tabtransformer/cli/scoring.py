@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tabtransformer.cli.arguments import Query, Source, TrackingUri, inputs_of, with_csv_flags
+from tabtransformer.cli.arguments import (
+    ModelArgument,
+    Query,
+    TrackingUri,
+    inputs_of,
+    with_csv_flags,
+)
 from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
@@ -48,7 +54,7 @@ Threshold = Annotated[
 
 @with_csv_flags
 def predict(
-    model: Source,
+    model: ModelArgument,
     rows: Input,
     output: Output,
     keep: Keep = None,
@@ -71,20 +77,20 @@ def predict(
     """Write a prediction for each row, in order, with its probability for a class."""
     from tabtransformer.pipeline.config_file import files_with_flags
     from tabtransformer.pipeline.predict import Request
-    from tabtransformer.scoring.scorers import Predictions
+    from tabtransformer.scoring.scorers import Predictor
 
     request = Request(
         files_with_flags(inputs_of([rows], query), csv), output, keep or [], gpu, overwrite
     )
     loaded = _load(model, tracking_uri, threshold)
-    _score(Predictions(loaded, interval, explain), request, ray, address)
+    _score(Predictor(loaded, interval, explain), request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
         process.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
 
 @with_csv_flags
 def evaluate(
-    model: Source,
+    model: ModelArgument,
     rows: Input,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also score each of its values.")
@@ -117,7 +123,7 @@ def evaluate(
 
 @with_csv_flags
 def embed(
-    model: Source,
+    model: ModelArgument,
     rows: Input,
     output: Output,
     keep: Keep = None,

@@ -90,7 +90,7 @@ class Dialect(BaseModel):
     @field_validator("date_format")
     @classmethod
     def _one_alone(cls, given: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
-        """A list of one is that one, so that both spellings give a stage the same identity."""
+        """Drop repeated date formats and unwrap a list of one, so equal settings hash alike."""
         formats = tuple(dict.fromkeys(as_list(given)))
         return formats if len(formats) > 1 else next(iter(formats), None)
 

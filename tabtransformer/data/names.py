@@ -1,5 +1,6 @@
 """Finding columns by name. In files, letter case counts only where it tells two columns apart."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,6 +9,8 @@ from tabtransformer.errors import listing, suggestion
 
 
 def _folded(name: str) -> str:
+    # A model may have learned a name as Iceberg's files spell it, with _x20 for a space.
+    name = re.sub("_x([2-7][0-9A-F])", lambda code: chr(int(code[1], 16)), name)
     return unicodedata.normalize("NFKC", name).casefold()
 
 

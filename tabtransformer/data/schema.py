@@ -81,7 +81,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Column:
-    """What the shards' footers say of one column."""
+    """One column across all shards: its types, declared or inferred, and any gap or fault."""
 
     value_types: dict[ValueType, str]  # each that it comes in, with a file that has it so
     shard_count: int  # of those that hold it

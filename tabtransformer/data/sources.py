@@ -112,7 +112,11 @@ class ListedFiles:
         return reader_for(self.files[0], self.dialect, expected).headers(self.files[0])
 
     def in_own_layout(self) -> Self:
-        """Return them without the user's settings for where the table lies, as a round needs."""
+        """Return these files with only the user's encoding, number marks and `null_values`.
+
+        A round's file has a layout of its own, so the separator, the header and the rest are
+        dropped.
+        """
         kept = {"decimal", "thousands", "encoding", "null_values"}
         return replace(
             self, dialect=Dialect(**self.dialect.model_dump(include=kept, exclude_unset=True))

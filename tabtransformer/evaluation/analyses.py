@@ -75,7 +75,10 @@ def _bars(feature: Feature) -> tuple[np.ndarray, list[str]] | None:
 
 
 def analyse(methods: Methods, model: Model, trial: Trial) -> Analyses:
-    """Map, probe and damage the trial's test rows, for a model fitted on its training rows."""
+    """Compute the report's 2-D embedding maps, layer probes, and scores on corrupted cells.
+
+    All use a sample of the trial's test rows. `model` was fitted on its training rows.
+    """
     train = trial.train
     test = trial.test.take(draw_order(trial.test.labels, methods.seed)[:TEST_ROWS])
     metric = metrics_of(methods.target.task)[0].key

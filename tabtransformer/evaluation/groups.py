@@ -155,7 +155,7 @@ def _covers_the_table(vocabulary: Vocabulary, column: str, ids: np.ndarray) -> b
 
 
 def _is_given_away(vocabulary: Vocabulary, suspect: _Suspect, ids: np.ndarray) -> bool:
-    """Say whether the other columns mostly put a row nearest to one of its own group."""
+    """Say whether the other columns reveal a row's group: its nearest row is mostly in it too."""
     rows = _whole_groups(suspect.groups)
     distances = np.diag(np.full(len(rows), np.inf))
     for feature, cells in zip(vocabulary.features, ids[rows].T, strict=True):

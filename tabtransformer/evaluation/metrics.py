@@ -172,7 +172,7 @@ def _summed(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 
 def _repeats(is_positive: np.ndarray, units: np.ndarray) -> float:
-    """Return how many rows are worth one independent row, going by their labels."""
+    """Return the design effect: how many times grouping inflates the labels' variance (>= 1)."""
     centred = is_positive - is_positive.mean()
     by_unit, by_row = (_variance(centred, each)[0] for each in (units, np.arange(len(units))))
     return max(1.0, by_unit / (by_row or 1))
@@ -255,10 +255,10 @@ def independent_rows(labels: np.ndarray, units: np.ndarray) -> int:
 
 
 def _auc_interval(value: float, variance: float, reach: float, rows: Predictions) -> Estimate:
-    """Return the true AUCs that lie within `reach` of their own standard errors from `value`.
+    """Return a Wilson-style interval: each AUC within `reach` standard errors of `value`.
 
-    A few positives that all rank first would otherwise have no error at all. The variance has
-    Newcombe's shape, scaled to the measured one.
+    Each candidate AUC has its own error, by Newcombe's formula scaled to the measured `variance`.
+    The measured error alone would be 0 when a few positives all rank first.
     """
     aucs = np.append(np.linspace(0, 1, 20_001), value)
     numbers = np.unique(rows.labels)[rows.predicted.shape[1] == 2 :]

@@ -147,7 +147,10 @@ class Builder:
         return replace(start.adding(chosen), rows=sum(piece.rows for piece in pieces))
 
     def screen(self, table: Table) -> Summary:
-        """Return empty counts that know, from the first rows, which columns need no counting."""
+        """Find id-like columns in the first rows, so that the full count can skip them.
+
+        Returns a summary of no rows, in which those columns' counters are already closed.
+        """
         first = self.summarise(table.first_rows(SCREENED_ROWS))
         suspects = {
             name: counter.emptied()

@@ -185,8 +185,8 @@ class _OddFile:
 class FileDrift:
     """Finds the columns in which new rows have drifted, in all their files or in some.
 
-    Files that are sorted by a column each differ from the whole, and that is no drift. It shows in
-    that the other files lack the rows that one has too many of. No file makes up for a broken one.
+    If a table is sorted by a column, each file differs from the whole, but their excesses cancel
+    out. That is not drift. A broken file's excess does not cancel, so it is reported.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -257,7 +257,7 @@ def _in_heap(
 
 
 def _is_made_up_for(odd: list[_OddFile], known: np.ndarray, whole: np.ndarray) -> bool:
-    """Say whether the other files lack the rows that the oddest file has too many of."""
+    """Say whether the oddest file's excess rows mostly cancel out over all files, as if sorted."""
     file = max(odd, key=lambda file: file.clarity)
     _, surplus, by_chance = _in_heap(file, known, whole, whole.sum())
     own = file.surplus.sum()
@@ -298,7 +298,10 @@ class KnownRange:
     @classmethod
     @np.errstate(over="ignore")  # a fence may be infinite
     def of(cls, feature: Feature) -> Self | None:
-        """Return None for categories, calendar parts, text, and a column of two values."""
+        """Estimate a numeric feature's range, and the limits beyond which a value counts as far.
+
+        Returns None for categories, calendar parts, text, and a column of at most two values.
+        """
         if not isinstance(feature, Numeric) or feature.name != feature.column:
             return None
         if len(feature.cuts) < 2:

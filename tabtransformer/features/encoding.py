@@ -17,6 +17,7 @@ from tabtransformer.data.arrays import as_array, frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_piece, read_sample
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import WRITTEN, Columns, as_written
+from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 
 JOINED_ROWS = 16_384
@@ -71,9 +72,11 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
         for place in places:
             ids[place] = features[place].encode(parsed)
             # A category such as "1,5" or "NA" may have been read as a number or as missing.
-            if WRITTEN + column in batch and kind.role == "categorical":
-                written = features[place].encode(parse(batch[WRITTEN + column], column))
-                ids[place] = np.where(written >= FIRST_VALUE, written, ids[place])
+            if WRITTEN + column in batch and isinstance(own := features[place], Categorical):
+                raw = vocabulary.cells_of({column: batch[WRITTEN + column]}, column)
+                written = own.encode(parse(raw, column))
+                is_kept = (ids[place] == MISSING) & (not own.takes_markers)
+                ids[place] = np.where((written >= FIRST_VALUE) | is_kept, written, ids[place])
     return np.ascontiguousarray(ids.T)
 
 

@@ -109,14 +109,15 @@ class Vocabulary:
 
     @property
     def digest(self) -> str:
-        """A hash that changes when an id or a count does. Being `shipped` does not change it."""
+        """A hash of the ids and counts. The stripped copy that a model stores has the same one."""
         return self.known_as.get(self._content_digest, self._content_digest)
 
     @cached_property
     def _content_digest(self) -> str:
         entries = [feature.stored() | {"reason": ""} for feature in self.features]
         for entry in entries:
-            entry.pop("holds", None)  # like the reason, it changes no id
+            for key in ("holds", "takes_markers"):  # like the reason, they change no counted id
+                entry.pop(key, None)
         return formats.digest(entries, *self.unused)
 
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:

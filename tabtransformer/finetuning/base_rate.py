@@ -122,10 +122,10 @@ class BaseRates:
         return cls(shares, population[:SAMPLED_ROWS], given is not None)
 
     def apply_to(self, drawn: np.ndarray) -> bool:
-        """Say whether a model fitted on these labels needs correcting.
+        """Say whether a model fitted on these labels needs correcting to the base rates.
 
-        It does if the user gave the shares, or if the draw has too many of a rare class, as it
-        holds two of each.
+        It does if the user gave the shares, or if a rare class is over-represented because every
+        draw takes at least two rows of each class.
         """
         due = self.shares * len(drawn)
         held = np.bincount(drawn, minlength=len(due))

@@ -103,7 +103,10 @@ def giveaways(vocabulary: Vocabulary, labeled: Examples) -> list[str]:
 
 
 def _log_chance(numbers: np.ndarray, slips: int) -> float:
-    """Return the log chance that a shuffle gives these labels' order, but for `slips` of them."""
+    """Return the log probability that shuffled labels match these, with up to `slips` misses.
+
+    Returns 0, which means no evidence, if there are too many misses.
+    """
     counts = np.bincount(numbers)
     if slips > SLIPS * (len(numbers) - counts.max()):
         return 0.0
@@ -113,7 +116,7 @@ def _log_chance(numbers: np.ndarray, slips: int) -> float:
 
 
 def _of_pairing(cells: np.ndarray, labels: np.ndarray) -> float:
-    """Return the log chance of a match in which each label has a value of its own."""
+    """Return the log probability that cells map one to one to classes this well by chance."""
     (values, own), (classes, numbers) = (np.unique(a, return_inverse=True) for a in (cells, labels))
     if not 1 < len(classes) <= MOST_CLASSES or len(values) > 2 * MOST_CLASSES:
         return 0.0

@@ -228,7 +228,10 @@ class Selector:
         return picked
 
     def _uncertainty(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, per output: the rows' covariance, their weights, and their labels' noise."""
+        """Return, per output: the posterior covariance, each row's importance, and label noise.
+
+        If the covariances would exceed MOST_CELLS, only the rarest classes' outputs are kept.
+        """
         if self.fit is None:
             return self._before_a_fit(rows, shares)
         fit, prior, inverse = self.fit, self.fit.posterior.prior, self.fit.posterior.inverse

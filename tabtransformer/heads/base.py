@@ -176,7 +176,10 @@ class Link:
         return cls(0, float(mean), float(spread) or 1.0)
 
     def floored(self, labels: np.ndarray, predicted: np.ndarray) -> Self:
-        """Add a lowest value if almost no label is negative, unless the model predicts those."""
+        """Return the link with predictions floored at half the smallest label that is 0 or more.
+
+        It stays unchanged if negative labels are common, or if the model does predict them.
+        """
         is_negative, is_below = labels < 0, predicted < 0
         are_found = (is_negative & is_below).sum() > 1 and labels[is_below].mean() < 0
         if are_found or not _are_exceptions(is_negative):

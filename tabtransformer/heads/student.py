@@ -111,9 +111,10 @@ def _altered(ids: np.ndarray, count: int, vocabulary: Vocabulary, seed: int) -> 
 
 
 def _knots(vocabulary: Vocabulary) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each knot's column, and for each id its two knots and their weights.
+    """Lay out the knots: the learned vectors between which each id's vector is interpolated.
 
-    An id's vector is a mix of two knots' vectors, so that neighbouring numbers learn together.
+    A number's many ids share a few knots, so that neighbouring values learn together. Returns each
+    knot's column, and for each id its two knots and their weights.
     """
     lower, fractions = [], []
     columns: list[int] = []

@@ -119,7 +119,10 @@ def likely_typos(counts: dict[str, int]) -> dict[str, str]:
 def _first_in_a_later_round(
     texts: pl.Series, rounds: np.ndarray, settled: set[str | None]
 ) -> str | None:
-    """Return a class that first appears in a round before which two others were known."""
+    """Return a class that first appears in a later round than two others did, or None.
+
+    Such a class may be a slip. Those in `settled` are accepted.
+    """
     labels = pl.DataFrame({"class": texts, "round": rounds}).drop_nulls()
     firsts = labels.group_by("class").agg(pl.col("round").min()).sort("round", "class")
     late = firsts[2:].filter(pl.col("round") > max(firsts["round"][:2], default=0))["class"]

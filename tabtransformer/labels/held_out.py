@@ -112,9 +112,10 @@ class FittedRows:
 
 
 def _near_misses(vocabulary: Vocabulary, ids: np.ndarray, contents: np.ndarray) -> float:
-    """Count the rows that would be among `contents` if their finest number were a little off.
+    """Estimate how many rows match the training rows' hashes, `contents`, by chance alone.
 
-    Chance gives as many near misses as exact matches, even where columns are correlated.
+    It shifts the numeric feature with the most levels by a few ids each way, and averages the
+    matches. Chance gives as many of those as exact ones, even where columns are correlated.
     """
     levels = [
         len(each.id_counts) * (isinstance(each, Numeric) and each.column not in vocabulary.unused)

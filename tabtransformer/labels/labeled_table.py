@@ -215,9 +215,10 @@ class LabeledTable:
         return found
 
     def _added(self, names: Sequence[str]) -> tuple[np.ndarray, dict[str, Any]]:
-        """Return, for the columns that the shards have gained since a round, each row's cells.
+        """Fetch from the shards the columns that were added after a round was handed out.
 
-        The first result says which rows lack such a column and are no longer in the shards.
+        Returns a mask of the rows that need such a column but are no longer in the shards, and the
+        fetched cells by column.
         """
         lacks = np.zeros(len(self), dtype=bool)
         for table, at in self.rows.by_table():

@@ -43,7 +43,10 @@ class PoolSplit:
         scoring: Sequence[LabeledTable],
         taken: np.ndarray,
     ) -> Self:
-        """Split the shards so that no new choice overlaps `scoring`: the rows held out so far."""
+        """Split the shards so that rows chosen for training overlap no row held out so far.
+
+        `scoring` has the held-out rows. Overlap goes by group and by time.
+        """
         group = group if len(match(group, shards.columns)) == len(group) else ()
         time = next(iter(match([time], shards.columns).values()), None) if time else None
         fitted = fitted_rows(training, None, group, time) if len(training) else FittedRows()

@@ -250,7 +250,10 @@ def _once_each(table: LabeledTable) -> LabeledTable:
 
 
 def _own_contents(table: LabeledTable) -> pl.Series:
-    """Return a hash of each row that brings its own features, since its key may repeat."""
+    """Return a hash of each row's cells, as text, to tell apart rows that share a key.
+
+    It is 0 for the rows of a round, and for those whose features are not in the labels' file.
+    """
     contents = np.zeros(len(table), dtype=np.uint64)
     for own, at in table.rows.by_table():
         if any(own is each for each in table.lines.tables) and not table.picks.rounds[at].any():

@@ -112,8 +112,8 @@ Baseline = Literal[
     "pseudo_labelling",
     "denoising_autoencoder",
 ]
-Source = Literal["unlabeled", "labeled", "test", "validation"]
-LABELED: tuple[Source, ...] = "labeled", "test", "validation"
+InputKey = Literal["unlabeled", "labeled", "test", "validation"]
+LABELED: tuple[InputKey, ...] = "labeled", "test", "validation"
 
 
 class _Section(BaseModel):
@@ -130,7 +130,7 @@ class Csv(Dialect):
     test: Dialect | None = _key(None, "The same for `data.test`")
     validation: Dialect | None = _key(None, "The same for `data.validation`")
 
-    def of(self, source: Source) -> Dialect:
+    def of(self, source: InputKey) -> Dialect:
         own = getattr(self, source) or Dialect()
         shared = self.model_dump(include=set(Dialect.model_fields), exclude_unset=True)
         return Dialect(**shared | own.model_dump(exclude_unset=True))
@@ -190,7 +190,7 @@ class Data(_Section):
     csv: Csv = Csv()
     _asked: dict[Any, Any] = PrivateAttr(default_factory=dict)  # see `Files.asked`
 
-    def source(self, which: Source) -> Files:
+    def source(self, which: InputKey) -> Files:
         return Files(getattr(self, which), self.csv.of(which), self._asked)
 
     @field_validator("where")
@@ -385,7 +385,7 @@ def known_keys() -> list[str]:
     return [key.dotted for key in keys_of()]
 
 
-def scan_source(pipeline: Pipeline, source: Source, also: Sequence[str] = ()) -> Table:
+def scan_source(pipeline: Pipeline, source: InputKey, also: Sequence[str] = ()) -> Table:
     """Return one of the pipeline's tables. `also` names more columns that it may have."""
     data = pipeline.data
     if not getattr(data, source):

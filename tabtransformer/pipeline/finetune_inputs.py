@@ -192,7 +192,10 @@ def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
 
 
 def _positive(labels: Labels) -> int:
-    """Go by the labels or, where they leave doubt, by the registered models. Else refuse."""
+    """Return the positive class's number, from the pipeline, the labels or a registered model.
+
+    Refuse if none of them settles it.
+    """
     pipeline, target, positive = labels.pipeline, labels.target, labels.evident_positive()
     if pipeline.data.positive is None and (positive is None or pipeline.finetune.base_rate):
         with suppress(OutageError):  # pretraining goes on without MLflow

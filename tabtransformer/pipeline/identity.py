@@ -42,7 +42,10 @@ def pretraining_settings(pipeline: Pipeline) -> dict[str, Any]:
 def pretraining_inputs(
     pipeline: Pipeline, table: Table, vocabulary: str, parent: str | None
 ) -> str:
-    """`vocabulary` and `parent` are digests: the latter of the backbone that it continues from."""
+    """Return the digest that identifies a pretraining: its table, vocabulary, settings and parent.
+
+    `vocabulary` is a digest too, and `parent` that of the backbone that it continues from, if any.
+    """
     settings = pretraining_settings(pipeline)
     return formats.digest("pretraining", table.fingerprint, vocabulary, settings, parent)
 

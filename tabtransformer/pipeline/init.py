@@ -270,7 +270,10 @@ def _fill_in(
 
 
 def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None:
-    """Return the positive class, to print. In the file it would overrule a registered model's."""
+    """Return the positive class for `init` to print; None if there is none or it is in doubt.
+
+    It is not written to the pipeline file, where it would overrule a registered model's.
+    """
     target = labels.target
     if doubt := labels.doubt_of_shares(vocabulary):
         log.warning("%s", doubt)

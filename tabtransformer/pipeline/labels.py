@@ -25,7 +25,14 @@ from tabtransformer.labels.reading import LabelReader, refuse_unused_rounds
 from tabtransformer.labels.records import Record
 from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
 from tabtransformer.labels.target import Examples, Target, evident_positive
-from tabtransformer.pipeline.config import Budget, Data, Pipeline, Source, builder_for, scan_source
+from tabtransformer.pipeline.config import (
+    Budget,
+    Data,
+    InputKey,
+    Pipeline,
+    builder_for,
+    scan_source,
+)
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +65,7 @@ class LabelSources:
     def tables(self) -> list[LabeledTable]:
         return [each for each in (self.labeled, self.test, self.validation) if each is not None]
 
-    def _held_out(self, source: Source, records: Sequence[Record]) -> LabeledTable | None:
+    def _held_out(self, source: InputKey, records: Sequence[Record]) -> LabeledTable | None:
         if not getattr(self.pipeline.data, source):
             return None
         table = self.reader.read(label_files(self.pipeline, source), records)
@@ -78,7 +85,7 @@ def _files_of(table: LabeledTable) -> set[str]:
     return {file.uri for each in table.lines.tables for file in each.files}
 
 
-def label_files(pipeline: Pipeline, source: Source, next_round: str | None = None) -> LabelFiles:
+def label_files(pipeline: Pipeline, source: InputKey, next_round: str | None = None) -> LabelFiles:
     data = pipeline.data
     try:
         return LabelFiles.find(data.source(source), data.label or "", pipeline.workdir, next_round)

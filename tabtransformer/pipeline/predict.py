@@ -191,8 +191,13 @@ def _shards_of(model: Model, flags: dict[str, Any], tracking_uri: str | None) ->
     """Return the unlabeled shards of a model's pipeline, or else those of its backbone."""
     if known := model.lineage.get("unlabeled"):
         own = json.loads(model.lineage.get("unlabeled_csv", "{}"))
-        origins = json.loads(model.lineage.get("unlabeled_origins", "[]"))
-        return files_with_flags([*json.loads(known), *origins], flags or own)
+        if origins := model.lineage.get("unlabeled_origins"):
+            # The user's password must not go to a host that only a model names.
+            raise UserError(
+                f"The model's unlabeled rows came from {origins}. Name them with --unlabeled, and "
+                "for a database with --query too."
+            )
+        return files_with_flags(json.loads(known), flags or own)
     with suppress(UserError, KeyError):
         path = [load_backbone(model.lineage["backbone"], tracking_uri).lineage["data"]]
         return files_with_flags(path, flags)

@@ -49,7 +49,7 @@ SETTLED = 0.99  # the rank correlation above which a round has changed little
 
 
 @dataclass(frozen=True)
-class History:
+class EarlierRounds:
     """What earlier rounds have handed out, and which labels have come back."""
 
     known: Examples  # all labels but the random rows'
@@ -247,7 +247,7 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         RaySession(pipeline.workdir) as ray,
     ):
         sources = LabelSources(pipeline, label, output, shards)
-        history = History.read(sources, data, backbone.vocabulary, draws=random > 0)
+        history = EarlierRounds.read(sources, data, backbone.vocabulary, draws=random > 0)
         seed = pipeline.seed, history.last_round + 1
         split = PoolSplit.of(
             shards, data.group, data.time, history.training, history.scoring, history.taken

@@ -30,7 +30,7 @@ from tabtransformer.registry.loading import load_either
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.scorers import Predictions
+from tabtransformer.scoring.scorers import Predictor
 
 SCORING_REQUIREMENTS = (
     "fsspec",
@@ -77,7 +77,7 @@ def _signature(source: Backbone | Model) -> ModelSignature:
     inputs = Schema([ColSpec(AnyType(), name, required=own) for name, own in required.items()])
     if isinstance(source, Backbone):
         return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, source.width))]))
-    outputs = Predictions(source).schema()
+    outputs = Predictor(source).schema()
     return ModelSignature(inputs, Schema([ColSpec(_TYPES[f.type], f.name) for f in outputs]))
 
 

@@ -24,14 +24,14 @@ from tabtransformer.scoring.model import Model
 LEVEL = 0.9  # of the intervals
 LONGEST_VALUE = 200  # characters of a cell that is given as a reason
 
-Source = TypeVar("Source", bound=Backbone | Model)
+Loaded = TypeVar("Loaded", bound=Backbone | Model)
 
 
 @dataclass(frozen=True)
-class Scorer(ABC, Generic[Source]):
+class Scorer(ABC, Generic[Loaded]):
     """What a command computes for each row. A subclass's fields travel to a Ray job as JSON."""
 
-    source: Source
+    source: Loaded
     device: str = field(default="cpu", kw_only=True)
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Scorer(ABC, Generic[Source]):
         return iter(())
 
     @cached_property
-    def on_device(self) -> Source:
+    def on_device(self) -> Loaded:
         """The source or, for a GPU, a copy whose network is on it."""
         if self.device == "cpu":
             return self.source
@@ -83,7 +83,7 @@ class Embeddings(Scorer[Backbone]):
 
 
 @dataclass(frozen=True)
-class Predictions(Scorer[Model]):
+class Predictor(Scorer[Model]):
     """Each row's prediction and, on request, its interval and reasons. Those stay on the CPU."""
 
     interval: bool = False

@@ -82,8 +82,12 @@ def test_from_select_to_export_on_a_filtered_query(cli, backbone, queries):
     assert status == 0, errors
     model = "models:/shop-50/latest"
     status, _, errors = cli("export", model, "fast", "--fast")
+    assert (status, "Name them with --unlabeled" in errors) == (1, True)
+    status, _, errors = cli(
+        "export", model, "fast", "--fast", "--unlabeled=shop.db", "--query", ALL
+    )
     assert status == 0, errors
-    assert "Distilling on 1,000 rows" in errors
+    assert "Distilling on 1,500 rows" in errors
 
     ROWS.reverse().write_parquet("rows.parquet")
     assert cli("predict", model, "rows.parquet", "a.parquet", "--keep", "id")[0] == 0

@@ -71,3 +71,8 @@ def test_odd_names_are_just_names(tmp_path):
     assert [f.values for f in vocabulary.features] == [[f"{n}1", f"{n}2"] for n in names]
     for rows in (frame, pl.from_pandas(frame)):
         assert frame_ids(rows, vocabulary)[:2].tolist() == [[2] * 7, [3] * 7]
+
+
+def test_a_name_as_icebergs_files_escape_it_finds_the_tables_own(tmp_path):
+    table = scan_files([write_shards(tmp_path, [pl.DataFrame({"Monthly Charges": [1, 2]})])])
+    assert table.require(["Monthly_x20Charges"], "") == {"Monthly_x20Charges": "Monthly Charges"}

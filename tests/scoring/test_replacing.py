@@ -14,7 +14,7 @@ from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.pipeline.predict import Request, score_files
 from tabtransformer.scoring import streaming
-from tabtransformer.scoring.scorers import Predictions
+from tabtransformer.scoring.scorers import Predictor
 from tests.support import customers
 
 ROWS = customers(60).with_columns(pl.int_range(60).alias("=id"), note=pl.lit(None, str))
@@ -130,7 +130,7 @@ def test_a_second_command_waits_for_the_first(model, monkeypatch, caplog, output
     caplog.set_level(logging.INFO, "tabtransformer")
     lock_log = logging.getLogger("tabtransformer.storage.locking")
     monkeypatch.setattr(lock_log, "filters", [lambda record: waits.set()])
-    scorer = Predictions(model)
+    scorer = Predictor(model)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(score_files, scorer, Request(Files(["rows.csv"]), output, []))
         assert began.wait(60)

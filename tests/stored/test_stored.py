@@ -10,12 +10,14 @@ import torch
 
 from tabtransformer import load_backbone, load_model
 from tabtransformer.backbone.checkpoint import Checkpoint
-from tabtransformer.features.encoding import frame_ids
+from tabtransformer.backbone.ids import MISSING, UNSEEN
+from tabtransformer.data.reading import read_table
+from tabtransformer.features.encoding import batch_ids, frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.registry.serving import _load_pyfunc
 from tabtransformer.settings import PretrainSettings
 from tabtransformer.storage import formats
-from tests.support import new_learner
+from tests.support import customers, new_learner, scan_files, vocabulary_of
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/recorded.json"))
 
@@ -74,3 +76,17 @@ def test_the_models_also_through_mlflows_loader(stored):
     for name, expected in recorded.get("intervals", {}).items():
         intervals = load_model(folder / name).predict_interval(rows)
         np.testing.assert_allclose(intervals, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_marker_among_coded_categories_stays_unseen_for_a_stored_vocabulary(release, tmp_path):
+    path = Path(__file__).with_name(release) / "vocabulary.json"
+    stored = Vocabulary.from_json(path.read_bytes(), "")
+    rows = pl.read_parquet(path.with_name("rows.parquet"))
+    rows = rows.with_columns(region=pl.Series(["NA", *["10"] * (len(rows) - 1)]))
+    rows.select(stored.columns).write_csv(file := tmp_path / "a.csv")
+    (batch,) = read_table(scan_files([str(file)], workdir=str(tmp_path)), stored.columns)
+    place = stored.names.index("region")
+    assert frame_ids(rows, stored)[0, place] == batch_ids(batch, stored)[0, place] == UNSEEN
+    new = vocabulary_of(customers(200).select("region"))
+    assert frame_ids(rows, new)[0, 0] == batch_ids(batch, new)[0, 0] == MISSING

@@ -112,10 +112,10 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 def run_all(calls: Sequence[Callable[[], None]]) -> None:
-    """Run the calls side by side, on torch's threads if it has several, and otherwise on ours.
+    """Run the calls in parallel, on torch's threads if it has several, else on our own pool.
 
-    Torch's spin between its operators, and would slow any others. Ours sleep, so no call waits for
-    a thread that another program keeps from its core.
+    Torch's threads busy-wait between operators, so they would slow a second pool. Ours sleep, so no
+    call waits for a thread whose core another program has taken.
     """
     waiting = list(calls)
 

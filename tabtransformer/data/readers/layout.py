@@ -115,7 +115,11 @@ def _has_quantity(row: Sequence[str]) -> bool:
 
 
 def _named_header(rows: Rows, expected: Sequence[str]) -> tuple[int, int, int]:
-    """Return the best header: how many expected names it has, its width, and minus its place."""
+    """Find the row that best matches the `expected` column names.
+
+    Returns (names matched, filled cells, minus its index), so that the best tuple is the largest.
+    All are 0 if no row qualifies.
+    """
     best, filled_above = (0, 0, 0), 0
     for place, (_, row) in enumerate(rows if expected else ()):
         matches, filled = len(match(expected, row)), sum(map(bool, row))

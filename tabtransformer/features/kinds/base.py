@@ -148,7 +148,7 @@ class ColumnCounter(ABC):
         return True
 
     def may_close(self, counted_rows: int, table_rows: int) -> bool:
-        """Say whether counting `max_distinct` more rows is likely to settle the outcome."""
+        """Say whether the column is likely to exceed `max_distinct` values, ending its count."""
         return False
 
     @property

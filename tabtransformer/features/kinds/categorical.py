@@ -40,6 +40,8 @@ class Categorical(Feature):
     rare: int  # rows whose value is below the minimum count or beyond the size cap
     values: list[str]  # by falling count, then by value; those of a later pretraining follow
     counts: list[int]
+    # Whether a marker such as NA may be a missing cell. False in a vocabulary stored without it.
+    takes_markers: bool = field(default=False, kw_only=True, compare=False)
 
     @classmethod
     def from_counts(
@@ -58,7 +60,9 @@ class Categorical(Feature):
         )
         rare = int(counts["count"].sum()) - int(kept["count"].sum())
         values, kept_counts = kept["value"].to_list(), kept["count"].to_list()
-        return cls(name, reason, len(counts), missing, rare, values, kept_counts)
+        return cls(
+            name, reason, len(counts), missing, rare, values, kept_counts, takes_markers=True
+        )
 
     def extended(self, counts: pl.DataFrame, scale: float, settings: VocabularySettings) -> Self:
         """Add the frequent new values of other rows. Known values keep their ids.
@@ -113,7 +117,7 @@ class Categorical(Feature):
 
     @cached_property
     def _holds_numbers(self) -> bool:
-        return _are_numbers(pl.Series(self.values, dtype=pl.String))
+        return self.takes_markers and _are_numbers(pl.Series(self.values, dtype=pl.String))
 
     def decode(self, ids: np.ndarray) -> pl.Series:
         return pl.Series([None] * FIRST_VALUE + self.values, dtype=pl.String).gather(ids)

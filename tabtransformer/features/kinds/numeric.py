@@ -89,7 +89,10 @@ class Numeric(Feature):
         return numbers
 
     def _takes(self, held: ValueType) -> bool:
-        """Say whether cells of a type may be encoded. Without `holds`, the cuts must tell."""
+        """Say whether this feature accepts cells of the type `held`.
+
+        If its own type, `holds`, is unknown, it takes times only if its cuts look like Unix time.
+        """
         if self.holds or held is not ValueType.TIME:
             return self.holds in (None, held) or held is ValueType.NUMBER
         sizes, (least, most) = np.abs(self.cuts), EPOCH_SECONDS

@@ -29,7 +29,10 @@ TEXTS_AT_ONCE = 8192
 
 @dataclass(frozen=True)
 class Text(Numeric):
-    """A text's score on one direction of its embedding. The column's first holds the embedder."""
+    """One principal component of a text column's embedding, as a numeric feature.
+
+    A column has several. Only the first of them stores the embedder.
+    """
 
     role: ClassVar = "text"
     suffix: ClassVar = "text"

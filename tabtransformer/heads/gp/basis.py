@@ -74,7 +74,11 @@ class Terms:
     def of(
         cls, rows: Sequence[tuple[Kind, int, int, float, Sequence[float]]], units: Sequence[int]
     ) -> Self:
-        """Stack a tuple of fields per term. Columns with the same number in `units` become one."""
+        """Build from one (kind, column, size, variance, details) tuple per term.
+
+        A term is a set of features with one prior variance. Columns with the same number in `units`
+        are treated as one column.
+        """
         kinds, columns, sizes, variances, details = zip(*rows, strict=True)
         padded = np.array([[*each, *[0.0] * (DETAILS - len(each))] for each in details])
         return cls(
@@ -187,7 +191,12 @@ class Basis:
         return torch.tensor([column for column, _ in found]).long(), lookup.starts, lookup.values
 
     def _steps(self, features: Sequence[Feature], ids: np.ndarray) -> Fields:
-        """Make a step of each condition, and of each labeled category too rare to be one."""
+        """Build the indicator features, or steps: each is 1 if a cell's id lies in a range.
+
+        Each range from `_conditions` gets one, and so does every other category of the labeled
+        rows. It also adds their terms, and sets `rates`. Returns the ranges, their shares of the
+        table, their scales, and which of them are conditions.
+        """
         ranges, chances, weights, is_condition = [], [], [], []
         for column, feature in enumerate(features):
             counts, trends = feature.id_counts, trends_of(feature, with_values=True)
@@ -242,7 +251,10 @@ class Basis:
         return [tokens * directions, len(self.map.trend_at), len(self.map.ranges)]
 
     def fold(self, weights: Tensor) -> Weights:
-        """Turn (features, outputs) weights into a `FittedProcess`'s, on embeddings and ids."""
+        """Convert (features, outputs) weights into the tensors that a `FittedProcess` stores.
+
+        Those are a weight on the raw embeddings, a bias, and a value per id of each column.
+        """
         own, (of_tokens, slopes, steps) = self.map, weights.split(self.part_sizes)
         steps = steps * own.step_scales.unsqueeze(1)
         raw = own.projection @ of_tokens.unflatten(0, (len(own.projection), -1))
@@ -369,7 +381,11 @@ def _rarity(counts: np.ndarray) -> np.ndarray:
 def _shape_at(
     low: int, high: int, shares: np.ndarray, scores: np.ndarray, values: np.ndarray
 ) -> list[float]:
-    """Measure the unlabeled rows at a threshold: the spike beside it, the gap, and the tail."""
+    """Describe the unlabeled values around a threshold, as three inputs of the prior network.
+
+    They measure the share of rows just outside the ids `low` to `high`, how sparse values are at
+    the threshold, and how far the mean value in that range lies from the overall mean.
+    """
     inside, outside = (high, high + 1) if low == FIRST_VALUE else (low, low - 1)
     reach = len(shares) // 100
     first = max(min(inside, outside) - reach, FIRST_VALUE)

@@ -93,7 +93,7 @@ class Fit:
         return len(self.design.met)
 
     def latent(self, design: Design) -> Tensor:
-        """Return the posterior's (outputs, rows) mean, before `flips` are applied."""
+        """Return the posterior's (outputs, rows) mean. Multiply by `flips` for the true signs."""
         prior, dual = self.posterior.prior, self.posterior.dual
         weights = self.posterior.weights(self.design)
         similar = (prior.similarities(design, self.design).sum(dim=1) @ dual.unsqueeze(2))[..., 0]
@@ -232,7 +232,10 @@ def _left_out(parts: list[Solved]) -> Tensor:
 
 
 def _relative(backbone: Pretrained, rows: Examples, values: np.ndarray) -> Solved:
-    """Fit values as multiples of their mean, shrunk towards 1 as far as left-out rows suggest."""
+    """Fit a process that predicts each value divided by the values' mean.
+
+    Its predictions are shrunk towards 1, by a factor fitted on leave-one-out predictions.
+    """
     values = values / (np.abs(rows.mean(values)) + 1e-300)
     centred, spread = values - rows.mean(values), rows.deviation(values) + 1e-9
     tensors, left_out, uncertainty = _fit(backbone, replace(rows, labels=centred / spread)).solved()
@@ -247,9 +250,10 @@ def _relative(backbone: Pretrained, rows: Examples, values: np.ndarray) -> Solve
 
 
 def _tilt(rows: Examples, ratios: np.ndarray, scales: np.ndarray, variance: float) -> float:
-    """Return how the log of the ratios' mean rises with `scales`, by gamma quasi-likelihood.
+    """Return the slope of log(mean ratio) against `scales`, by a penalised gamma regression.
 
-    Under log-normal noise the slope is about the noise's variance. That is its prior's deviation.
+    Under log-normal noise the slope is about the noise's `variance`, so that sets the standard
+    deviation of the slope's prior.
     """
     tilt, centred = 0.0, scales - rows.mean(scales)
     weighted = rows.relative_weights * centred

@@ -237,7 +237,11 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
 def _rate_statistics(
     basis: Basis, met: Tensor, spread: Tensor, rates: Tensor, slopes: Tensor
 ) -> Tensor:
-    """Measure how the evidence would change with each condition's rates: (outputs, terms, 6)."""
+    """Return the marginal likelihood's gradients in the similarity's per-condition rates.
+
+    They come rescaled for the prior network, with how far each rate has moved: (outputs, terms, 6).
+    Terms that are not conditions get zeros.
+    """
     slope = 2 * ((slopes @ met).mul_(met).sum(dim=2) - slopes.sum(dim=2) @ met)
     even = slope / spread
     even = even / (even.square().sum(dim=2, keepdim=True) / max(met.shape[1], 1) + 1e-10).sqrt()

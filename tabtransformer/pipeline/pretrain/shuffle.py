@@ -114,7 +114,7 @@ class ShuffledRows:
         return lambda places: np.concatenate([whole[run.start : run.stop] for run in places])
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
     """A temporary file of rows that are sorted by their place in the shuffled order."""
 
     uri: str
@@ -164,7 +164,7 @@ class Shuffle:
             log.info("  Shuffling %s rows from all over the table.", f"{used:,}")
         cuts = np.flatnonzero(np.diff((efforts - 1) // rows.block_rows)) + 1
         parts = np.split(np.arange(len(self.row_groups)), cuts)
-        runs: list[Run] = []
+        runs: list[SortedRun] = []
         with process.progress("Shuffling", len(parts) + rows.blocks) as show:
             for done, own in enumerate(tasks(self._write_runs, parts), 1):
                 runs += own
@@ -236,9 +236,9 @@ class Shuffle:
                 lacking -= len(numbers[-1])
             yield self.rows.order.places_of(np.concatenate(numbers)), ids.astype(self.rows.row.base)
 
-    def _write_runs(self, groups: np.ndarray) -> list[Run]:
+    def _write_runs(self, groups: np.ndarray) -> list[SortedRun]:
         rows = self.rows
-        runs: list[Run] = []
+        runs: list[SortedRun] = []
         placed = self._placed(groups.tolist(), rows.order.used_rows)
         while held := _up_to(rows.block_rows, placed):
             places, ids = map(np.concatenate, zip(*held, strict=True))
@@ -247,17 +247,19 @@ class Shuffle:
             places, records = places[by_place], np.empty(len(places), self._record)
             records["place"], records["ids"] = places % rows.block_rows, ids[by_place]
             starts = places.searchsorted(np.arange(rows.blocks + 1) * rows.block_rows)
-            runs.append(Run(f"{rows.uri}/runs/{groups[0]}-{len(runs)}", starts.astype(np.uint32)))
+            runs.append(
+                SortedRun(f"{rows.uri}/runs/{groups[0]}-{len(runs)}", starts.astype(np.uint32))
+            )
             _write(runs[-1].uri, records)
         return runs
 
-    def _write_block(self, runs: list[Run], block: int) -> None:
+    def _write_block(self, runs: list[SortedRun], block: int) -> None:
         rows = self.rows
         ids = np.empty(
             min(rows.block_rows, rows.order.used_rows - block * rows.block_rows), rows.row
         )
 
-        def fill_from(run: Run) -> int:
+        def fill_from(run: SortedRun) -> int:
             start, stop = run.starts[block : block + 2].tolist()
             if start < stop:
                 read_into(records := np.empty(stop - start, self._record), run.uri, start)

@@ -159,7 +159,11 @@ class Pretraining:
     # Identity. An earlier release gave the same inputs another digest.
 
     def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
-        """Replace `attention: auto` by the parent's, a begun run's, or what suits the table."""
+        """Return the pipeline with `attention: auto` resolved.
+
+        It takes the parent backbone's setting, or `full` if checkpoints with that exist. Otherwise
+        the number of tokens decides.
+        """
         if pipeline.model.attention != "auto":
             return pipeline
         kept = self.parent.encoders.settings.attention if self.parent else "full"
@@ -170,7 +174,11 @@ class Pretraining:
         return pipeline.model_copy(update={"model": pipeline.model.for_tokens(tokens)})
 
     def _inputs(self, lineage: Mapping[str, str], pipeline: Pipeline | None = None) -> str:
-        """Return the run's digest. An old run keeps its own if it shuffled the whole table."""
+        """Return the digest that names this run's checkpoints.
+
+        It is an earlier release's digest if checkpoints lie under that, and the training rows fit
+        in one shuffle window.
+        """
         pipeline, rows = pipeline or self.pipeline, self.table.rows
         old = self._old_inputs(lineage, pipeline)
         is_one_window = rows - held_out_rows(rows) <= pipeline.pretrain.shuffle_rows
@@ -191,7 +199,7 @@ class Pretraining:
 
     @property
     def has_begun(self) -> bool:
-        """Whether this run has a checkpoint, or is the very run that gave its parent."""
+        """Whether checkpoints exist for this run, or for its parent under these same settings."""
         earlier = [self.parent.lineage] if self.parent else []
         return any(self._has_checkpoints(self.pipeline, each) for each in [self.lineage, *earlier])
 

@@ -20,7 +20,7 @@ def postgresql() -> Path:
 
 def _installed(package: str, folder: str, program: str) -> Path:
     """Install a package into this Python's environment, and return the folder of its programs."""
-    prefix = Path(sys.prefix, folder)
+    prefix = Path(sys.prefix, folder).resolve()  # conda writes it into the programs
     with FileLock(f"{prefix}.lock"):
         if not (prefix / "bin" / program).exists():
             print(f"Installing {package} from conda-forge into {prefix}", file=sys.stderr)

@@ -45,8 +45,8 @@ _EXPRESSIONS = {
     Pattern.UTC_TIME: f"{_ISO_DAY}{_ISO_CLOCK} UTC",
     Pattern.DURATION: f"{CLOCK}|{ISO_DURATION}",
     Pattern.MARKER: MARKER,
-    Pattern.OTHER_NUMBER: rf"([+(]|{_MINUS})?(\p{{Sc}}{_SPACE}?{_MINUS}?)?{_AMOUNT}"
-    rf"({_SPACE}?\p{{Sc}})?[)-]?",
+    Pattern.OTHER_NUMBER: rf"([+(]|{_MINUS})?(\p{{Sc}}{_SPACE}*[(-]?)?{_AMOUNT}"
+    rf"({_SPACE}?\p{{Sc}})?[)-]?|\p{{Sc}}{_SPACE}*-|-{_SPACE}*\p{{Sc}}",
     Pattern.OTHER_DATE: r"([A-Za-z]{3,9}, )?"
     r"(\d\d?[./-] ?\d\d?[./-] ?\d{4}|\d{4}[./-]\d\d?[./-]\d\d?|\d\d?/\d\d?/\d\d"
     rf"|\d\d[.-]\d\d[.-]\d\d|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"

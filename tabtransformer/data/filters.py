@@ -30,7 +30,7 @@ from tabtransformer.data.values import (
     as_numbers,
     as_series,
     as_text,
-    as_written,
+    as_words,
 )
 from tabtransformer.errors import UserError, listing
 from tabtransformer.storage import formats, fs
@@ -102,7 +102,7 @@ class Condition:
 def _typed(batch: Columns, name: str, held: ValueType | None) -> pl.Series:
     """Return a column in the one type that its cells have in every format."""
     if held is ValueType.TEXT:
-        written = as_series(as_written(batch, name))
+        written = as_series(as_words(batch, name))
         if written.dtype == pl.String:
             return written.str.strip_chars().replace("", None)
         return as_text(written, name)

@@ -10,6 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -32,6 +33,7 @@ POINT, COMMA, EITHER_MARK, NO_NUMBER = ".", ",", "either mark", "no number"
 DAY, MONTH, EITHER_ORDER, DATE, NO_DATE = "day", "month", "either order", "date", "no date"
 EMPTY, MARKER, CURRENCY = "empty", "marker ", "currency "  # the last two are followed by a cell
 SWAPPED = "swapped"  # a spreadsheet has turned just the dates with two readings into ISO
+FIRST, LAST = "first ", "last "  # each followed by that part of a date with a short year
 EPOCH_MS = "%Q"  # a date format: milliseconds since 1970
 MOST_SHAPES = 200
 _CODE = r"^\d\d[.-]\d\d[.-]\d\d$"  # as a bank's sort code, which only looks like a date
@@ -65,7 +67,8 @@ class Notation:
 
 def as_numbers(cells: pl.Series, decimal: str) -> pl.Series:
     """Return each cell as a plain number under this decimal mark; null if it is none."""
-    bare = cells.str.replace_many(_WIDE).str.replace(r" ?\p{Sc} ?", "")
+    bare = cells.str.replace_many(_WIDE).str.replace(r" *\p{Sc} *", "")
+    bare = bare.set((bare == "-") & (cells != "-"), "0")  # as the accounting format shows zero
     bare = bare.str.replace(r"^(?:\((.*)\)|(.*)-)$", "-${1}${2}")
     gap = "[,' ]" if decimal == POINT else "[.' ]"
     is_grouped = bare.str.contains(
@@ -80,6 +83,8 @@ def as_numbers(cells: pl.Series, decimal: str) -> pl.Series:
 
 def as_dates(cells: pl.Series, day_first: bool, given: Sequence[str] = ()) -> pl.Series:
     """Return each cell as an ISO time, or null. One that fits a `given` format takes no other."""
+    if not given:
+        cells = cells.str.replace(r"(?i)\bsept\b", "Sep")
     dates, guessed = cells.clear(len(cells)), cells.filter(fit(cells, Pattern.OTHER_DATE))
     guessed = guessed.filter(~fit(guessed, Pattern.TIME, Pattern.UTC_TIME))
     for each in given:
@@ -99,6 +104,7 @@ def _format_of(cell: str, day_first: bool) -> str:
     from pandas.tseries.api import guess_datetime_format
 
     cell, is_short = re.subn(r"^(\d\d?[ ./-]\w+[ ./-])(\d\d)\b", r"\g<1>20\2", cell)
+    cell = re.sub("[A-Z]{3,9}(?=[ -][0-9])", lambda month: month[0].title(), cell)
     half = re.search(r"( ?)[AaPp][Mm]\b", cell)
     with warnings.catch_warnings(action="ignore"):
         found = guess_datetime_format(cell.replace(half[0], "") if half else cell) or ""
@@ -163,6 +169,8 @@ def survey(
     elif held <= _NUMBERS:
         point, comma = as_numbers(distinct, POINT), as_numbers(distinct, COMMA)
         ballot = _ballot(point, comma, POINT, COMMA, EITHER_MARK, NO_NUMBER)
+        if distinct.str.contains("^[$£]").any():  # which are not written with a decimal comma
+            ballot[POINT] = point.is_not_null()
         votes |= {CURRENCY + c: c for c in distinct.str.extract(r"(\p{Sc})").drop_nulls().unique()}
     if date_formats or (Pattern.OTHER_DATE in held and held <= _DATES):
         day, month = (as_dates(distinct, order, date_formats) for order in (True, False))
@@ -176,9 +184,10 @@ def survey(
             and not ballot[EITHER_ORDER].any()
         ):
             ballot[SWAPPED] = is_iso
-        if not date_formats and _may_start_with_the_year(distinct):
-            votes[NO_DATE] = distinct[0]
-        elif not date_formats and distinct.filter(ballot[NO_DATE]).str.contains(_CODE).any():
+        for end, place in ((FIRST, 1), (LAST, 2)) if not date_formats else ():
+            ends = distinct.str.extract(r"^(\d\d?)[./-]\d\d?[./-](\d\d)\b", place).drop_nulls()
+            votes |= {f"{end}{each:0>2}": "" for each in ends.unique()}
+        if not date_formats and distinct.filter(ballot[NO_DATE]).str.contains(_CODE).any():
             patterns = {Pattern.TEXT.value: patterns[Pattern.OTHER_DATE]}
     elif not held <= _DATES:
         votes[NO_DATE] = distinct[0]
@@ -194,11 +203,11 @@ def _ballot(one: pl.Series, other: pl.Series, *kinds: str) -> dict[str, pl.Serie
     return dict(zip(kinds, masks, strict=True))
 
 
-def _may_start_with_the_year(dates: pl.Series) -> bool:
+def _may_start_with_the_year(votes: Votes) -> bool:
     """Say whether dates such as 26/01/31 may begin with the year, which changes least often."""
-    parts = dates.str.extract_groups(r"^(\d\d)[./-]\d\d?[./-](\d\d?)\b").struct.unnest()
-    first, last = (part.drop_nulls().cast(pl.Int64) for part in parts)
-    return first.n_unique() < last.n_unique() and bool(last.is_between(1, 31).all())
+    first, last = ({k[-2:] for k in votes if k.startswith(end)} for end in (FIRST, LAST))
+    may_be_days = bool(last) and all("01" <= each <= "31" for each in last)
+    return may_be_days and len(first) <= len(last) and MONTH not in votes
 
 
 # A table's decision
@@ -239,6 +248,15 @@ class Election:
         kinds = _NUMBERS, _DATES, {Pattern.DURATION}, {Pattern.BOOLEAN}
         self.typed = {n for n, held in patterns.items() if held and any(held <= k for k in kinds)}
         self.all = self._of_typed(self.by_column)
+        # Files with another separator may be from another country. None stands for all columns.
+        self.by_separator: dict[Any, dict[str | None, set[str]]] = defaultdict(
+            lambda: defaultdict(set)
+        )
+        for each in surveys:
+            peers = self.by_separator[each.layout.get("separator")]
+            peers[None] |= self._of_typed(each.votes)
+            for name, votes in each.votes.items():
+                peers[name.casefold()] |= votes.keys()
         # A word for missing among numbers is one among categories too, unless those have gaps.
         beside_gaps = [v for n, v in self.by_column.items() if n not in self.typed and EMPTY in v]
         self.markers = _markers({k: "" for k in self.all if all(k not in v for v in beside_gaps)})
@@ -257,9 +275,12 @@ class Election:
         votes, patterns, dialect = file.votes[name], file.patterns[name], self.dialect
         in_column, is_typed = self.by_column[name.casefold()], name.casefold() in self.typed
         is_dated = DATE in in_column and NO_DATE not in in_column
+        is_dated &= not _may_start_with_the_year(in_column)
+        peers = self.by_separator[file.layout.get("separator")]
 
         def winner(*rivals: str) -> str | None:
-            ballots = (set(rivals) & set(each) for each in (votes, in_column, in_file, self.all))
+            voters = votes, in_file, peers[name.casefold()], peers[None]
+            ballots = (set(rivals) & set(each) for each in voters)
             named = next(filter(None, ballots), set())
             return named.pop() if len(named) == 1 else None
 
@@ -269,6 +290,8 @@ class Election:
         unread = Reading(Notation(markers=tuple(markers)), patterns)
         if is_dated and DATE in votes:
             order = winner(DAY, MONTH)
+            if not votes.keys() & {DAY, MONTH} and {DAY, MONTH} & peers[name.casefold()] - {order}:
+                order = None  # the file's other columns and this column's other files disagree
             if SWAPPED in votes or (order is None and votes.keys() & {EITHER_ORDER, DAY}):
                 return replace(unread, advice=_date_advice(votes, dialect))
             dates = Notation(None, order != MONTH, dialect.date_formats, tuple(markers))
@@ -281,11 +304,11 @@ class Election:
             return replace(unread, patterns={Pattern.AMOUNT.value: patterns[max(patterns)]})
         decimal, is_plain = dialect.decimal_mark or winner(POINT, COMMA), len(patterns) == 1
         is_plain &= Pattern.NUMBER in patterns
-        is_borrowed = not dialect.decimal_mark and COMMA not in in_column
+        is_borrowed = not dialect.decimal_mark and COMMA not in peers[name.casefold()]
         if decimal == COMMA and is_borrowed and file.layout.get("separator") == ",":
             decimal = None  # there, "1,2" is as likely a list as a number
         if decimal is None and (cell := votes.get(EITHER_MARK)):
-            if is_plain and COMMA not in self.all and file.layout.get("separator") != ";":
+            if is_plain and COMMA not in peers[None] and file.layout.get("separator") != ";":
                 return replace(unread, point_or_group=cell)
             marks = f"either {setting('decimal', POINT)} or {setting('decimal', COMMA)}"
             doubted = {Pattern.OTHER_NUMBER.value: (1, cell)}

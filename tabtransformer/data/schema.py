@@ -239,7 +239,9 @@ class Table:
         try:
             as_numbers(as_series(self.columns[name].inferred.examples), name)
         except UserError as error:
-            raise UserError(f"{self.source}: {error}") from None
+            advice = f" If it is a unit below the header, give {setting('skip_after_header', 1)}."
+            has_header = any(shard.lines_above for shard in self.shards)
+            raise UserError(f"{self.source}: {error}{advice * has_header}") from None
 
     def warn_of_gaps(self, names: Iterable[str]) -> None:
         """Warn of each of these columns that some shards lack."""

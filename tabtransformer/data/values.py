@@ -48,7 +48,12 @@ WRITTEN = "__written__"  # before a name: the column's cells as a text file has 
 
 
 def as_written(columns: Columns, name: str) -> pl.Series | pa.Array:
-    """Return cells whose numbers and dates are not respelled, as ids and codes need."""
+    """Return cells as their file has them, as keys, codes and kept columns need."""
+    return columns.get(WRITTEN + name, columns[name])
+
+
+def as_words(columns: Columns, name: str) -> pl.Series | pa.Array:
+    """Return cells as their file has them, but with null for a word that means missing."""
     if WRITTEN + name not in columns:
         return columns[name]
     is_missing = as_array(columns[name]).is_null()

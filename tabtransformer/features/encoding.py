@@ -16,7 +16,7 @@ from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
 from tabtransformer.data.arrays import as_array, frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_piece, read_sample
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import WRITTEN, Columns, as_written
+from tabtransformer.data.values import WRITTEN, Columns, as_words
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 
@@ -67,7 +67,7 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
             sharing[feature.column, type(feature)].append(place)
     for (column, kind), places in sharing.items():
         parse = features[places[0]].parse
-        cells = as_written(batch, column) if kind.role == "text" else batch[column]
+        cells = as_words(batch, column) if kind.role == "text" else batch[column]
         parsed = parse(vocabulary.cells_of({column: cells}, column), column)
         for place in places:
             ids[place] = features[place].encode(parsed)

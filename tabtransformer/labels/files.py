@@ -23,7 +23,7 @@ from tabtransformer.data.values import (
     ValueType,
     as_series,
     as_text,
-    as_written,
+    as_words,
     without_marks,
 )
 from tabtransformer.errors import UserError, listing
@@ -161,7 +161,7 @@ def read_label(table: Table, label: str, relabel: Mapping[str, str | None]) -> p
 
 def _answers(batch: Columns, name: str, is_text: bool) -> pl.Series:
     """Return a batch's labels. An answer such as `?` stays, though it is missing in a feature."""
-    cells = as_series(as_written(batch, name) if is_text else batch[name])
+    cells = as_series(as_words(batch, name) if is_text else batch[name])
     if WRITTEN + name not in batch:
         return cells
     written = as_series(batch[WRITTEN + name])

@@ -92,6 +92,7 @@ def encoded(table, vocabulary):
         ("sep=;\n" + GERMAN, "rows.csv"),
         (HEADER + "\n,,,EUR,months,,,\n" + BODY, "rows.csv"),
         (HEADER + "\n,,,-,-,,,\n" + BODY, "rows.csv"),
+        (HEADER + "\n----,--,---,-----,--,-,-,-\n" + BODY, "rows.csv"),
         (CLEAN + f"Total,,,{ROWS['spend'].sum():.2f},,,,\n", "rows.csv"),
         (CLEAN + f",,,{ROWS['spend'].sum():.2f},,,,\n", "rows.csv"),
         (CLEAN + "\nSource: the till\nPrinted on Monday,,,,,,,\n", "rows.csv"),
@@ -99,7 +100,7 @@ def encoded(table, vocabulary):
         (ROWS.write_csv(null_value="?"), "rows.csv"),
         (ROWS.write_csv(date_format="%d.%m.%Y"), "rows.csv"),
     ],
-    ids=range(28),
+    ids=range(29),
 )
 def test_text_needs_no_settings_to_give_what_parquet_does(tmp_path, expected, content, name):
     table = read(tmp_path, content, name)
@@ -162,12 +163,14 @@ def test_a_cell_that_happens_to_be_an_expected_name_is_no_header(tmp_path):
     assert read(tmp_path, "why,who\nlate,a\nlate,b\nfraud,c\n", expected=["fraud"]).rows == 3
 
 
-@pytest.mark.parametrize("last", ["Total,4,4", "d,6,1", ",6,1", "Total,,1"])
+@pytest.mark.parametrize(
+    "last", ["Total,4,4", "d,6,1", ",6,1", "Total,,1", "Total Energies,30,", "e,5,3"]
+)
 def test_a_last_row_that_is_no_sum_stays(tmp_path, last):
     assert read(tmp_path, f"firm,x,y\na,1,1\nb,2,\nc,3,2\n{last}\n".replace("a,1", "a,")).rows == 4
 
 
-@pytest.mark.parametrize("first", ["pro,NA", "C1,NA", "pro,unknown", "C1,"])
+@pytest.mark.parametrize("first", ["pro,NA", "C1,NA", "pro,unknown", "C1,", "C1,<5", "C1,many"])
 def test_a_first_row_that_only_lacks_its_numbers_stays(tmp_path, first):
     assert read(tmp_path, f"who,x\n{first}\npro,1\npro,2\nC2,3\nC3,4\n").rows == 5
 
@@ -176,6 +179,25 @@ def test_a_first_row_that_only_lacks_its_numbers_stays(tmp_path, first):
 def test_a_backslash_in_a_regular_file_is_text(tmp_path, cell):
     content = pl.DataFrame({"x": [cell] * 4, "y": range(4)}).write_csv()
     assert cells(read(tmp_path, content), "x") == [cell] * 4
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "warning"),
+    [
+        ("id,x\na,2\nTotal,2\n", 1, "holds totals"),
+        ("id,x,y\na,3,50%\nb,4,50%\nTotal,7,100%\n", 2, "holds totals"),
+        ("id,x\na,1.3\nb,2.3\nc,3.3\nd,1.3\ne,1.3\nTotal,9.7\n", 5, "holds totals"),
+        ("id,x\na,3\nb,4\nTotal,7\nAverage,3.5\n", 4, "'Total' of"),
+        ("id,x\n,kg\na,3\n", 1, "with 'kg'"),
+        ("\ufeffid,x\na,1\n\ufeffid,x\nb,2\n", 2, ""),
+        ("id,x\nAl,1\n\nCy Young,\nDi Fox,\n", 3, ""),
+    ],
+)
+def test_rows_that_are_no_data_are_found_in_small_files_too(
+    tmp_path, caplog, content, rows, warning
+):
+    assert read(tmp_path, content).rows == rows
+    assert warning in caplog.text
 
 
 def test_literal_quotes_that_would_swallow_rows_are_refused(tmp_path):
@@ -257,7 +279,7 @@ def test_numbers_with_a_unit_are_pointed_out(tmp_path, caplog):
         ('a,b\n1,"2\n3,4\n', "rows.csv", "is unmatched"),
         ("a,b,a\n1,2,3\n", "rows.csv", "more than one column is named 'a'"),
         (b"PK\x03\x04", "rows.xlsx", "as a zip file"),
-        (b"\x89PNG\xff\xff", "rows", "no table in a known format"),
+        (b"\x89PNG\xff\xff", "rows", "no other known format"),
         ("not gzip", "rows.csv.gz", "Cannot read"),
         (f"a,b\n1,{'x' * (LONGEST_CELL + 1)}\n", "rows.csv", "line 2: a cell is over the limit"),
         ("a," * MOST_COLUMNS + "a\n", "rows.csv", "the limit is 20,000"),

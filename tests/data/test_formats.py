@@ -96,6 +96,12 @@ def test_json_rows_may_lie_under_a_key(tmp_path, indent):
     assert cells("a.json", "x") == ["1", "2"]
 
 
+@pytest.mark.parametrize(("name", "expected"), [("a.jsonl", []), ("a.json", ["id"])])
+def test_one_row_with_a_list_of_objects_stays_one_row(tmp_path, name, expected):
+    (tmp_path / name).write_text('{"id": 1, "orders": [{"id": 7}, {"id": 8}]}')
+    assert scan_files([name], expected=expected).rows == 1
+
+
 def edited_workbook(edit, rows=(["zip", "x"], [501, 1], [1234, 2], [99501, 3], [7, 4])):
     book = openpyxl.Workbook()
     for row in rows:
@@ -107,6 +113,12 @@ def edited_workbook(edit, rows=(["zip", "x"], [501, 1], [1234, 2], [99501, 3], [
 def test_merged_cells_hold_their_value_in_every_row():
     edited_workbook(lambda sheet: sheet.merge_cells("A3:A5"))
     assert cells("a.xlsx", "zip") == ["501", "1234", "1234", "1234"]
+
+
+def test_a_header_of_two_rows_has_its_names_in_the_second():
+    rows = ["Customer", None, "label"], ["id", "age"], [1, 30, "yes"]
+    edited_workbook(lambda sheet: sheet.merge_cells("C1:C2"), rows)
+    assert list(scan_files(["a.xlsx"], expected=["label"]).columns) == ["age", "id", "label"]
 
 
 def test_a_postcode_is_what_the_sheet_shows():
@@ -184,7 +196,7 @@ def _sqlite(path):
 )
 def test_another_kind_of_file_is_refused(tmp_path, name, write):
     write(tmp_path / name)
-    with pytest.raises(UserError, match=f"{name} (is no table in a known format|as parquet)"):
+    with pytest.raises(UserError, match=f"{name} (is no text in utf-8|as parquet)"):
         scan_files([name])
 
 

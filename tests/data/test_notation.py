@@ -115,6 +115,13 @@ def read(folder, *files, name="x", **dialect):
         (["x,y / NA,1 / EU,NA / EU,2"], [None, "EU", "EU"]),
         (["x,y / NA,1 / EU,NA / ,2"], ["NA", "EU", None]),
         (["x,y / NA,1 / EU,2"], ["NA", "EU"]),
+        (["x,y / 1.250,1.5", "x;y / 1,25;1,5"], ["1.250", "1.25"]),
+        (["x;y / 1.250;1,5", "x,y / 1.25,1.5"], ["1250", "1.25"]),
+        (["x,y / 1.250,a", "x;y / 1,25;b"], ["1.250", "1.25"]),
+        (["x,y / 05-JAN-26,1 / 06 Sept 2026,2"], ["2026-01-05", "2026-09-06"]),
+        (["x / 13/01/26", "x / 14/01/26"], ["2026-01-13", "2026-01-14"]),
+        (['x,y / "$1,200",1 / $950,2'], ["1200", "950"]),
+        (["x,y /  $-   ,1 /  $  (5.50),2"], ["0", "-5.50"]),
         (["x,y / $5,1 / €5,2"], ["$5", "€5"]),
         (["x,y / 20-45-77,1 / 10-11-12,2"], ["20-45-77", "10-11-12"]),
         (["x;y / 1,5;1 / many;2"], ["1,5", "many"]),
@@ -166,6 +173,12 @@ def test_a_column_that_contradicts_itself_or_its_flag_is_refused(
 ):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content, date_format=formats)
+
+
+def test_daily_files_whose_dates_may_start_with_the_year_are_refused(tmp_path):
+    for days in (1, 3):
+        with pytest.raises(UserError, match="--date-format FORMAT"):
+            read(tmp_path, *(f"x,y / 26/01/1{day},0" for day in range(days)))
 
 
 def test_a_year_of_two_digits_is_not_the_first_centurys(tmp_path):

@@ -14,7 +14,7 @@ from tabtransformer.pipeline.run import finetune
 from tabtransformer.registry.store import Store
 from tabtransformer.scoring import standalone
 from tabtransformer.scoring.export import encoding_tables
-from tests.support import customers, register, remarks
+from tests.support import customers, pretrained_backbone, register, remarks
 
 ROWS = customers(300)
 PIPELINE = """
@@ -154,3 +154,23 @@ def test_a_mark_that_parquet_rows_hold_stays_the_value_that_the_model_learned(fi
 def test_labeled_rows_whose_categories_were_respelled_are_refused(fit):
     with pytest.raises(ValueError, match="where the unlabeled rows have"):
         fit(rows=ROWS.with_columns(pl.col("plan").str.to_titlecase()))
+
+
+def test_a_category_that_a_file_also_writes_for_missing_numbers_keeps_its_meaning(cli, tmp_path):
+    rows = customers(1500).with_columns(pl.col("plan").replace("plus", "NA"))
+    pretrained_backbone(rows.drop("churned")).save(tmp_path / "backbone")
+    rows[:200].write_csv(tmp_path / "r.csv", null_value="NA")
+    rows[:200].write_parquet(tmp_path / "r.parquet")
+    (file := tmp_path / "p.yaml").write_text(
+        "name: na\ndata: {labeled: r.csv, label: churned}\n"
+        "finetune: {backbone: backbone, budgets: all, head: linear}\n"
+        "report: {draws: 1, baselines: [], analyses: false}"
+    )
+    assert cli("finetune", file)[0] == 0
+    store, outputs = f"--tracking-uri=sqlite:///{tmp_path}/runs/na/mlflow.db", []
+    for name in ("r.csv", "r.parquet"):
+        given = tmp_path / name, tmp_path / f"{name}.parquet", "--keep=plan", store
+        assert cli("predict", "models:/na-all/1", *given)[0] == 0
+        outputs.append(pl.read_parquet(given[1]))
+    assert outputs[0].equals(outputs[1])
+    assert outputs[0]["plan"].equals(rows["plan"][:200])

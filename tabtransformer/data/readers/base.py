@@ -169,9 +169,9 @@ def naming_bad_text(name: str, encoding: str) -> Iterator[None]:
         yield
     except UnicodeError:
         raise UserError(
-            f"{name} is no table in a known format, and no text in {encoding}. If Excel saved it, "
-            f"give {setting('encoding', 'cp1252')}, or utf-16 for its Unicode text. A compressed "
-            "file needs its extension: .gz, .bz2 or .zst. Export anything else as parquet or CSV."
+            f"{name} is no text in {encoding}, and no other known format. If Excel saved it, give "
+            f"{setting('encoding', 'cp1252')}, or utf-16 for its Unicode text. A compressed file "
+            "needs its extension: .gz, .bz2 or .zst. Export anything else as parquet or CSV."
         ) from None
     except OSError as error:
         raise UserError(f"Cannot read {name}: {error}") from error

@@ -31,6 +31,7 @@ from tabtransformer.errors import UserError, listing, setting
 from tabtransformer.storage import fs
 
 BLOCK_CHARACTERS = 1 << 23  # a block becomes a row group
+_AROUND = " \t\r\n\xa0\ufeff"  # a header that comes again may have a byte-order mark
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _ZIP_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, pa.ArrowInvalid
 
@@ -69,6 +70,7 @@ class CsvReader(TextReader):
         with naming_bad_text(file.uri, self.dialect.encoding), self.open(file, survey) as own:
             table = TextTable(*own, self.dialect.but(**found), survey.warnings)
             table.may_doubt_quotes = "quote" not in self.dialect.model_fields_set
+            table.tells_of_units = not self.dialect.skip_after_header
             yield from table.batches()
 
 
@@ -117,7 +119,7 @@ def request_columns(text: TextIO) -> dict[str, pl.Series]:
 class TextTable:
     """The rows of a text whose layout is known, as text."""
 
-    may_doubt_quotes = False
+    may_doubt_quotes, tells_of_units = False, True
 
     def __init__(self, name: str, text: TextIO, dialect: Dialect, warnings: list[str]) -> None:
         self.name, self.text, self.dialect, self.warnings = name, text, dialect, warnings
@@ -135,9 +137,12 @@ class TextTable:
 
     def batches(self) -> Iterator[dict[str, pa.DictionaryArray]]:
         """Yield at least one batch of columns."""
-        for units in self.headings[1:2]:
+        for units in self.headings[1:2] if self.tells_of_units else ():
             shown = listing(filter(None, units), 3)
-            self.warnings.append(f"Left out the row below the header of {self.name}, with {shown}.")
+            self.warnings.append(
+                f"Left out the row below the header of {self.name}, with {shown}. If it is data, "
+                f"give {setting('skip_after_header', 0)}."
+            )
         for rows in self.blocks():
             yield {n: cells.combine_chunks() for n, cells in zip(self.names, rows, strict=True)}
 
@@ -163,6 +168,10 @@ class TextTable:
         if not is_request and layout.ends_in_totals(held):
             self.warnings.append(f"Left out the last row of {self.name}, which holds totals.")
             held = held[: len(held) - 1]
+        if not is_request and (cell := layout.totals_among(held)):
+            self.warnings.append(
+                f"The row {cell!r} of {self.name} is read as data. If it is a total, delete it."
+            )
         yield held
 
     def _error(self, cause: str, remedy: str = "") -> UserError:
@@ -260,13 +269,14 @@ class TextTable:
     def _without_notes(self, block: str) -> str:
         """Cut off what follows the table: a code fence, or lines of words after an empty row."""
         gaps, mark = f"[{re.escape(self.separator)} ]*", re.escape(self.separator)
-        note = rf'("[^"\r\n]*[^\W\d][ :][^"\r\n]*"|[^"\r\n{mark}]*[^\W\d][ :][^"\r\n{mark}]*)'
+        words = rf'[^"\r\n{mark}]*'
+        note = rf'("[^"\r\n]*[ :][^"\r\n]*"|{words}[^\W\d](:| \w+ ){words})'
         ending = rf"\n({gaps}\r?\n({note}?{gaps}(\r?\n|$)){{1,12}}|```\s*)\Z"
         start = max(len(block) - 2000, 0)
         found = re.compile(ending).search(block, start) if len(self.names) > 1 else None
-        if not found or not (words := found[1].strip(f"{self.separator} \r\n")):
+        if not found or not (text := found[1].strip(f"{self.separator} \r\n")):
             return block
-        self.warnings.append(f"Left out the note {words[:40]!r} below the table of {self.name}.")
+        self.warnings.append(f"Left out the note {text[:40]!r} below the table of {self.name}.")
         return block[: found.start() + 1]
 
     def _without_fillers(self, rows: pa.Table, block: str, start: int) -> pa.Table:
@@ -314,6 +324,6 @@ def _equals(rows: pa.Table, cells: list[str]) -> np.ndarray:
         if not same.any():
             break
         coded = column.combine_chunks()
-        is_cell = pl.Series(coded.dictionary).str.strip_chars() == cell.strip()
+        is_cell = pl.Series(coded.dictionary).str.strip_chars(_AROUND) == cell.strip(_AROUND)
         same &= is_cell.to_numpy()[coded.indices.to_numpy()]
     return same

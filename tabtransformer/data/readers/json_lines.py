@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice
 from typing import Any
@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.data.arrays import MOST_FIELDS
+from tabtransformer.data.names import match
 from tabtransformer.data.notation import POINT, Survey
 from tabtransformer.data.readers.base import File, TextReader, naming_bad_text
 from tabtransformer.data.values import LONGEST_LINE, MOST_COLUMNS
@@ -105,6 +106,10 @@ class JsonReader(TextReader):
                     raise UserError(survey.faults[name])
         return columns
 
+    def copy_key(self, file: File) -> Any:
+        """In a small file, the expected columns may say whether its one object is a row."""
+        return self.settings(), sorted(self.expected) if file.size < LONGEST_LINE else []
+
     def batches(self, file: File, survey: Survey) -> Iterator[dict[str, pl.Series]]:
         rows = self._rows(file.uri)
         while batch := [row for _, row in islice(rows, -(-BATCH_CELLS // len(self.columns)))]:
@@ -122,6 +127,7 @@ class JsonReader(TextReader):
 
     def _rows(self, uri: str) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield each row with the number of the line on which its document starts."""
+        is_lines = re.search(r"(?i)\.(jsonl|ndjson)\b", uri)
         with naming_bad_text(uri, self.dialect.encoding):
             for line, text, is_alone in self._documents(uri):
                 try:
@@ -133,7 +139,9 @@ class JsonReader(TextReader):
                     ) from None
                 except RecursionError:
                     raise UserError(f"{uri}, line {line}: values are nested too deeply.") from None
-                value = _rows_under_a_key(value) if is_alone else value
+                value = (
+                    _rows_under_a_key(value, self.expected) if is_alone and not is_lines else value
+                )
                 for row in value if isinstance(value, list) else [value]:
                     if not isinstance(row, dict):
                         raise UserError(f"{uri}, line {line}: a row is no object. {_REMEDY}")
@@ -177,8 +185,10 @@ def _nested(columns: Mapping[Path, pa.ChunkedArray]) -> dict[str, pa.ChunkedArra
     return nested
 
 
-def _rows_under_a_key(document: Any) -> Any:
+def _rows_under_a_key(document: Any, expected: Sequence[str]) -> Any:
     """Return the one list of objects in a file's only object, as GeoJSON and many APIs have it."""
-    values = document.values() if isinstance(document, dict) else ()
-    lists = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
-    return lists[0] if len(lists) == 1 else document
+    values = (
+        document.values() if isinstance(document, dict) and not match(expected, document) else ()
+    )
+    lists = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict | list)]
+    return lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) else document

@@ -1,6 +1,7 @@
 """Where the table lies in a text file: its separator, its header, and the rows that are no data."""
 
 import csv
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +15,14 @@ from tabtransformer.data.cells import Pattern, are_quantities, fit, trimmed
 from tabtransformer.data.dialect import NO_QUOTE, Dialect
 from tabtransformer.data.names import match
 from tabtransformer.data.notation import as_numbers
+from tabtransformer.data.values import MARKER
 
 SEPARATORS = ",;\t|"
 HEAD_LINES, HEAD_CHARACTERS = 50, 1 << 20
 SNIFFED_CHARACTERS = 4000
 MOST_ROWS_OF_UNITS = 3
-_TOTAL = r"(?i)(grand )?(totals?|sum|summe|gesamt\w*|totale|totaal|suma|somme|合计|合計)\b.{0,20}"
+_TOTAL = r"(?i)((grand )?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|合计|合計):?"
+_NO_UNIT = rf"|[<>~].*|-+|{MARKER}|(?i:unknown|unsure)"
 
 Rows = list[tuple[int, list[str]]]  # each with the number of lines above it
 
@@ -151,56 +154,56 @@ def _wide_row(rows: Rows, is_header: bool) -> int | None:
 
 
 def _rows_of_units(rows: list[list[str]]) -> int:
-    """Count the first rows that hold no number, and words where all other rows hold numbers."""
+    """Count the first rows that hold units or dashes, where the rows below hold numbers."""
     count = 0
     while count < min(MOST_ROWS_OF_UNITS, len(rows) - 1) and not _has_quantity(rows[count]):
         count += 1
-    for place, first in enumerate(rows[0] if count and len(rows) > count + 2 else ()):
-        cells = trimmed(
-            pl.Series([row[place] for row in rows if place < len(row)], dtype=pl.String)
-        )
-        below = cells[count:].drop_nulls()
-        is_marker = fit(below, Pattern.MARKER)
-        # A row of nothing but dashes says "no unit". Beside a word, a dash or NA may be data.
-        is_unit = first and (set(rows[0]) <= {"", "-"} or not fit(cells[:1], Pattern.MARKER).all())
-        if is_unit and not is_marker.all() and (are_quantities(below) | is_marker).all():
-            return 0 if _is_like_the_rest(rows, count) else count
-    return 0
+    above_numbers: list[str] = []
+    above_words: list[str] = []
+    for cells in zip(*rows, strict=False) if count else ():
+        below = trimmed(pl.Series(cells[count:], dtype=pl.String)).drop_nulls()
+        below = below.filter(~fit(below, Pattern.MARKER))
+        is_numeric = len(below) and are_quantities(below).all()
+        (above_numbers if is_numeric else above_words).append(cells[0])
+        if not is_numeric and below.is_in(cells[:count]).any():
+            return 0
+    units = {cell for cell in above_numbers if not re.fullmatch(_NO_UNIT, cell)}
+    has_words = any(cell.strip("-") for cell in above_words)
+    are_dashes = any(above_numbers) and not "".join(above_numbers).strip("-")
+    # Beside a name or an id, one odd cell among numbers is data.
+    return count if len(units) > has_words or (are_dashes and not has_words) else 0
 
 
-def _is_like_the_rest(rows: list[list[str]], count: int) -> bool:
-    """Say whether one of the first rows shares a word with the rows below, as data would."""
-    below = {cell for row in rows[count:] for cell in enumerate(row)}
-    return any(cell in below for row in rows[:count] for cell in enumerate(row) if cell[1])
+def totals_among(rows: pa.Table) -> str | None:
+    """Return a cell near the end that names a total, as one above a row of averages does."""
+    cells = (cell.strip() for column in rows.columns[:2] for cell in column[-4:].to_pylist())
+    return next((cell for cell in cells if re.fullmatch(rf"{_TOTAL}|.+ total", cell)), None)
 
 
 def ends_in_totals(rows: pa.Table) -> bool:
     """Say whether the last of these rows holds the others' totals."""
-    last = trimmed(pl.Series([c[-1].as_py() for c in rows if len(c) > 3], dtype=pl.String))
+    last = trimmed(pl.Series([c[-1].as_py() for c in rows if len(c) > 1], dtype=pl.String))
+    last = last.set((last == "-") | fit(last, Pattern.AMOUNT), None)
     is_number = fit(last, Pattern.NUMBER, Pattern.OTHER_NUMBER)
     words, numbers = (~is_number).arg_true(), is_number.arg_true()
-    if len(words) > 1 or not len(numbers):
-        return False
 
     def above(place: int) -> pl.Series:
         return trimmed(pl.Series(rows[place].cast(pa.string()))[:-1]).drop_nulls()
 
-    def is_sum(place: int) -> bool:
+    def is_sum(place: int, least_parts: int = 3) -> bool:
         for mark in ".,":
-            total, values = (
-                as_numbers(each, mark) for each in (last[place : place + 1], above(place))
-            )
-            if total[0] and (parts := values.cast(pl.Float64)).filter(parts != 0).len() >= 3:
-                margin = 10.0 ** -len(total[0].partition(".")[2]) * ("." in total[0]) + 1e-6
-                if abs(float(total[0]) - float(parts.sum())) <= margin + 1e-12 * abs(
-                    float(total[0])
-                ):
+            total = as_numbers(last[place : place + 1], mark)[0]
+            parts = as_numbers(above(place), mark).cast(pl.Float64)
+            if total and (parts != 0).sum() >= least_parts:
+                digit = 10.0 ** -len(total.partition(".")[2]) * ("." in total)
+                margin = digit * len(parts) ** 0.5 + 1e-6  # a sheet saves its cells rounded
+                if math.isclose(float(total), parts.sum(), rel_tol=1e-12, abs_tol=margin):
                     return True
         return False
 
-    if len(words) and (above(words[0]) == last[words[0]]).any():
+    if len(words) > 1 or not len(numbers) or any((above(at) == last[at]).any() for at in words):
         return False
     has_gap = any(len(above(place)) == len(rows) - 1 for place in last.is_null().arg_true())
     if len(words) and re.fullmatch(_TOTAL, last[words[0]]):
-        return has_gap or any(map(is_sum, numbers))
-    return (has_gap or len(numbers) > 1) and all(map(is_sum, numbers))
+        return has_gap or any(is_sum(place, 1) for place in numbers)
+    return len(rows) > 10 and (has_gap or len(numbers) > 1) and all(map(is_sum, numbers))

@@ -61,7 +61,7 @@ class WorkbookReader(TextReader):
         yield from table.batches()
 
     def _layout(self, sheet: Any) -> tuple[dict[str, Any], list[str]]:
-        first = sheet.to_python(False, self.dialect.skip_rows + layout.HEAD_LINES)
+        first = _cells(sheet, self.dialect.skip_rows + layout.HEAD_LINES)
         lines = io.StringIO("".join(map(self._line, first)), newline="").readlines()
         return layout.find_layout(lines, self.dialect.but(**_AS_CSV), self.expected, ",")
 
@@ -109,9 +109,9 @@ def _opened(uri: str) -> Iterator[tuple[bytes, dict[str, Any], list[str]]]:
         raise UserError(f"Cannot read {uri} as a workbook: {error}.") from error
 
 
-def _cells(sheet: Any) -> Cells:
+def _cells(sheet: Any, rows: int | None = None) -> Cells:
     """Return a sheet's rows. Cells that are merged downwards hold their value in every row."""
-    cells = sheet.to_python(skip_empty_area=False)
+    cells = sheet.to_python(False, rows)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in cells[top + 1 : bottom + 1]:
             row[left : left + 1] = cells[top][left : left + 1]

@@ -32,7 +32,10 @@ ModelArgument = Annotated[
 
 Query = Annotated[
     list[str] | None,
-    typer.Option(metavar="SQL", help="Read this from a database, whose URI stands for the rows."),
+    typer.Option(
+        metavar="SQL",
+        help="Read this from the database whose URI is given. With two, the labels' comes first.",
+    ),
 ]
 ICEBERG = "iceberg:"  # before a table's name in its catalog
 

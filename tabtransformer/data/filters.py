@@ -38,6 +38,10 @@ from tabtransformer.storage import formats, fs
 _TOKEN = re.compile(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""")
 _UNSTEADY = r"(?i)\b(?:(?:now|today|random|rand)\s*\(|(?:current_|local)(?:date|time|timestamp)\b)"
 _OTHER_ROWS = r"(?i)\bselect\b|\)\s*over\b"
+# Polars would take these as arithmetic, or compare a comparison's result, without complaint.
+_BARE_DATE = r"\b(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?/\d\d?/\d{4})\b"
+_CHAIN = r"[<>]=?\s*[\w.']+\s*[<>]"
+_COMPARED = r"""(?i)(?<![\w.]){0}["`]?\s*([<>=!]+|between|in\s*\()\s*\d|\d\s*[<>=!]+\s*["`]?{0}\b"""
 WHERE = " (where "  # in the name of a filtered table
 _TESTED = None, ValueType.TEXT, ValueType.NUMBER, ValueType.BOOLEAN, ValueType.TIME
 _ROW = "__row__"
@@ -64,6 +68,10 @@ class Condition:
                 "it depends on the clock or on chance, so each stage would see other rows. Write "
                 "the value out, as in day >= '2026-01-31'"
             )
+        if re.search(_BARE_DATE, bare):
+            raise UserError("put a date in single quotes, as in day >= '2026-01-31'")
+        if re.search(_CHAIN, bare):
+            raise UserError("write a range with AND, as in 1 < n and n < 4")
         depths = np.cumsum([0, *((each == "(") - (each == ")") for each in bare)])
         if re.search(_OTHER_ROWS, bare) or depths.min() < 0:
             raise UserError("give one condition on a row's own cells, as in country = 'DE'")
@@ -88,6 +96,12 @@ class Condition:
     def holds(self, batch: Columns, types: Types) -> np.ndarray:
         """Say for each row whether it holds. `types` are the batch's columns'."""
         spelled = self.columns_among([name for name in types if types[name] in _TESTED])
+        for own in (own for own, name in spelled.items() if types[name] is ValueType.TIME):
+            if re.search(_COMPARED.format(re.escape(own)), self.sql):
+                raise UserError(
+                    f"data.where compares the times in {own!r} with a number. Give a date in "
+                    "single quotes, as in '2026-01-31'."
+                )
         frame = pl.DataFrame({own: _typed(batch, n, types[n]) for own, n in spelled.items()})
         rows = np.arange(len(batch[next(iter(types))]))
         frame = frame.with_columns(pl.Series(_ROW, rows)) if spelled else pl.DataFrame({_ROW: rows})
@@ -144,6 +158,8 @@ def scan_where(source: Files, where: str | None, workdir: str, expected: Sequenc
             if name := re.match('unable to find column "(.*?)"', cause):
                 table.require([name[1]], "named in data.where, where text goes in 'single quotes'")
                 cause = f"{name[1]!r} holds no text, numbers, booleans or dates."
+            elif "string with numeric" in cause:
+                cause += ". Write numbers without quotes, also those of a folder such as month=06."
             raise UserError(f"data.where cannot be used on {table.source}: {cause}") from None
     if not table.rows:
         raise nothing

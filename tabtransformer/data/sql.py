@@ -23,7 +23,7 @@ from tabtransformer.storage import formats
 
 SQLITE = "sqlite:///"  # before a path
 SCHEMES = ("postgresql://", "postgres://", SQLITE, "snowflake://", "bigquery://")
-_PASSWORD = r"(?is):(?!//|\d+/[^@]*\?)[^@]*@|(password|pwd|passcode|secret|token|_key\w*)\s*="
+_PASSWORD = r"(?is):[^@]*@|(password|pwd|passcode|secret|token|_key\w*)\s*="
 # What the driver makes of the dates and times `infinity` and `-infinity`.
 _INFINITE = {"date": -2147472692, "timestamp": -9222425352054775809}
 
@@ -36,7 +36,7 @@ class Query:
     query: str
 
     def __post_init__(self) -> None:
-        if re.search(_PASSWORD, unquote(self.uri)):
+        if re.search(_PASSWORD, unquote(self.uri.partition("://")[2] or self.uri)):
             raise UserError("The URI holds a password, and URIs end up in logs. Set PGPASSWORD.")
         if not self.uri.startswith(SCHEMES):
             raise UserError(f"A database's URI starts with one of {listing(SCHEMES)}.")
@@ -139,7 +139,8 @@ def _sqlite(connect: Any, uri: str, query: str) -> Iterator[pa.Table]:
 
         cursor.execute(f"create temp table _rows as select * from ({query})")
         names = [each[1] for each in cursor.execute("pragma table_info(_rows)").fetchall()]
-        _refuse_repeats([re.sub(r":\d+$", "", name) for name in names])  # SQLite numbers them
+        stems = [re.sub(r":\d+$", "", name) for name in names]  # SQLite numbers repeated names
+        _refuse_repeats([stem for stem in stems if stem in names])
         cells = ["""nullif("{}", '')""".format(name.replace('"', '""')) for name in names]
         types = [next(t for t, own in _SQLITE_TYPES.items() if all_pass(c, own[0])) for c in cells]
         first = ", ".join(f"{_SQLITE_TYPES[own][2]} as c{at}" for at, own in enumerate(types))

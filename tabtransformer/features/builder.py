@@ -128,7 +128,7 @@ class Builder:
         """Warn of nested columns, and of columns whose inferred type may surprise the user."""
         if nested := [name for name, why in self.left_out.items() if why == NESTED]:
             log.warning(
-                "Left out %s: lists of objects, maps and binary are no features.", listing(nested)
+                "Left out %s: lists of objects, maps and bytes are no features.", listing(nested)
             )
         inferred = (name for name, counter in self.counters.items() if not counter.listed)
         for name in inferred:

@@ -26,7 +26,7 @@ from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.heads import fit_head
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.labeled_table import LabeledTable
-from tabtransformer.labels.splits import BY_ROW, Fold, SplitBy
+from tabtransformer.labels.splits import BY_ROW, Copies, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -55,6 +55,8 @@ def fine_tune(
 ) -> Model:
     """Fit a head on a copy of the backbone, correct it to the base rates, and set its threshold.
 
+    Rows that are evidently copies are fitted as one weighted row.
+
     Args:
         validation: Rows for the `mlp` head to stop early on. Else it holds out a part of `train`.
         split_by: The groups and times of `train`, which that part must respect.
@@ -69,6 +71,10 @@ def fine_tune(
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
     population = train.ids if population is None else population
+    fitted = FittedRows.of(backbone.vocabulary, train.ids)
+    if copies := Copies.among(train):
+        folds, split_by = copies.folds(folds, train.labels), split_by.take(copies.kept)
+        train = copies.merged(train)
     # An aim is met on true probabilities, so class weights are corrected for until it is.
     corrects_for_aim = (
         class_weights is not None and not base_rates and isinstance(threshold, Mapping)
@@ -88,7 +94,6 @@ def fine_tune(
             kept = kept.weighted(class_weights[kept.labels])
             held = held and held.weighted(class_weights[held.labels])
         network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed)
-        fitted = FittedRows.of(backbone.vocabulary, rows.ids)
         model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
         if base_rates and base_rates.apply_to(rows.labels):
             offsets = base_rates.offsets(model.predict_encoded)

@@ -1,6 +1,7 @@
-"""Splitting labeled rows: a budget's draw, and folds that respect groups and time."""
+"""Splitting labeled rows: a budget's draw, and folds that respect groups, time and copies."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
@@ -10,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
 
+from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.errors import UserError
 from tabtransformer.labels.target import Examples, Target
 
@@ -19,6 +21,13 @@ VALIDATION_SHARE = 0.2
 FOLDS = 5
 TIME_CUTS = (1 / 2, 2 / 3, 5 / 6)  # quantiles; a fold is tested from one of them to the next
 LEAST_TIMES = 10
+
+LEAST_COPIES = 0.1  # as a share of the rows; fewer hardly move a fit
+LEAST_COPIED = 3  # different rows. One that is common may be a kind, such as an unused account
+BEYOND_CHANCE = 3  # copies are so many times as frequent as chance explains
+MOST_CHANCE = 10  # or one near miss in an almost constant column would explain any repeats
+FINE_COMBINATIONS = 1000  # of all columns but the finest; a table with fewer is coarse
+MOST_MIXED = 0.03  # if more sets of equal rows differ in their labels, they are repeated trials
 
 Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those to test on
 
@@ -183,3 +192,103 @@ def _by_time(times: np.ndarray, by_group: list[Fold] | None) -> list[Fold]:
         (np.flatnonzero(~(times >= first)), np.flatnonzero((times >= first) & (times < last)))
         for first, last in pairwise([*np.unique(cuts), np.inf])
     ]
+
+
+# Copies of rows
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The rows that are copies of others, as a join or a log that was exported twice gives.
+
+    A copy gives its row away wherever that is left out to judge a fit. But in a table of few,
+    coarse columns, rows are equal by chance, and each is evidence of its own.
+    """
+
+    originals: np.ndarray  # (rows,): the first row of which each is a copy, or else itself
+
+    @classmethod
+    def among(cls, rows: Examples) -> Self | None:
+        """Find the copies, if many rows repeat in ids and label, and chance does not explain it."""
+        cells = np.column_stack([rows.ids, np.unique(rows.labels, return_inverse=True)[1]])
+        _, firsts, kinds, counts = np.unique(
+            row_hashes(cells), return_index=True, return_inverse=True, return_counts=True
+        )
+        repeats, repeated = len(cells) - len(firsts), (counts > 1).sum()
+        if repeats < LEAST_COPIES * len(cells) or repeated < LEAST_COPIED:
+            return None
+        # How many equal rows count as one.
+        sizes = np.full(
+            len(counts), _evident_multiple(counts, _counts(row_hashes(rows.ids))[firsts])
+        )
+        if _is_fine(rows.ids[firsts]):
+            chances = _chance_repeats(cells[firsts])
+            if repeated >= BEYOND_CHANCE * chances.sum():
+                sizes = np.where(chances < 1, counts, sizes)
+        order, originals = kinds.argsort(kind="stable"), np.arange(len(cells))
+        turns = originals - (counts.cumsum() - counts).repeat(counts)
+        originals[order] = order[originals - turns % sizes.repeat(counts)]
+        return cls(originals) if (np.minimum(sizes, counts) > 1).any() else None
+
+    @property
+    def kept(self) -> np.ndarray:
+        """The rows that are no copy of an earlier one."""
+        return np.unique(self.originals)
+
+    def merged(self, rows: Examples) -> Examples:
+        """Return the kept rows, each with its copies' weight. The mean weight stays the same."""
+        kept = self.kept
+        weights = np.bincount(self.originals, rows.weights)[kept] * len(kept) / len(self.originals)
+        return Examples(rows.ids[kept], rows.labels[kept]).weighted(weights)
+
+    def folds(self, folds: Sequence[Fold], labels: np.ndarray) -> list[Fold]:
+        """Return folds of all rows as folds of the merged ones, but none that loses a class."""
+        kept = self.kept
+        return [
+            (np.flatnonzero(np.isin(kept, train)), np.flatnonzero(np.isin(kept, test)))
+            for train, test in folds
+            if all(
+                set(labels[np.intersect1d(own, kept)]) == set(labels[own]) for own in (train, test)
+            )
+        ]
+
+
+def _evident_multiple(counts: np.ndarray, with_any_label: np.ndarray) -> int:
+    """Return k if far more rows are there k times than k - 1 or k + 1 times, or else 1.
+
+    Independent rows give no such peak, whatever their distribution: each count is then about as
+    frequent as the geometric mean of its neighbours, or less. The arguments say how often each
+    distinct row is there, with its own label and with any.
+    """
+    found = np.append(np.bincount(counts), 0)
+    peaks = found[2:-1] / np.sqrt((found[1:-2] + 2) * (found[3:] + 2))
+    multiple = 2 + int(peaks.argmax())
+    mixed = counts[(with_any_label == multiple) & (counts < multiple)].sum() / multiple
+    return multiple if peaks.max() >= BEYOND_CHANCE and mixed <= MOST_MIXED * found[multiple] else 1
+
+
+def _is_fine(ids: np.ndarray) -> bool:
+    """Say whether rows differ in many ways besides their finest column, which may set the rest."""
+    values = np.sort([len(ids) / _counts(column).mean() for column in ids.T])  # if equally common
+    return bool(np.log(values[:-1]).sum() >= np.log(FINE_COMBINATIONS))
+
+
+def _chance_repeats(cells: np.ndarray) -> np.ndarray:
+    """Return how often chance would repeat each distinct row, going by those one cell away.
+
+    Each of those could as well have had the row's own value there. Unlike a product of the values'
+    shares, this allows for correlated columns. The column that explains the most counts.
+    """
+    factors = np.random.RandomState(0).randint(2**63, size=cells.shape[1], dtype=np.int64)
+    hashes, most = cells @ factors, np.zeros(len(cells))
+    for column, factor in zip(cells.T, factors, strict=True):
+        near, alike = _counts(hashes - column * factor) - 1, _counts(column)
+        chances = near * alike / np.maximum(len(cells) - alike, 1)
+        most = max(most, chances.clip(max=MOST_CHANCE), key=np.sum)
+    return most
+
+
+def _counts(values: np.ndarray) -> np.ndarray:
+    """Return how often each value is there."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[places]

@@ -105,12 +105,12 @@ def test_the_mlp_head_stops_early_on_other_groups_or_later_rows(backbone, by_tim
     days = np.arange(200) // 5
     split_by = SplitBy(times=days.astype(float)) if by_time else SplitBy(days)
     target, settings = Target("y", [0, 1], 1), HeadSettings(head="mlp")
-    rows = Examples(days[:, None], CHURNED[:200])
+    rows = Examples(frame_ids(ROWS[:200], backbone.vocabulary), CHURNED[:200], days + 1.0)
     with mock.patch.object(fit, "fit_head", side_effect=EOFError) as head, pytest.raises(EOFError):
         fit.fine_tune(backbone, target, rows, settings, 0, split_by=split_by)
     train, held = head.call_args.args[2:4]
-    assert not set(train.ids[:, 0]) & set(held.ids[:, 0])
-    assert not by_time or train.ids.max() < held.ids.min()
+    assert not set(train.weights) & set(held.weights)  # which hold each row's day
+    assert not by_time or train.weights.max() < held.weights.min()
 
 
 def test_a_model_that_cannot_tell_rows_apart_is_not_made_to_flag_them_all(backbone):

@@ -253,6 +253,17 @@ class Copies:
         ]
 
 
+def surplus(ids: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows, but one of each kind, whose ids many rows of a fine table share.
+
+    Unused accounts are such a kind. They are no copies, but say nothing of the other rows' noise.
+    """
+    hashes = row_hashes(ids)
+    is_surplus = _counts(hashes) >= LEAST_COPIES * len(ids)
+    is_surplus[firsts := np.unique(hashes, return_index=True)[1]] = False
+    return is_surplus & (is_surplus.any() and _is_fine(ids[firsts]))
+
+
 def _evident_multiple(counts: np.ndarray, with_any_label: np.ndarray) -> int:
     """Return k if far more rows are there k times than k - 1 or k + 1 times, or else 1.
 
@@ -279,7 +290,7 @@ def _chance_repeats(cells: np.ndarray) -> np.ndarray:
     Each of those could as well have had the row's own value there. Unlike a product of the values'
     shares, this allows for correlated columns. The column that explains the most counts.
     """
-    factors = np.random.RandomState(0).randint(2**63, size=cells.shape[1], dtype=np.int64)
+    factors = np.random.RandomState(0).randint(2**62, size=(cells.shape[1],))
     hashes, most = cells @ factors, np.zeros(len(cells))
     for column, factor in zip(cells.T, factors, strict=True):
         near, alike = _counts(hashes - column * factor) - 1, _counts(column)

@@ -6,6 +6,7 @@ the earlier ones miss on left-out rows.
 
 Weights say how much each row matters, not how much is known. So they are scaled to a mean of 1, and
 only the predictions take them in full. For the prior and the intervals, a row is one label at most.
+A regression tunes its prior without the `surplus` rows, or it would find that there is no noise.
 """
 
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
 from tabtransformer.heads.gp.multiclass import blended, in_logits
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior, orientation
 from tabtransformer.heads.gp.process import Design, FittedProcess, Uncertainty
-from tabtransformer.labels.splits import draw_order, thinned
+from tabtransformer.labels.splits import draw_order, surplus, thinned
 from tabtransformer.labels.target import Examples
 
 # An exact fit's time and memory grow with outputs x rows**2.
@@ -78,10 +79,13 @@ class Fit:
         labeled, flips = embedded(backbone.encoders, train.ids[:rows]), orientation(targets)
         basis = basis_for(backbone, labeled)
         design = basis.design(labeled)
-        if (part := train.take(slice(rows))).is_even:
+        part = train.take(slice(rows))
+        tuning = np.ones(len(part.ids), bool) if classes else ~surplus(part.ids)
+        if part.is_even and tuning.all():
             posterior = fitted_posterior(basis, design, targets * flips, classes > 0)
         else:
-            kept, weights = torch.tensor(thinned(part)), torch.tensor(part.relative_weights).float()
+            tuning[tuning] = thinned(part.take(tuning))
+            kept, weights = torch.tensor(tuning), torch.tensor(part.relative_weights).float()
             flips = orientation(targets[:, kept])
             targets, signs = targets * flips, classes > 0
             prior = fitted_posterior(basis, design[kept], targets[:, kept], signs).prior

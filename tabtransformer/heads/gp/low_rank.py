@@ -17,6 +17,7 @@ from tabtransformer.heads.gp.basis import Basis, embedded
 from tabtransformer.heads.gp.posterior import probit_slopes
 from tabtransformer.heads.gp.prior import LEAST_NOISE, Prior
 from tabtransformer.heads.gp.process import Design, similarity
+from tabtransformer.labels.splits import surplus
 from tabtransformer.labels.target import Examples
 
 EMBEDDING_RANK, MOST_SINGLE_FEATURES = 256, 1536
@@ -98,9 +99,11 @@ def head_tensors(
     matrix = torch.empty(len(ids), sum(features.sizes))
     for start in range(0, len(ids), CHUNK_ROWS):
         matrix[start : start + CHUNK_ROWS] = features(ids[start : start + CHUNK_ROWS])
-    solver = _Solver(
-        matrix, features.groups, torch.tensor(ids).long(), features.basis.sizes, noises, copies
-    )
+    evidence = copies.clamp(max=1)
+    if not signs:
+        evidence[torch.tensor(surplus(ids))] = 1e-6  # and not 0, since the noise is divided by it
+    cells, sizes = torch.tensor(ids).long(), features.basis.sizes
+    solver = _Solver(matrix, features.groups, cells, sizes, noises, copies, evidence)
     each = (solver.fit(target, None if signs else features.noise) for target in targets)
     solution = Solution(*(torch.stack(parts, dim=-1) for parts in zip(*each, strict=True)))
     tensors = features.fold(solution.weights)
@@ -117,11 +120,12 @@ class _Solver:
     sizes: list[int]  # each column's number of ids
     noises: Tensor  # (rows,)
     copies: Tensor  # (rows,), the rows' weights, 1 on average
+    evidence: Tensor  # (rows,), what they count for the variances: 1 at most
 
     def fit(self, target: Tensor, noise: float | None) -> Solution:
         """Fit one output. `noise` is a regression's first noise variance, and None for classes."""
-        # As evidence for the variances, a row counts once at most. Further steps count it fully.
-        counts, further = self.copies.clamp(max=1), PLAIN_STEPS * bool(self.copies.max() > 1)
+        # Once the variances are settled, further steps count each row fully.
+        counts, further = self.evidence, PLAIN_STEPS * bool((self.copies > self.evidence).any())
 
         def slopes(latent: Tensor) -> tuple[Tensor, Tensor]:
             if noise is None:
@@ -159,6 +163,7 @@ class _Solver:
                 effect += (change := better - effect)
                 latent += change[cells]
                 variance += unsure[cells]
+        variance *= self.evidence / self.copies.clamp(max=1)  # a surplus row's ids are well known
         chunks, single = self.matrix.split(CHUNK_ROWS), covariance.float()
         variance += torch.cat([(rows @ single * rows).sum(dim=1) for rows in chunks])
         slope, curvature = slopes(latent)

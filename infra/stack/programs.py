@@ -1,7 +1,9 @@
 """Finding MinIO and PostgreSQL, which are programs and not Python packages."""
 
 import asyncio
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,7 +26,7 @@ def _installed(package: str, folder: str, program: str) -> Path:
     with FileLock(f"{prefix}.lock"):
         if not (prefix / "bin" / program).exists():
             print(f"Installing {package} from conda-forge into {prefix}", file=sys.stderr)
-            asyncio.run(_install(package, prefix))
+            subprocess.run([sys.executable, "-P", __file__, package, prefix], check=True)
     return prefix / "bin"
 
 
@@ -33,3 +35,8 @@ async def _install(package: str, prefix: Path) -> None:
 
     packages = await rattler.solve(["conda-forge"], [package])
     await rattler.install(packages, prefix, show_progress=False)
+    os._exit(0)  # rattler's threads may crash a Python that shuts down
+
+
+if __name__ == "__main__":
+    asyncio.run(_install(sys.argv[1], Path(sys.argv[2])))

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -37,6 +38,19 @@ Query = Annotated[
         help="Read this from the database whose URI is given. With two, the labels' comes first.",
     ),
 ]
+Related = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=PATH",
+        help="A related table, such as purchases=purchases/. Repeatable, also with one NAME.",
+    ),
+]
+AsOf = Annotated[
+    str | None,
+    typer.Option(
+        metavar="T", help="Use only events before this time or number, or before this column's."
+    ),
+]
 ICEBERG = "iceberg:"  # before a table's name in its catalog
 
 
@@ -64,6 +78,24 @@ def inputs_of(texts: Sequence[str], queries: Sequence[str] | None) -> list[Any]:
             "sqlite:///shop.db."
         )
     return given
+
+
+def inputs_and_related(
+    texts: Sequence[str], related: Sequence[str] | None, queries: Sequence[str] | None
+) -> tuple[list[Any], dict[str, list[Any]]]:
+    """Return `inputs_of` the texts, and those of each table that `--related` names.
+
+    The related tables' databases take their queries last, in the order given.
+    """
+    pairs = [text.partition("=")[::2] for text in related or ()]
+    for name, path in pairs:
+        if not path or not re.fullmatch(r"[^/\\:]+", name):  # it is not shown: a URI has passwords
+            raise UserError("Write --related as NAME=PATH, as in purchases=purchases.parquet.")
+    given = inputs_of([*texts, *(path for _, path in pairs)], queries)
+    tables: dict[str, list[Any]] = {}
+    for (name, _), each in zip(pairs, given[len(texts) :], strict=True):
+        tables.setdefault(name, []).append(each)
+    return given[: len(texts)], tables
 
 
 class Command(TyperCommand):

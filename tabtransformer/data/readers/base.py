@@ -106,7 +106,10 @@ class CopiedReader(Reader):
         first = next(groups)
         with (
             fs.writing(uri) as sink,
-            pq.ParquetWriter(sink, first.schema, store_schema=self.keeps_types) as writer,
+            # Nothing reads a copy's statistics, and they would double the time to write it.
+            pq.ParquetWriter(
+                sink, first.schema, store_schema=self.keeps_types, write_statistics=False
+            ) as writer,
         ):
             for group in chain([first], _ahead(groups)):
                 writer.write_table(group)

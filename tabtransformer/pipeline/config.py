@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
@@ -63,6 +64,18 @@ def _as_base_rate(value: Any) -> Any:
         if value is None or (shares and all(0 < float(share) < 1 for share in shares)):
             return value
     raise ValueError(f"give a share such as 0.05, or a map such as {{fraud: 0.05}}, not {value!r}")
+
+
+def _as_cut_off(value: Any) -> Any:
+    """Return a cut-off as text, as a file gives it, so that it is the same after `to_yaml`."""
+    return str(value) if isinstance(value, int | float | date) else value
+
+
+def _as_by(value: Any) -> dict[str, str]:
+    pairs = value.items() if isinstance(value, dict) else [(n, n) for n in as_list(value)]
+    if not pairs or not all(isinstance(name, str) and name for pair in pairs for name in pair):
+        raise ValueError(f"give a column, a list of them, or {{ours: theirs}}, not {value!r}")
+    return dict(pairs)
 
 
 # What an input may be besides a path, by the keys that give its fields.
@@ -131,9 +144,24 @@ class Csv(Dialect):
     validation: Dialect | None = _key(None, "The same for `data.validation`")
 
     def of(self, source: InputKey) -> Dialect:
-        own = getattr(self, source) or Dialect()
+        return self.under(getattr(self, source))
+
+    def under(self, own: Dialect | None) -> Dialect:
+        """Return one source's own settings, and the shared ones where it has none."""
         shared = self.model_dump(include=set(Dialect.model_fields), exclude_unset=True)
-        return Dialect(**shared | own.model_dump(exclude_unset=True))
+        return Dialect(**shared | (own or Dialect()).model_dump(exclude_unset=True))
+
+
+class Related(_Section):
+    path: Input = Field(description="Required. Its rows, given as `unlabeled` is")
+    by: Annotated[dict[str, str], BeforeValidator(_as_by)] = Field(
+        description="Required. The columns that join it: a name, a list, or `{ours: theirs}`"
+    )
+    time: str | None = _key(
+        None, "The column that says when each event was known, or `none`. Else it is looked up"
+    )
+    of: str | None = _key(None, "Another related table that it joins, in place of the main one")
+    csv: Dialect | None = _key(None, "Any of the keys of `data.csv`, for this table alone")
 
 
 class Data(_Section):
@@ -142,6 +170,12 @@ class Data(_Section):
     )
     where: str | None = _key(
         None, "A condition in SQL on the unlabeled rows, as in `country = 'DE'`"
+    )
+    related: Annotated[dict[str, Related], BeforeValidator(lambda given: given or {})] = _key(
+        {}, "By name, tables of events or lookups that add columns to each row"
+    )
+    as_of: Annotated[str | None, BeforeValidator(_as_cut_off)] = _key(
+        None, "Only events before this count: a time, a number, or a column that has one per row"
     )
     labeled: Input = _key((), "The labeled rows")
     test: Input = _key((), "Rows to score on")
@@ -192,6 +226,52 @@ class Data(_Section):
 
     def source(self, which: InputKey) -> Files:
         return Files(getattr(self, which), self.csv.of(which), self._asked)
+
+    def related_source(self, name: str) -> Files:
+        table = self.related[name]
+        return Files(table.path, self.csv.under(table.csv), self._asked)
+
+    @property
+    def related_paths(self) -> list[str]:
+        return [path for name in self.related for path in self.related_source(name).paths]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether there are unlabeled rows: those given, or the first related table's keys."""
+        return bool(self.unlabeled or self.related)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _key_of_the_first_related_table(cls, given: Any) -> Any:
+        with suppress(AttributeError, KeyError, TypeError, ValueError, StopIteration):
+            if not (given.get("unlabeled") or given.get("key")):
+                return given | {"key": list(_as_by(next(iter(given["related"].values()))["by"]))}
+        return given  # the fields' own checks name what is wrong
+
+    @model_validator(mode="after")
+    def _related_tables_fit(self) -> Self:
+        for name, table in self.related.items():
+            if not re.fullmatch(r"[^\W_][\w-]*", name):
+                raise ValueError(f"name a related table with letters, digits and '_', not {name!r}")
+            if not table.path:
+                raise ValueError(f"related.{name} needs a path")
+            if table.of is not None and table.of not in self.related.keys() - {name}:
+                raise ValueError(f"related.{name}.of is {table.of!r}, which is no other table")
+            if table.time not in (None, "none") and self.as_of is None:
+                raise ValueError(
+                    f"related.{name} has a time, so give data.as_of: a time, a number or a "
+                    "column. Only earlier events count, so that none gives the label away"
+                )
+        if self.related and not self.unlabeled:
+            name, first = next(iter(self.related.items()))
+            rows = f"with no data.unlabeled, the rows are the keys of {name}"
+            if first.of:
+                raise ValueError(f"{rows}, which joins {first.of}. List the events first")
+            if set(self.key) != set(first.by):
+                raise ValueError(f"{rows}, {listing(first.by)}. Remove data.key, or give the rows")
+            if self.where:
+                raise ValueError(f"{rows}, which data.where cannot filter. Give the rows")
+        return self
 
     @field_validator("where")
     @classmethod
@@ -379,6 +459,9 @@ def keys_of(section: Any = Pipeline, prefix: str = "") -> Iterator[Key]:
         yield Key(prefix + name, default, field.annotation, field.description)
         if field.description is None:
             yield from keys_of(field.annotation, f"{prefix}{name}.")
+    if section is Data:
+        yield Key(f"{prefix}related.NAME", None, Related, None)
+        yield from keys_of(Related, f"{prefix}related.NAME.")
 
 
 def known_keys() -> list[str]:

@@ -13,7 +13,7 @@ from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.sources import Files
 from tabtransformer.data.sql import SQLITE
 from tabtransformer.errors import UserError, suggestion
-from tabtransformer.pipeline.config import Pipeline, as_input, known_keys
+from tabtransformer.pipeline.config import Pipeline, Related, as_input, known_keys
 
 _PATH_KEYS = (
     "workdir",
@@ -124,6 +124,10 @@ def change_paths(given: dict[str, Any], change: Callable[[str], str]) -> None:
         section = given.get(parent) if parent else given
         if isinstance(section, dict) and key in section:
             section[key] = with_paths(section[key], change)
+    related = data.get("related") if isinstance(data := given.get("data"), dict) else None
+    for name, table in related.items() if isinstance(related, dict) else ():
+        if isinstance(table, dict) and "path" in table:  # a YAML alias may share it with another
+            related[name] = table | {"path": with_paths(table["path"], change)}  # type: ignore[index]
 
 
 def with_paths(value: Any, change: Callable[[str], str]) -> Any:
@@ -141,8 +145,11 @@ def _explain(error: ValidationError) -> str:
     for problem in problems:
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             key = ".".join(map(str, problem["loc"]))
-            misplaced = [k for k in known_keys() if k.endswith(f".{problem['loc'][-1]}")]
-            hint = suggestion(key, known_keys()) if len(misplaced) != 1 else ""
+            known = [each for each in known_keys() if ".NAME" not in each]
+            if table := re.match(r"data\.related\.[^.]+\.", key):
+                known = [table[0] + own for own in Related.model_fields]
+            misplaced = [k for k in known if k.endswith(f".{problem['loc'][-1]}")]
+            hint = suggestion(key, known) if len(misplaced) != 1 else ""
             hint = hint or (f" Did you mean {misplaced[0]!r}?" if misplaced else "")
             return f"unknown key {key!r}.{hint}"
     problem = problems[0]
@@ -153,7 +160,7 @@ def _explain(error: ValidationError) -> str:
         return f"{key}: {str(problem['ctx']['error']).removesuffix('.')}.".removeprefix(": ")
     if "://" in repr(problem["input"]):  # which may hold a password
         return f"{key} cannot take this URI."
-    if problem["type"] in ("model_type", "dataclass_type"):
+    if problem["type"] in ("model_type", "dataclass_type", "dict_type"):
         return f"{key} must hold keys and values, not {problem['input']!r}."
     if problem["type"] == "string_type" and problem["input"] is None:
         return f"{key} is null. If the word is meant, put quotes around it."

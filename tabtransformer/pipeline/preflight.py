@@ -80,10 +80,11 @@ def _sources(pipeline: Pipeline, purpose: str, only_finetunes: bool) -> list[str
     labeled = [path for own in LABELED for path in data.source(own).paths]
     flags_a_share = isinstance(aim, dict) and "share" in aim
     if only_finetunes and not (data.key or flags_a_share or pipeline.finetune.base_rate):
-        return labeled
+        return [*labeled, *data.related_paths]
     return [
         *(labeled if only_finetunes or purpose == "run" else ()),
         *data.source("unlabeled").paths,
+        *data.related_paths,
     ]
 
 

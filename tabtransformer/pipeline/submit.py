@@ -138,6 +138,10 @@ def refuse_credentials(pipeline: Pipeline) -> None:
     paths: dict[str, Any] = {
         own: pipeline.data.source(own).paths for own in (*LABELED, "unlabeled")
     }
+    paths["related"] = {
+        name: table.model_copy(update={"path": pipeline.data.related_source(name).paths})
+        for name, table in pipeline.data.related.items()
+    }
     text = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=paths)}).to_yaml()
     if fs.without_credentials(text) != text:
         raise UserError(
@@ -195,7 +199,8 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
             address,
         )
     data = pipeline.data
-    for path in (pipeline.workdir, *(path for own in LABELED for path in data.source(own).paths)):
+    labeled = [path for own in LABELED for path in data.source(own).paths]
+    for path in (pipeline.workdir, *labeled, *data.related_paths):
         if not fs.is_remote(path):
             log.warning("Every Ray node must have %s mounted. An s3:// URI needs no mount.", path)
     stem = re.sub(r"[^a-z0-9]+", "-", pipeline.name.lower())[:43].strip("-")

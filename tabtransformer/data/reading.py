@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import polars as pl
@@ -37,6 +39,39 @@ def read_piece(
 
     A respelled column also comes as the file has it, under its name with the prefix WRITTEN.
     """
+    added = [name for name in names if piece.added and name in piece.added.names]
+    if not added:
+        yield from _read_own(piece, names, batch_rows)
+        return
+    coming = _read_added(piece, added)
+    held: list[pa.Table] = []
+    own = [name for name in names if name not in added]
+    starts = range(piece.start, piece.stop, batch_rows)
+    sized: Iterator[tuple[Batch, int]] = (({}, min(batch_rows, piece.stop - at)) for at in starts)
+    if own:
+        sized = ((batch, len(batch[own[0]])) for batch in _read_own(piece, own, batch_rows))
+    for batch, rows in sized:
+        while sum(len(each) for each in held) < rows:
+            held.append(next(coming))
+        table = pa.concat_tables(held)
+        held = [table[rows:]]
+        batch |= {name: as_array(table[name][:rows]) for name in added}
+        yield {name: batch[name] for name in names} | batch
+
+
+def _read_added(piece: Piece, names: Sequence[str]) -> Iterator[pa.Table]:
+    """Yield the added columns from the piece's first row on, a row group at a time."""
+    assert piece.added
+    number, skipped = divmod(piece.rows_before + piece.start, piece.added.file_rows)
+    for uri in map(piece.added.uri, count(number)):
+        with open_shard(replace(piece.shard, parquet_uri=uri)) as parquet:
+            for group in range(parquet.num_row_groups):
+                if skipped < (rows := parquet.metadata.row_group(group).num_rows):
+                    yield parquet.read_row_group(group, names, use_threads=False)[skipped:]
+                skipped = max(skipped - rows, 0)
+
+
+def _read_own(piece: Piece, names: Sequence[str], batch_rows: int) -> Iterator[Batch]:
     file = piece.shard.file
     folders = dict(file.partition)
     partition = {name: folders[key] for name, key in match(names, folders).items()}

@@ -54,6 +54,18 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Added:
+    """Columns that were computed for a table's rows. Each numbered file holds so many of them."""
+
+    folder: str
+    names: frozenset[str]
+    file_rows: int
+
+    def uri(self, number: int) -> str:
+        return f"{self.folder}/{number:06}.parquet"
+
+
+@dataclass(frozen=True)
 class Piece:
     """Rows `start` to `stop` of one row group of one shard, or some of them."""
 
@@ -62,6 +74,8 @@ class Piece:
     start: int
     stop: int
     picked: np.ndarray | None = field(default=None, compare=False)  # rising, in the row group
+    added: Added | None = None
+    rows_before: int = 0  # its row group, among the `added` ones
 
     @property
     def rows(self) -> int:
@@ -134,6 +148,20 @@ class Table:
     rows: int
     dialect: Dialect = field(default_factory=Dialect)  # as given, and as found in the first shard
     structs: dict[str, Column] = field(default_factory=dict)  # whose fields are among `columns`
+    added: str | None = None  # a digest of the columns that its shards do not hold
+
+    def adding(self, added: Added, schema: pa.Schema, digest: str) -> Self:
+        """Return it with more columns, which replace any of their names."""
+        columns = dict(self.columns)
+        for own in schema:
+            held = {value_type_of(own.type) or ValueType.TEXT: self.source}
+            columns[own.name] = Column(held, len(self.shards), (own.type,))
+        starts = accumulate((piece.rows for piece in self.row_groups), initial=0)
+        pieces = [
+            replace(piece, added=added, rows_before=start)
+            for piece, start in zip(self.row_groups, starts, strict=False)
+        ]
+        return replace(self, row_groups=pieces, columns=dict(sorted(columns.items())), added=digest)
 
     @property
     def files(self) -> list[File]:
@@ -200,7 +228,8 @@ class Table:
         """A digest that changes with any shard or reader setting, but not when the folder moves."""
         readers = {type(shard.reader): shard.reader for shard in self.shards}.values()
         settings = [each for reader in readers if (each := reader.settings()) is not None]
-        return formats.digest([shard.fingerprint for shard in self.shards], *settings)
+        added = [self.added] if self.added else []
+        return formats.digest([shard.fingerprint for shard in self.shards], *settings, *added)
 
     def require(self, names: Iterable[str], wanted_as: str) -> dict[str, str]:
         """Return each name as this table spells it, or refuse."""

@@ -39,7 +39,7 @@ class Task:
     @cached_property
     def backbone(self) -> Backbone:
         columns = frame_columns(self.pool, self.pool.columns)
-        return new_backbone(vocabulary_of(columns, self.name, None, **self.roles), None, 0, 0)
+        return new_backbone(vocabulary_of(columns, self.name, None, None, **self.roles), None, 0, 0)
 
     @property
     def classes(self) -> int:

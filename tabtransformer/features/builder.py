@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
 from typing import Self
 
 import numpy as np
@@ -21,10 +21,12 @@ from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.kinds.lists import ListCounter
+from tabtransformer.features.kinds.summaries import MIX_TOKENS, MixCounter, SummaryCounter
 from tabtransformer.features.kinds.text import Text, TextCounter
 from tabtransformer.features.kinds.untyped import UntypedCounter
 from tabtransformer.features.sentences import SentenceModel
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.related.relations import AS_OF, Relations
 from tabtransformer.settings import VocabularySettings
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,12 @@ log = logging.getLogger(__name__)
 SCREENED_ROWS = 32_768
 GATHERED_CELLS, GATHERED_TEXT_BYTES = 1 << 23, 1 << 23  # the latter in any one column
 NESTED = LeftOut("nested or binary values")
+MOST_SUMMARY_TOKENS = 48  # of all related tables together, since pretraining slows with each
+_COUNTERS: dict[str, type[ColumnCounter]] = {  # by an output's kind
+    "number": SummaryCounter,
+    "category": CategoricalCounter,
+    "mix": MixCounter,
+}
 
 Embed = Callable[[SentenceModel, list[str]], np.ndarray]
 
@@ -67,6 +75,7 @@ class Builder:
     left_out: dict[str, LeftOut]  # whatever their rows hold
     settings: VocabularySettings
     texts: frozenset[str]  # categories that are counted as they are written, not as numbers
+    relations: Relations | None = None  # which have added some of the columns
 
     @classmethod
     def for_table(
@@ -75,6 +84,7 @@ class Builder:
         settings: VocabularySettings,
         label: str | None = None,
         ignore: Sequence[str] = (),
+        relations: Relations | None = None,
         **listed: Sequence[str],
     ) -> Self:
         """Choose each column's kind. `listed` has the user's roles, as in `numeric=["age"]`."""
@@ -86,12 +96,16 @@ class Builder:
                 roles.setdefault(name, role)
         labels = match([label] if label else [], table.columns).values()
         ignored = set(covered(ignore, table.columns))
-        counters, left_out = {}, {}
+        counters, left_out, outputs = {}, {}, relations.outputs if relations else {}
         for name, column in table.columns.items():
             if name in labels:
                 left_out[name] = LeftOut("the label")
             elif name in ignored or (column.is_field and not ignored.isdisjoint(parents_of(name))):
                 left_out[name] = LeftOut("listed in data.ignore")
+            elif name == AS_OF:
+                left_out[name] = LeftOut("the cut-off")
+            elif name in outputs and (kind := _COUNTERS.get(outputs[name].kind)):
+                counters[name] = kind.empty(table, name, False, settings)
             elif ValueType.NESTED not in column.value_types:
                 counters[name] = _counter_for(table, name, roles.get(name), settings)
             elif name in roles:
@@ -106,7 +120,7 @@ class Builder:
             if isinstance(counter, CategoricalCounter)
             and table.columns[name].inferred.value_type is ValueType.TEXT
         )
-        builder = cls(counters, left_out, settings, texts)
+        builder = cls(counters, left_out, settings, texts, relations)
         _refuse_too_many(len(builder.plan), table.source)
         return builder
 
@@ -167,12 +181,16 @@ class Builder:
         found: dict[str, Feature | LeftOut] = dict(self.left_out)
         for counter in summary.counters.values():
             found |= counter.build()
+        untrained = _head_only(self.relations) if self.relations else set()
+        for name, each in found.items():
+            if isinstance(each, Feature) and each.column in untrained:
+                found[name] = replace(each, head_only=True)
         return dict(sorted(found.items()))
 
     def build(self, summary: Summary) -> Vocabulary:
         for remark in remarks(summary):
             log.warning("%s", remark)
-        return vocabulary_from(summary.rows, self.outcomes(summary))
+        return vocabulary_from(summary.rows, self.outcomes(summary), self.relations)
 
     def preview(self, table: Table) -> Vocabulary:
         """Build from a sample, quickly and in this process. Small tables are read whole."""
@@ -197,7 +215,9 @@ def remarks(summary: Summary) -> Iterator[str]:
             yield f"The column {name!r} holds {counter.remark}."
 
 
-def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Vocabulary:
+def vocabulary_from(
+    rows: int, outcomes: Mapping[str, Feature | LeftOut], relations: Relations | None = None
+) -> Vocabulary:
     """Return the vocabulary of `Builder.outcomes`; refuse no features, or too many."""
     features = [each for each in outcomes.values() if isinstance(each, Feature)]
     left_out = {name: each for name, each in outcomes.items() if isinstance(each, LeftOut)}
@@ -205,7 +225,8 @@ def vocabulary_from(rows: int, outcomes: Mapping[str, Feature | LeftOut]) -> Voc
         raise _no_features(left_out)
     tokens = sum(not feature.head_only for feature in features)
     _refuse_too_many(tokens, "The table")  # text may have turned out to be dates
-    return Vocabulary(rows, features, {name: why.reason for name, why in left_out.items()})
+    reasons = {name: why.reason for name, why in left_out.items()}
+    return Vocabulary(rows, features, reasons, relations=relations)
 
 
 def with_sentences(
@@ -225,6 +246,20 @@ def with_sentences(
         added = counter.sentence_features(name, model, partial(embed, model))
         vocabulary = vocabulary.adding(added)
     return vocabulary
+
+
+def _head_only(relations: Relations) -> set[str]:
+    """Return the outputs that get no token. The tables take turns, until the tokens run out."""
+    outputs, by_table = relations.outputs, defaultdict(list)
+    for name, output in outputs.items():
+        if output.is_token and output.kind != "cell":
+            by_table[name.partition(".")[0]].append(name)
+    names, tokens = {name for name, output in outputs.items() if not output.is_token}, 0
+    for name in filter(None, chain(*zip_longest(*(by_table[each] for each in sorted(by_table))))):
+        tokens += MIX_TOKENS if outputs[name].kind == "mix" else 1
+        if tokens > MOST_SUMMARY_TOKENS:
+            names.add(name)
+    return names
 
 
 def _counter_for(

@@ -21,7 +21,9 @@ from tabtransformer.features.kinds.base import Feature, ReadFile
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.lists import Length
 from tabtransformer.features.kinds.numeric import Numeric
+from tabtransformer.features.kinds.summaries import Mix
 from tabtransformer.features.kinds.text import Sentence
+from tabtransformer.related.relations import Relations
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
 
@@ -43,6 +45,7 @@ class Vocabulary:
     known_as: dict[str, str] = field(default_factory=dict)
     # Whether `null_values` are encoded as missing. If not, they count as values, with a warning.
     takes_marks: bool = False
+    relations: Relations | None = None  # how related tables add some of the `columns`
 
     @property
     def names(self) -> list[str]:
@@ -52,6 +55,15 @@ class Vocabulary:
     def columns(self) -> list[str]:
         """The columns that the features are read from."""
         return list(dict.fromkeys(f.column for f in self.features if f.column not in self.unused))
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The columns that rows must have, before related tables add the others."""
+        if not self.relations:
+            return self.columns
+        outputs = self.relations.outputs
+        own = (name for name in self.columns if name not in outputs)
+        return list(dict.fromkeys([*own, *self.relations.needs]))
 
     @property
     def size(self) -> int:
@@ -93,6 +105,9 @@ class Vocabulary:
         if features == self.features:
             return self
         shipped = replace(self, features=features)
+        if self.relations and self.unused:
+            used = self.relations.outputs.keys() & self.columns
+            shipped = replace(shipped, relations=self.relations.only(used) if used else None)
         return replace(shipped, known_as={shipped._content_digest: self.digest})
 
     def check(self, table: Table) -> None:
@@ -118,7 +133,8 @@ class Vocabulary:
         for entry in entries:
             for key in ("holds", "takes_markers"):  # like the reason, they change no counted id
                 entry.pop(key, None)
-        return formats.digest(entries, *self.unused)
+        related = [self.relations.digest] if self.relations else []
+        return formats.digest(entries, *self.unused, *related)
 
     def specs(self, settings: ModelSettings) -> list[ColumnSpec]:
         return [replace(f.spec(settings), is_token=not f.head_only) for f in self.features]
@@ -147,6 +163,7 @@ class Vocabulary:
         head = formats.stamp("vocabulary") | {"rows": self.rows, "left_out": self.left_out}
         head |= {"unused": self.unused, "null_values": self.null_values}
         head |= {"known_as": self.known_as, "takes_marks": self.takes_marks}
+        head |= {"relations": self.relations.stored()} if self.relations else {}
         features = ",\n".join(
             f"    {{\n{block(f.stored(), ' ' * 6)}\n    }}" for f in self.features
         )
@@ -159,6 +176,8 @@ class Vocabulary:
         features = [_feature_from(each, read) for each in document["features"]]
         own = {key: document[key] for key in ("rows", "left_out", "known_as", "takes_marks")}
         own |= {key: tuple(document[key]) for key in ("unused", "null_values")}
+        if stored := document.get("relations"):
+            own["relations"] = Relations.from_stored(stored)
         return cls(features=features, **own)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -218,6 +237,7 @@ def _feature_from(stored: dict[str, Any], read: ReadFile) -> Feature:
         Ignored,
         Sentence,
         Length,
+        Mix,
         *(kind.feature for kind in kinds.KINDS),
     ]
     for kind in every:

@@ -230,7 +230,7 @@ class _Estimator(BaseEstimator, ABC):
             listed["numeric"] += [
                 n for n in names if types[n] is ValueType.NUMBER and n not in others
             ]
-        vocabulary = in_memory.vocabulary_of(columns, source, self.text_model, **listed)
+        vocabulary = in_memory.vocabulary_of(columns, source, self.text_model, None, **listed)
         ids = None if unlabeled is None else frame_ids(columns, vocabulary)
         return in_memory.new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 

@@ -177,7 +177,7 @@ def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Buil
     """Return a builder that counts only the listed columns."""
     own = table.require((name for names in roles.values() for name in names), "listed as features")
     others = sorted(table.columns.keys() - own.values())
-    return Builder.for_table(table, settings_for(table.rows, settings), None, others, **roles)
+    return Builder.for_table(table, settings_for(table.rows, settings), None, others, None, **roles)
 
 
 def without_columns(

@@ -30,6 +30,7 @@ from tabtransformer.features.builder import (
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import LARGEST_VALUE, Examples, Target
+from tabtransformer.related.relations import Relations
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 
@@ -154,17 +155,18 @@ def vocabulary_of(
     columns: Mapping[str, pa.Array],
     source: str,
     text_model: str | None = None,
+    relations: Relations | None = None,
     **listed: Sequence[str],
 ) -> Vocabulary:
     """Count these columns into a vocabulary. `listed` maps a role to the columns given it."""
     table = schema_of(columns, source)
     settings = settings_for(table.rows, VocabularySettings())
-    builder = Builder.for_table(table, settings, None, (), **listed)
+    builder = Builder.for_table(table, settings, None, (), relations, **listed)
     summary = builder.count(columns)
     for remark in remarks(summary):
         warnings.warn(remark, stacklevel=6)
     return with_sentences(
-        vocabulary_from(summary.rows, builder.outcomes(summary)), summary, text_model
+        vocabulary_from(summary.rows, builder.outcomes(summary), relations), summary, text_model
     )
 
 

@@ -491,4 +491,6 @@ def open_experiment(pipeline: Pipeline) -> "Experiment":
 
 def builder_for(pipeline: Pipeline, table: Table) -> Builder:
     data = pipeline.data
-    return Builder.for_table(table, pipeline.vocabulary, data.label, data.left_out, **data.roles)
+    return Builder.for_table(
+        table, pipeline.vocabulary, data.label, data.left_out, None, **data.roles
+    )

@@ -139,7 +139,7 @@ class Growth:
         spelled = match([feature.column for feature in self.categorical], table.columns)
         listed = self.listed | {"categorical": [*self.listed["categorical"], *spelled.values()]}
         others = table.columns.keys() - self.columns - {*spelled.values()}
-        builder = Builder.for_table(table, settings, None, sorted(others), **listed)
+        builder = Builder.for_table(table, settings, None, sorted(others), None, **listed)
         summary = count(builder, table, ray)
 
         features = {feature.name: feature for feature in earlier.features}

@@ -1,16 +1,37 @@
 """Summaries of a key's events before a cut-off, as columns of the main table.
 
 `events` have KEY, TIME (unless the table has none) and value columns, which are Float64 or String.
-`rows` have KEY and CUT_OFF.
+`rows` have KEY and CUT_OFF. `planning` chooses the summaries, and `tallies` computes them.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, zip_longest
 from typing import Any, Literal, Self
 
+import numpy as np
 import polars as pl
 
-KEY, TIME, CUT_OFF = "_key", "_time", "_cut_off"
+from tabtransformer.errors import listing
+from tabtransformer.related import planning
+from tabtransformer.related.mixes import Directions, Mixes
+from tabtransformer.related.planning import DAY, Subject, as_categories, as_numbers, times_of
+from tabtransformer.related.tallies import (
+    CUT_OFF,
+    KEY,
+    TIME,
+    Counts,
+    Numbers,
+    Rhythm,
+    Slots,
+    places_in,
+)
+
+__all__ = ["CUT_OFF", "KEY", "TIME", "Output", "Summariser"]
+
+MOST_OUTPUTS, MOST_TOKENS = 240, 40  # of one table
+JUDGED_ROWS = 10_000  # on which summaries that say nothing new are found
+FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -28,8 +49,10 @@ class Summariser:
     """How one table's events are summarised."""
 
     name: str
-    is_timed: bool
-    numbers: list[str]
+    is_dated: bool  # then lengths of time are given in days; else in the times' own unit
+    scales: dict[str, float]  # by name, the half-lives with which recent events are weighed
+    subjects: list[Subject]  # the first is the events as such
+    left_out: dict[str, str]  # column: reason
 
     @classmethod
     def fit(
@@ -41,63 +64,149 @@ class Summariser:
         is_dated: bool,
         roles: Mapping[str, str],
     ) -> Self:
-        """Fit on a sample of whole keys. `roles` has the user's, by column."""
-        numbers = [c for c, held in events.schema.items() if held == pl.Float64 and c != TIME]
-        return cls(name, TIME in events.columns, numbers)
+        """Choose the summaries from a sample of whole keys. `roles` has the user's, by column."""
+        rows = rows.select(KEY, CUT_OFF).drop_nulls().unique().sort(KEY, CUT_OFF)
+        at = (slots := Slots(rows)).of_events(events[KEY], times_of(events))
+        events, at = events.filter(at >= 0), at[at >= 0]
+        scales = planning.scales_for(slots, at, events, is_dated)
+        subjects, left_out = planning.subjects_of(slots.key[at], events, list(scales), roles)
+        every = cls(name, is_dated, scales, subjects, left_out)
+        judged = Slots(rows.gather_every(len(rows) // JUDGED_ROWS + 1))
+        plain = replace(every, subjects=[each for each in subjects if not each.directions])
+        found = plain._computed(judged, [events])
+        subjects = planning.without_repeats(subjects, found, judged)
+        kept = set(list(_by_importance(subjects))[:MOST_OUTPUTS])
+        subjects = [each.only(s for s in each.statistics if (each, s) in kept) for each in subjects]
+        return replace(every, subjects=[each for each in subjects if each.statistics])
 
     @property
     def columns(self) -> list[str]:
         """The value columns that it reads."""
-        return self.numbers
+        return sorted({name for each in self.subjects for name in (each.column, each.by) if name})
 
     @property
     def outputs(self) -> dict[str, Output]:
-        own = ["count", "recency"] if self.is_timed else ["count"]
-        found = {f"{self.name}.{each}": Output("number", self.name, True) for each in own}
-        for column in self.numbers:
-            group = f"{self.name}.{column}"
-            found |= {f"{group}.{each}": Output("number", group, True) for each in ("mean", "last")}
+        """The summaries by their full names, the most important first."""
+        found: dict[str, Output] = {}
+        for subject, statistic in _by_importance(self.subjects):
+            group = ".".join(filter(None, [self.name, subject.group]))
+            kind: Any = "category" if subject.kind == "category" else "number"
+            kind = "mix" if statistic == "mix" else kind
+            name = f"{self.name}.{subject.named(statistic)}"
+            found[name] = Output(kind, group, len(found) < MOST_TOKENS)
         return found
 
     def describe(self) -> str:
-        return f"{len(self.outputs)} summaries"
+        """Say in a line or two what was inferred."""
+        phrases = [f"{len(self.outputs)} summaries"]
+        if self.scales:
+            phrases.append(f"recent events at half-lives of {', '.join(self.scales)}")
+        if long := [each for each in self.subjects if each.kind == "number" and each.by]:
+            named = f"{long[0].column!r} for each of {len(long)} names in {long[0].by!r}"
+            phrases.append(f"long form, with {named}")
+        if mixed := [each.column for each in self.subjects if each.directions]:
+            phrases.append(f"mixes of {listing(mixed)}")
+        for why in dict.fromkeys(self.left_out.values()):
+            names = (name for name, own in self.left_out.items() if own == why)
+            phrases.append(f"left out {listing(names)} ({why})")
+        return "; ".join(phrases)
 
     def summarise(self, rows: pl.DataFrame, slices: Iterable[pl.DataFrame]) -> pl.DataFrame:
-        """Return the outputs of each row, in order."""
-        schema = {KEY: pl.String, TIME: pl.Float64} | dict.fromkeys(self.numbers, pl.Float64)
-        timed = (each if self.is_timed else each.with_columns(_time=0.0) for each in slices)
-        events = pl.concat([pl.DataFrame(schema=schema), *(e.select(*schema) for e in timed)])
-        running = {"count": pl.col(TIME).cum_count()}
-        for column in self.numbers:
-            cells = pl.when(pl.col(column).is_finite()).then(pl.col(column))
-            running[f"{column}.mean"] = cells.fill_null(0).cum_sum() / cells.cum_count()
-            running[f"{column}.last"] = cells.forward_fill()
-        states = events.sort(TIME, *self.numbers).select(
-            KEY, TIME, **{f"{self.name}.{name}": own.over(KEY) for name, own in running.items()}
+        """Return the `outputs` of each row, in order, from the events before its cut-off.
+
+        No slice may have an earlier event of a key than a slice before it. Otherwise the result
+        depends neither on the slices, nor on the order within them, nor on the other rows.
+        """
+        slots = Slots(rows)
+        found = self._computed(slots, slices)
+        return pl.DataFrame(
+            _column(found.pop(each), each[0]).alias(name).gather(slots.of_row)
+            for name, each in zip(self.outputs, _by_importance(self.subjects), strict=True)
         )
-        found = (
-            rows.select(KEY, CUT_OFF)
-            .with_row_index("_row")
-            .sort(CUT_OFF)
-            .join_asof(
-                states,
-                left_on=CUT_OFF,
-                right_on=TIME,
-                by=KEY,
-                allow_exact_matches=False,
-                check_sortedness=False,
-            )
-            .sort("_row")
-            .with_columns(
-                (pl.col(CUT_OFF) - pl.col(TIME)).alias(f"{self.name}.recency"),
-                pl.col(f"{self.name}.count").fill_null(0),
-            )
-        )
-        return found.select(pl.col(*self.outputs).cast(pl.Float32).fill_nan(None))
+
+    def _computed(
+        self, slots: Slots, slices: Iterable[pl.DataFrame]
+    ) -> dict[tuple[Subject, str], np.ndarray]:
+        """Return each subject's statistics, with a value per slot."""
+        tallies = {each: self._tally(each, slots) for each in self.subjects}
+        for events in slices:
+            at = slots.of_events(events[KEY], times := times_of(events))
+            if not (is_due := at >= 0).all():
+                events, at, times = events.filter(is_due), at[is_due], times[is_due]
+            if len(events):
+                self._add(tallies, events, at, times)
+        found, total = {}, tallies[self.subjects[0]].count
+        with np.errstate(all="ignore"):  # a statistic of no event is NaN
+            for subject in self.subjects:
+                tally = tallies.pop(subject)
+                for statistic in subject.statistics:
+                    own = tally.count / total if statistic == "share" else tally.get(statistic)
+                    own = np.where(np.isfinite(own), own.clip(-FLOAT32, FLOAT32), np.nan)
+                    found[subject, statistic] = own.astype(np.float32)
+        return found
+
+    def _tally(self, subject: Subject, slots: Slots) -> Any:
+        if subject.directions:
+            return Mixes(slots, subject.directions)
+        used = {statistic.rpartition("_")[2] for statistic in subject.statistics}
+        scales = {name: scale for name, scale in self.scales.items() if name in used}
+        kind = {"events": Rhythm, "value": Counts}.get(subject.kind, Numbers)
+        return kind(slots, scales, DAY if self.is_dated else 1.0)
+
+    def _add(
+        self,
+        tallies: Mapping[Subject, Any],
+        events: pl.DataFrame,
+        at: np.ndarray,
+        times: np.ndarray,
+    ) -> None:
+        cells = {each.name: each for each in events}
+        picked: dict[tuple[str, str], np.ndarray] = {}
+        for by in {each.by for each in self.subjects if each.by}:
+            values = sorted({each.value for each in self.subjects if each.by == by})
+            places = places_in(as_categories(cells[by]), pl.Series(values)).astype(np.int16)
+            order = places.argsort(kind="stable")
+            parts = np.split(order, places[order].searchsorted(range(len(values))))[1:]
+            picked |= {(by, value): part for value, part in zip(values, parts, strict=True)}
+        for subject, tally in tallies.items():
+            own: Any = picked[subject.by, subject.value] if subject.by else slice(None)
+            if subject.kind == "mix":
+                tally.add(at, as_categories(cells[subject.column]))
+            elif subject.kind == "category":
+                known = pl.Series(subject.values)
+                places = places_in(spelled := as_categories(cells[subject.column]), known)
+                tally.add(at, times, np.where(spelled.is_null(), np.nan, places))
+            elif subject.kind == "number":
+                column = cells[subject.column]
+                tally.add(at[own], times[own], as_numbers(column[own]))
+            else:
+                tally.add(at[own], times[own])
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**stored)
+        subjects = [
+            Subject(
+                **each | {"directions": each["directions"] and Directions(**each["directions"])}
+            )
+            for each in stored["subjects"]
+        ]
+        return cls(**{**stored, "subjects": subjects})
+
+
+def _by_importance(subjects: list[Subject]) -> Iterator[tuple[Subject, str]]:
+    """Yield each subject's first statistic, then its second, and so on."""
+    lists = ([(each, statistic) for statistic in each.statistics] for each in subjects)
+    return filter(None, chain(*zip_longest(*lists)))
+
+
+def _column(values: np.ndarray, subject: Subject) -> pl.Series:
+    if values.ndim > 1:
+        is_held = pl.Series(~np.isnan(values[:, 0]))
+        return pl.select(pl.when(is_held).then(pl.Series(np.nan_to_num(values)))).to_series()
+    numbers = pl.Series(values, nan_to_null=True)
+    if subject.kind != "category":
+        return numbers
+    return pl.Series([*subject.values, planning.OTHER]).gather(numbers.cast(pl.Int64))

@@ -1,0 +1,1 @@
+"""Accuracy on six sets of events. See README.md in this folder."""

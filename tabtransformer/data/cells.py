@@ -118,6 +118,7 @@ class InferredType:
     marker: str | None = None  # a category such as NA, which may mean missing
     examples: tuple[str, ...] = ()  # of text, a cell of each pattern, the oddest first
     is_respelled: bool = False  # its cells are no plain numbers or ISO times
+    is_amount: bool = False  # its numbers have a currency or groups of digits
     advice: str = ""  # a sentence on the settings that would settle the doubt
     point_or_group: str | None = None  # a cell such as 1.234, if no other shows what a point is
 

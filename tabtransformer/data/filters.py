@@ -30,7 +30,7 @@ from tabtransformer.data.values import (
     as_numbers,
     as_series,
     as_text,
-    as_words,
+    as_written,
 )
 from tabtransformer.errors import UserError, listing
 from tabtransformer.storage import formats, fs
@@ -116,7 +116,7 @@ class Condition:
 def _typed(batch: Columns, name: str, held: ValueType | None) -> pl.Series:
     """Return a column in the one type that its cells have in every format."""
     if held is ValueType.TEXT:
-        written = as_series(as_words(batch, name))
+        written = as_series(as_written(batch, name))
         if written.dtype == pl.String:
             return written.str.strip_chars().replace("", None)
         return as_text(written, name)

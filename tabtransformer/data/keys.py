@@ -22,23 +22,47 @@ from tabtransformer.data.values import (
     as_written,
     lists_as_text,
 )
+from tabtransformer.errors import UserError, setting
 from tabtransformer.storage import formats, fs
 
 ABSENT, AMBIGUOUS = -1, -2  # in place of a row's number
 _BETWEEN = " \x1f"  # the parts of a key of several columns
 _ZEROS = r"( 00:00:00)?(\.0+)?(Z|\+00:00)?$"  # in which spellings of one time differ
+_MOMENT = (  # a key's day, its time of day unless that is midnight, and the end of that part
+    r"(\d{4}-\d\d-\d\d)(?:[T ](?:00:00:00|(\d\d:\d\d:\d\d))(?:\.0+)?(?:Z|\+00:00)?)?"
+    f"({_BETWEEN}|$)"
+)
 _HASHED_VALUES = 32  # of a list, which may be a long vector
 _ENDS = 1 << 14  # bytes of a file's start and end, which stand for its content
 
 
 def text_parts(key: Sequence[str], *tables: Table) -> set[str]:
-    """Return the key's columns that are text in any of the tables, and so are not respelled."""
-    return {
-        name
-        for table in tables
-        for name, held in table.require(key, "data.key").items()
-        if ValueType.TEXT in table.columns[held].value_types
-    }
+    """Return the key's columns that are compared as they are written.
+
+    Refuse one with two readings, such as 2.000, where another table has plain numbers or times.
+    """
+    texts = set()
+    for name in key:
+        unsure, has_plain = None, False
+        for table in tables:
+            column = table.columns[table.require([name], "data.key")[name]]
+            if (own := column.inferred).doubt or own.point_or_group:
+                unsure = table, own
+            elif ValueType.TEXT in column.value_types:
+                texts.add(name)
+            else:
+                has_plain |= not own.is_respelled
+        if unsure and has_plain:
+            table, own = unsure
+            marks = f" Give either {setting('decimal', '.')} or {setting('thousands', '.')}."
+            raise UserError(
+                f"In {table.source}, the key {name!r} holds "
+                f"{own.doubt or f'{own.point_or_group!r}, which has two readings'}."
+                f"{own.advice if own.doubt else marks}"
+            )
+        if unsure:
+            texts.add(name)
+    return texts
 
 
 def keys_in(batch: Columns, key: Sequence[str], texts: set[str]) -> pl.Series:
@@ -60,9 +84,15 @@ def shown(key: str | None) -> str:
 def find_keys(shards: Table, key: Sequence[str], wanted: pl.Series, texts: set[str]) -> np.ndarray:
     """Return the row number in the shards of each wanted key, or ABSENT or AMBIGUOUS."""
     rows, start = np.full(len(wanted), ABSENT), 0
-    places = pl.DataFrame({"key": wanted}).with_row_index("place").drop_nulls()
+    held = (shards.columns[name].value_types for name in shards.require(key, "data.key").values())
+    has_times = any(ValueType.TIME in each for each in held)
+
+    def spelled(keys: pl.Series) -> pl.Series:
+        return keys.str.replace_all(_MOMENT, "${1} ${2}${3}") if has_times else keys
+
+    places = pl.DataFrame({"key": spelled(wanted)}).with_row_index("place").drop_nulls()
     for batch in read_table(shards, key):
-        keys = keys_in(batch, key, texts)
+        keys = spelled(keys_in(batch, key, texts))
         found = pl.DataFrame({"key": keys}).with_row_index("row").join(places, on="key")
         place = found["place"].to_numpy()
         again = found["place"].is_duplicated().to_numpy() | (rows[place] != ABSENT)

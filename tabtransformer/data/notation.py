@@ -31,12 +31,15 @@ Votes = dict[str, str]  # each kind of vote that a column's cells cast, with one
 
 POINT, COMMA, EITHER_MARK, NO_NUMBER = ".", ",", "either mark", "no number"
 DAY, MONTH, EITHER_ORDER, DATE, NO_DATE = "day", "month", "either order", "date", "no date"
-EMPTY, MARKER, CURRENCY = "empty", "marker ", "currency "  # the last two are followed by a cell
-SWAPPED = "swapped"  # a spreadsheet has turned just the dates with two readings into ISO
+DOTS = "dots"  # as in 12.345.678, which may be an id, and so says nothing of other columns
+FRACTION = "fraction"  # a decimal comma in a cell that is no list of rising codes, as 1,2 may be
+MARKER, CURRENCY, EARLY = "marker ", "currency ", "early "  # each is followed by a cell
+LATE = "late"  # an ISO date after the 12th of its month. The others are EARLY
 FIRST, LAST = "first ", "last "  # each followed by that part of a date with a short year
 EPOCH_MS = "%Q"  # a date format: milliseconds since 1970
 MOST_SHAPES = 200
 _CODE = r"^\d\d[.-]\d\d[.-]\d\d$"  # as a bank's sort code, which only looks like a date
+_GAP = r"\d([./-])"  # in a date. Only dates with the same one vote for each other
 _NUMBERS = {Pattern.NUMBER, Pattern.OTHER_NUMBER}
 _DATES = {Pattern.TIME, Pattern.UTC_TIME, Pattern.OTHER_DATE}
 _WIDE = dict(zip("０１２３４５６７８９．－−’\xa0\u202f", "0123456789.--'  ", strict=True))  # noqa: RUF001
@@ -69,7 +72,7 @@ def as_numbers(cells: pl.Series, decimal: str) -> pl.Series:
     """Return each cell as a plain number under this decimal mark; null if it is none."""
     bare = cells.str.replace_many(_WIDE).str.replace(r" *\p{Sc} *", "")
     bare = bare.set((bare == "-") & (cells != "-"), "0")  # as the accounting format shows zero
-    bare = bare.str.replace(r"^(?:\((.*)\)|(.*)-)$", "-${1}${2}")
+    bare = bare.str.replace(r"^(?:\((.*)\)|(.*[.,].*)-)$", "-${1}${2}")
     gap = "[,' ]" if decimal == POINT else "[.' ]"
     is_grouped = bare.str.contains(
         rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}}(\{decimal}|$)"
@@ -155,7 +158,8 @@ def survey(
 ) -> tuple[PatternCounts, Votes]:
     """Return the patterns and the votes of cleaned cells, which come so many times each."""
     cells, counts = cells.filter(counts > 0), counts[counts > 0]
-    votes, distinct = {EMPTY: ""} if cells.has_nulls() else {}, cells.drop_nulls()
+    votes: Votes = {}
+    distinct = cells.drop_nulls()
     patterns = count_patterns(distinct, pl.Series(counts).filter(cells.is_not_null()))
     if Pattern.MARKER in patterns:
         is_marker = fit(distinct, Pattern.MARKER)
@@ -169,21 +173,26 @@ def survey(
     elif held <= _NUMBERS:
         point, comma = as_numbers(distinct, POINT), as_numbers(distinct, COMMA)
         ballot = _ballot(point, comma, POINT, COMMA, EITHER_MARK, NO_NUMBER)
+        has_comma = distinct.str.contains(",", literal=True)
+        ballot[DOTS], ballot[COMMA] = ballot[COMMA] & ~has_comma, ballot[COMMA] & has_comma
+        codes = distinct.str.extract_groups(r"^([1-9]|1\d),([1-9]|1\d)$").struct.unnest()
+        are_rising = codes[:, 0].cast(pl.Int8) < codes[:, 1].cast(pl.Int8)
+        ballot[FRACTION] = ballot[COMMA] & ~are_rising.fill_null(False)
         if distinct.str.contains("^[$£]").any():  # which are not written with a decimal comma
             ballot[POINT] = point.is_not_null()
         votes |= {CURRENCY + c: c for c in distinct.str.extract(r"(\p{Sc})").drop_nulls().unique()}
+    if Pattern.TIME in held and held <= _DATES:
+        iso = distinct.filter(fit(distinct, Pattern.TIME)) if len(held) > 1 else distinct
+        is_late = (iso.str.slice(8, 2) > "12").any()
+        votes |= {LATE: ""} if is_late else {EARLY + cell: cell for cell in iso[:3]}
     if date_formats or (Pattern.OTHER_DATE in held and held <= _DATES):
         day, month = (as_dates(distinct, order, date_formats) for order in (True, False))
         ballot |= _ballot(day, month, DAY, MONTH, EITHER_ORDER, NO_DATE)
         is_iso = fit(distinct, Pattern.TIME, Pattern.UTC_TIME)
         ballot[DATE], ballot[NO_DATE] = ~ballot[NO_DATE], ballot[NO_DATE] & ~is_iso
-        days = distinct.filter(is_iso).str.slice(8, 2)
-        if (
-            2 < len(days) < len(distinct)
-            and (days <= "12").all()
-            and not ballot[EITHER_ORDER].any()
-        ):
-            ballot[SWAPPED] = is_iso
+        gaps = distinct.str.extract(_GAP)
+        for gap in gaps.drop_nulls().unique():
+            ballot |= {order + gap: ballot[order] & (gaps == gap) for order in (DAY, MONTH)}
         for end, place in ((FIRST, 1), (LAST, 2)) if not date_formats else ():
             ends = distinct.str.extract(r"^(\d\d?)[./-]\d\d?[./-](\d\d)\b", place).drop_nulls()
             votes |= {f"{end}{each:0>2}": "" for each in ends.unique()}
@@ -210,6 +219,13 @@ def _may_start_with_the_year(votes: Votes) -> bool:
     return may_be_days and len(first) <= len(last) and MONTH not in votes
 
 
+def _swapped(votes: Votes) -> str | None:
+    """Return an ISO date, if a spreadsheet has turned just the dates with two readings into ISO."""
+    early = [cell for kind, cell in votes.items() if kind.startswith(EARLY)]
+    is_split = votes.keys() & {DAY, MONTH} and not votes.keys() & {LATE, EITHER_ORDER}
+    return early[0] if is_split and len(early) > 2 else None
+
+
 # A table's decision
 
 
@@ -232,6 +248,7 @@ class Reading:
     patterns: PatternCounts  # once it is respelled
     advice: str = ""  # if it has two readings
     point_or_group: str | None = None  # a cell such as 1.234, if it is a fraction only by default
+    is_amount: bool = False  # its numbers have a currency or groups of digits
 
 
 class Election:
@@ -247,7 +264,7 @@ class Election:
                 patterns[name.casefold()] |= each.patterns[name].keys() - {Pattern.MARKER}
         kinds = _NUMBERS, _DATES, {Pattern.DURATION}, {Pattern.BOOLEAN}
         self.typed = {n for n, held in patterns.items() if held and any(held <= k for k in kinds)}
-        self.all = self._of_typed(self.by_column)
+        self.swapped = {name: _swapped(votes) for name, votes in self.by_column.items()}
         # Files with another separator may be from another country. None stands for all columns.
         self.by_separator: dict[Any, dict[str | None, set[str]]] = defaultdict(
             lambda: defaultdict(set)
@@ -257,9 +274,6 @@ class Election:
             peers[None] |= self._of_typed(each.votes)
             for name, votes in each.votes.items():
                 peers[name.casefold()] |= votes.keys()
-        # A word for missing among numbers is one among categories too, unless those have gaps.
-        beside_gaps = [v for n, v in self.by_column.items() if n not in self.typed and EMPTY in v]
-        self.markers = _markers({k: "" for k in self.all if all(k not in v for v in beside_gaps)})
 
     def _of_typed(self, votes: Mapping[str, Votes]) -> set[str]:
         return {
@@ -284,16 +298,24 @@ class Election:
             named = next(filter(None, ballots), set())
             return named.pop() if len(named) == 1 else None
 
-        markers = [m for m in _markers(votes) if is_typed or is_dated or m in self.markers]
-        if len(markers) == len(_markers(votes)):
+        markers = _markers(votes) if is_typed or is_dated else []
+        if markers:
             patterns = {each: own for each, own in patterns.items() if each != Pattern.MARKER}
         unread = Reading(Notation(markers=tuple(markers)), patterns)
         if is_dated and DATE in votes:
-            order = winner(DAY, MONTH)
-            if not votes.keys() & {DAY, MONTH} and {DAY, MONTH} & peers[name.casefold()] - {order}:
-                order = None  # the file's other columns and this column's other files disagree
-            if SWAPPED in votes or (order is None and votes.keys() & {EITHER_ORDER, DAY}):
-                return replace(unread, advice=_date_advice(votes, dialect))
+            order, either = winner(DAY, MONTH), votes.get(EITHER_ORDER, "")
+            if not votes.keys() & {DAY, MONTH} and (gap := re.search(_GAP, either)):
+                rivals = {DAY + gap[1]: DAY, MONTH + gap[1]: MONTH}
+                order = rivals.get(winner(*rivals) or "")
+                if {rivals[k] for k in rivals.keys() & peers[name.casefold()]} - {order}:
+                    order = None  # the file's other columns and this column's other files disagree
+                elif re.search(r"\. ?\d{4}", either) and MONTH + "." not in peers[None]:
+                    order = DAY  # no country writes the month first with dots
+            swapped = _swapped(votes) or (
+                not dialect.date_formats and self.swapped[name.casefold()]
+            )
+            if swapped or (order is None and votes.keys() & {EITHER_ORDER, DAY}):
+                return replace(unread, advice=_date_advice(votes, swapped or "", dialect))
             dates = Notation(None, order != MONTH, dialect.date_formats, tuple(markers))
             example = dates.respelled(pl.Series("value", [votes[DATE]]))
             return Reading(dates, patterns_of(example.value_counts()))
@@ -304,9 +326,12 @@ class Election:
             return replace(unread, patterns={Pattern.AMOUNT.value: patterns[max(patterns)]})
         decimal, is_plain = dialect.decimal_mark or winner(POINT, COMMA), len(patterns) == 1
         is_plain &= Pattern.NUMBER in patterns
-        is_borrowed = not dialect.decimal_mark and COMMA not in peers[name.casefold()]
-        if decimal == COMMA and is_borrowed and file.layout.get("separator") == ",":
-            decimal = None  # there, "1,2" is as likely a list as a number
+        if DOTS in peers[name.casefold()] and not dialect.decimal_mark:
+            decimal = None if POINT in votes else COMMA
+        elif decimal == COMMA and not dialect.decimal_mark and COMMA not in peers[name.casefold()]:
+            # Another column's 1,2 may be a list, which must not turn 1.250 into 1250.
+            is_unsure = is_plain and FRACTION not in peers[None]
+            decimal = None if is_unsure or file.layout.get("separator") == "," else COMMA
         if decimal is None and (cell := votes.get(EITHER_MARK)):
             if is_plain and COMMA not in peers[None] and file.layout.get("separator") != ";":
                 return replace(unread, point_or_group=cell)
@@ -316,19 +341,21 @@ class Election:
         if is_plain and (decimal != COMMA or EITHER_MARK not in votes):
             return unread
         others = {each: own for each, own in patterns.items() if each != Pattern.OTHER_NUMBER}
-        count, _ = patterns.get(Pattern.OTHER_NUMBER, (0, ""))
+        count, cell = patterns.get(Pattern.OTHER_NUMBER, (0, ""))
         numbers = replace(unread.notation, decimal=decimal or POINT)
-        return Reading(numbers, merge(others, {Pattern.NUMBER.value: (count, "0")}))
+        is_amount = count > 0 and not (decimal == COMMA and re.fullmatch(r"-?\d+,\d+", cell))
+        patterns = merge(others, {Pattern.NUMBER.value: (count, "0")})
+        return Reading(numbers, patterns, is_amount=is_amount)
 
 
 def _markers(votes: Votes) -> list[str]:
     return sorted(kind.removeprefix(MARKER) for kind in votes if kind.startswith(MARKER))
 
 
-def _date_advice(votes: Votes, dialect: Dialect) -> str:
-    if SWAPPED in votes:
+def _date_advice(votes: Votes, swapped: str, dialect: Dialect) -> str:
+    if swapped:
         return (
-            f" Its ISO dates, such as {votes[SWAPPED]!r}, all lie before the 13th, so a "
+            f" Its ISO dates, such as {swapped!r}, all lie before the 13th, so a "
             "spreadsheet has probably swapped their day and month. Use the file as it was exported."
         )
     if DAY in votes and MONTH in votes:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tabtransformer.data import cells
 from tabtransformer.data.arrays import clash, is_struct, parents_of
 from tabtransformer.data.dialect import Dialect
-from tabtransformer.data.notation import COMMA, Election, Notation, Reading, Survey
+from tabtransformer.data.notation import COMMA, FRACTION, Election, Notation, Reading, Survey
 from tabtransformer.data.reading import fields_in, open_shard
 from tabtransformer.data.schema import Column, Piece, Shard, Table
 from tabtransformer.data.sources import THREADS, Source
@@ -113,12 +113,13 @@ def _with_readings(footer: _Footer, election: Election) -> _Footer:
 
 def _as_read(footer: _Footer, election: Election) -> Dialect:
     """Return the user's settings, with those that were found."""
-    given = election.dialect
-    has_commas = any(each.decimal == COMMA for each in footer.shard.notations.values())
-    found = {"decimal": COMMA} if has_commas else {}
-    return given.but(
-        **footer.survey.layout, **found, null_values=(*given.null_values, *election.markers)
+    layout, notations = footer.survey.layout, footer.shard.notations
+    sign = COMMA if layout.get("separator") == ";" else FRACTION
+    has_commas = any(
+        own.decimal == COMMA and sign in footer.survey.votes[name]
+        for name, own in notations.items()
     )
+    return election.dialect.but(**layout, **({"decimal": COMMA} if has_commas else {}))
 
 
 def _columns(footers: list[_Footer]) -> dict[str, Column]:
@@ -193,6 +194,7 @@ def _inferred(readings: list[Reading], given: Dialect) -> cells.InferredType:
     return replace(
         inferred,
         is_respelled=inferred.is_respelled or is_found,
+        is_amount=any(each.is_amount for each in readings),
         advice=next((each.advice for each in readings if each.advice), ""),
         point_or_group=next((r.point_or_group for r in readings if r.point_or_group), None),
     )

@@ -173,13 +173,8 @@ class Table:
         return [n for n, own in self.columns.items() if ValueType.NESTED not in own.value_types]
 
     @property
-    def given_null_values(self) -> tuple[str, ...]:
-        """What the user has said to mean missing."""
-        return self.shards[0].reader.dialect.null_values if self.shards else ()
-
-    @property
     def null_values(self) -> tuple[str, ...]:
-        """What means missing in every column of its text files: as given, and as found."""
+        """What the user has said to mean missing."""
         return self.dialect.null_values
 
     def describe_reading(self) -> str:

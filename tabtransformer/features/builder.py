@@ -15,7 +15,7 @@ from tabtransformer.data.arrays import covered, parents_of
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import Batch, read_sample
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import MOST_FEATURES, ValueType, as_words
+from tabtransformer.data.values import MOST_FEATURES, ValueType, as_written
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features import kinds
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut
@@ -118,7 +118,7 @@ class Builder:
             name
             for name, counter in counters.items()
             if isinstance(counter, CategoricalCounter)
-            and table.columns[name].inferred.value_type is ValueType.TEXT
+            and (counter.listed or table.columns[name].inferred.value_type is ValueType.TEXT)
         )
         builder = cls(counters, left_out, settings, texts, relations)
         _refuse_too_many(len(builder.plan), table.source)
@@ -155,7 +155,7 @@ class Builder:
         names = [name for name, counter in start.counters.items() if counter.is_open]
         batches = read_sample(pieces, names) if names else ()
         chosen = (
-            {name: as_words(batch, name) if name in self.texts else batch[name] for name in names}
+            {name: as_written(batch, name) if name in self.texts else batch[name] for name in names}
             for batch in batches
         )
         return replace(start.adding(chosen), rows=sum(piece.rows for piece in pieces))

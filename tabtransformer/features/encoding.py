@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.backbone.ids import MISSING, UNSEEN
 from tabtransformer.data.arrays import as_array, frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_piece, read_sample
 from tabtransformer.data.schema import Piece, Table
-from tabtransformer.data.values import WRITTEN, Columns, as_words
+from tabtransformer.data.values import WRITTEN, Columns, as_written
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 
@@ -67,16 +67,15 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
             sharing[feature.column, type(feature)].append(place)
     for (column, kind), places in sharing.items():
         parse = features[places[0]].parse
-        cells = as_words(batch, column) if kind.role == "text" else batch[column]
+        is_words = kind is Categorical or kind.role == "text"
+        cells = as_written(batch, column) if is_words else batch[column]
         parsed = parse(vocabulary.cells_of({column: cells}, column), column)
         for place in places:
             ids[place] = features[place].encode(parsed)
-            # A category such as "1,5" or "NA" may have been read as a number or as missing.
-            if WRITTEN + column in batch and isinstance(own := features[place], Categorical):
-                raw = vocabulary.cells_of({column: batch[WRITTEN + column]}, column)
-                written = own.encode(parse(raw, column))
-                is_kept = (ids[place] == MISSING) & (not own.takes_markers)
-                ids[place] = np.where((written >= FIRST_VALUE) | is_kept, written, ids[place])
+            if kind is Categorical and WRITTEN + column in batch:  # the model may know 1,5 as 1.5
+                plain = features[place].encode(parse(vocabulary.cells_of(batch, column), column))
+                is_new = (ids[place] == UNSEEN) & (plain != MISSING)
+                ids[place, is_new] = plain[is_new]
     return np.ascontiguousarray(ids.T)
 
 

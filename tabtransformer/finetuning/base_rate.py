@@ -80,7 +80,7 @@ def class_weights_of(
         unknown = [name for name in given if target.place_of(name) is None]
         raise UserError(
             f"class_weight names {listing(unknown)}, but the classes are "
-            f"{listing(target.classes)}. A map that has a class more must have all of these."
+            f"{listing(target.classes)}. Correct the name, or give every class a weight."
         )
     weights = [places.get(number, 1.0) for number in range(count)]
     if not all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights) or not any(weights):

@@ -23,7 +23,6 @@ from tabtransformer.data.values import (
     ValueType,
     as_series,
     as_text,
-    as_words,
     without_marks,
 )
 from tabtransformer.errors import UserError, listing
@@ -132,13 +131,26 @@ def _with_rounds(source: str) -> set[str]:
     }
 
 
-def read_label(table: Table, label: str, relabel: Mapping[str, str | None]) -> pl.Series:
-    """Return every row's label, in the type that it has or that its text spells."""
+def read_label(
+    table: Table, label: str, relabel: Mapping[str, str | None], classes: Sequence[str] | None
+) -> pl.Series:
+    """Return every row's label, in the type that it has or that its text spells.
+
+    `classes` are None unless the label is known to have some, and empty if they have no names yet.
+    A class such as `$5` or `1,2` stays as it is written.
+    """
     column = table.columns[name := table.require([label], "the label")[label]]
-    is_text = column.inferred.value_type is ValueType.TEXT
-    parts = [_answers(batch, name, is_text) for batch in read_table(table, [name])]
+    batches = list(read_table(table, [name]))
+    parts = [_answers(b, name, column.inferred.value_type is ValueType.TEXT) for b in batches]
+    if classes is not None and column.is_inferred:
+        written = one_type([_answers(batch, name, True) for batch in batches]).cast(pl.String)
+        is_whole = written.str.contains(r"^-?\d+,00?$")  # 1,0 is the class 1
+        is_odd = written.is_in(list(classes)) if classes else ~is_whole
+        if (is_odd & fit(written, Pattern.OTHER_NUMBER, Pattern.OTHER_DATE)).any():
+            written = without_marks(written, table.null_values)
+            return as_text(written, name).replace(dict(relabel))
     # Parquet has no other way to say what means missing.
-    labels = without_marks(one_type(parts), table.given_null_values)
+    labels = without_marks(one_type(parts), table.null_values)
     types, text = set(column.value_types), as_text(labels if relabel else labels[:0], name)
     if relabeled := {old: new for old, new in relabel.items() if old in text}:
         labels = text.replace(relabeled)
@@ -161,11 +173,12 @@ def read_label(table: Table, label: str, relabel: Mapping[str, str | None]) -> p
 
 def _answers(batch: Columns, name: str, is_text: bool) -> pl.Series:
     """Return a batch's labels. An answer such as `?` stays, though it is missing in a feature."""
-    cells = as_series(as_words(batch, name) if is_text else batch[name])
+    cells = as_series(batch[name])
     if WRITTEN + name not in batch:
         return cells
     written = as_series(batch[WRITTEN + name])
-    return cells.fill_null(written.set(written.str.contains(_NOT_AVAILABLE), None))
+    written = written.set(cells.is_null() & written.str.contains(_NOT_AVAILABLE), None)
+    return written if is_text else cells.fill_null(written)
 
 
 def one_type(parts: Sequence[pl.Series]) -> pl.Series:

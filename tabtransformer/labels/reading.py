@@ -41,6 +41,7 @@ class LabelReader:
     shards: Callable[[], Table | None] = lambda: None  # the unlabeled rows
     # Whether a file has every feature, so that its rows need not be in the shards.
     has_features: Callable[[Table], bool] = lambda table: True
+    classes: Sequence[str] | None = None  # of a label that has some; empty if they have no names
 
     def read(self, files: LabelFiles, more_records: Sequence[Record] = ()) -> LabeledTable:
         """Return every row of the files, also those with no label."""
@@ -98,7 +99,7 @@ class LabelReader:
 
     def _on_own_lines(self, table: Table, picks: Picks) -> LabeledTable:
         places = Places.of(table, np.arange(table.rows))
-        answers = read_label(table, self.label, self.relabel)
+        answers = read_label(table, self.label, self.relabel, self.classes)
         return self._table(table.source, answers, places, places, picks)
 
     def _of_round(self, table: Table, lines: list[Line]) -> LabeledTable:

@@ -8,7 +8,7 @@ import json
 import posixpath
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -120,6 +120,8 @@ def hand_out(
         if is_workbook:
             fs.write(uri, as_workbook(table, label, list(answer.classes), answer.is_closed))
         else:
+            if style.separator == "," and shards.dialect.separator == ";":
+                style = replace(style, separator=";")  # which the expert's spreadsheet expects
             with writing(uri, table.schema, style) as write:
                 write(table)
     except BaseException:

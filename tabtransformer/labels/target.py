@@ -196,6 +196,11 @@ class Target:
         effect = "They are fitted on, and may distort the model. If they are typos, mend them."
         if are_mistakes(labels).any():
             effect = "A lone one or a code is not fitted on. If it is a typo, mend it."
+        elif not np.ptp(wild):
+            effect = (
+                "Unless they are merged as copies of one row, they are fitted on, and may distort "
+                "the model. If they are typos, mend them."
+            )
         values = ", ".join(f"{value:.12g}" for value in np.unique(wild)[:5])
         return (
             f"In {source}, the label {self.name!r} is {values} in {len(wild):,} of {len(labels):,} "

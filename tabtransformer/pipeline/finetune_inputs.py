@@ -17,7 +17,6 @@ from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials, check
 from tabtransformer.evaluation.groups import HiddenGroup, hidden_group_of
 from tabtransformer.features.builder import Builder, Summary
 from tabtransformer.features.encoding import sample_ids
-from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, population_of
 from tabtransformer.finetuning.fit import (
     Roles,
@@ -59,11 +58,6 @@ class FinetuneInputs:
         experiment, data = open_experiment(pipeline), pipeline.data
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
         marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
-        inferred = {mark for table in labels.labeled.rows.tables for mark in table.null_values}
-        categories = (
-            each for each in backbone.vocabulary.features if isinstance(each, Categorical)
-        )
-        marks |= inferred.difference(*(each.values for each in categories))
         backbone = with_missing_marks(backbone, marks, labels.labeled)
         labels.check_features(backbone.vocabulary)
         labels.labeled.check_likeness(backbone.vocabulary)

@@ -16,7 +16,7 @@ from tabtransformer.data.dialect import as_list
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
-from tabtransformer.data.values import ValueType, as_numbers, as_series, as_words, written_text
+from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text
 from tabtransformer.errors import UserError, listing, setting, suggestion
 from tabtransformer.features.builder import remarks, vocabulary_from
 from tabtransformer.features.kinds import ROLES
@@ -58,7 +58,7 @@ def column_stats(table: Table) -> dict[str, ColumnStats]:
         for batch in read_sample(pieces, list(parts)):
             for name in parts:
                 if held[name] & {ValueType.TEXT, ValueType.BOOLEAN, ValueType.LIST}:
-                    text = written_text({name: as_words(batch, name)}, name)
+                    text = written_text(batch, name)
                     parts[name].append(text.hash().set(text.is_null(), None))
                 else:
                     numbers = as_numbers(as_series(batch[name]), name)

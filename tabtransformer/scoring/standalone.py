@@ -189,13 +189,15 @@ def _category(value: Any, encoding: Json) -> str:
 
 
 def _category_id(value: Any, feature: Json, encoding: Json) -> int:
-    if value is None or (feature["of_numbers"] and _is_marker(value, encoding)):
+    if value is None:
         return int(encoding["missing"])
-    return int(feature["ids"].get(_category(value, encoding), encoding["unseen"]))
+    text = _category(value, encoding)
+    is_gap = feature["takes_markers"] and _is_marker(text, encoding)
+    return int(feature["ids"].get(text, encoding["missing" if is_gap else "unseen"]))
 
 
 def _is_marker(value: Any, encoding: Json) -> bool:
-    """Say whether a value is a word such as NA, which is a missing cell among numbers."""
+    """Say whether a value is a word such as NA, which is missing unless it is a known category."""
     return isinstance(value, str) and bool(re.fullmatch(encoding["marker"], value.strip()))
 
 

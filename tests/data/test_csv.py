@@ -352,3 +352,19 @@ def test_arrow_gives_the_batches_and_the_errors_of_pythons_csv(lines, ending, ba
 def test_a_line_over_the_limit_is_refused_even_if_it_is_skipped(tmp_path):
     with pytest.raises(UserError, match="line 2: a line reaches the limit"):
         read(tmp_path, "title\n" + "x" * LONGEST_LINE + "\na,b\n1,2\n", skip_rows=2)
+
+
+def test_a_total_below_several_blocks_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("tabtransformer.data.readers.csv.BLOCK_CHARACTERS", 100)
+    rows = "".join(f"c{number},2\n" for number in range(100))
+    assert read(tmp_path, f"id,x\n{rows}Total,200\n").rows == 100
+
+
+@pytest.mark.parametrize(("header", "expected"), [("x,y,z", []), ("x,y", ["x"])])
+def test_a_shard_with_a_title_and_no_rows_adds_nothing(tmp_path, header, expected):
+    (tmp_path / "a.csv").write_text(
+        f"Report\n{header}\n{','.join('1' for _ in header.split(','))}\n"
+    )
+    (tmp_path / "b.csv").write_text(f"Report\n{header}\n")
+    table = scan_files([f"{tmp_path}/*.csv"], None, str(tmp_path), expected)
+    assert (table.rows, list(table.columns)) == (1, header.split(","))

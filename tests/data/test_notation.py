@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import polars as pl
@@ -9,11 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tabtransformer.backbone.ids import MISSING, UNSEEN
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.reading import read_table
 from tabtransformer.errors import UserError
-from tabtransformer.features.encoding import batch_ids, frame_ids
-from tests.support import scan_files, vocabulary_of, write_workbook
+from tabtransformer.features.encoding import batch_ids, frame_ids, piece_ids
+from tabtransformer.scoring import standalone
+from tabtransformer.scoring.export import encoding_tables
+from tests.support import scan_files, vocabulary_of, vocabulary_of_shards, write_workbook
 
 START = datetime(1990, 9, 30)
 ROWS = pl.DataFrame(
@@ -97,7 +101,20 @@ def read(folder, *files, name="x", **dialect):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        (["x;y / 1.234;1,5 / 950;2"], ["1234", "950"]),
+        (["x;y / 1.234;1,5 / 950;2,25"], ["1234", "950"]),
+        (["x;y / 1,234;1,5"], ["1.234"]),
+        (["x;y / 1.234;a / 12.345.678;b"], ["1234", "12345678"]),
+        (["x\ty / 1.250\t12.345.678 / 2.125\t9.345.678"], ["1.250", "2.125"]),
+        (["x,y / 1.250,192.168.100.101"], ["1.250"]),
+        (["x,y / 1-,a / 1,b / 2-,c"], ["1-", "1", "2-"]),
+        (["x,y / 03.04.2026,3/25/2026"], ["2026-04-03"]),
+        (["x,y / 03.04.2026,a", "x,y / 3/25/2026,b"], ["2026-04-03", "2026-03-25"]),
+        (["x,y / 03.04.2026,03.25.2026"], ["2026-03-04"]),
+        (["x,y / 13-JAN-2026,1 / 02-FEB-2026,2"], ["2026-01-13", "2026-02-02"]),
+        (
+            ["x / 2026-01-10 / 2026-01-11 / 2026-01-12", "x / 2026-01-13", "x / 14/01/2026"],
+            [f"2026-01-{day}" for day in range(10, 15)],
+        ),
         (["x;y / 1.234;1.5 / 950;2"], ["1.234", "950"]),
         (["x,y / 1.234,1 / 950,2"], ["1.234", "950"]),
         (['x,y / "1,234",1.5 / 950,2'], ["1234", "950"]),
@@ -112,11 +129,11 @@ def read(folder, *files, name="x", **dialect):
         (["x,y / 01/02/2026,02/13/2026"], ["2026-01-02"]),
         (["x,y / 13/02/2026,a", "x,y / 02/13/2026,b"], ["2026-02-13", "2026-02-13"]),
         (["x,y / 2026/1/2,a / 02/02/2026 3:04 PM,b"], ["2026-01-02", "2026-02-02T15:04:00"]),
-        (["x,y / NA,1 / EU,NA / EU,2"], [None, "EU", "EU"]),
+        (["x,y / NA,1 / EU,NA / EU,2"], ["NA", "EU", "EU"]),
         (["x,y / NA,1 / EU,NA / ,2"], ["NA", "EU", None]),
         (["x,y / NA,1 / EU,2"], ["NA", "EU"]),
         (["x,y / 1.250,1.5", "x;y / 1,25;1,5"], ["1.250", "1.25"]),
-        (["x;y / 1.250;1,5", "x,y / 1.25,1.5"], ["1250", "1.25"]),
+        (["x;y / 1.250;0,5", "x,y / 1.25,1.5"], ["1250", "1.25"]),
         (["x,y / 1.250,a", "x;y / 1,25;b"], ["1.250", "1.25"]),
         (["x,y / 05-JAN-26,1 / 06 Sept 2026,2"], ["2026-01-05", "2026-09-06"]),
         (["x / 13/01/26", "x / 14/01/26"], ["2026-01-13", "2026-01-14"]),
@@ -166,6 +183,9 @@ def test_two_readings_are_refused_until_a_flag_chooses(tmp_path, content, messag
         ("x / 01/02/2026", ["%d/%m/%Y", "%m/%d/%Y"], "if the day comes first"),
         ("x / 2026-03-01 / 2026-04-01 / 2026-05-01 / 13/01/2026", [], "swapped their day"),
         ('x,y / 52.520,"1,2" / 48.137,"2,3"', [], "two readings"),
+        ("x\ty / 1.250\t1,2 / 2.125\t3", [], "two readings"),
+        ("x;y / 1.250;12.345.678", [], "two readings"),
+        ("x,y / 01/02/2026,25.03.2026", [], "if the day comes first"),
     ],
 )
 def test_a_column_that_contradicts_itself_or_its_flag_is_refused(
@@ -179,6 +199,73 @@ def test_daily_files_whose_dates_may_start_with_the_year_are_refused(tmp_path):
     for days in (1, 3):
         with pytest.raises(UserError, match="--date-format FORMAT"):
             read(tmp_path, *(f"x,y / 26/01/1{day},0" for day in range(days)))
+
+
+def test_daily_files_that_a_spreadsheet_has_half_converted_are_refused(tmp_path):
+    days = (f"2026-{day}-01" if day <= 12 else f"{day}/01/2026" for day in range(10, 15))
+    with pytest.raises(UserError, match="swapped their day"):
+        read(tmp_path, *(f"x,y / {day},0" for day in days))
+
+
+def test_ids_and_lists_do_not_give_an_output_decimal_commas(tmp_path):
+    for cell, mark in (("12.345.678", None), ("1,2", None), ("0,5", ",")):
+        (path := tmp_path / f"{cell}.tsv").write_text(f"x\ty\n{cell}\ta\n")
+        assert scan_files([str(path)], workdir=str(tmp_path)).dialect.decimal_mark == mark
+
+
+def entrances(path, vocabulary):
+    """Return the ids of a CSV file, of its cells as parquet and as a frame, and by `score.py`."""
+    frame = pl.read_csv(path, infer_schema=False)
+    frame.write_parquet(parquet := path.with_suffix(".parquet"))
+    tables = (scan_files([str(each)], workdir=str(path.parent)) for each in (path, parquet))
+    ids = [next(piece_ids(table.row_groups, vocabulary)) for table in tables]
+    ids += [frame_ids(frame, vocabulary), standalone.encode(frame, encoding_tables(vocabulary))]
+    return [each.tolist() for each in ids]
+
+
+@pytest.mark.parametrize(
+    ("written", "listed"),
+    [
+        (["$5", "$10"], True),
+        (["1,10", "1,2"], True),
+        (["10-11-12", "20-10-05", "30-09-21"], True),
+        (["1", "2", "none", None], True),
+        (["1", "1-", "2-"], False),
+        (["EU", "NA"], False),
+        (["+", "-"], False),
+    ],
+)
+def test_a_category_is_learned_as_written_and_has_one_id_at_every_entrance(
+    tmp_path, monkeypatch, written, listed
+):
+    monkeypatch.chdir(tmp_path)
+    rows = {"x": written * 60, "spend": ["1.5", "NA", "-"] * 20 * len(written)}
+    pl.DataFrame(rows).write_csv(path := tmp_path / "a.csv")
+    vocabulary = vocabulary_of_shards(str(path), categorical=["x"] * listed)
+    assert set(vocabulary.features[1].values) == set(written) - {None}
+    first, *others = entrances(path, vocabulary)
+    assert others == [first] * 3
+    assert UNSEEN not in {row[1] for row in first}
+
+
+def test_a_word_for_missing_that_is_no_known_category_is_missing(tmp_path):
+    vocabulary = vocabulary_of(pl.DataFrame({"x": ["a", "NA"] * 30 + ["?"]}))
+    assert (vocabulary.features[0].missing, vocabulary.features[0].rare) == (1, 0)
+    (path := tmp_path / "a.csv").write_text("x\nNA\n?\nNULL\nb\n")
+    known = vocabulary.features[0].ids["NA"]
+    assert entrances(path, vocabulary) == [[[known], [MISSING], [MISSING], [UNSEEN]]] * 4
+    older = replace(vocabulary, features=[replace(vocabulary.features[0], takes_markers=False)])
+    assert entrances(path, older) == [[[known], [UNSEEN], [UNSEEN], [UNSEEN]]] * 4
+
+
+def test_a_few_amounts_are_numbers_but_a_few_counts_are_categories(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("band;kids\n" + "$5;1,0\n$10;2,0\n" * 30)
+    vocabulary = vocabulary_of_shards("a.csv")
+    assert vocabulary.roles == {"band": "numeric", "kids": "categorical"}
+    (ids,) = piece_ids(scan_files(["a.csv"]).row_groups, vocabulary)
+    clean = pl.DataFrame({"band": [5, 10], "kids": [1, 2]})
+    assert ids[:2].tolist() == frame_ids(clean, vocabulary).tolist()
 
 
 def test_a_year_of_two_digits_is_not_the_first_centurys(tmp_path):

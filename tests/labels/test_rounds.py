@@ -264,3 +264,16 @@ def test_rounds_of_format_1_open_and_outlive_their_rows(start, name):
     assert_on_own_rows(read(), *by_kind(*rounds))
     write_shards(Path("shards"), ROWS[::2][::-1].iter_slices(100))
     assert_on_own_rows(read(), *by_kind(*rounds))
+
+
+def test_a_round_has_the_semicolons_of_its_shards(handed_out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ROWS.write_csv("shards", separator=";")
+    Path("p.yaml").write_text(PIPELINE % ", key: id")
+    select(
+        load_pipeline("p.yaml", [f"finetune.backbone={handed_out}/backbone"]), 15, 0, "labels/1.csv"
+    )
+    rows = answered(pl.read_csv("labels/1.csv", separator=";", infer_schema=False))
+    rows.write_csv("labels/1.csv", separator=";")
+    labeled = read().labeled
+    assert labeled.in_shards().tolist() == labeled.labels.tolist() == rows["y"].cast(int).to_list()

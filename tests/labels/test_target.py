@@ -62,3 +62,8 @@ def test_another_file_may_store_the_label_in_another_type():
 def test_unusable_labels(labels, positive, message):
     with pytest.raises(UserError, match=message):
         Target.infer(as_series(labels), "y", positive)
+
+
+def test_the_warning_of_a_repeated_wild_label_allows_for_copies():
+    remark = Target("y", [], None).remark_on(np.r_[np.arange(40.0), 1e6, 1e6], "a.csv")
+    assert "Unless they are merged as copies of one row" in remark

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 FIRST_BYTES = 512
 LARGE_BYTES = 100_000_000
 GROUP_BYTES = 1 << 26
-_RULES = 3  # raise it when the same file would give another copy
+_RULES = 4  # raise it when the same file would give another copy
 _ORIGIN, _SURVEY = b"tabtransformer.origin", b"tabtransformer.survey"  # in a copy's footer
 
 

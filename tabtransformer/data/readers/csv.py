@@ -149,6 +149,7 @@ class TextTable:
     def blocks(self, is_request: bool = False) -> Iterator[pa.Table]:
         width = len(self.names)
         held, is_last = _frame([] if self.headings else [self.first], width), False
+        is_first = True
         while not is_last:
             block, start = self.text.read(BLOCK_CHARACTERS), self.line
             is_last, block = len(block) < BLOCK_CHARACTERS, block + self._read_line()
@@ -163,9 +164,9 @@ class TextTable:
                 rows = self._without_fillers(rows, block, start)
             if len(rows) and len(held) > 1:
                 yield held
-                held = held[:0]
+                held, is_first = held[:0], False
             held = pa.concat_tables([held, rows]) if len(held) else rows
-        if not is_request and layout.ends_in_totals(held):
+        if not is_request and layout.ends_in_totals(held, is_first):
             self.warnings.append(f"Left out the last row of {self.name}, which holds totals.")
             held = held[: len(held) - 1]
         if not is_request and (cell := layout.totals_among(held)):

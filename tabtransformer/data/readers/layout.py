@@ -180,8 +180,11 @@ def totals_among(rows: pa.Table) -> str | None:
     return next((cell for cell in cells if re.fullmatch(rf"{_TOTAL}|.+ total", cell)), None)
 
 
-def ends_in_totals(rows: pa.Table) -> bool:
-    """Say whether the last of these rows holds the others' totals."""
+def ends_in_totals(rows: pa.Table, are_all: bool) -> bool:
+    """Say whether the last of these rows holds the others' totals.
+
+    Unless they `are_all` of the table's rows, no sum can be checked, and the word "Total" decides.
+    """
     last = trimmed(pl.Series([c[-1].as_py() for c in rows if len(c) > 1], dtype=pl.String))
     last = last.set((last == "-") | fit(last, Pattern.AMOUNT), None)
     is_number = fit(last, Pattern.NUMBER, Pattern.OTHER_NUMBER)
@@ -205,5 +208,5 @@ def ends_in_totals(rows: pa.Table) -> bool:
         return False
     has_gap = any(len(above(place)) == len(rows) - 1 for place in last.is_null().arg_true())
     if len(words) and re.fullmatch(_TOTAL, last[words[0]]):
-        return has_gap or any(is_sum(place, 1) for place in numbers)
+        return has_gap or not are_all or any(is_sum(place, 1) for place in numbers)
     return len(rows) > 10 and (has_gap or len(numbers) > 1) and all(map(is_sum, numbers))

@@ -40,7 +40,7 @@ class Categorical(Feature):
     rare: int  # rows whose value is below the minimum count or beyond the size cap
     values: list[str]  # by falling count, then by value; those of a later pretraining follow
     counts: list[int]
-    # Whether a marker such as NA may be a missing cell. False in a vocabulary stored without it.
+    # Whether an unknown marker such as NA is a missing cell. False in older vocabularies.
     takes_markers: bool = field(default=False, kw_only=True, compare=False)
 
     @classmethod
@@ -58,6 +58,13 @@ class Categorical(Feature):
             .sort("count", "value", descending=[True, False])
             .head(settings.max_categories)
         )
+        is_gap = fit(counts["value"], Pattern.MARKER) & ~counts["value"].is_in(
+            kept["value"].implode()
+        )
+        missing, counts = (
+            missing + int(counts["count"].filter(is_gap).sum()),
+            counts.filter(~is_gap),
+        )
         rare = int(counts["count"].sum()) - int(kept["count"].sum())
         values, kept_counts = kept["value"].to_list(), kept["count"].to_list()
         return cls(
@@ -70,6 +77,7 @@ class Categorical(Feature):
         The new `counts` are multiplied by `scale`, to be comparable with the known ones.
         """
         new = counts.filter(~pl.col("value").is_in([text for text in self.ids if text is not None]))
+        new = new.filter(~(fit(new["value"], Pattern.MARKER) & self.takes_markers))
         found = self.from_counts(self.name, "", new, 0, settings)
         values = found.values[: max(settings.max_categories - len(self.values), 0)]
         scaled = [math.ceil(scale * count) for count in found.counts[: len(values)]]
@@ -111,13 +119,9 @@ class Categorical(Feature):
 
     def _look_up(self, distinct: pl.Series) -> list[int]:
         texts = as_text(distinct, self.name)
-        if distinct.dtype == pl.String and self._holds_numbers:
-            texts = texts.set(fit(texts, Pattern.MARKER), None)
-        return [self.ids.get(text, UNSEEN) for text in texts.to_list()]
-
-    @cached_property
-    def _holds_numbers(self) -> bool:
-        return self.takes_markers and _are_numbers(pl.Series(self.values, dtype=pl.String))
+        is_gap = (fit(texts, Pattern.MARKER) & self.takes_markers).to_list()
+        pairs = zip(texts.to_list(), is_gap, strict=True)
+        return [self.ids.get(text, MISSING if gap else UNSEEN) for text, gap in pairs]
 
     def decode(self, ids: np.ndarray) -> pl.Series:
         return pl.Series([None] * FIRST_VALUE + self.values, dtype=pl.String).gather(ids)
@@ -127,7 +131,7 @@ class Categorical(Feature):
 
     def exported(self) -> dict[str, Any]:
         ids = {text: i for text, i in self.ids.items() if text is not None}
-        return {"column": self.column, "ids": ids, "of_numbers": self._holds_numbers}
+        return {"column": self.column, "ids": ids, "takes_markers": self.takes_markers}
 
     def respelled(self, unseen: str) -> str | None:
         """Return the known value that a spreadsheet may have turned into an unseen one."""
@@ -241,7 +245,8 @@ class CategoricalCounter(ColumnCounter):
         reason = "listed" if self.listed else "values that repeat"
         counts, missing = self.counts, self.missing
         is_marker = fit(counts["value"], Pattern.MARKER)
-        if is_marker.any() and _are_numbers(counts["value"].filter(~is_marker)):
+        is_answer = self.listed and missing > 0  # as `none` is beside empty cells
+        if is_marker.any() and not is_answer and _are_numbers(counts["value"].filter(~is_marker)):
             missing += int(counts["count"].filter(is_marker).sum())
             counts = counts.filter(~is_marker)
         built = Categorical.from_counts(self.name, reason, counts, missing, self.settings)

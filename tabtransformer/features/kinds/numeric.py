@@ -17,7 +17,7 @@ from tabtransformer.data.values import EXACT_INTEGERS, ValueType, as_series, rea
 from tabtransformer.errors import UserError, setting
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.features.kinds.categorical import Categorical
-from tabtransformer.settings import ModelSettings
+from tabtransformer.settings import ModelSettings, VocabularySettings
 
 GRID_CELLS = 16_384
 LEVELS = 1000  # a number is encoded as one of at most this many quantile levels
@@ -235,6 +235,7 @@ class NumericCounter(ColumnCounter):
 
     histogram: Histogram = field(default_factory=Histogram)
     held: dict[ValueType, str] = field(default_factory=dict)  # each with one of its cells
+    is_amount: bool = False  # written as in $5, which a category of that number would not match
 
     @staticmethod
     def recognises(column: Column, role: str | None) -> bool:
@@ -243,6 +244,10 @@ class NumericCounter(ColumnCounter):
         if role is None:
             return bool(column.value_types.keys() & {ValueType.NUMBER, ValueType.DURATION})
         return role == Numeric.role
+
+    @classmethod
+    def empty(cls, table: Table, name: str, listed: bool, settings: VocabularySettings) -> Self:
+        return cls(name, listed, settings, is_amount=table.columns[name].inferred.is_amount)
 
     def adding(self, values: pa.ChunkedArray) -> Self:
         numbers, held = read_numbers(as_series(values), self.name)
@@ -273,7 +278,7 @@ class NumericCounter(ColumnCounter):
             return left_out
         low, high = found.bounds()
         if found.whole and holds == ValueType.NUMBER and np.abs(low).max() < EXACT_INTEGERS:
-            if len(found.cells) <= FEW_WHOLE_NUMBERS:
+            if len(found.cells) <= FEW_WHOLE_NUMBERS and not self.is_amount:
                 counts = pl.DataFrame({"value": [str(int(x)) for x in low], "count": found.counts})
                 return Categorical.from_counts(
                     self.name, "a few whole numbers", counts, found.missing, self.settings

@@ -173,7 +173,7 @@ class Table:
         return [n for n, own in self.columns.items() if ValueType.NESTED not in own.value_types]
 
     @property
-    def null_values(self) -> tuple[str, ...]:
+    def given_null_values(self) -> tuple[str, ...]:
         """What the user has said to mean missing."""
         return self.dialect.null_values
 

@@ -147,10 +147,10 @@ def read_label(
         is_whole = written.str.contains(r"^-?\d+,00?$")  # 1,0 is the class 1
         is_odd = written.is_in(list(classes)) if classes else ~is_whole
         if (is_odd & fit(written, Pattern.OTHER_NUMBER, Pattern.OTHER_DATE)).any():
-            written = without_marks(written, table.null_values)
+            written = without_marks(written, table.given_null_values)
             return as_text(written, name).replace(dict(relabel))
     # Parquet has no other way to say what means missing.
-    labels = without_marks(one_type(parts), table.null_values)
+    labels = without_marks(one_type(parts), table.given_null_values)
     types, text = set(column.value_types), as_text(labels if relabel else labels[:0], name)
     if relabeled := {old: new for old, new in relabel.items() if old in text}:
         labels = text.replace(relabeled)

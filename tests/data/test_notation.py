@@ -268,6 +268,13 @@ def test_a_few_amounts_are_numbers_but_a_few_counts_are_categories(tmp_path, mon
     assert ids[:2].tolist() == frame_ids(clean, vocabulary).tolist()
 
 
+def test_a_point_is_doubted_in_a_column_that_the_model_knows_in_thousands(tmp_path):
+    (path := tmp_path / "a.csv").write_text("spend\n1.234\n")
+    vocabulary = vocabulary_of(ROWS.select("spend"))
+    with pytest.raises(UserError, match="knows it in thousands"):
+        vocabulary.check(scan_files([str(path)], workdir=str(tmp_path)))
+
+
 def test_a_year_of_two_digits_is_not_the_first_centurys(tmp_path):
     (path := tmp_path / "a.csv").write_text(text_of(cells(dates=("{0:%d/%m/%y}", DATES[0][1]))))
     assert ids_of(path, date_format=["%d/%m/%Y"]) == CLEAN

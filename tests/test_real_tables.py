@@ -56,7 +56,7 @@ def test_the_user_is_told_of_columns_that_shards_lack_or_that_are_nested(project
     pipeline = load_pipeline(project)
     VocabularyStage(pipeline, scan_source(pipeline, "unlabeled"))
     assert "5 of 6 shards lack the column 'late'" in caplog.text
-    assert "Left out 'raw': lists of objects, maps and binary" in caplog.text
+    assert "Left out 'raw': lists of objects, maps and bytes" in caplog.text
 
 
 def test_many_tiny_shards_and_one_large_row_group_are_read_a_little_at_a_time(tmp_path):

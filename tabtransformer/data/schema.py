@@ -158,7 +158,7 @@ class Table:
             columns[own.name] = Column(held, len(self.shards), (own.type,))
         starts = accumulate((piece.rows for piece in self.row_groups), initial=0)
         pieces = [
-            replace(piece, added=added, rows_before=start)
+            replace(piece, added=added, rows_before=start - piece.start)
             for piece, start in zip(self.row_groups, starts, strict=False)
         ]
         return replace(self, row_groups=pieces, columns=dict(sorted(columns.items())), added=digest)

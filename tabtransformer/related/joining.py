@@ -57,7 +57,7 @@ from tabtransformer.related.relations import (
     read_as_of,
     taken,
 )
-from tabtransformer.related.summaries import CUT_OFF, KEY, TIME, Summariser
+from tabtransformer.related.summaries import CUT_OFF, KEY, TIME, Output, Summariser
 from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
@@ -147,7 +147,7 @@ class Joiner:
             for name, own in children.items()
         }
 
-    def read(self, name: str, wanted: Wanted = None, width: int = 0, bare: bool = False) -> Parts:
+    def read(self, name: str, wanted: Wanted = None, bare: bool = False) -> Parts:
         """Return a related table's own rows: KEY, TIME, its children's keys, and its values.
 
         `bare` leaves the values out.
@@ -164,7 +164,7 @@ class Joiner:
                 source.table.refuse_doubt(column)
             source.table.warn_of_gaps(names)
         convert = partial(_related_rows, name, relation, self.relations.clock, keys, wanted)
-        return source.parts(names, f"read from {name}", convert, width or self.width(name))
+        return source.parts(names, f"read from {name}", convert, self.width(name))
 
     def rows(self, with_lookups: bool = True) -> Parts:
         """Return the main table's rows: ROW, CUT_OFF, its children's keys and looked-up cells."""
@@ -183,8 +183,8 @@ class Joiner:
                 parts = parts.then(partial(_join, name, whole))
             else:
                 left = self.work.by_key(parts, by(name), np.inf)
-                own = self.work.by_key(self.read(name, left.distinct(by(name))), KEY, 0)
-                parts = meet(left, own, join, parts.width)
+                right = self.read(name, self.work.few_keys(left, by(name)))
+                parts = meet(left, self.work.by_key(right, KEY, 0), join, parts.width)
         return parts
 
     def judged(self, name: str) -> Parts:
@@ -204,8 +204,8 @@ class Joiner:
         if parent is None or self._is_lookup(parent):
             return self.read(name, wanted, bare=bare)
         owners = self.owners(name, wanted)
-        own = self.work.by_key(self.read(name, owners.distinct(KEY), bare=bare), KEY, np.inf)
-        return meet(own, owners, _take_over, own.width)
+        own = self.read(name, self.work.few_keys(owners, KEY), bare=bare)
+        return meet(self.work.by_key(own, KEY, np.inf), owners, _take_over, own.width)
 
     def owners(self, name: str, wanted: Wanted) -> Sorted:
         """Return OWNER and any SINCE of the events that `name` is of, by its key."""
@@ -220,7 +220,7 @@ class Joiner:
 
     def with_events(self, name: str) -> tuple[Sorted, Sorted]:
         rows = self.work.by_key(self.judged(name), KEY, CUT_OFF)
-        events = self.events(name, rows.distinct(KEY))
+        events = self.events(name, self.work.few_keys(rows, KEY))
         if events.left_out:
             note = "Left out %s row(s) of %s that have no time."
             log.warning(note, f"{events.left_out:,}", name, extra={"once": True})
@@ -232,8 +232,7 @@ class Joiner:
             yield self.rows().then(partial(_as_outputs, looked_up))
         for name, relation in self.relations.tables.items():
             if summariser := relation.summariser:
-                kinds = [output.kind for output in summariser.outputs.values()]
-                width = 1 + (len(kinds) + 32 * kinds.count("mix")) // 4  # most take four bytes
+                width = _width(summariser.outputs)
                 yield meet(*self.with_events(name), partial(_summarised, summariser), width)
 
 
@@ -467,11 +466,10 @@ def with_related(
     joiner = Joiner(table, relations, tables, as_of, Work())
     own = joiner.cut_offs
     prints = {name: tables[name].fingerprint for name in relations.tables}
-    digest = formats.digest(
-        METHOD, table.fingerprint, prints, relations.digest, own.columns, repr(own.otherwise)
-    )
-    state = f"{folder}/columns/{digest}"
-    added = Added(state, frozenset(relations.outputs), _file_rows(relations))
+    inputs = table.fingerprint, prints, relations.digest, own.columns, repr(own.otherwise)
+    digest, file_rows = formats.digest(METHOD, *inputs), part_rows(_width(relations.outputs))
+    state = f"{folder}/columns/{digest}-{file_rows}"
+    added = Added(state, frozenset(relations.outputs), file_rows)
     if not fs.exists(f"{state}/{NOTE}"):
         with scratch(folder, run) as joiner.work:
             results = [joiner.work.sort(parts, _row_numbers) for parts in joiner.results()]
@@ -483,9 +481,9 @@ def with_related(
     return table.adding(added, pq.read_schema(path, filesystem=filesystem), digest)
 
 
-def _file_rows(relations: Relations) -> int:
-    kinds = [output.kind for output in relations.outputs.values()]
-    return part_rows((len(kinds) + 32 * kinds.count("mix")) // 4)
+def _width(outputs: Mapping[str, Output]) -> int:
+    """Count a row of outputs in cells of an input. A summary is small, and a mix holds many."""
+    return int(1 + sum({"cell": 1, "mix": 12}.get(own.kind, 0.25) for own in outputs.values()))
 
 
 def _row_numbers(rows: pl.DataFrame) -> np.ndarray:
@@ -493,7 +491,7 @@ def _row_numbers(rows: pl.DataFrame) -> np.ndarray:
 
 
 def _write_added(added: Added, results: Sequence[Sorted], number: int) -> None:
-    ((low, high),) = pairwise(Cut(each * added.file_rows) for each in (number, number + 1))
+    low, high = Cut(number * added.file_rows), Cut((number + 1) * added.file_rows)
     parts = [each.read(low, high).sort(ROW).drop(ROW).to_dict() for each in results]
     table = pl.DataFrame({name: own for part in parts for name, own in part.items()}).to_arrow()
     with fs.writing(added.uri(number)) as file:
@@ -651,13 +649,10 @@ def _check_rows(joiner: Joiner, name: str) -> None:
         own = work.by_key(joiner.read(name), KEY, 0)
         check = partial(_check_lookup, name, relation, own)
         work.each(check, key_spans(own), own.rows * own.width)
-        keys = own.distinct(KEY)
         parents = joiner.read(link.of, bare=True) if link.of else joiner.rows(with_lookups=False)
         for rows in parents:
-            ours = rows[by(name)].drop_nulls()
-            for theirs in [keys] if keys is not None else (each[KEY] for each in own.slices()):
-                if ours.is_in(theirs.implode()).any():
-                    return
+            if any(rows[by(name)].is_in(each[KEY].implode()).any() for each in own.slices()):
+                return
         raise _no_match(joiner, name)
     if link.of and not joiner.relations.link(link.of).is_lookup:
         owners = joiner.owners(name, None)
@@ -770,7 +765,7 @@ def _stretches(
 ) -> Iterator[tuple[Sorted, Cut | None, Cut | None]]:
     """Yield stretches of whole keys, by rising hash. Only as many are sorted as are likely used."""
     start, stop = 0, int(_ALL_HASHES * min(1.5 * most / joiner.inputs[name].rows, 1)) + 1
-    keys = rows.distinct(KEY)
+    keys = joiner.work.few_keys(rows, KEY)
     while start < _ALL_HASHES:
         wanted: pl.Series | range = range(start, stop)
         if keys is not None:
@@ -794,6 +789,8 @@ def _some_rows(most: int, held: pl.DataFrame, more: pl.DataFrame) -> pl.DataFram
 
 def _last_events(most: int, events: pl.DataFrame) -> pl.DataFrame:
     """Keep each key's latest events. Among those at one time, their values decide."""
+    if TIME in events and len(events) > most:
+        events = events.filter(pl.col(TIME).rank("min", descending=True).over(KEY) <= most)
     is_long = events.select(pl.len().over(KEY) > most).to_series()
     if not is_long.any():
         return events

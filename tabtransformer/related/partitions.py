@@ -25,6 +25,7 @@ from tabtransformer.storage import fs
 PART_CELLS = 1 << 21
 LOCAL_CELLS = 1 << 22  # work on more than these goes to `run`
 BLOCKS, MOST_RUNS = 128, 64  # blocks in a part; and runs, beyond which they are merged first
+FEW_KEYS = 30_000
 HASH = "_hash"
 
 Run = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]  # `map`, or one on Ray
@@ -126,10 +127,6 @@ class Sorted:
     def is_small(self) -> bool:
         return self.rows <= part_rows(self.width)
 
-    def distinct(self, column: str) -> pl.Series | None:
-        """Return a column's distinct values if the table is small, to filter another by."""
-        return self.read()[column].unique() if self.is_small else None
-
     def cuts(self, low: Cut | None = None, high: Cut | None = None, width: int = 0) -> list[Cut]:
         """Return the cuts that make parts of the stretch between two places."""
         owners, blocks, places, sizes = [], [], [], []
@@ -204,6 +201,13 @@ class Work:
             merged = self.each(partial(_merge, folder), groups, table.rows * table.width)
             table = replace(table, runs=merged)
         return table
+
+    def few_keys(self, table: Sorted, column: str) -> pl.Series | None:
+        """Return a column's distinct values, if it pays to filter another table by them."""
+        if self.folder and not table.is_small:
+            return None
+        keys = table.read()[column].unique()
+        return None if self.folder and len(keys) > FEW_KEYS else keys
 
     def by_key(self, parts: Parts, key: str, time: str | float) -> Sorted:
         """Sort by the key's hash, and then by a column of times or by one time for all."""

@@ -307,9 +307,11 @@ class Input:
                 makers.append(partial(_read, pieces, names, padded, convert, first))
                 first += sum(piece.rows for piece in pieces)
         elif self.rows:
+            keys = set(keys_of(self.given) or ())  # a batch of a text file has its cells as written
+            held |= {WRITTEN + n: WRITTEN + own for n, own in held.items() if WRITTEN + own in keys}
             own = self._columns(list(held.values()))
             for at in range(0, self.rows, size):
-                batch = {name: own[held[name]][at : at + size] for name in names}
+                batch = {name: own[held[name]][at : at + size] for name in held}
                 makers.append(partial(convert, batch, at))
         makers = makers or [partial(convert, dict.fromkeys(names, pa.nulls(0)), 0)]
         return Parts(makers, self.rows, width, self.rows * len(names))

@@ -77,6 +77,11 @@ def joined(parts: Sequence[pl.Series]) -> pl.Series:
     return pl.select(pl.concat_str(named, separator=_BETWEEN)).to_series()
 
 
+def parts_of(keys: pl.Series, count: int) -> list[pl.Series]:
+    """Undo `joined`."""
+    return keys.str.splitn(_BETWEEN, count).struct.unnest().get_columns()
+
+
 def shown(key: str | None) -> str:
     return (key or "").replace(_BETWEEN, ", ")
 

@@ -11,6 +11,7 @@ events is cut by time like any other stretch. A small table is one run that stay
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -20,6 +21,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from tabtransformer.data.sources import mark_as_used
 from tabtransformer.storage import fs
 
 PART_CELLS = 1 << 21
@@ -215,6 +217,20 @@ class Work:
         return self.sort(
             hashed, partial(_key_places, time), time if isinstance(time, str) else None
         )
+
+
+@contextmanager
+def scratch(folder: str | None, run: Run) -> Iterator[Work]:
+    """Give work a folder of its own for sorting, which is deleted afterwards."""
+    if folder is None:
+        yield Work()
+        return
+    own = f"{folder}/sorting/{uuid.uuid4().hex[:8]}"
+    try:
+        mark_as_used(own, "")  # which also deletes what killed commands left
+        yield Work(own, run)
+    finally:
+        fs.delete_folder(own)
 
 
 def _key_places(time: str | float, rows: pl.DataFrame) -> np.ndarray:

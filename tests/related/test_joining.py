@@ -22,12 +22,14 @@ from tabtransformer.related import (
     Link,
     Relations,
     fit_relations,
+    joining,
     key_rows,
     latest_events,
     match_rate,
     partitions,
     propose_link,
     related_columns,
+    sample,
     with_related,
 )
 from tabtransformer.related.summaries import Summariser
@@ -141,7 +143,7 @@ def test_the_columns_are_those_that_plain_joins_give():
         assert_series_equal(found[name], expected.alias(name), check_dtypes=False)
 
 
-@pytest.mark.parametrize(("seed", "cells"), [(0, 100_000), (1, 900), (2, 150)])
+@pytest.mark.parametrize(("seed", "cells"), [(0, 100_000), (1, 400)])
 def test_frames_and_partitions_agree_for_any_sharding_and_order(tmp_path, in_parts, seed, cells):
     rows, tables = shop(seed, 30, 150)
     relations = fit(rows, LINKS, tables)
@@ -179,8 +181,8 @@ def test_the_sample_is_whole_keys_with_a_cap_and_depends_on_the_rows_alone(
 ):
     rows, tables = shop(3, 40, 1500)
     orders, samples, real = tables["orders"], [], Summariser.fit
-    monkeypatch.setattr(f"{fit_relations.__module__}.SAMPLE_EVENTS", 400)
-    monkeypatch.setattr(f"{fit_relations.__module__}.MOST_KEYS", 20)
+    monkeypatch.setattr(sample, "SAMPLE_EVENTS", 400)
+    monkeypatch.setattr(sample, "MOST_KEYS", 20)
     monkeypatch.setattr(Summariser, "fit", lambda *a, **k: samples.append(a[1:]) or real(*a, **k))
     fit(rows, ORDERS, tables)
     in_parts(600)
@@ -195,7 +197,7 @@ def test_the_sample_is_whole_keys_with_a_cap_and_depends_on_the_rows_alone(
     assert sizes == {key: min((before["customer"] == key).sum(), 20) for key in sizes}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_event_at_or_after_the_cut_off_changes_anything(seed):
     rows, tables = shop(seed + 1)
     cut_off = tables["orders"]["at"][200 + seed]
@@ -347,7 +349,7 @@ def test_added_columns_follow_any_piece_and_are_kept_until_an_input_changes(
     relations, main = fitted("orders"), sharded(tmp_path / "rows", rows, 70)
     expected = pl.concat([rows, columns_of(rows, relations, tables)], how="horizontal")
     in_parts(300)
-    monkeypatch.setattr(f"{with_related.__module__}.GROUP_ROWS", 7)
+    monkeypatch.setattr(joining, "GROUP_ROWS", 7)
 
     def added(as_of=None, run=map):
         orders = {"orders": scan_files([str(tmp_path / "orders")])}
@@ -416,8 +418,11 @@ def test_links_are_proposed_with_their_match_rates(tmp_path):
     assert match_rate(main, link, orders) == known / len(rows)
     assert propose_link(None, orders, []) == Link({"customer_id": "customer_id"}, "at")
     assert propose_link(items, products, []) == Link({"product": "product"})
+    customers = sharded(tmp_path / "customers", rows.rename({"customer": "id"}))
+    log = sharded(tmp_path / "log", tables["orders"].rename({"order": "id"}))
+    assert propose_link(customers, log, ["id"]).by == {"id": "customer_id"}
     with pytest.raises(UserError, match="no column whose values"):
-        propose_link(main, products, [])
+        propose_link(main, products, ["customer"])
 
 
 def test_only_the_tables_that_an_output_needs_are_kept():

@@ -1,0 +1,294 @@
+"""Keys, times and values of tables to be joined, spelled alike whatever holds them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tabtransformer.data import cells
+from tabtransformer.data.arrays import as_array, column_names, frame_columns, keys_of
+from tabtransformer.data.cells import Pattern
+from tabtransformer.data.keys import joined
+from tabtransformer.data.names import lacking, match
+from tabtransformer.data.reading import BATCH_ROWS, read_piece
+from tabtransformer.data.schema import Column, Piece, Table, schema_of
+from tabtransformer.data.values import (
+    EXACT_INTEGERS,
+    LARGEST,
+    WRITTEN,
+    Columns,
+    ValueType,
+    as_series,
+    as_text,
+    as_words,
+    read_numbers,
+    with_values,
+    without_marks,
+)
+from tabtransformer.errors import UserError, suggestion
+from tabtransformer.related.partitions import Parts, part_rows
+from tabtransformer.related.relations import CellType, Clock
+
+AsOf = str | int | float | date | None  # text names a column if the rows have it
+Rows = Table | Any  # or a pandas, polars or Arrow frame
+Convert = Callable[[Columns, int], pl.DataFrame]  # takes a batch, and its first row's number
+
+DAY = 86_400
+_TIMES = Pattern.TIME, Pattern.UTC_TIME
+_MILLISECONDS = 1e11, 1e13  # as JSON often has a time: a number of 12 or 13 digits
+
+
+@dataclass(frozen=True)
+class Input:
+    """A scanned table or a frame, behind one way to read it."""
+
+    name: str  # for messages
+    given: Rows
+
+    @property
+    def table(self) -> Table | None:
+        return self.given if isinstance(self.given, Table) else None
+
+    @cached_property
+    def names(self) -> list[str]:
+        if self.table:
+            return list(self.table.columns)
+        if keys_of(self.given) is None:
+            kind = type(self.given).__name__
+            raise UserError(f"Give {self.name} as a pandas, polars or Arrow frame, not as {kind}.")
+        return [name for name in column_names(self.given) if not name.startswith(WRITTEN)]
+
+    @cached_property
+    def rows(self) -> int:
+        if self.table:
+            return self.table.rows
+        return len(self._columns(self.names[:1])[self.names[0]]) if self.names else 0
+
+    def require(self, names: Sequence[str], wanted_as: str) -> dict[str, str]:
+        """Return each name as it is spelled here, or refuse."""
+        if self.table:
+            return self.table.require(names, wanted_as)
+        found = match(names, self.names)
+        if absent := [name for name in names if name not in found]:
+            raise UserError(lacking(self.name, absent, {*self.names} - {*names}, wanted_as))
+        return found
+
+    def column(self, name: str) -> Column:
+        return (self.table or schema_of(self._columns([name]), self.name)).columns[name]
+
+    def _columns(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        return frame_columns(self.given, names, self.name)
+
+    def parts(self, names: Sequence[str], wanted_as: str, convert: Convert, width: int) -> Parts:
+        """Return these columns, converted. With no rows, it need not have them."""
+        names, size = list(dict.fromkeys(names)), part_rows(width)
+        makers: list[Callable[[], pl.DataFrame]] = []
+        held = self.require(names, wanted_as) if self.rows else {}
+        if self.table and self.rows:
+            padded = [name for name in names if self.table.columns[held[name]].zero_padded]
+            first = 0
+            for pieces in self.table.tasks(size):
+                makers.append(partial(_read, pieces, names, padded, convert, first))
+                first += sum(piece.rows for piece in pieces)
+        elif self.rows:
+            keys = set(keys_of(self.given) or ())  # a batch of a text file has its cells as written
+            held |= {WRITTEN + n: WRITTEN + own for n, own in held.items() if WRITTEN + own in keys}
+            own = self._columns(list(held.values()))
+            for at in range(0, self.rows, size):
+                batch = {name: own[held[name]][at : at + size] for name in held}
+                makers.append(partial(convert, batch, at))
+        makers = makers or [partial(convert, dict.fromkeys(names, pa.nulls(0)), 0)]
+        return Parts(makers, self.rows, width, self.rows * len(names))
+
+    def batches(self, name: str) -> Iterator[pl.Series]:
+        """Yield a column's cells that are not null, a few at a time, so that a search may stop."""
+        if self.table:
+            own = (b[name] for piece in self.table.row_groups for b in read_piece(piece, [name]))
+        else:
+            whole = self._columns([name])[name]
+            own = (whole[at : at + BATCH_ROWS] for at in range(0, len(whole), BATCH_ROWS))
+        return filter(len, (as_series(each).drop_nulls() for each in own))
+
+    def cell_type(self, name: str) -> CellType | None:
+        """Return what a column holds; None if that is nothing, or no single values."""
+        column = self.column(name)
+        held = set(column.value_types)
+        if ValueType.LIST in held:  # of words, such as tags; a list of numbers is no text
+            is_text = next(self.batches(name), pl.Series()).dtype == pl.List(pl.String)
+            return "text" if is_text and len(held) == 1 else None
+        if not held or ValueType.NESTED in held:
+            return None
+        if ValueType.TEXT in held or column.is_category:
+            if held <= {ValueType.TEXT, ValueType.TIME} and self._all_fit(name, *_TIMES):
+                return "time"
+            is_mixed = ValueType.NUMBER in held and not column.is_category
+            return "number" if is_mixed and self._all_fit(name, Pattern.NUMBER) else "text"
+        if ValueType.TIME in held:
+            return "time" if len(held) == 1 else "text"
+        return "boolean" if held == {ValueType.BOOLEAN} else "number"
+
+    def _all_fit(self, name: str, *patterns: Pattern) -> bool:
+        is_seen = False
+        for batch in self.batches(name):
+            if batch.dtype == pl.String:
+                batch = cells.trimmed(batch.unique()).drop_nulls()
+                batch = batch.filter(~cells.fit(batch, Pattern.MARKER))
+                if not cells.fit(batch, *patterns).all():
+                    return False
+            is_seen |= bool(len(batch))
+        return is_seen
+
+    def clock(self, name: str) -> Clock | None:
+        """Say whether a column of times holds dates or numbers; None if it is empty."""
+        if self.table:
+            self.table.refuse_doubt(name)
+        for batch in self.batches(name):
+            if held := _read_numbers(batch[:1000], f"{name} of {self.name}")[1]:
+                return "time" if ValueType.TIME in held else "number"
+        return None
+
+    def day_zone(self, name: str) -> str | None:
+        """If all of a column's times are midnight, return the zone in which they are."""
+        zones = None
+        for batch in self.batches(name):
+            seconds = as_times(batch.unique(), f"{name} of {self.name}", "time")
+            seconds = seconds[~np.isnan(seconds)]
+            zones = zones or {"UTC", getattr(batch.dtype, "time_zone", None) or "UTC"}
+            if not (zones := {z for z in zones if (_days(seconds, z)[0] == seconds).all()}):
+                return None
+        return None if not zones else "UTC" if "UTC" in zones else min(zones)
+
+
+def _read(
+    pieces: Sequence[Piece], names: list[str], padded: list[str], convert: Convert, first: int
+) -> pl.DataFrame:
+    found = []
+    for batch in (batch for piece in pieces for batch in read_piece(piece, names)):
+        for name in padded:  # a folder named month=06 holds the number 6
+            batch[name] = as_series(batch[name]).cast(pl.Int64, strict=False).to_arrow()
+        found.append(convert(batch, first))
+        first += len(batch[names[0]])
+    return pl.concat(found, rechunk=True)
+
+
+def _read_numbers(values: pl.Series, name: str) -> tuple[np.ndarray, dict[ValueType, str]]:
+    """As `read_numbers`, but one time is the same float to the last bit, whatever its type."""
+    if values.dtype in (pl.Date, pl.Datetime):  # polars would multiply by a rounded millionth
+        seconds = values.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6
+        return seconds, {ValueType.TIME: "a date"} if values.null_count() < len(values) else {}
+    if values.dtype in (pl.Float32, pl.Decimal):
+        values = values.cast(pl.String)
+    try:
+        return read_numbers(values, name)
+    except UserError as error:
+        raise UserError(str(error).replace("The numeric column", "The column")) from None
+
+
+def as_times(values: Any, name: str, clock: Clock) -> np.ndarray:
+    """Return seconds since 1970, or the user's own numbers, with NaN for missing.
+
+    A later time never gives a smaller float, so rounding lets no event slip before a cut-off.
+    """
+    times, held = _read_numbers(series := as_series(values), name)
+    if clock == "time" and held.keys() == {ValueType.NUMBER}:
+        least, most = _MILLISECONDS
+        if least <= np.nanmin(times) and np.nanmax(times) < most:
+            return times / 1000
+    wrong = held.keys() - {ValueType.TIME} if clock == "time" else held.keys() & {ValueType.TIME}
+    if wrong or (series.dtype == pl.Boolean and held):
+        kinds = "dates or times, such as 2026-01-31" if clock == "time" else "numbers"
+        raise UserError(
+            f"{name} holds {held[min(wrong or held)]}, but the events' times and the cut-off are "
+            f"{kinds}. A time cannot be compared with a number: write all of them one way."
+        )
+    return times
+
+
+def read_as_of(as_of: AsOf, clock: Clock | None, columns: Sequence[str]) -> float:
+    """Return a cut-off that is the same for all rows. `columns` are for a hint."""
+    value = np.nan
+    if isinstance(as_of, str | date | np.datetime64 | Real) and not isinstance(as_of, bool):
+        with suppress(UserError):
+            (value,), held = _read_numbers(as_series([as_of]), "as_of")
+    if not abs(value) < LARGEST:
+        raise UserError(
+            f"as_of (--as-of) is {as_of!r}, which is no ISO time such as 2026-03-01, no number and "
+            f"no column of the rows.{suggestion(str(as_of), columns)}"
+        )
+    if (own := "time" if ValueType.TIME in held else "number") != clock:
+        raise UserError(
+            f"as_of (--as-of) is the {own} {as_of}, but the events' times are {clock}s. A time "
+            "cannot be compared with a number."
+        )
+    return float(value)
+
+
+def _days(seconds: np.ndarray, zone: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return when each time's day starts, and when the next does."""
+    if zone == "UTC":
+        return (starts := seconds // DAY * DAY), starts + DAY
+    days = as_datetimes(seconds).dt.convert_time_zone(zone).dt.truncate("1d")
+    return _read_numbers(days, "")[0], _read_numbers(days.dt.offset_by("1d"), "")[0]
+
+
+def end_of_day(seconds: np.ndarray, zone: str = "UTC") -> np.ndarray:
+    """Return the last microsecond of each time's day."""
+    return (_days(seconds, zone)[1] * 1e6 - 1) / 1e6
+
+
+def as_datetimes(seconds: np.ndarray) -> pl.Series:
+    microseconds = pl.Series(np.round(seconds * 1e6)).cast(pl.Int64, strict=False)
+    return microseconds.cast(pl.Datetime("us", "UTC"))
+
+
+def _spelled(values: pl.Series, name: str) -> pl.Series:
+    """`as_text`, but quick for numbers."""
+    if values.dtype.is_float():
+        values = values.fill_nan(None)
+        if not ((values == values.floor()) & (values.abs() < EXACT_INTEGERS)).all():
+            distinct = values.unique()
+            return values.replace_strict(distinct, as_text(distinct, name), return_dtype=pl.String)
+        values = values.cast(pl.Int64)
+    return values.cast(pl.String) if values.dtype.is_integer() else as_text(values, name)
+
+
+def as_keys(batch: Columns, types: Mapping[str, CellType | None]) -> pl.Series:
+    """Return each row's key as a category is spelled; null if any part of it is missing."""
+    parts = []
+    for name, held in types.items():
+        values = as_series(as_words(batch, name) if held == "text" else batch[name])
+        if held == "time":
+            values = pl.Series(np.round(as_times(values, repr(name), "time") * 1e6))
+        parts.append(_spelled(values, name))
+    return parts[0] if len(parts) == 1 else joined(parts)
+
+
+def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) -> pl.Series:
+    """Return a value column as String or Float64, with null for missing and for these marks."""
+    values = as_series(as_words(batch, name) if held == "text" else batch[name])
+    if held == "text" and values.dtype == pl.List:
+        values = with_values(values, partial(as_text, name=name)).list.join(", ")
+    values = without_marks(values, marks)
+    if held == "text":
+        return _spelled(values, name)
+    if held == "boolean" and values.dtype == pl.String:
+        values = as_text(values, name).replace(["true", "false"], ["1", "0"])
+    if held in ("time", "any time"):
+        return pl.Series(as_times(values, repr(name), "time"), nan_to_null=True)
+    if values.dtype != pl.Float32:
+        return pl.Series(_read_numbers(values, name)[0], nan_to_null=True)
+    return pl.Series(read_numbers(values, name)[0], nan_to_null=True)
+
+
+def taken(batch: Columns, mask: pl.Series) -> Columns:
+    if mask.all():
+        return batch
+    chosen = mask.to_arrow()
+    return {name: as_array(values).filter(chosen) for name, values in batch.items()}

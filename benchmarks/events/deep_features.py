@@ -15,7 +15,7 @@ import pandas as pd
 
 # featuretools' own defaults, and those of its primitives that look at time.
 PRIMITIVES = ["sum", "std", "max", "skew", "min", "mean", "count", "percent_true", "num_unique"]
-PRIMITIVES += ["mode", "last", "trend", "time_since_last", "time_since_first", "avg_time_between")
+PRIMITIVES += ["mode", "last", "trend", "time_since_last", "time_since_first", "avg_time_between"]
 
 
 def _add(tables: Any, name: str, frame: pd.DataFrame, index: str, time: str | None = None) -> None:
@@ -60,4 +60,4 @@ def synthesise(folder: Path) -> pd.DataFrame:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    synthesise(folder := Path(sys.argv[1])).to_parquet(folder / "features.parquet"]
+    synthesise(folder := Path(sys.argv[1])).to_parquet(folder / "features.parquet")

@@ -31,6 +31,8 @@ LATER_ESTIMATOR_PARAMETERS = {
     "text_model": None,
     "base_rate": None,
     "class_weight": None,
+    "related": None,
+    "as_of": None,
 }
 _LATER_KEYS: dict[formats.Format, dict[str, Any]] = {
     "vocabulary": {"unused": [], "null_values": [], "known_as": {}, "takes_marks": False},

@@ -12,7 +12,8 @@ from tabtransformer.pipeline.config import keys_of
 
 CSV_FLAGS = """--separator --header --no-header --columns --skip-rows --null-values --decimal
     --thousands --date-format --encoding --skip-after-header --quote --escape --sheet"""
-SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu --overwrite {CSV_FLAGS}"
+READING = f"--related --as-of {CSV_FLAGS}"
+SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu --overwrite {READING}"
 COMMANDS = {  # the arguments in their order, and the flags
     "init": f"data overrides --label --unlabeled --key --output --name --preset {CSV_FLAGS}",
     **dict.fromkeys(("run", "vocab", "pretrain", "finetune", "report"), "file overrides"),
@@ -26,7 +27,7 @@ COMMANDS = {  # the arguments in their order, and the flags
     "pull": "model_uri directory --tracking-uri",
     "promote": "model_uri --tracking-uri",
     "predict": f"{SCORING} --threshold --interval --explain",
-    "evaluate": f"model rows --by --group --label --threshold --tracking-uri {CSV_FLAGS}",
+    "evaluate": f"model rows --by --group --label --threshold --tracking-uri {READING}",
     "embed": SCORING,
     "export": f"model directory --tracking-uri --fast --unlabeled {CSV_FLAGS}",
     "benchmark": """file overrides --output --sweep --device --precision --threads --warm-ups
@@ -64,7 +65,7 @@ CHOICES = {
     "compute.gpu_options": "cuda_graphs fused_attention overlap",
 }
 ESTIMATOR_KEYWORDS = """head learning_rate patience max_epochs pretrain_steps categorical numeric
-    ignore random_state tracking_uri text text_model"""
+    ignore random_state tracking_uri text text_model related as_of"""
 ESTIMATOR = {"fit": "X y validation unlabeled", "predict": "X", "score": "X y sample_weight"}
 MEMBERS = {  # each method's arguments in their order; None for an attribute
     "classifier": ESTIMATOR

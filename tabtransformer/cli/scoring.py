@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tabtransformer.cli.arguments import (
+    AsOf,
     ModelArgument,
     Query,
+    Related,
     TrackingUri,
-    inputs_of,
+    inputs_and_related,
     with_csv_flags,
 )
 from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
+    from tabtransformer.data.sources import Files
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Scorer
@@ -71,17 +74,17 @@ def predict(
     gpu: Gpu = False,
     overwrite: Overwrite = False,
     query: Query = None,
+    related: Related = None,
+    as_of: AsOf = None,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.pipeline.config_file import files_with_flags
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.scorers import Predictor
 
-    request = Request(
-        files_with_flags(inputs_of([rows], query), csv), output, keep or [], gpu, overwrite
-    )
+    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
+    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = _load(model, tracking_uri, threshold)
     _score(Predictor(loaded, interval, explain), request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
@@ -105,19 +108,18 @@ def evaluate(
     threshold: Threshold = None,
     tracking_uri: TrackingUri = None,
     query: Query = None,
+    related: Related = None,
+    as_of: AsOf = None,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Score a model on labeled rows that it has not seen, with 90% intervals."""
     from tabtransformer.cli import display
     from tabtransformer.pipeline import evaluate
-    from tabtransformer.pipeline.config_file import files_with_flags
 
-    source, loaded = (
-        files_with_flags(inputs_of([rows], query), csv),
-        _load(model, tracking_uri, threshold),
-    )
-    slices = evaluate.evaluate(loaded, source, label, by, group or [])
+    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
+    loaded = _load(model, tracking_uri, threshold)
+    slices = evaluate.evaluate(loaded, source, label, by, group or [], tables, as_of)
     display.print_evaluation(slices, loaded.target, by)
 
 
@@ -133,22 +135,32 @@ def embed(
     gpu: Gpu = False,
     overwrite: Overwrite = False,
     query: Query = None,
+    related: Related = None,
+    as_of: AsOf = None,
     *,
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
-    from tabtransformer.pipeline.config_file import files_with_flags
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Embeddings
 
-    request = Request(
-        files_with_flags(inputs_of([rows], query), csv), output, keep or [], gpu, overwrite
-    )
+    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
+    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = load_either(model, tracking_uri)
     backbone = loaded.backbone if isinstance(loaded, Model) else loaded
     _score(Embeddings(backbone), request, ray, address)
+
+
+def _sources(
+    rows: list[Any], related: dict[str, list[Any]], flags: dict[str, Any]
+) -> tuple["Files", dict[str, "Files"]]:
+    """Return where the rows and each related table are. The flags hold for all text files."""
+    from tabtransformer.pipeline.config_file import files_with_flags
+
+    tables = {name: files_with_flags(named, flags) for name, named in related.items()}
+    return files_with_flags(rows, flags), tables
 
 
 def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":
@@ -189,10 +201,15 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
         fs.locate(path)  # refuses a URI with credentials in it
         return path if fs.is_remote(path) else os.path.abspath(path) + "/" * path.endswith("/")
 
-    named = as_given(request.rows.named)
-    own = [shared(each) if isinstance(each, str) else with_paths(each, shared) for each in named]
-    rows = own, request.rows.flags
-    asked = vars(request) | {"rows": rows, "output": shared(request.output)}
+    def named(files: "Files") -> list[Any]:
+        given = as_given(files.named)
+        return [
+            shared(each) if isinstance(each, str) else with_paths(each, shared) for each in given
+        ]
+
+    asked = vars(request) | {"rows": (named(request.rows), request.rows.flags)}
+    asked["related"] = {name: named(files) for name, files in request.related.items()}
+    asked["output"] = shared(request.output)
     name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)
     arguments = ["score-job", "source", name, json.dumps(scorer.options), json.dumps(asked)]
     follow(jobs, jobs.ship("rows", "score", arguments, lambda to: source.save(to / "source")))
@@ -201,13 +218,13 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
 @joblog.recording_errors()
 def score_job(folder: str, scorer: str, options: str, request: str) -> None:
     """Run, on a cluster, what a scoring command submitted with --address."""
-    from tabtransformer.pipeline.config_file import files_with_flags
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring import scorers
 
     asked = json.loads(request)
-    asked["rows"] = files_with_flags(*asked["rows"])
+    rows, flags = asked["rows"]
+    asked["rows"], asked["related"] = _sources(rows, asked["related"], flags)
     rebuilt = getattr(scorers, scorer)(load_either(folder), **json.loads(options))
     result = _written(rebuilt, Request(**asked), ray=True)
     joblog.start_results()

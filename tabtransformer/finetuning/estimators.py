@@ -2,9 +2,10 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from datetime import date
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -34,8 +35,10 @@ from tabtransformer.labels.splits import BY_ROW
 from tabtransformer.labels.target import ClassValue, Examples, Target
 from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
+from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import array_names, as_matrix, named
+from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.settings import Head, HeadSettings, PretrainSettings, Threshold, as_threshold
 
 
@@ -58,6 +61,8 @@ class _Estimator(BaseEstimator, ABC):
         "base_rate": [Interval(Real, 0, 1, closed="neither"), dict, None],
         "class_weight": [StrOptions({"balanced"}), dict, None],
         "random_state": ["random_state"],
+        "related": [Mapping, None],
+        "as_of": [str, Real, date, np.datetime64, None],
     }
 
     backbone: str | Path | Backbone | None = None
@@ -74,8 +79,18 @@ class _Estimator(BaseEstimator, ABC):
     tracking_uri: str | None = None
     text: Sequence[str] = ()
     text_model: str | None = None
+    related: Related = None
+    as_of: AsOf = None
     # The classes as `y` had them, in the model's order, if the model has them in another type.
     _given_classes: np.ndarray | None = field(default=None, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self.related and hasattr(self, "model_"):
+            return state | in_memory.without_frames(
+                self.related, self.as_of, self.model_.vocabulary
+            )
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(LATER_ESTIMATOR_PARAMETERS | state)
@@ -96,6 +111,9 @@ class _Estimator(BaseEstimator, ABC):
         validation: Any = None,
         unlabeled: Any = None,
         sample_weight: Any = None,
+        *,
+        related: Related = None,
+        as_of: AsOf = None,
     ) -> Self:
         """Fit on labeled rows. Those with a null label are left out.
 
@@ -108,6 +126,7 @@ class _Estimator(BaseEstimator, ABC):
                 process. With a backbone, they only serve as the rows on which `base_rate` is met.
             sample_weight: How much each row counts. 0 leaves it out. Only the ratios matter, except
                 that the `linear` head takes weights with a mean from 1 to 5 as repeats.
+            related, as_of: In place of the estimator's own, for this call alone.
 
         Returns:
             This estimator.
@@ -135,17 +154,24 @@ class _Estimator(BaseEstimator, ABC):
             target.require_two_classes("A threshold")
         rate = given.get("base_rate")
         shares = None if rate is None else base_rate.class_shares(target, rate, "base_rate")
+        events = self._events(X, related, as_of)
         if self.backbone is None:
-            backbone = self._new_backbone(X, unlabeled, name, seed)
+            backbone = self._new_backbone(X, unlabeled, name, seed, events)
         elif unlabeled is not None and shares is None:
             raise UserError("A backbone is pretrained already. Leave out either it or unlabeled.")
         else:
             backbone = self._given_backbone(self.backbone, X, name)
-        expected = {*backbone.vocabulary.columns, name}
-        if names := [each for each in self._offered(X) if each not in expected]:
+        expected = {*backbone.vocabulary.own_columns, name}
+        offered = in_memory.own_names(X, self._offered(X), backbone.vocabulary.relations)
+        if names := [each for each in offered if each not in expected]:
             warnings.warn(in_memory.describe_left_out(backbone.vocabulary, names), stacklevel=3)
 
-        examples = partial(in_memory.examples_of, target, backbone.vocabulary)
+        def joined(rows: Any) -> Any:
+            return with_related_columns(rows, backbone.vocabulary, **events)
+
+        def examples(rows: Any, *rest: Any) -> Examples:
+            return in_memory.examples_of(target, backbone.vocabulary, joined(rows), *rest)
+
         train, source = examples(X, labels, weights, "The training data"), "The validation data"
         held = examples(*self._rows(*validation, source=source), source) if validation else None
         if remark := target.remark_on(train.labels, "the training data"):
@@ -154,7 +180,7 @@ class _Estimator(BaseEstimator, ABC):
             warnings.warn(describe_copies(copies, target.name), stacklevel=3)
         population = base_rate.population_of(train, shares, seed)
         if shares is not None and unlabeled is not None:
-            if not len(ids := frame_ids(self._named(unlabeled), backbone.vocabulary)):
+            if not len(ids := frame_ids(joined(self._named(unlabeled)), backbone.vocabulary)):
                 raise UserError("unlabeled has no rows. Give some, or leave it out.")
             population = base_rate.population_of(Examples(ids, np.zeros(len(ids))), None, seed)
         rates = None if shares is None else BaseRates.of(train.labels, population, shares)
@@ -181,6 +207,9 @@ class _Estimator(BaseEstimator, ABC):
 
     def _named(self, X: Any) -> Any:
         return named(X, self._names, type(self).__name__)
+
+    def _events(self, X: Any, related: Related, as_of: AsOf) -> dict[str, Any]:
+        return in_memory.events_for(X, related, as_of, self.related, self.as_of)
 
     def _rows(
         self, X: Any, y: Any, weights: Any = None, *, source: str
@@ -215,22 +244,35 @@ class _Estimator(BaseEstimator, ABC):
     def _roles(self) -> dict[str, list[str]]:
         return {role: self._listed(getattr(self, role)) for role in ROLES}
 
-    def _new_backbone(self, X: Any, unlabeled: Any, label: str | None, seed: int) -> Backbone:
+    def _new_backbone(
+        self, X: Any, unlabeled: Any, label: str | None, seed: int, events: dict[str, Any]
+    ) -> Backbone:
         listed, ignore = self._roles(), self._listed(self.ignore)
-        if absent := [name for name in ignore if not covered([name], column_names(X))]:
-            raise UserError(lacking("X", absent, column_names(X), "listed in ignore"))
-        names = [name for name in self._offered(X) if name != label]
+        rows, source = (X, "X") if unlabeled is None else (self._named(unlabeled), "unlabeled")
+        relations = in_memory.relations_of(rows, label, ignore, listed, **events)
+        held = [
+            *column_names(X),
+            *([*relations.source_columns, *relations.outputs] if relations else ()),
+        ]
+        if absent := [name for name in ignore if not covered([name], held)]:
+            raise UserError(lacking("X", absent, held, "listed in ignore"))
+        names = [
+            name for name in in_memory.own_names(X, self._offered(X), relations) if name != label
+        ]
         if label and label not in self._names:  # taken from a struct, it has only its field's name
             names = [n for n in names if n in self._names or not n.endswith(f".{label}")]
-        rows, source = (X, "X") if unlabeled is None else (unlabeled, "unlabeled")
-        columns = frame_columns(self._named(rows), names, source)
+        columns = frame_columns(rows, names, source)
         if self._took_array:  # as everywhere in scikit-learn, an array's numbers are quantities
             types = {name: value_type_of(columns[name].type) for name in names}
             others = {*listed["categorical"], *listed["text"]}
             listed["numeric"] += [
                 n for n in names if types[n] is ValueType.NUMBER and n not in others
             ]
-        vocabulary = in_memory.vocabulary_of(columns, source, self.text_model, None, **listed)
+        if relations:
+            columns, listed = in_memory.with_outputs(
+                columns, rows, relations, ignore, listed, **events
+            )
+        vocabulary = in_memory.vocabulary_of(columns, source, self.text_model, relations, **listed)
         ids = None if unlabeled is None else frame_ids(columns, vocabulary)
         return in_memory.new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
@@ -241,52 +283,72 @@ class _Estimator(BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
         """Return each row's class or, for a regression, its expected value.
 
         Args:
             X: Rows with the columns that `fit` saw.
+            related, as_of: As in `fit`.
 
         Example:
             predictions = estimator.fit(X, y).predict(new)
         """
         check_is_fitted(self)
-        predicted, given = self.model_.predict(self._named(X)), self._given_classes
+        predicted = self.model_.predict(self._named(X), **self._events(X, related, as_of))
+        given = self._given_classes
         return predicted if given is None else given[self.model_.classes_.searchsorted(predicted)]
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
+    def predict_interval(
+        self, X: Any, level: float = 0.9, *, related: Related = None, as_of: AsOf = None
+    ) -> np.ndarray:
         """Return (rows, 2) bounds on each row's value or probability, as `model_` does.
 
         Args:
             X: Rows with the columns that `fit` saw.
             level: How likely the truth is to lie within the bounds.
+            related, as_of: As in `fit`.
 
         Example:
             low, high = estimator.fit(X, y).predict_interval(new).T
         """
         check_is_fitted(self)
-        return self.model_.predict_interval(self._named(X), level)
+        return self.model_.predict_interval(
+            self._named(X), level, **self._events(X, related, as_of)
+        )
 
-    def explain(self, X: Any, of_class: Any = None) -> Any:
+    def explain(
+        self, X: Any, of_class: Any = None, *, related: Related = None, as_of: AsOf = None
+    ) -> Any:
         """Return a frame of what each cell adds to its row's score, as `model_` does.
 
         Args:
             X: Rows with the columns that `fit` saw. An array's are named `x0`, `x1` and so on.
             of_class: The class whose log odds to explain. Over two classes need one.
+            related, as_of: As in `fit`.
 
         Example:
             reasons = estimator.fit(X, y).explain(new)
         """
         check_is_fitted(self)
-        return self.model_.explain(self._named(X) if keys_of(X) is None else X, of_class)
+        rows = self._named(X) if keys_of(X) is None else X
+        return self.model_.explain(rows, of_class, **self._events(X, related, as_of))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        related: Related = None,
+        as_of: AsOf = None,
+    ) -> float:
         """Return the accuracy, or a regression's R², on the rows that have a label.
 
         Args:
             X: Rows with the columns that `fit` saw.
             y: Their labels. A class that `fit` never saw counts as a miss.
             sample_weight: A weight for each row.
+            related, as_of: As in `fit`.
 
         Example:
             accuracy = classifier.fit(X, y).score(X_test, y_test)
@@ -294,9 +356,10 @@ class _Estimator(BaseEstimator, ABC):
         check_is_fitted(self)
         target = self.model_.target
         read = as_text if target.classes else as_numbers
+        events = self._events(X, related, as_of)
         labels, predicted = (
             pl.Series(read(as_labels(values), target.name), nan_to_null=True)
-            for values in (y, self.model_.predict(self._named(X)))
+            for values in (y, self.model_.predict(self._named(X), **events))
         )
         kept = labels.is_not_null()
         if len(labels) != len(predicted) or not kept.any():
@@ -336,6 +399,10 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
             labels have other shares. The mean probabilities are corrected to it.
         class_weight: `balanced`, or a map of class to a factor on its rows' weights. It raises a
             class's probabilities, unless `base_rate` corrects them. An aim disregards it.
+        related: Related tables by name, each as in a pipeline file but with `rows` for a frame:
+            `{"purchases": {"rows": frame, "by": "id", "time": "at"}}`. With a backbone, a frame or
+            a path is enough. A fitted estimator's pickle leaves the frames out.
+        as_of: Only events before this time or number count. Text may name a column of `X`.
 
     Attributes:
         model_: The fitted model. `model_.save(folder)` stores it for `load_model` and the commands.
@@ -375,17 +442,19 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
         given = self._given_classes
         return self.model_.classes_ if given is None else given[self._order()]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
         """Return (rows, classes) probabilities, in the order of `classes_`.
 
         Args:
             X: Rows with the columns that `fit` saw.
+            related, as_of: As in `fit`.
 
         Example:
             chances = classifier.fit(X, y).predict_proba(new)[:, 1]
         """
         check_is_fitted(self)
-        return self.model_.predict_proba(self._named(X))[:, self._order()]
+        events = self._events(X, related, as_of)
+        return self.model_.predict_proba(self._named(X), **events)[:, self._order()]
 
 
 class TabTransformerRegressor(RegressorMixin, _Estimator):

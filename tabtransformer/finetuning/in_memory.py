@@ -1,8 +1,8 @@
 """Rows in memory: reading their labels and weights, and building a backbone on them without Ray."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.data.arrays import frame_columns, keys_of
+from tabtransformer.data.arrays import covered, frame_columns, keys_of
 from tabtransformer.data.schema import schema_of
 from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing
@@ -30,8 +30,19 @@ from tabtransformer.features.builder import (
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import LARGEST_VALUE, Examples, Target
-from tabtransformer.related.relations import Relations
+from tabtransformer.related import AsOf, fit_relations
+from tabtransformer.related.relations import AS_OF, Link, Relations, check_links
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.related import (
+    Related,
+    added_columns,
+    as_tables,
+    carries,
+    opened,
+    paths_in,
+    split_entries,
+    take_carried,
+)
 from tabtransformer.settings import ModelSettings, PretrainSettings, Recipe, VocabularySettings
 
 FEW_ROWS = 1000  # in fewer, the usual least count would leave hardly a category
@@ -131,6 +142,104 @@ def examples_of(
 def _check_length(rows: int, labels: int, source: str) -> None:
     if rows != labels:
         raise UserError(f"{source} has {rows} rows but {labels} labels.")
+
+
+# Related tables
+
+
+def events_for(
+    frame: Any, related: Related, as_of: AsOf, own: Related, own_as_of: AsOf
+) -> dict[str, Any]:
+    """Return a call's `related` and `as_of`, filled in from the estimator's own.
+
+    Its own cut-off, unless that is a column, goes with its own tables: new ones need a new one.
+    """
+    (tables, links), (own_tables, own_links) = split_entries(related), split_entries(own)
+    kept = {n: t for n, t in own_tables.items() if n not in tables and not carries(frame, n)}
+    if as_of is None and (len(kept) == len(own_tables) or own_as_of in (keys_of(frame) or ())):
+        as_of = own_as_of
+    return {
+        "related": _entries(kept | tables, own_links | links, [*(own or ()), *(related or ())]),
+        "as_of": as_of,
+    }
+
+
+def without_frames(related: Related, as_of: AsOf, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Return an estimator's parameters for its pickle: no frames, nor the cut-off for those."""
+    tables, links = split_entries(related)
+    paths = {name: table for name, table in tables.items() if paths_in(table)}
+    if len(paths) == len(tables):
+        return {}
+    column = vocabulary.relations and vocabulary.relations.as_of_column
+    return {"related": _entries(paths, links, links), "as_of": column}
+
+
+def _entries(
+    tables: Mapping[str, Any], links: Mapping[str, Link], names: Iterable[str]
+) -> dict[str, Any]:
+    entries = {name: {"rows": tables.get(name), **asdict(own)} for name, own in links.items()}
+    return dict.fromkeys(names) | dict(tables) | entries
+
+
+def relations_of(
+    rows: Any,
+    label: str | None,
+    ignore: Sequence[str],
+    listed: Mapping[str, Sequence[str]],
+    related: Related,
+    as_of: AsOf,
+) -> Relations | None:
+    """Settle how the related tables, if any, add columns to these rows."""
+    given, links = split_entries(related)
+    if bare := [name for name in related or () if name not in links]:
+        raise UserError(
+            f"With no backbone, say how {bare[0]} joins the rows, as in related={{{bare[0]!r}: "
+            "{'rows': frame, 'by': 'customer_id', 'time': 'bought_at'}}."
+        )
+    if not links:
+        if as_of is not None:
+            raise UserError("as_of is the cut-off for the events in related, but that is empty.")
+        return None
+    check_links(links, given)
+    rows, carried = take_carried(rows, links, given)
+    roles = {name: role for role, names in listed.items() for name in names}
+    with opened(given) as tables:
+        tables |= as_tables(rows, carried, links)
+        return fit_relations(rows, links, tables, as_of, label=label, ignore=ignore, roles=roles)
+
+
+def own_names(frame: Any, names: Sequence[str], relations: Relations | None) -> list[str]:
+    """Return a frame's columns without those that hold cut-offs or related tables' objects."""
+    if not relations:
+        return list(names)
+    others = {AS_OF, *covered([name for name in relations.tables if carries(frame, name)], names)}
+    return [name for name in names if name not in others]
+
+
+def with_outputs(
+    columns: Mapping[str, pa.Array],
+    rows: Any,
+    relations: Relations,
+    ignore: Sequence[str],
+    listed: Mapping[str, Sequence[str]],
+    related: Related,
+    as_of: AsOf,
+) -> tuple[dict[str, pa.Array], dict[str, list[str]]]:
+    """Add the related tables' columns, and drop a key to those that no role lists.
+
+    The roles come back without the related tables' own columns, which are settled.
+    """
+    keys = [list(link.by) for link in map(relations.link, relations.children(None))]
+    ids = {key[0] for key in keys if len(key) == 1 and _is_unique(columns.get(key[0]))}
+    added = added_columns(rows, relations, split_entries(related)[0], as_of)
+    left_out = {*ids.difference(*listed.values()), *covered(ignore, added)}
+    columns = {name: cells for name, cells in {**columns, **added}.items() if name not in left_out}
+    settled = relations.source_columns - columns.keys()
+    return columns, {role: [n for n in names if n not in settled] for role, names in listed.items()}
+
+
+def _is_unique(cells: pa.Array | None) -> bool:
+    return cells is not None and as_series(cells).drop_nulls().is_unique().all()
 
 
 # The backbone

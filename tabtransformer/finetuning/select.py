@@ -32,8 +32,10 @@ from tabtransformer.heads.gp.process import Design
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples, Target, Task, is_quantity
 from tabtransformer.registry.loading import load_backbone
+from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.related import Related, with_related_columns
 
 SHORTLISTED = 800  # rows in each of a shortlist's samples, at least
 MOST_COUNT = 2000
@@ -50,6 +52,9 @@ def select_rows(
     count: int,
     labeled: tuple[Any, Any] | None = None,
     random_state: int | np.random.RandomState | None = 0,
+    *,
+    related: Related = None,
+    as_of: AsOf = None,
 ) -> np.ndarray:
     """Choose the rows of a pool whose labels would teach a model the most.
 
@@ -60,6 +65,9 @@ def select_rows(
         labeled: `(X, y)`, all that is labeled so far. A null label marks a row that was skipped.
             Neither these rows nor their duplicates are chosen.
         random_state: The seed.
+        related: The backbone's related tables, if it has any, by name: each a frame or a path.
+        as_of: Only events before this time or number count. Text may name a column. A labeled row
+            keeps an earlier cut-off if it has that in the column `_as_of`.
 
     Returns:
         Positions in `pool`, best first. There are fewer than `count` only if no more rows differ.
@@ -74,11 +82,12 @@ def select_rows(
     if not isinstance(backbone, Backbone):
         backbone = load_backbone(backbone)
     vocabulary, random = backbone.vocabulary, check_random_state(random_state)
-    ids = frame_ids(pool, vocabulary)
+    ids = frame_ids(with_related_columns(pool, vocabulary, related, as_of), vocabulary)
     seen, known = ids[:0], Examples(ids[:0], np.zeros(0, dtype=np.int64))
     if labeled is not None and len(labels := as_labels(labeled[1])):
         refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
-        seen, has_label = frame_ids(labeled[0], vocabulary), as_text(labels, name).is_not_null()
+        cells = with_related_columns(labeled[0], vocabulary, related, as_of)
+        seen, has_label = frame_ids(cells, vocabulary), as_text(labels, name).is_not_null()
         if len(seen) != len(labels):
             raise UserError(f"labeled has {len(seen)} rows but {len(labels)} labels.")
         numbers, _ = numbered(labels.filter(has_label), name or "y")

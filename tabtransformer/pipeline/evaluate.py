@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from tabtransformer.labels.held_out import held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader
 from tabtransformer.labels.target import Target
+from tabtransformer.pipeline.predict import needed_relations
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
@@ -46,9 +47,12 @@ def evaluate(
     label: str | None,
     by: str | None,
     group: Sequence[str],
+    related: Mapping[str, Files] = {},
+    as_of: str | None = None,
 ) -> list[Slice]:
     """Return all rows' scores, then those of each value of the column `by`."""
     target, relabel = model.target, json.loads(model.lineage.get("relabel", "{}"))
+    needed_relations(model.vocabulary, related, as_of)
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
         files = LabelFiles.find(source, label or target.name, copies)
         reader = LabelReader(label or target.name, relabel)

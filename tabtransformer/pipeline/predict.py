@@ -4,9 +4,9 @@ import json
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -21,14 +21,17 @@ from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files
 from tabtransformer.data.writing import TextStyle, check_name
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import sample_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
+from tabtransformer.related import Relations, with_related
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil
+from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil, refuse_related
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
+from tabtransformer.scoring.related import doubts, refuse_unknown, used_relations
 from tabtransformer.scoring.scorers import Scorer
 from tabtransformer.scoring.streaming import BatchSummary, DriftWatch, ScoredBatch, Scoring
 from tabtransformer.settings import ComputeSettings
@@ -56,6 +59,8 @@ class Request:
     keep: Sequence[str]
     gpu: bool = False
     overwrite: bool = False
+    related: Mapping[str, Files] = field(default_factory=dict)
+    as_of: str | None = None
 
 
 def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[int, list[str]]:
@@ -64,18 +69,27 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     check_name(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
-    refuse_protected(output, (file.uri for file in list_files(request.rows.paths, quietly=True)))
-    if (in_parts := is_folder(output)) and any(_lies_in(output, p) for p in request.rows.paths):
+    relations = needed_relations(vocabulary, request.related, request.as_of)
+    of_related = [path for files in request.related.values() for path in files.paths]
+    for paths in (request.rows.paths, of_related):
+        refuse_protected(output, (file.uri for file in list_files(paths, quietly=True)))
+    folders = [*of_related, *(request.rows.paths if (in_parts := is_folder(output)) else ())]
+    if any(_lies_in(output, folder) for folder in folders):
         raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
     with ExitStack() as held:
         # Beside the output there is room for a copy of text files, and all nodes can see it.
         scratch = held.enter_context(claim(f"{output.rstrip('/')}/parts" if in_parts else output))
-        table = scan(request.rows, scratch, [*vocabulary.columns, *request.keep])
-        refuse_protected(output, (file.uri for file in table.files))  # those of a catalog too
+        table = scan(request.rows, scratch, [*vocabulary.own_columns, *request.keep])
+        tables = scan_related(relations, request.related, scratch)
+        for each in (table, *tables.values()):
+            refuse_protected(output, (file.uri for file in each.files))  # those of a catalog too
+        ray = _ray_session(held, request.gpu) if on_ray else None
+        if relations:
+            table = _joined(table, relations, tables, request.as_of, scratch, ray)
         scoring = Scoring.plan(scorer, table, request.keep, output)
         if request.gpu:
             scoring = replace(scoring, scorer=replace(scorer, device=GPU))
-        run = _ray_runner(held, request.gpu) if on_ray else _run_here
+        run = _ray_runner(ray, request.gpu) if ray else _run_here
         write = _write_parts if in_parts else _write_file
         summaries = held.enter_context(closing(write(scoring, table, request, run)))
         watch, sums, done = DriftWatch(vocabulary), Counter[str](), 0
@@ -89,6 +103,43 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     return table.rows, list(watch.unseen.lines(vocabulary))
 
 
+def needed_relations(
+    vocabulary: Vocabulary, related: Mapping[str, Files], as_of: str | None
+) -> Relations | None:
+    """Return the relations that scoring needs. Refuse flags that name other tables, or lack one."""
+    refuse_unknown(vocabulary, related, as_of, "--related and --as-of")
+    relations = used_relations(vocabulary)
+    if absent := [name for name in (relations.tables if relations else ()) if name not in related]:
+        flags = " ".join(f"--related {name}=PATH" for name in absent)
+        raise UserError(
+            f"The model needs the related table(s) {listing(absent)}, and stores none of their "
+            f"rows. Give {flags}."
+        )
+    return relations
+
+
+def scan_related(
+    relations: Relations | None, related: Mapping[str, Files], folder: str
+) -> dict[str, Table]:
+    """Scan the tables that the relations read. Text files are copied below `folder`."""
+    tables = relations.tables if relations else {}
+    return {name: scan(related[name], folder, own.held) for name, own in tables.items()}
+
+
+def _joined(
+    table: Table,
+    relations: Relations,
+    tables: Mapping[str, Table],
+    as_of: str | None,
+    folder: str,
+    ray: RaySession | None,
+) -> Table:
+    joined = with_related(table, relations, tables, as_of, folder, ray.map if ray else map)
+    for doubt in doubts(table, joined, relations, tables, as_of):
+        log.warning("%s", doubt)
+    return joined
+
+
 def _lies_in(uri: str, folder: str) -> bool:
     return f"{fs.identity(uri)}/".startswith(f"{fs.identity(folder).rstrip('/')}/")
 
@@ -97,12 +148,14 @@ def _run_here(work: Callable[[Any], Iterable[Any]], tasks: Sequence[Any]) -> Ite
     return chain.from_iterable(map(work, tasks))
 
 
-def _ray_runner(held: ExitStack, gpu: bool) -> Runner:
-    """Return a runner on Ray, which starts with the first task and stops when `held` closes."""
+def _ray_session(held: ExitStack, gpu: bool) -> RaySession:
+    """Return a Ray that starts with the first task and stops when `held` closes."""
     logs = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-score-"))
     with_gpus = ComputeSettings(gpu=True, workers=max(torch.cuda.device_count(), 1))
-    ray = held.enter_context(RaySession(logs, with_gpus if gpu else ComputeSettings()))
+    return held.enter_context(RaySession(logs, with_gpus if gpu else ComputeSettings()))
 
+
+def _ray_runner(ray: RaySession, gpu: bool) -> Runner:
     def run(work: Callable[[Any], Iterable[Any]], tasks: Sequence[Any]) -> Iterator[Any]:
         if gpu and tasks:
             ray.resources()  # refuses a cluster that can never have a GPU
@@ -172,6 +225,7 @@ def distilled(
     """Return a model's fast copy, taught on a sample of the named rows or of its own shards."""
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
+    refuse_related(model)
     source = files_with_flags(named, flags) if named else _shards_of(model, flags, tracking_uri)
     where = None if named else model.lineage.get("unlabeled_where")
     with tempfile.TemporaryDirectory(prefix="tt-fast-") as copies:

@@ -19,17 +19,20 @@ from mlflow.exceptions import BAD_REQUEST, MlflowException
 from mlflow.models import Model as MlflowModel
 from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
-from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
 from tabtransformer.data.arrays import parents_of
 from tabtransformer.data.sources import request_columns
 from tabtransformer.data.values import EXACT_INTEGERS
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.registry.loading import load_either
+from tabtransformer.related.relations import AS_OF
 from tabtransformer.scoring import bundle
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.related import used_relations, with_related_columns
 from tabtransformer.scoring.scorers import Predictor
 
 SCORING_REQUIREMENTS = (
@@ -45,6 +48,7 @@ SCORING_REQUIREMENTS = (
     "torch",
 )
 OF_SENTENCES = ("sentence-transformers", "transformers")
+_CUT_OFF = "as_of"  # in a request's rows, or among its params
 _TYPES = {pa.string(): "string", pa.int64(): "long", pa.float64(): "double", pa.bool_(): "boolean"}
 
 
@@ -71,14 +75,25 @@ def package(source: Backbone | Model, scratch: Path, run_id: str, model_id: str)
 def _signature(source: Backbone | Model) -> ModelSignature:
     # A typed input column would make MLflow reject categories, nullable integers and the like.
     # A field comes under its own name or in its struct, and MLflow drops what is not listed.
-    columns = source.vocabulary.columns
+    relations, params = used_relations(source.vocabulary), None
+    added = relations.outputs if relations else {}
+    columns = [name for name in source.vocabulary.columns if name not in added]
     structs = {parent: False for name in columns for parent in parents_of(name)}
     required = structs | {name: not parents_of(name) for name in columns}
+    if relations:
+        cut_offs = [AS_OF, _CUT_OFF] * relations.is_any_timed
+        required = dict.fromkeys([*relations.needs, *cut_offs], False) | required
+        # A table that is `of` another may come inside that one's objects.
+        required |= {name: own.link.of is None for name, own in relations.tables.items()}
+    if relations and relations.is_any_timed:
+        dtype = "string" if relations.clock == "time" else "double"
+        params = ParamSchema([ParamSpec(_CUT_OFF, dtype, None)])
     inputs = Schema([ColSpec(AnyType(), name, required=own) for name, own in required.items()])
     if isinstance(source, Backbone):
-        return ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, source.width))]))
-    outputs = Predictor(source).schema()
-    return ModelSignature(inputs, Schema([ColSpec(_TYPES[f.type], f.name) for f in outputs]))
+        outputs = Schema([TensorSpec(np.dtype("float32"), (-1, source.width))])
+    else:
+        outputs = Schema([ColSpec(_TYPES[f.type], f.name) for f in Predictor(source).schema()])
+    return ModelSignature(inputs, outputs, params)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -88,16 +103,28 @@ class _Served:
     source: Backbone | Model
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        vocabulary, as_of = self.source.vocabulary, (params or {}).get(_CUT_OFF)
         try:
+            rows = _with_cut_offs(model_input, vocabulary)
             if isinstance(self.source, Backbone):
-                return self.source.embed(model_input)
-            ids = frame_ids(model_input, self.source.vocabulary)
+                return self.source.embed(rows, as_of=as_of)
+            ids = frame_ids(with_related_columns(rows, vocabulary, None, as_of), vocabulary)
         except UserError as error:  # a server answers this with 400, and no traceback
             raise MlflowException(str(error), BAD_REQUEST) from None
         return self.source.output_table(ids).to_pandas().set_axis(model_input.index)
 
     def get_raw_model(self) -> Backbone | Model:
         return self.source
+
+
+def _with_cut_offs(rows: pd.DataFrame, vocabulary: Vocabulary) -> pd.DataFrame:
+    """Take a row's `as_of` for its `_as_of`, unless the model has a column of that name."""
+    if not vocabulary.relations or _CUT_OFF not in rows or _CUT_OFF in vocabulary.own_columns:
+        return rows
+    own = rows[_CUT_OFF].astype(object)
+    return rows.assign(
+        **{AS_OF: own.mask(rows[AS_OF].notna(), rows[AS_OF]) if AS_OF in rows else own}
+    )
 
 
 def _load_pyfunc(path: str) -> _Served:

@@ -15,7 +15,9 @@ from tabtransformer.backbone.runtime import default_settings, in_batches
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
+from tabtransformer.related import AsOf
 from tabtransformer.scoring.bundle import Bundle, naming_damage
+from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
 
 
@@ -63,11 +65,13 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     @default_settings()
-    def embed(self, frame: Any) -> np.ndarray:
+    def embed(self, frame: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
         """Return each row's embedding: every encoder's output for every column, end to end.
 
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
 
         Returns:
             A float32 array of (rows, width).
@@ -75,15 +79,20 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         Example:
             embeddings = backbone.embed(polars.read_parquet("new.parquet"))
         """
-        return in_batches(self.encoders, frame_ids(frame, self.vocabulary))
+        cells = with_related_columns(frame, self.vocabulary, related, as_of)
+        return in_batches(self.encoders, frame_ids(cells, self.vocabulary))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Do nothing: a backbone is fitted already."""
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
         """Return `embed(X)`."""
-        return self.embed(X)
+        return self.embed(X, related=related, as_of=as_of)
+
+    def fit_transform(self, X: Any, y: Any = None, **related_and_as_of: Any) -> np.ndarray:
+        """Return `transform(X)`, since there is nothing to fit."""
+        return self.transform(X, **related_and_as_of)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         return np.array([f"embedding_{place}" for place in range(self.width)], dtype=object)

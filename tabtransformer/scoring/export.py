@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.backbone.runtime import default_settings, reproducible_sums
 from tabtransformer.data.values import LONGEST_CATEGORY, MARKER
-from tabtransformer.errors import UserError
+from tabtransformer.errors import UserError, listing
 from tabtransformer.features.kinds.datetime import MILLISECONDS
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.student import teach
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.related import used_relations
 from tabtransformer.storage import formats
 
 GRAPH, ENCODING, SCRIPT = "model.onnx", "encoding.json", "score.py"
@@ -33,8 +34,17 @@ MOST_ROWS, LEAST_ROWS = 200_000, 200  # that a fast copy learns from
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 10_000
 
 
+def refuse_related(source: Backbone | Model) -> None:
+    if relations := used_relations(source.vocabulary):
+        raise UserError(
+            f"An export cannot compute the features of the related table(s) "
+            f"{listing(relations.tables)}. Use `predict` or `embed`, or serve it with MLflow."
+        )
+
+
 def export(source: Backbone | Model, folder: Path) -> None:
     """Write the ONNX graph, encoding.json, and the script that scores rows with both."""
+    refuse_related(source)
     features, encoding = source.vocabulary.features, encoding_tables(source.vocabulary)
     network: nn.Module
     if isinstance(source, Backbone):

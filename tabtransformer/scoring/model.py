@@ -23,9 +23,11 @@ from tabtransformer.heads import head_named
 from tabtransformer.heads.base import Bounds, Head, Link, pop_prefixed, prefixed
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import ClassValue, Target
+from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
+from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
 
 _FITTED = "fitted."  # the prefix of the stored tensors of `FittedRows`
@@ -37,6 +39,8 @@ class Model:
     """A fine-tuned model, as `load_model` returns it and as an estimator's `model_`.
 
     One that an estimator fitted on an array takes such an array wherever it takes a frame.
+    In place of a related table, a frame may hold each row's events as a list of objects under the
+    table's name.
 
     Example:
         model = load_model("models:/churn-500/latest")
@@ -79,11 +83,15 @@ class Model:
         return np.array(classes, np.uint64 if is_huge else None)  # or they would become floats
 
     @default_settings()
-    def predict_proba(self, frame: Any) -> np.ndarray:
+    def predict_proba(
+        self, frame: Any, *, related: Related = None, as_of: AsOf = None
+    ) -> np.ndarray:
         """Return each row's probability of each class.
 
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
 
         Returns:
             An array of (rows, classes), in the order of `classes_`.
@@ -93,16 +101,19 @@ class Model:
         """
         if not self.target.classes:
             raise UserError("A regression has no probabilities. Call predict.")
-        return self.predict_encoded(frame_ids(self._named(frame), self.vocabulary))
+        frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
+        return self.predict_encoded(frame_ids(frame, self.vocabulary))
 
     @default_settings()
-    def predict(self, frame: Any) -> np.ndarray:
+    def predict(self, frame: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
         """Return each row's class or, for a regression, its expected value.
 
         The class is the most probable one, unless the model has a `threshold`.
 
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
 
         Returns:
             An array of (rows,), in the label's own values.
@@ -110,7 +121,8 @@ class Model:
         Example:
             leaving = new.filter(model.predict(new) == "yes")
         """
-        predicted = self.predict_encoded(frame_ids(self._named(frame), self.vocabulary))
+        frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
+        predicted = self.predict_encoded(frame_ids(frame, self.vocabulary))
         return self.classes_[self.decide(predicted)] if self.target.classes else predicted
 
     def _named(self, frame: Any) -> Any:
@@ -130,7 +142,9 @@ class Model:
         return replace(self, threshold=threshold)
 
     @default_settings()
-    def predict_interval(self, frame: Any, level: float = 0.9) -> np.ndarray:
+    def predict_interval(
+        self, frame: Any, level: float = 0.9, *, related: Related = None, as_of: AsOf = None
+    ) -> np.ndarray:
         """Bound each row's value, or its probability. Only the `gp` head can.
 
         The probability is the positive class's or, with over two classes, the predicted one's.
@@ -138,6 +152,8 @@ class Model:
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
             level: How likely the truth is to lie within the bounds.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
 
         Returns:
             An array of (rows, 2): the lower and the upper bound.
@@ -145,7 +161,7 @@ class Model:
         Example:
             low, high = model.predict_interval(new).T
         """
-        frame = self._named(frame)
+        frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
         ids, vocabulary = frame_ids(frame, self.vocabulary), self.vocabulary
         numbers = [name for name, role in vocabulary.roles.items() if role == "numeric"]
         cells = frame_columns(frame, [name for name in numbers if name in vocabulary.columns])
@@ -173,7 +189,14 @@ class Model:
         return {n: np.flatnonzero(numbers == n) for n in np.unique(numbers).tolist()}
 
     @default_settings()
-    def explain(self, frame: Any, of_class: ClassValue | None = None) -> Any:
+    def explain(
+        self,
+        frame: Any,
+        of_class: ClassValue | None = None,
+        *,
+        related: Related = None,
+        as_of: AsOf = None,
+    ) -> Any:
         """Return how much each cell adds to its row's score.
 
         With `base_value`, a row's contributions add up to the log odds of the positive class or,
@@ -182,17 +205,20 @@ class Model:
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
             of_class: The class whose log odds to explain. Over two classes need one.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
 
         Returns:
             A frame with the same rows and columns: pandas for pandas, and else polars. A column
-            that the model does not use contributes 0.
+            that the model does not use contributes 0. Those that related tables add come last.
 
         Example:
             log_odds = model.base_value + model.explain(new).sum_horizontal()
         """
         explainer = self.explainer(self._number_of(of_class))
         frame, given = self._named(frame), frame
-        parts = explainer.contributions(frame_ids(frame, self.vocabulary))
+        cells = with_related_columns(frame, self.vocabulary, related, as_of)
+        parts = explainer.contributions(frame_ids(cells, self.vocabulary))
         columns = {name: np.zeros(len(parts)) for name in column_names(frame)}
         columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
         if frame is not given and (keys := keys_of(given)):  # numbered columns keep their numbers

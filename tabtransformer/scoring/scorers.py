@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.data.values import Columns, as_series, as_written, lists_as_text
+from tabtransformer.features.kinds.summaries import Mix
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 
@@ -99,9 +100,15 @@ class Predictor(Scorer[Model]):
         return pa.table(columns | (self._reasons(ids, cells) if self.reasons else {}))
 
     def _reasons(self, ids: np.ndarray, cells: Columns) -> dict[str, pa.Array]:
-        """Return the name, value and effect of the columns that move each row's score most."""
+        """Return the name, value and effect of the columns that move each row's score most.
+
+        A mix has no value: its directions would tell a reader nothing.
+        """
         names, parts = self.source.vocabulary.columns, self.source.explain_encoded(ids)
-        texts = pl.concat(_text(cells, name) for name in names).to_arrow()
+        roles, unsaid = self.source.vocabulary.roles, pl.Series([None] * len(ids), dtype=pl.String)
+        texts = pl.concat(
+            unsaid if roles[n] == Mix.role else _text(cells, n) for n in names
+        ).to_arrow()
         ranked, rows = np.argsort(-np.abs(parts), axis=1, kind="stable"), np.arange(len(ids))
         columns = {}
         for rank, places in enumerate(ranked.T[: self.reasons], start=1):

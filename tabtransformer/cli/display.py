@@ -72,6 +72,8 @@ def print_overview(overview: "Overview") -> None:
         f", counted in {overview.sampled_rows:,}" if overview.sampled_rows < overview.rows else ""
     )
     print(f"\n{overview.rows:,} rows{sampled}; {overview.labels:,} labels.")
+    for line in overview.related:
+        print(line)
     if overview.positive is not None:
         print(f"`probability` will be that of {overview.positive!r}. data.positive names another.")
     passes = overview.steps * overview.batch_size / overview.rows

@@ -9,12 +9,14 @@ import typer
 
 from tabtransformer.cli import display
 from tabtransformer.cli.arguments import (
+    AsOf,
     Count,
     Overrides,
     PipelineFile,
     Query,
     Random,
-    inputs_of,
+    Related,
+    inputs_and_related,
     with_csv_flags,
 )
 from tabtransformer.errors import UserError
@@ -49,6 +51,8 @@ def init(
     output: Annotated[Path, typer.Option(help="The file to write.")] = Path("pipeline.yaml"),
     name: Annotated[str | None, typer.Option(help="The models' name; else DATA's.")] = None,
     preset: Annotated[str, typer.Option(help="Or single-v100, or multi-gpu.")] = "laptop",
+    related: Related = None,
+    as_of: AsOf = None,
     query: Query = None,
     *,
     csv: dict[str, Any],
@@ -57,18 +61,24 @@ def init(
     from tabtransformer.pipeline import init as init_pipeline
 
     overrides = overrides or []
-    if data and unlabeled and re.match(r"[a-z_.]+=", data) and not Path(data).exists():
+    if data and (unlabeled or related) and re.match(r"[\w.-]+=", data) and not Path(data).exists():
         overrides.insert(0, data)
         data = None
-    if data is None and not unlabeled:
+    if data is None and not (unlabeled or related):
         raise UserError("Give the labeled rows or, if there are none yet, --unlabeled.")
+    if as_of and not related:
+        raise UserError("--as-of cuts off the events of related tables, so give those: --related.")
+    texts = [*([] if data is None else [data]), *(unlabeled or ())]
+    shards, paths = inputs_and_related(texts, related, query)
+    tables = {table: {"path": own[0] if len(own) == 1 else own} for table, own in paths.items()}
     if data is None and csv:  # the rounds that `select` writes need no settings
-        csv = {"unlabeled": csv}
-    shards = inputs_of([*([] if data is None else [data]), *(unlabeled or ())], query)
+        tables = {table: own | {"csv": dict(csv)} for table, own in tables.items()}
+        csv = {"unlabeled": csv} if unlabeled else {}
     labeled = None if data is None else shards.pop(0)
     shards = shards[0] if len(shards) == 1 else shards
     given = {"unlabeled": shards, "labeled": labeled, "label": label, "key": key, "csv": csv}
     given["classes"] = classes and [name.strip() for name in classes.split(",")]
+    given |= {"as_of": as_of, "related": tables}
     section = {name: value for name, value in given.items() if value or name == "label"}
     if data is not None:
         section["labeled"] = labeled

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tabtransformer.data.names import match
+from tabtransformer.errors import UserError
 from tabtransformer.evaluation.metrics import Predictions, metrics_of
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -56,7 +57,12 @@ def _fair_rows(new: Model, old: Model, uri: str, validation: LabeledTable) -> La
         return f"{uri} predicts another label or other classes"
     if new.target.positive != old.target.positive:
         return f"{uri} gives the probability of the other class"
-    if match(old.vocabulary.columns, validation.features).keys() < {*old.vocabulary.columns}:
+    if old.vocabulary.relations:
+        try:
+            validation.encode(old.vocabulary)
+        except UserError as error:
+            return f"{uri} cannot score data.validation: {str(error).rstrip('.')}"
+    elif match(old.vocabulary.columns, validation.features).keys() < {*old.vocabulary.columns}:
         return f"data.validation lacks a feature of {uri}"
     needed = [*old.fitted.group, *filter(None, [old.fitted.time])]
     if match(needed, validation.columns).keys() < {*needed}:

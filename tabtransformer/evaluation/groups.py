@@ -48,7 +48,11 @@ def hidden_group_of(
     rows = table.take(at)
     known = match([rows.label, *OWN_COLUMNS, *skipped], rows.columns).values()
     names = [n for n, own in rows.columns.items() if ValueType.NESTED not in own.value_types]
-    names = [name for name in names if name not in known]
+    # A round's copies of summaries are no cells of its rows.
+    related = tuple(
+        f"{name}." for name in getattr(methods.backbone.vocabulary.relations, "tables", ())
+    )
+    names = [name for name in names if name not in known and not name.startswith(related)]
     cells = dict(zip(names, rows.group_texts(names), strict=True))
     # The likelier ids first: those that hold no fractions.
     ordered = sorted(cells, key=lambda name: cells[name].str.contains(r"\.\d").any())

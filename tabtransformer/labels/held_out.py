@@ -19,6 +19,7 @@ from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.data.names import match
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.cut_offs import seconds
 from tabtransformer.labels.splits import SplitBy
 
 if TYPE_CHECKING:  # loading a model needs none of the code that reads labels
@@ -67,6 +68,7 @@ class FittedRows:
     hidden_group: str | None = None  # a column that groups the rows, though the user did not say so
     time: str | None = None
     latest: float | None = None  # of the rows' times
+    last_cut_off: float | None = None  # of the labels, with related tables
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, ids: np.ndarray) -> Self:
@@ -100,6 +102,8 @@ class FittedRows:
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the entry for a model's manifest, and the tensors for its weights file."""
         own = {_STORED_AS.get(f.name, f.name): getattr(self, f.name) for f in fields(self)}
+        if self.last_cut_off is None:
+            del own["last_cut_off"]
         tensors = {n: torch.tensor(a) for n, a in own.items() if isinstance(a, np.ndarray)}
         return {name: value for name, value in own.items() if name not in tensors}, tensors
 
@@ -142,12 +146,21 @@ def _shares(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
 
 
 def split_by_of(table: "LabeledTable", group: Sequence[str], time: str | None) -> SplitBy:
-    """Read each row's group and time. A row with no group forms a group by itself."""
-    groups = None
-    if group:
+    """Read each row's group and time. A row with no group forms a group by itself.
+
+    The labels of one key at several cut-offs form a group too, unless they are split by time.
+    """
+
+    def filled(groups: pl.Series) -> np.ndarray:
         alone = pl.Series([f"\x1f{place}" for place in range(len(table))], dtype=pl.String)
-        groups = table.groups(group).fill_null(alone).to_numpy()
-    return SplitBy(groups, table.times(time) if time else None)
+        return groups.fill_null(alone).to_numpy()
+
+    named = SplitBy(filled(table.groups(group)) if group else None)
+    if time:
+        return replace(named, times=table.times(time))
+    if table.events and (keys := table.keys(key=table.entity)).drop_nulls().is_duplicated().any():
+        return named.with_groups(filled(keys))
+    return named
 
 
 def with_hidden_group(fitted: FittedRows, table: "LabeledTable", column: str) -> FittedRows:
@@ -164,7 +177,9 @@ def fitted_rows(
     if (table.picks.rounds > 0).any():
         fitted = replace(fitted, label_ids=text_hashes(table.picks.label_ids))
     if table.key:
-        fitted = replace(fitted, key=table.key, keys=value_hashes(table.keys()))
+        fitted = replace(fitted, key=table.entity, keys=value_hashes(table.keys(key=table.entity)))
+    if table.cut_offs.null_count() < len(table):
+        fitted = replace(fitted, last_cut_off=float(np.nanmax(seconds(table.cut_offs))))
     if group:
         fitted = replace(fitted, group=tuple(group), groups=value_hashes(table.groups(group)))
     if time and not np.isnan(times := table.times(time)).all():
@@ -177,12 +192,19 @@ def _unfit_to_score(
 ) -> dict[str, np.ndarray]:
     """Return masks of the rows that would flatter the model, each under its reason."""
     label_ids, keys = text_hashes(table.picks.label_ids), value_hashes(table.keys(key=fitted.key))
-    is_fitted = _is_among(label_ids, fitted.label_ids) | _is_among(keys, fitted.keys)
+    is_fitted, is_met = _is_among(label_ids, fitted.label_ids), _is_among(keys, fitted.keys)
+    if fitted.last_cut_off is None:
+        is_fitted |= is_met
+    else:  # a known key's label from after all fitted ones is a fair test: that is a split by time
+        is_met &= ~(seconds(table.cut_offs) > fitted.last_cut_off)
     # Different label ids prove that rows differ. Keys do not: a spreadsheet may have changed them.
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
+    reasons["have a fitted row's key, and no later cut-off than all fitted rows"] = (
+        is_met & ~is_fitted
+    )
     reasons["were chosen by `select`, so they are no sample of the table"] = table.picks.is_chosen
     if fitted.group:
         is_shared = _is_among(value_hashes(table.groups(fitted.group)), fitted.groups)

@@ -39,6 +39,7 @@ from tabtransformer.features.drift import Unseen, count_ids, differences, indent
 from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.cut_offs import Events, related_to, seconds
 from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
 from tabtransformer.labels.rounds import Line
 from tabtransformer.labels.target import Examples, Target
@@ -81,6 +82,10 @@ class Places:
             at = np.flatnonzero(self.numbers == number)
             yield self.tables[number], at[self.rows[at].argsort(kind="stable")]
 
+    def are_in(self, test: Callable[[Table], bool]) -> np.ndarray:
+        """Return a mask of the labels whose table passes a test."""
+        return np.array([test(table) for table in self.tables], dtype=bool)[self.numbers]
+
     def describe(self, at: int) -> str:
         return self.tables[self.numbers[at]].describe_row(int(self.rows[at]))
 
@@ -118,7 +123,7 @@ class Picks:
         return (self.rounds > 0) & ~self.is_random
 
 
-def _is_record(table: Table) -> bool:
+def is_record(table: Table) -> bool:
     return posixpath.basename(posixpath.dirname(table.source)) == FOLDER
 
 
@@ -134,6 +139,8 @@ class LabeledTable:
     picks: Picks
     key: tuple[str, ...]
     shards: Callable[[], Table | None]  # they are scanned only if they are needed
+    cut_offs: pl.Series  # null without `events`
+    events: Events | None
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0))  # see `answered`
     _encoded: dict[str, tuple[np.ndarray, Unseen]] = field(default_factory=dict)
 
@@ -147,6 +154,7 @@ class LabeledTable:
             lines=self.lines.take(at),
             rows=self.rows.take(at),
             picks=self.picks.take(at),
+            cut_offs=self.cut_offs.gather(at),
             labels=self.labels[at] if len(self.labels) else self.labels,
             _encoded={key: (ids[at], unseen) for key, (ids, unseen) in self._encoded.items()},
         )
@@ -171,7 +179,7 @@ class LabeledTable:
     def features(self) -> dict[str, Column]:
         """The columns that its rows have, or may get from the shards."""
         tables = [table for table, _ in self.rows.by_table()]
-        if any(map(_is_record, tables)) and (shards := self.shards()):
+        if any(map(is_record, tables)) and (shards := self.shards()):
             tables.append(shards)
         return _columns_of(tables)
 
@@ -222,7 +230,7 @@ class LabeledTable:
         """
         lacks = np.zeros(len(self), dtype=bool)
         for table, at in self.rows.by_table():
-            lacks[at] = _is_record(table) and len(match(names, table.columns)) < len(names)
+            lacks[at] = is_record(table) and len(match(names, table.columns)) < len(names)
         if not lacks.any() or (shards := self.shards()) is None:
             return lacks, {}
         rows = np.full(len(self), ABSENT)
@@ -281,6 +289,12 @@ class LabeledTable:
         order = np.concatenate([at for at, _ in batches]).argsort()
         return pl.concat(keys_in(batch, key, texts) for _, batch in batches).gather(order)
 
+    @property
+    def entity(self) -> tuple[str, ...]:
+        """The key without the cut-off: what several labels, at several cut-offs, may be about."""
+        dates = match(self.events.names, self.key).values() if self.events else ()
+        return tuple(name for name in self.key if name not in dates) or self.key
+
     def groups(self, names: Sequence[str], wanted_as: str = "data.group") -> pl.Series:
         """Return each row's group as text; null where it has none."""
         self.require(names, wanted_as)
@@ -300,6 +314,8 @@ class LabeledTable:
 
     def times(self, name: str) -> np.ndarray:
         """Return each row's `data.time`; NaN where it has none."""
+        if self.events and name in self.events.names:
+            return seconds(self.cut_offs)
         self.require([name], "data.time")
         for table, _ in self.rows.by_table():
             for own in match([name], table.columns).values():
@@ -321,12 +337,25 @@ class LabeledTable:
 
     def feature_batches(self, vocabulary: Vocabulary) -> Iterator[tuple[np.ndarray, Columns]]:
         """Return `batches` of a vocabulary's columns, or refuse rows that lack one."""
-        names = vocabulary.columns
+        if not (relations := vocabulary.relations):
+            return self._own_batches(vocabulary, vocabulary.columns)
+        if not len(self):
+            return iter(())
+        added, own = related_to(self, relations), vocabulary.without(relations.outputs)
+        whole: list[tuple[np.ndarray, Columns]] = [(np.arange(len(self)), {})]
+        return (
+            (at, {**batch, **{name: each.take(at) for name, each in added.items()}})
+            for at, batch in (self._own_batches(own, own.columns) if own.columns else whole)
+        )
+
+    def _own_batches(
+        self, vocabulary: Vocabulary, names: Sequence[str]
+    ) -> Iterator[tuple[np.ndarray, Columns]]:
         for table, _ in self.rows.by_table():
             held = table.columns
             if {*match([self.label], held).values()} & {*match(names, held).values()}:
                 raise UserError(f"The label {self.label!r} is a feature of the backbone.")
-            if not _is_record(table):
+            if not is_record(table):
                 vocabulary.check(table)
             elif len(match(names, held)) < len(names):
                 vocabulary.check(self.shards() or table)

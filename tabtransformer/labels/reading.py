@@ -22,10 +22,19 @@ from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import File, Table
 from tabtransformer.data.values import as_text, written_text
 from tabtransformer.errors import UserError, listing
+from tabtransformer.labels.cut_offs import (
+    PLAIN_AS_OF,
+    Diary,
+    Events,
+    cut_offs_at,
+    find_dated_keys,
+    no_cut_offs,
+)
 from tabtransformer.labels.files import LabelFiles, one_type, read_label
-from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places
-from tabtransformer.labels.records import FOLDER, OWN_COLUMNS, Record
+from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places, is_record
+from tabtransformer.labels.records import FOLDER, LABEL_ID, OWN_COLUMNS, Record
 from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
+from tabtransformer.related.relations import AS_OF
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -42,6 +51,9 @@ class LabelReader:
     # Whether a file has every feature, so that its rows need not be in the shards.
     has_features: Callable[[Table], bool] = lambda table: True
     classes: Sequence[str] | None = None  # of a label that has some; empty if they have no names
+    events: Events | None = None
+    diary: Diary | None = None
+    are_keys: bool = False  # whether a row is only a key, so that any key has one
 
     def read(self, files: LabelFiles, more_records: Sequence[Record] = ()) -> LabeledTable:
         """Return every row of the files, also those with no label."""
@@ -57,8 +69,43 @@ class LabelReader:
                 others.append(file)
         if others:
             files.refuse_several_sheets(others)
-            parts.insert(0, self._of_others(files.scan(others), files.records))
-        return _once_each(self._joined(files.source, parts))
+            rounds = self._joined(files.source, parts)
+            parts.insert(0, self._of_others(files.scan(others), files.records, rounds))
+        return _once_each(self._dated(self._joined(files.source, parts)), self.are_keys)
+
+    def _stated(self, table: LabeledTable) -> pl.Series:
+        """Return the cut-offs that labels have in their own file, or in their round's record."""
+        if self.events is None:
+            return table.cut_offs
+        names, lines = self.events.names, table.lines
+        # A column that the shards have too is a feature, unless the user has named it.
+        if any(match([PLAIN_AS_OF], each.columns) for each in lines.tables) and (
+            self.are_keys or not match([PLAIN_AS_OF], getattr(self.shards(), "columns", ()))
+        ):
+            names = [*names, PLAIN_AS_OF]
+        at = np.arange(len(table)) + len(table) * table.rows.are_in(is_record)
+        return cut_offs_at(Places.joined([lines, table.rows]).take(at), names)
+
+    def _dated(self, table: LabeledTable) -> LabeledTable:
+        """Settle each label's cut-off: as it is stated, or as it was when it was first seen."""
+        if self.events is None:
+            return table
+        as_of, stated = self.events.as_of, self._stated(table)
+        now = stated.fill_null(self.events.cut_offs_of(table.rows))
+        if as_of and (is_lacking := now.is_null().to_numpy() & table.is_answered).any():
+            raise UserError(
+                f"The label in {table.lines.describe(int(is_lacking.argmax()))} has no cut-off. "
+                f"{as_of!r} is no time or number, and its row has no value in such a column. "
+                f"Give one there, or in a column {AS_OF} beside the label."
+            )
+        # An answer that came back by its key alone must not pass to a later round with that key.
+        marks = [*self.events.names, PLAIN_AS_OF, LABEL_ID]
+        is_open = table.lines.are_in(lambda each: not match(marks, each.columns))
+        is_open = (is_open | stated.is_null().to_numpy()) & table.is_answered
+        is_open &= now.is_not_null().to_numpy()
+        if self.diary and len(at := np.flatnonzero(is_open)):
+            now = now.scatter(at, self.diary.settle(table.take(at), now.gather(at)))
+        return replace(table, cut_offs=now)
 
     def _round_without_ids(
         self, files: LabelFiles, file: File, records: Sequence[Record]
@@ -79,23 +126,26 @@ class LabelReader:
             places = Places.of(record.rows, rows)
             lines = [line_of(record, row) for row in rows.tolist()]
             blank = pl.repeat(None, len(rows), dtype=pl.String, eager=True)
-            parts.append(self._table(record.uri, blank, places, places, Picks.of(lines)))
+            parts.append(
+                self._dated(self._table(record.uri, blank, places, places, Picks.of(lines)))
+            )
         return self._joined(table.source, parts)
 
     def _table(
         self, source: str, answers: pl.Series, lines: Places, rows: Places, picks: Picks
     ) -> LabeledTable:
-        own = answers, lines, rows, picks
-        return LabeledTable(source, self.label, *own, self.key, self.shards)
+        own = answers, lines, rows, picks, self.key, self.shards
+        return LabeledTable(source, self.label, *own, no_cut_offs(len(answers)), self.events)
 
     def _joined(self, source: str, parts: Sequence[LabeledTable]) -> LabeledTable:
-        return self._table(
+        whole = self._table(
             source,
             one_type([part.answers for part in parts]),
             Places.joined([part.lines for part in parts]),
             Places.joined([part.rows for part in parts]),
             Picks.joined([part.picks for part in parts]),
         )
+        return replace(whole, cut_offs=pl.concat([no_cut_offs(0), *(p.cut_offs for p in parts)]))
 
     def _on_own_lines(self, table: Table, picks: Picks) -> LabeledTable:
         places = Places.of(table, np.arange(table.rows))
@@ -113,11 +163,13 @@ class LabelReader:
         has_row = np.array([line.table is not None for line in lines], dtype=bool)
         is_filler = ~has_row & ~read.is_answered & (read.picks.rounds == 0)
         lost = read.take(np.flatnonzero(~has_row & ~is_filler))
-        if len(lost) and self.key and self.shards():
+        if len(lost) and self.key and not self.are_keys and self.shards():
             lost = self._by_key(lost, table, each_by_itself=True)
         return self._joined(table.source, [read.take(np.flatnonzero(has_row)), lost])
 
-    def _of_others(self, table: Table, records: Sequence[Record]) -> LabeledTable:
+    def _of_others(
+        self, table: Table, records: Sequence[Record], rounds: LabeledTable
+    ) -> LabeledTable:
         name = table.require([self.label], "the label")[self.label]
         # The shards themselves may be the source of labels, and only the newer ones have them.
         gap = table.columns[name].first_gap
@@ -129,27 +181,56 @@ class LabelReader:
         read = self._on_own_lines(table, Picks.none(table.rows))
         if not self.key:
             return read
-        answers, read = self._of_handed_out(read, [r for r in records if r.label == self.label])
-        if not len(read):
-            return answers
+        if self.are_keys:
+            table.require(self.key, "data.key")
+        records = [record for record in records if record.label == self.label]
+        answers, read = self._of_handed_out(read, records, rounds)
+        if self.are_keys or not len(read):
+            return self._joined(table.source, [read, answers]) if len(read) else answers
         return self._joined(
             table.source, [self._by_key(read, table, each_by_itself=False), answers]
         )
 
     def _of_handed_out(
-        self, read: LabeledTable, records: Sequence[Record]
+        self, read: LabeledTable, records: Sequence[Record], rounds: LabeledTable
     ) -> tuple[LabeledTable, LabeledTable]:
         """Split lines into those whose key `select` handed out, and the others."""
         none = np.zeros(0, dtype=int)
         if not records:
             return read.take(none), read
         given = self.with_unanswered(read.take(none), records)
-        texts = set(self.key)
-        row_of = {key: row for row, key in enumerate(given.keys(texts)) if key is not None}
-        rows = np.array([row_of.get(key, -1) for key in read.keys(texts)], dtype=int)
+        ours, theirs = (each.keys(set(self.key)).to_list() for each in (read, given))
+        if self.events:
+            rows = self._at_the_same_cut_off(read, ours, given, theirs, rounds)
+        else:
+            row_of = {key: row for row, key in enumerate(theirs) if key is not None}
+            rows = np.array([row_of.get(key, -1) for key in ours], dtype=int)
         at, own = np.flatnonzero(rows >= 0), given.take(rows[rows >= 0])
         others = read.take(np.flatnonzero(rows < 0))
         return replace(read.take(at), rows=own.rows, picks=own.picks), others
+
+    def _at_the_same_cut_off(
+        self,
+        read: LabeledTable,
+        ours: list[str | None],
+        given: LabeledTable,
+        theirs: list[str | None],
+        rounds: LabeledTable,
+    ) -> np.ndarray:
+        """Return the `given` row with each line's key and cut-off, or -1.
+
+        A new line that states no cut-off answers the last row of its key that has no answer yet.
+        """
+        cut_offs = self._stated(read)
+        if self.diary and len(at := np.flatnonzero(cut_offs.is_null() & read.is_answered)):
+            cut_offs = cut_offs.scatter(at, self.diary.recall(read.take(at))["cut_off"])
+        pairs = zip(theirs, given.cut_offs, strict=True)
+        row_of = {pair: row for row, pair in enumerate(pairs) if pair[0] is not None}
+        rows = np.array([row_of.get(pair, -1) for pair in zip(ours, cut_offs, strict=True)], int)
+        label_ids = given.picks.label_ids
+        done = {*rounds.picks.label_ids[rounds.is_answered], *label_ids[rows[rows >= 0]]}
+        waiting = {key: row for (key, _), row in row_of.items() if label_ids[row] not in done}
+        return np.where(cut_offs.is_null(), [waiting.get(key, -1) for key in ours], rows)
 
     def _by_key(self, read: LabeledTable, table: Table, each_by_itself: bool) -> LabeledTable:
         """Join labels to the shards' rows by key. A file with all features may keep its own."""
@@ -161,6 +242,10 @@ class LabelReader:
         texts = text_parts(key, table, shards)
         keys, is_answered = read.keys(texts), read.is_answered
         rows = find_keys(shards, key, keys, texts)
+        dated = match(self.events.names, shards.columns) if self.events else {}
+        if dated and len(at := np.flatnonzero(rows == AMBIGUOUS)):  # a row per key and cut-off
+            wanted = pl.DataFrame({"key": keys, "cut_off": self._stated(read)})[at]
+            rows[at] = find_dated_keys(shards, key, next(iter(dated.values())), wanted, texts)
         is_lost = (rows < 0) & is_answered
         if is_lost.any() and self.has_features(table):
             if not each_by_itself:
@@ -171,7 +256,8 @@ class LabelReader:
         if len(twice := keys.filter(is_answered & (rows == AMBIGUOUS))):
             raise UserError(
                 f"The key {shown(twice[0])!r} is in more than one row of {shards.source}, so "
-                "its label fits no single row. Add a column to data.key."
+                "its label fits no single row. Add a column to data.key"
+                + (", or give each label its row's cut-off." if dated else ".")
             )
         if is_lost.any():
             examples = listing(map(shown, keys.filter(is_lost)[:3]))
@@ -218,12 +304,13 @@ def _refuse_labels_elsewhere(
             )
 
 
-def _once_each(table: LabeledTable) -> LabeledTable:
+def _once_each(table: LabeledTable, are_keys: bool) -> LabeledTable:
     """Merge the lines that are about the same row, and refuse them if their labels differ."""
     label_ids = pl.Series(table.picks.label_ids.tolist(), dtype=pl.String)
     identities = "id " + label_ids
     if table.key and label_ids.has_nulls():
-        keys = "key " + table.keys() + _own_contents(table)
+        keys = "key " + table.keys() + " at " + table.cut_offs.fill_null("")
+        keys = keys if are_keys else keys + _own_contents(table)
         is_keyed = keys.is_in(keys.filter(label_ids.is_null()).implode()).fill_null(False)
         identities = keys.zip_with(is_keyed, identities)
     if identities.null_count() == len(table):
@@ -258,7 +345,7 @@ def _own_contents(table: LabeledTable) -> pl.Series:
     contents = np.zeros(len(table), dtype=np.uint64)
     for own, at in table.rows.by_table():
         if any(own is each for each in table.lines.tables) and not table.picks.rounds[at].any():
-            names = [name for name in own.flat_columns if name != table.label]
+            names = [name for name in own.flat_columns if name not in (table.label, AS_OF)]
             batches = read_rows(own, names, table.rows.rows[at])
             contents[at] = np.concatenate([content_hashes(b, names, own) for b in batches])
     return pl.Series(contents).cast(pl.String).str.pad_start(21)

@@ -7,7 +7,7 @@ the shards. Its footer has each row's id, which the round's file shows beside th
 import json
 import posixpath
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -25,11 +25,12 @@ from tabtransformer.data.sources import Files
 from tabtransformer.data.values import WRITTEN, ValueType, as_series, as_written, lists_as_text
 from tabtransformer.data.writing import EXACT_DIGITS, TextStyle, as_workbook, writing
 from tabtransformer.errors import UserError
+from tabtransformer.related.relations import AS_OF
 from tabtransformer.storage import formats, fs
 
 LABEL_ID, ROUND, ORDER, CHOSEN_BY = "_label_id", "_round", "_order", "_chosen_by"
 ROW = "_row"  # a round of format 1 has this, the row's name in the shards, in place of an id
-OWN_COLUMNS = LABEL_ID, ROUND, ORDER, CHOSEN_BY, ROW
+OWN_COLUMNS = LABEL_ID, ROUND, ORDER, CHOSEN_BY, ROW, AS_OF
 BY_MODEL, AT_RANDOM = "model", "random"
 FOLDER = "_rounds"  # beside the rounds' files. A folder of rows is listed without it
 _FOOTER = b"tabtransformer.round"
@@ -81,8 +82,13 @@ def hand_out(
     answer: AnswerColumn,
     uri: str,
     style: TextStyle,
+    related: Mapping[str, pa.Array],
 ) -> None:
-    """Write round `number` to `uri`: the shards' rows at the `chosen` and `random` positions."""
+    """Write round `number` to `uri`: the shards' rows at the `chosen` and `random` positions.
+
+    `related` has more columns of those rows: their cut-offs, and what the expert sees of their
+    events. A model takes only the cut-offs from them.
+    """
     positions, label = np.concatenate([chosen, random]), answer.name
     keys = list(shards.require(key, "data.key").values())
     kept = [n for n in shards.flat_columns if n not in match([label], shards.columns).values()]
@@ -102,7 +108,10 @@ def hand_out(
     is_workbook = uri.lower().endswith(".xlsx")
     columns = {name: cells(name, False) for name in keys} | {LABEL_ID: label_ids}
     columns[label] = pl.repeat(None, count, dtype=answer.dtype, eager=True).to_arrow()
-    columns |= {name: cells(name, is_workbook) for name in shown}
+    columns |= {AS_OF: related[AS_OF]} if AS_OF in related else {}
+    columns |= {name: cells(name, is_workbook) for name in shown} | dict(related)
+    replaced = {*related, *(WRITTEN + name for name in related)}
+    rows = pa.table({n: rows[n] for n in rows.column_names if n not in replaced} | dict(related))
     columns |= {ROUND: [number] * count, ORDER: range(1, count + 1)}
     table = pa.table(columns | {CHOSEN_BY: [BY_MODEL] * len(chosen) + [AT_RANDOM] * len(random)})
     if fs.exists(uri):

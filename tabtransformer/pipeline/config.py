@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -21,14 +21,18 @@ from pydantic import (
     model_validator,
 )
 
+from tabtransformer.data.arrays import covered
 from tabtransformer.data.dialect import Dialect, Texts, as_items, as_list
 from tabtransformer.data.filters import Condition, scan_where
 from tabtransformer.data.lakes import IcebergTable
+from tabtransformer.data.names import match
+from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files, Origin
 from tabtransformer.data.sql import SCHEMES, Query
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder
+from tabtransformer.related.relations import AS_OF, Relations
 from tabtransformer.settings import (
     PAPER,
     ComputeSettings,
@@ -163,6 +167,10 @@ class Related(_Section):
     of: str | None = _key(None, "Another related table that it joins, in place of the main one")
     csv: Dialect | None = _key(None, "Any of the keys of `data.csv`, for this table alone")
 
+    @property
+    def timed_by(self) -> str | None:
+        return None if self.time == "none" else self.time
+
 
 class Data(_Section):
     unlabeled: Input = _key(
@@ -236,6 +244,32 @@ class Data(_Section):
         return [path for name in self.related for path in self.related_source(name).paths]
 
     @property
+    def is_timed(self) -> bool:
+        """Whether cut-offs matter."""
+        return any(table.timed_by for table in self.related.values())
+
+    @property
+    def joining(self) -> list[str]:
+        """The main table's columns that join the related ones."""
+        return list(dict.fromkeys(n for own in self.related.values() if not own.of for n in own.by))
+
+    def has_own_features(self, main: Table) -> bool:
+        """Say whether the main table has more than a key. Only related tables make up for that."""
+        unused = covered([*self.left_out, self.label or "", AS_OF], main.columns)
+        return not self.related or len(unused) < len(main.columns)
+
+    def is_related(self, column: str) -> bool:
+        """Say whether a column's name begins with a related table's, as purchases.amount does."""
+        return "." in column and column.partition(".")[0] in self.related
+
+    def roles_among(self, held: Collection[str]) -> dict[str, tuple[str, ...]]:
+        """Return `roles`, without the related tables' columns that are only held as summaries."""
+        return {
+            role: tuple(name for name in names if name in held or not self.is_related(name))
+            for role, names in self.roles.items()
+        }
+
+    @property
     def has_rows(self) -> bool:
         """Whether there are unlabeled rows: those given, or the first related table's keys."""
         return bool(self.unlabeled or self.related)
@@ -257,7 +291,7 @@ class Data(_Section):
                 raise ValueError(f"related.{name} needs a path")
             if table.of is not None and table.of not in self.related.keys() - {name}:
                 raise ValueError(f"related.{name}.of is {table.of!r}, which is no other table")
-            if table.time not in (None, "none") and self.as_of is None:
+            if table.timed_by and self.as_of is None:
                 raise ValueError(
                     f"related.{name} has a time, so give data.as_of: a time, a number or a "
                     "column. Only earlier events count, so that none gives the label away"
@@ -479,6 +513,14 @@ def scan_source(pipeline: Pipeline, source: InputKey, also: Sequence[str] = ()) 
     return scan_where(data.source(source), where, pipeline.workdir, expected)
 
 
+def related_tables(pipeline: Pipeline) -> dict[str, Table]:
+    data = pipeline.data
+    return {
+        name: scan(data.related_source(name), pipeline.workdir, list(own.by.values()))
+        for name, own in data.related.items()
+    }
+
+
 def open_experiment(pipeline: Pipeline) -> "Experiment":
     """Open the pipeline's MLflow experiment, and create it if need be."""
     from tabtransformer.registry.runs import Experiment  # here, so that workers load no MLflow
@@ -489,8 +531,17 @@ def open_experiment(pipeline: Pipeline) -> "Experiment":
     return Experiment(store, pipeline.experiment_name)
 
 
-def builder_for(pipeline: Pipeline, table: Table) -> Builder:
+def builder_for(pipeline: Pipeline, table: Table, relations: Relations | None = None) -> Builder:
+    data, settings = pipeline.data, pipeline.vocabulary
+    roles = data.roles_among(table.columns)
+    return Builder.for_table(table, settings, data.label, data.left_out, relations, **roles)
+
+
+def own_features_lacking(pipeline: Pipeline, main: Table, held: Collection[str]) -> list[str]:
+    """Return the main table's columns that are not `held`, but are likely features or join it."""
     data = pipeline.data
-    return Builder.for_table(
-        table, pipeline.vocabulary, data.label, data.left_out, None, **data.roles
-    )
+    lacking = [name for name in data.joining if not match([name], held)]
+    if not data.has_own_features(main):
+        return lacking
+    features = builder_for(pipeline, main).features_lacking_in(held, main)
+    return list(dict.fromkeys([*lacking, *features]))

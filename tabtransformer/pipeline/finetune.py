@@ -151,7 +151,7 @@ class BudgetPlan:
     @property
     def _population(self) -> np.ndarray:
         is_a_share = isinstance(self.aim, dict) and "share" in self.aim
-        if is_a_share and self.context.pipeline.data.unlabeled:
+        if is_a_share and self.context.pipeline.data.has_rows:
             return self.context.shard_rows
         return self.context.population
 
@@ -267,7 +267,7 @@ def _sources(data: Data, drawn: LabeledTable, target: Target) -> dict[str, str]:
         lineage["relabel"] = json.dumps(data.relabel)
     for table in drawn.lines.tables:
         lineage |= snapshot_of(table)
-    if data.unlabeled:  # for `export --fast`
+    if data.unlabeled and not data.related:  # for `export --fast`
         source = data.source("unlabeled")
         shards = {"unlabeled": json.dumps(source.paths), "unlabeled_csv": json.dumps(source.flags)}
         if origins := [each for each in as_given(source.named) if not isinstance(each, str)]:

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
@@ -32,6 +33,7 @@ from tabtransformer.labels.splits import SplitBy, drawn_rows
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment, scan_source
 from tabtransformer.pipeline.labels import Labels
+from tabtransformer.pipeline.related import RelatedStage, refuse_other_relations
 from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store, Version
@@ -150,7 +152,9 @@ class FinetuneInputs:
 
     def unlabeled(self, rows: int) -> np.ndarray:
         """Return the ids of a sample of about so many unlabeled rows."""
-        self.backbone.vocabulary.check(table := scan_source(self.pipeline, "unlabeled"))
+        with RaySession(self.pipeline.workdir) as ray:
+            table = RelatedStage(self.pipeline).take_relations_of(self.backbone).build(ray).table
+        self.backbone.vocabulary.check(table)
         return sample_ids(table, self.backbone.vocabulary, rows, self.pipeline.seed)
 
     @cached_property
@@ -161,7 +165,7 @@ class FinetuneInputs:
     def population(self) -> np.ndarray:
         """Rows like those that a model will score, in random order. No test row is among them."""
         shares, are_chosen = self.labels.shares, self.labels.are_chosen
-        if self.pipeline.data.unlabeled and (are_chosen or shares is not None):
+        if self.pipeline.data.has_rows and (are_chosen or shares is not None):
             return self.shard_rows  # the labeled rows are unlike the table's
         random = self.random if are_chosen and shares is None else None
         return population_of(random or self.labeled, shares, self.pipeline.seed)
@@ -186,7 +190,7 @@ def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
     labels = Labels.read(pipeline, budgets)
     if labels.target.positive is not None:
         labels = replace(labels, target=replace(labels.target, positive=_positive(labels)))
-    check_methods(pipeline.report.baselines, labels.target.task, bool(pipeline.data.unlabeled))
+    check_methods(pipeline.report.baselines, labels.target.task, pipeline.data.has_rows)
     return labels
 
 
@@ -241,9 +245,10 @@ def open_backbone(pipeline: Pipeline, uri: str, label: str, rows: Table | Labele
             f"pretrained with `recipe: {backbone.recipe}`. Change it, or pretrain again."
         )
     refuse_leak(backbone, label)
+    refuse_other_relations(pipeline.data, backbone)
     backbone = without_columns(backbone, pipeline.data.left_out, pipeline.data.ignore, rows.columns)
     count = partial(_count_new_columns, pipeline, backbone.source, rows)
-    return with_roles(backbone, pipeline.data.roles, count)
+    return with_roles(backbone, pipeline.data.roles_among(backbone.vocabulary.columns), count)
 
 
 def _count_new_columns(

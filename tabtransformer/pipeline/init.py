@@ -12,23 +12,28 @@ from typing import Any
 import polars as pl
 import yaml
 
+from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.dialect import as_list
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text
 from tabtransformer.errors import UserError, listing, setting, suggestion
-from tabtransformer.features.builder import remarks, vocabulary_from
+from tabtransformer.features.builder import Builder, remarks, vocabulary_from
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.features.kinds.base import LeftOut
 from tabtransformer.features.kinds.numeric import unknown_code
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.label_checks import giveaways, label_copies
+from tabtransformer.labels.cut_offs import PLAIN_AS_OF
 from tabtransformer.labels.target import ClassValue
-from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for, scan_source
+from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for
 from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
+from tabtransformer.pipeline.init_related import propose_links
 from tabtransformer.pipeline.labels import Labels
+from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
+from tabtransformer.related import AS_OF
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -79,6 +84,7 @@ class Overview:
     """What `init` prints: the columns of a sample of the unlabeled rows, and the run's size."""
 
     vocabulary: Vocabulary
+    related: list[str]  # how each related table joins, and what it gives
     stats: dict[str, ColumnStats]
     sampled_rows: int
     rows: int
@@ -91,11 +97,11 @@ class Overview:
 
 
 def stock_pipelines() -> dict[str, Path]:
-    """Return the presets by name. A wheel has them in the package, and a checkout beside it."""
+    """Return the presets for machines. A wheel has them in the package, a checkout beside it."""
     package = Path(__file__).parents[1]
     folder = package / "pipelines"
     folder = folder if folder.is_dir() else package.with_name("pipelines")
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(folder.glob("*.yaml")) if path.stem != "events"}
 
 
 def write_pipeline(
@@ -107,14 +113,16 @@ def write_pipeline(
     if preset not in (stock := stock_pipelines()):
         hint = suggestion(preset, stock) or f" There are {listing(stock)}."
         raise UserError(f"There is no preset {preset!r}.{hint}")
-    if data.get("key") and "unlabeled" not in data:
+    if data.get("key") and not data.keys() & {"unlabeled", "related"}:
         raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
     is_labeled = "labeled" in data
-    first = as_list(data["labeled" if is_labeled else "unlabeled"])[0]
+    related = [table["path"] for table in data.get("related", {}).values()]
+    first = as_list(data.get("labeled") or data.get("unlabeled") or related[0])[0]
     if isinstance(first, dict):  # a database, or a table in a catalog
         first = first.get("uri", "").partition("?")[0] or next(iter(first.values())).split(".")[-1]
     stem = Path(first).name.partition(".")[0]
-    data = {"labeled": str(output.parent / ROUNDS)} | data
+    typed = repr([data, overrides])
+    main = {"unlabeled": data["labeled"]} if is_labeled else {}
     name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
     sizes = yaml.safe_load(stock[preset].read_bytes())
     document: dict[str, Any] = {
@@ -122,22 +130,29 @@ def write_pipeline(
         "workdir": None,
         "recipe": "default",
         "seed": 0,
-        "data": {"unlabeled": data["labeled"]} | data,
+        "data": main | {"labeled": str(output.parent / ROUNDS)} | data,
         "model": {},
         "pretrain": {},
         "finetune": {},
         "compute": sizes["compute"],
     }
-    typed = repr([data if is_labeled else data["unlabeled"], overrides])
+    joins = propose_links(document, overrides, output.parent, is_labeled) if related else []
     pipeline = settle(document, overrides, output.parent, "")
-    labels = Labels.read(pipeline, ()) if is_labeled else None
-    table = scan_source(pipeline, "unlabeled", list(labels.labeled.columns) if labels else ())
-    read = [table, *(labels.labeled.lines.tables[:1] if labels else ())]
+    labels = Labels.read(pipeline, (), remembers=False) if is_labeled else None
+    stage = RelatedStage(pipeline, list(labels.labeled.columns) if labels else ())
+    with RaySession(pipeline.workdir) as ray:
+        table = stage.rows(ray.map)
+    read = [table, *stage.tables.values(), *(labels.labeled.lines.tables[:1] if labels else ())]
     for sentence in dict.fromkeys(filter(None, map(Table.describe_reading, read))):
         log.info("%s", sentence)
     vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
     _fill_in(document, pipeline, table, labels, vocabulary)
-
+    own_vocabulary, vocabulary = vocabulary, _with_related(vocabulary, stage)
+    for part in labels.tables if labels else ():
+        part.encode(vocabulary)  # or refuses
+    if relations := vocabulary.relations:
+        given = (line.partition(": ")[2] for line in relations.describe().splitlines())
+        joins = [f"{how}\n  {what}" for how, what in zip(joins, given, strict=True)]
     seconds = _size(document, sizes["pretrain"], pipeline, table.rows, vocabulary)
 
     stats = column_stats(table)
@@ -147,7 +162,7 @@ def write_pipeline(
     if ids:
         log.warning("Left out as ids: %s.", listing(ids))
     _warn(pipeline, vocabulary, stats, labels)
-    _warn_of_markers(table, vocabulary)
+    _warn_of_markers(table, own_vocabulary)
     positive = _positive_class(labels, vocabulary) if labels else None
     # A path that was typed as absolute stays so.
     change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
@@ -155,7 +170,8 @@ def write_pipeline(
     fs.write(str(output), (_HEADING + text).encode())
     written = load_pipeline(output)
     return Overview(
-        vocabulary,
+        own_vocabulary,
+        joins,
         stats,
         sum(piece.rows for piece in table.sample()),
         table.rows,
@@ -200,13 +216,21 @@ def _size(
 
 def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
     """Return the vocabulary of a sample, and the columns that it takes for ids."""
+    if not pipeline.data.has_own_features(table):
+        keys = match(pipeline.data.key, table.columns).values()
+        left_out = {name: "the key" if name in keys else "no feature" for name in table.columns}
+        return Vocabulary(table.rows, [], left_out), []
     builder = builder_for(pipeline, table)
     builder.warn(table)
     summary = builder.summarise(table.sample())
     for remark in remarks(summary):
         log.warning("%s", remark)
     outcomes = builder.outcomes(summary)
-    vocabulary = vocabulary_from(summary.rows, outcomes)
+    if pipeline.data.related and all(isinstance(each, LeftOut) for each in outcomes.values()):
+        reasons = {name: each.reason for name, each in outcomes.items()}
+        vocabulary = Vocabulary(summary.rows, [], reasons)
+    else:
+        vocabulary = vocabulary_from(summary.rows, outcomes)
     keys = table.require(pipeline.data.key, "data.key").values()
     vocabulary.left_out.update({key: "the key" for key in keys if key in vocabulary.left_out})
     return vocabulary, [n for n, why in outcomes.items() if isinstance(why, LeftOut) and why.is_id]
@@ -227,7 +251,7 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
             f"{labeled.source} and {table.source} share only the column {only!r}. If it says which "
             "row a label is about, give it as --key."
         )
-    listed = {name for names in data.roles.values() for name in names}
+    listed = {name for names in data.roles_among(()).values() for name in names}
     labels.labeled.require(sorted(listed), "listed as a feature")
     ignoring = data.model_copy(update={"ignore": (*data.ignore, *absent)})
     vocabulary, ids = _sample(pipeline.model_copy(update={"data": ignoring}), table)
@@ -238,10 +262,26 @@ def _preview(pipeline: Pipeline, table: Table, labels: Labels) -> tuple[Vocabula
         *match([label], labeled.columns).values(),
     }
     left_out |= dict.fromkeys(only_labeled, "not in the unlabeled rows")
+    if data.is_timed:
+        left_out |= dict.fromkeys(match([AS_OF, PLAIN_AS_OF], only_labeled).values(), "the cut-off")
     left_out[label] = f"the label, {target.task}"
-    for part in labels.tables:
-        part.encode(vocabulary)  # or refuses
     return vocabulary, ids
+
+
+def _with_related(vocabulary: Vocabulary, stage: RelatedStage) -> Vocabulary:
+    """Add the features that the related tables give a few rows."""
+    if not stage.tables:
+        return vocabulary
+    pipeline, data = stage.pipeline, stage.pipeline.data
+    with stage.preview() as (table, relations):
+        assert relations
+        own = [*data.left_out, *(table.columns.keys() - relations.outputs.keys())]
+        roles = {
+            role: [*filter(relations.outputs.__contains__, names)]
+            for role, names in data.roles.items()
+        }
+        builder = Builder.for_table(table, pipeline.vocabulary, data.label, own, relations, **roles)
+        return replace(vocabulary.adding(builder.preview(table).features), relations=relations)
 
 
 def _fill_in(
@@ -257,8 +297,12 @@ def _fill_in(
         section["task"] = target.task
     for role in ROLES:
         section[role] = [column for column, own in vocabulary.roles.items() if own == role]
+        section[role] += [
+            n for n in data.roles[role] if data.is_related(n) and n not in table.columns
+        ]
     named = match([data.label or "", *data.key], table.columns)
     section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
+    section["ignore"] += [n for n in data.ignore if n.partition(".")[0] in data.related]
     if not labels or labels.are_chosen:
         document["finetune"].setdefault("budgets", ["all"])
         return
@@ -311,7 +355,12 @@ def _warn(
     pipeline: Pipeline, vocabulary: Vocabulary, stats: dict[str, ColumnStats], labels: Labels | None
 ) -> None:
     for name, role in vocabulary.roles.items():
-        if stats[name].like_an_id and role != "text" and name not in pipeline.data.numeric:
+        if (
+            name in stats
+            and stats[name].like_an_id
+            and role != "text"
+            and name not in pipeline.data.numeric
+        ):
             log.warning("No value of %r repeats. If it is an id, move it to data.ignore.", name)
     if not labels:
         return

@@ -1,14 +1,17 @@
 """A pipeline's labeled, test and validation rows, checked before any long work."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
+from urllib.parse import quote
 
 import numpy as np
 import polars as pl
 
+from tabtransformer.data.arrays import with_fields
+from tabtransformer.data.keys import shown
 from tabtransformer.data.listing import NoFilesError
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
@@ -18,6 +21,7 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.base_rate import class_shares, doubt_of_shares
 from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
+from tabtransformer.labels.cut_offs import Diary, Events, related_to
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -26,13 +30,16 @@ from tabtransformer.labels.records import Record
 from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
 from tabtransformer.labels.target import Examples, Target, evident_positive
 from tabtransformer.pipeline.config import (
+    LABELED,
     Budget,
     Data,
     InputKey,
     Pipeline,
-    builder_for,
+    own_features_lacking,
+    related_tables,
     scan_source,
 )
+from tabtransformer.related import Relations
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +57,21 @@ class LabelSources:
         """Read them all. `select` passes the file that it will write, and its scanned shards."""
         self.pipeline, data = pipeline, pipeline.data
         self.shards = cache(
-            lambda: (shards or scan_source(pipeline, "unlabeled")) if data.unlabeled else None
+            lambda: shards or (scan_source(pipeline, "unlabeled") if data.unlabeled else None)
         )
-        self.reader = LabelReader(label, data.relabel, data.key, self.shards, self._has_features)
         files = label_files(pipeline, "labeled", next_round)
+        self.files = {own: label_files(pipeline, own) for own in LABELED[1:] if getattr(data, own)}
+        self.diary = _diary(pipeline, label, [files, *self.files.values()])
+        self.reader = LabelReader(
+            label,
+            data.relabel,
+            data.key,
+            self.shards,
+            self._has_features,
+            events=events_of(pipeline),
+            diary=self.diary,
+            are_keys=bool(data.related) and not data.unlabeled,
+        )
         self.records = [record for record in files.records if record.label == label]
         self.labeled = with_named_classes(self.reader.read(files), data.classes)
         if not data.classes:
@@ -68,7 +86,7 @@ class LabelSources:
     def _held_out(self, source: InputKey, records: Sequence[Record]) -> LabeledTable | None:
         if not getattr(self.pipeline.data, source):
             return None
-        table = self.reader.read(label_files(self.pipeline, source), records)
+        table = self.reader.read(self.files[source], records)
         if _files_of(table) & _files_of(self.labeled):
             raise UserError(f"{table.source} is also in data.labeled, so it is not held out.")
         return with_named_classes(table, self.pipeline.data.classes)
@@ -78,7 +96,32 @@ class LabelSources:
         named = match([*data.key, data.label or ""], table.columns)
         if not shards or len(named) == len(table.columns):
             return False
-        return not builder_for(self.pipeline, shards).features_lacking_in(table.columns, shards)
+        return not own_features_lacking(self.pipeline, shards, table.columns)
+
+    def remember(self) -> None:
+        """Store the cut-offs of the labels that state none, so that they keep them."""
+        if self.diary:
+            self.diary.save()
+
+
+def events_of(pipeline: Pipeline) -> Events | None:
+    """Return where the labeled rows get their related columns from, if they get any."""
+    if not (data := pipeline.data).related:
+        return None
+    tables, as_of = cache(partial(related_tables, pipeline)), data.as_of if data.is_timed else None
+    return Events(tables, as_of, pipeline.path("related", "labels"))
+
+
+def _diary(pipeline: Pipeline, label: str, sources: Sequence[LabelFiles]) -> Diary | None:
+    if not (data := pipeline.data).is_timed:
+        return None
+    files = [
+        Diary.name_of(file)
+        for source in sources
+        for file in (*source.others, *(file for table in source.rounds for file in table.files))
+    ]
+    uri = pipeline.path("cut-offs", f"{quote(label, safe='')[:100]}.parquet")
+    return Diary(uri, data.key or data.joining, files)
 
 
 def _files_of(table: LabeledTable) -> set[str]:
@@ -98,6 +141,14 @@ def label_files(pipeline: Pipeline, source: InputKey, next_round: str | None = N
         ) from error
 
 
+def refuse_unknown_ignored(pipeline: Pipeline, table: Table, known: Collection[str] = ()) -> None:
+    """Refuse a slip in data.ignore, which would let a column through. Labels' columns count."""
+    data = pipeline.data
+    if unknown := set(data.ignore) - {data.label, *known, *with_fields(data.ignore, table.columns)}:
+        elsewhere = label_files(pipeline, "labeled").columns if data.labeled else ()
+        table.require(sorted(unknown - {*with_fields(unknown, elsewhere)}), "listed in data.ignore")
+
+
 def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -> None:
     copies = label_copies(vocabulary, labeled)
     allowed = match(data.allow_label_copy, copies).values()
@@ -106,6 +157,19 @@ def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -
             f"{describe_copies(copies, data.label or '')} Put it in data.ignore or, if it is "
             "really known when you predict, in data.allow_label_copy."
         )
+
+
+def _check_keys(table: LabeledTable, relations: Relations, name: str) -> None:
+    """Name the labeled keys that have no event. They are still rows, unless that is all of them."""
+    if (counts := related_to(table, relations).get(f"{name}.count")) is None:
+        return
+    if len(keys := table.keys().filter(as_series(counts).fill_null(0) == 0)):
+        which = f"labels of {table.source}, such as those of {listing(map(shown, keys[:3]))},"
+        cause = f"have no row in {name} before their cut-off."
+        check = "Check the cut-off, and whether a spreadsheet has dropped the keys' leading zeros."
+        if len(keys) == len(table):
+            raise UserError(f"All {which} {cause} {check}")
+        log.warning("%s %s %s %s", f"{len(keys):,}", which, cause, check, extra={"once": True})
 
 
 def _target_of(table: LabeledTable, data: Data) -> Target:
@@ -153,7 +217,8 @@ class Labels:
     random: LabeledTable | None  # the rows of `select --random`, which no budget trains on
 
     @classmethod
-    def read(cls, pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Self:
+    def read(cls, pipeline: Pipeline, budgets: tuple[Budget, ...], remembers: bool = True) -> Self:
+        """Read and check them. Unless it `remembers`, no label is bound to its cut-off yet."""
         data = pipeline.data
         if not data.labeled or data.label is None:
             raise UserError("Fine-tuning needs data.labeled and data.label in the pipeline file.")
@@ -174,6 +239,8 @@ class Labels:
         for part in read.tables:
             if remark := target.remark_on(part.labels, part.source):
                 log.warning("%s", remark)
+        if remembers:
+            sources.remember()
         return read
 
     @property
@@ -225,6 +292,8 @@ class Labels:
         """Refuse labels that would give a wrong model with these features."""
         for part in self.tables:
             part.encode(vocabulary)
+            if vocabulary.relations and not self.pipeline.data.unlabeled:
+                _check_keys(part, vocabulary.relations, next(iter(self.pipeline.data.related)))
         refuse_label_copies(vocabulary, self._all_labels(vocabulary), self.pipeline.data)
         if doubt := self.doubt_of_shares(vocabulary):
             raise UserError(doubt)

@@ -12,7 +12,7 @@ from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import BudgetResult, Report
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import ClassValue
-from tabtransformer.pipeline.config import Pipeline, open_experiment, scan_source
+from tabtransformer.pipeline.config import Pipeline, open_experiment
 from tabtransformer.pipeline.finetune import (
     BudgetModel,
     BudgetPlan,
@@ -22,6 +22,7 @@ from tabtransformer.pipeline.finetune import (
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
+from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.report import (
     PAGE,
     RESULTS,
@@ -56,8 +57,10 @@ def run(pipeline: Pipeline) -> Outcome:
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
     """Build the vocabulary, and log it."""
-    stage, experiment = _vocabulary_stage(pipeline), open_experiment(pipeline)
+    related, stage = _vocabulary_stage(pipeline)
+    experiment = open_experiment(pipeline)
     with locking.hold(pipeline.lock("pretrain")), RaySession(pipeline.workdir) as ray:
+        stage = stage or VocabularyStage(pipeline, *related.build(ray))
         vocabulary = stage.build(ray)
         stage.record(vocabulary, experiment)
     return vocabulary
@@ -75,18 +78,18 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
         except OutageError as error:
             log.warning("%s\nTraining goes on. Registering its result will need MLflow.", error)
         with locking.hold(pipeline.lock("pretrain")) as lock:
-            vocabulary = inputs.stage.build(ray)
+            vocabulary = (stage := inputs.stage(ray)).build(ray)
             if labels:
                 labels.check_features(vocabulary)
                 labels.held_apart(vocabulary, quietly=True)
-            pretraining = Pretraining(pipeline, inputs.table, vocabulary, inputs.parent)
+            pretraining = Pretraining(pipeline, stage.table, vocabulary, inputs.parent)
             with suppress(OutageError):
-                inputs.stage.record(vocabulary, experiment())
+                stage.record(vocabulary, experiment())
                 if version := pretraining.up_to_date(experiment()):
                     return Outcome(experiment().store, version.uri)
             pretraining.train(ray, experiment)
             try:
-                inputs.stage.record(vocabulary, experiment())
+                stage.record(vocabulary, experiment())
                 return Outcome(experiment().store, pretraining.register(experiment(), lock).uri)
             except OutageError as error:
                 raise OutageError(
@@ -113,7 +116,8 @@ def report(pipeline: Pipeline) -> Outcome:
 def check(pipeline: Pipeline, stage: str) -> bool:
     """Check a stage's inputs without running it, and say whether it has work to do."""
     if stage == "vocab":
-        return _vocabulary_stage(pipeline).stored() is None
+        ready = _vocabulary_stage(pipeline)[1]
+        return not ready or ready.stored() is None
     if stage in ("run", "pretrain"):
         labels = _labels_of_a_run(pipeline) if stage == "run" else None
         return PretrainingInputs(pipeline, labels).has_steps_left()
@@ -157,12 +161,14 @@ def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
 # Steps that several commands share
 
 
-def _vocabulary_stage(pipeline: Pipeline) -> VocabularyStage:
+def _vocabulary_stage(pipeline: Pipeline) -> tuple[RelatedStage, VocabularyStage | None]:
+    """Return the first two stages, but the second only if the first has no work to do."""
     if pipeline.pretrain.continue_from:
         raise UserError(
             "With pretrain.continue_from, the vocabulary grows from that backbone's, in `pretrain`."
         )
-    return VocabularyStage(pipeline, scan_source(pipeline, "unlabeled"))
+    rows = (related := RelatedStage(pipeline)).stored()
+    return related, VocabularyStage(pipeline, *rows) if rows else None
 
 
 def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs:

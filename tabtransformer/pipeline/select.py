@@ -1,13 +1,15 @@
 """The command `select`: a backbone, the shards and the labels so far in, one round's file out."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain, zip_longest
 from typing import Self
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from scipy.stats import spearmanr
 
 from tabtransformer.backbone.ids import row_hashes
@@ -16,6 +18,7 @@ from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.listing import would_list
 from tabtransformer.data.schema import Piece, Table
+from tabtransformer.data.values import as_series
 from tabtransformer.data.writing import TextStyle
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
@@ -30,13 +33,16 @@ from tabtransformer.finetuning.select import (
     size_for,
 )
 from tabtransformer.heads.gp.basis import embedded
-from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.cut_offs import Events, joining_text, seconds
+from tabtransformer.labels.labeled_table import LabeledTable, Places
 from tabtransformer.labels.random_rows import PoolSplit
-from tabtransformer.labels.records import AnswerColumn, hand_out
+from tabtransformer.labels.records import AnswerColumn, copy_rows, hand_out
 from tabtransformer.labels.target import Examples
-from tabtransformer.pipeline.config import Data, Pipeline, scan_source
+from tabtransformer.pipeline.config import Data, Pipeline
 from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
+from tabtransformer.pipeline.related import RelatedStage
+from tabtransformer.related import AS_OF, Relations, latest_events
 from tabtransformer.storage import fs, locking
 
 log = logging.getLogger(__name__)
@@ -45,6 +51,7 @@ SUFFIXES = (".xlsx", ".csv", ".tsv", ".parquet")
 BATCH_CELLS, CELLS_PER_TASK, MOST_CELLS_HERE = 500_000, 4_000_000, 25_000_000
 SENTENCE_ROWS = 20_000  # a sentence model is too slow for a whole table
 COMPARED_ROUNDS = 2
+SHOWN_SUMMARIES, MOST_OF_A_COLUMN = 16, 2
 SETTLED = 0.99  # the rank correlation above which a round has changed little
 
 
@@ -59,7 +66,9 @@ class EarlierRounds:
     training: LabeledTable  # all rows but the random ones, also those with no label yet
     scoring: list[LabeledTable]  # the random, test and validation rows
     handed_out: np.ndarray  # the hashes of rows whose like must not be chosen
-    taken: np.ndarray  # the positions of all these rows in the shards
+    taken: np.ndarray  # the positions of all these rows in the shards, if their cut-off is the same
+    trained: np.ndarray  # those of the training rows, at whatever cut-off
+    scored: np.ndarray  # and those of the others
     last_round: int
     random: int
     skipped: int
@@ -81,6 +90,13 @@ class EarlierRounds:
         seen = [ids[~picks.is_random], *(each.encode(vocabulary).ids for each in others)]
         by_cells = draws or bool(picks.is_random.any())
         positions = np.concatenate([each.in_shards(by_cells) for each in (table, *others)])
+        is_trained = np.arange(len(positions)) < len(table)
+        is_trained[: len(table)] = ~picks.is_random
+        taken = positions[found := positions >= 0]
+        if table.events and (shards := sources.shards()):
+            given = pl.concat(each.cut_offs for each in (table, *others)).filter(found)
+            now = table.events.cut_offs_of(Places.of(shards, taken))
+            taken = taken[~(seconds(given) < seconds(now))]
         return cls(
             known=Examples(ids[at[trains]], numbers[trains]),
             rounds=picks.rounds[at[trains]],
@@ -89,7 +105,9 @@ class EarlierRounds:
             training=table.take(np.flatnonzero(~picks.is_random)),
             scoring=[table.take(np.flatnonzero(picks.is_random)), *others],
             handed_out=row_hashes(np.concatenate(seen)),
-            taken=np.unique(positions[positions >= 0]),
+            taken=np.unique(taken),
+            trained=positions[found & is_trained],
+            scored=positions[found & ~is_trained],
             last_round=int(picks.rounds.max(initial=0)),
             random=int((~trains).sum()),
             skipped=len(table) - len(at),
@@ -197,6 +215,44 @@ def shortlist_table(
     return whole
 
 
+def shown_summaries(relations: Relations, used: Collection[str]) -> list[str]:
+    """Return a few outputs of each table: the first of each column's, before any second one."""
+    shown, tables = [], [name for name in relations.tables if relations.outputs_of(name)]
+    for table in tables:
+        groups: dict[str, list[str]] = {table: []}  # its count and its recency come first
+        for name, output in relations.outputs_of(table).items():
+            if name in used and output.kind != "mix":
+                groups.setdefault(output.group, []).append(name)
+        firsts = (own[:MOST_OF_A_COLUMN] for own in groups.values())
+        ranked = dict.fromkeys([*groups[table][:2], *filter(None, chain(*zip_longest(*firsts)))])
+        best = list(ranked)[: max(SHOWN_SUMMARIES // len(tables), 3)]
+        shown += [name for own in groups.values() for name in own if name in best]
+    return shown
+
+
+def _related_cells(
+    pool: Table, positions: np.ndarray, vocabulary: Vocabulary, events: Events
+) -> dict[str, pa.Array]:
+    """Return what a round shows of some rows' related tables, all from before their cut-offs."""
+    relations = vocabulary.relations
+    assert relations
+    summaries, cells = shown_summaries(relations, vocabulary.columns), {}
+    copied = copy_rows(pool, [*relations.needs, *summaries], positions)
+    batch = {name: copied[name].combine_chunks() for name in copied.column_names}
+    rows = {name: joining_text(relations, batch, name) for name in relations.needs}
+    if relations.is_any_timed:
+        rows[AS_OF] = events.cut_offs_of(Places.of(pool, positions))
+        cells[AS_OF] = rows[AS_OF].to_arrow()
+    for name in summaries:
+        own = as_series(batch[name])
+        if relations.outputs[name].kind == "number":
+            own = own.cast(pl.Float64)
+            own = own.round(2).zip_with(own.abs() >= 1, own.round_sig_figs(3))
+            own = own.cast(pl.Int64) if ((own % 1 == 0) & (own.abs() < 1e15)).all() else own
+        cells[name] = own.to_arrow()
+    return cells | latest_events(rows, relations, events.tables(), None)
+
+
 def check_output(pipeline: Pipeline, uri: str) -> None:
     """Refuse a file that would lose labels, or whose labels the pipeline would not read."""
     if not uri.lower().endswith(SUFFIXES):
@@ -205,6 +261,8 @@ def check_output(pipeline: Pipeline, uri: str) -> None:
         raise UserError(f"{uri} exists already, and may hold labels. Name another file.")
     if any(would_list(source, uri) for source in pipeline.data.source("unlabeled").paths):
         raise UserError(f"{uri} would lie among the unlabeled shards. Name another folder.")
+    if any(would_list(source, uri) for source in pipeline.data.related_paths):
+        raise UserError(f"{uri} would lie among a related table's files. Name another folder.")
     if not any(would_list(source, uri) for source in pipeline.data.source("labeled").paths):
         raise UserError(
             f"data.labeled would not include {uri}, so its labels would go unused. Name another "
@@ -237,29 +295,33 @@ def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
 def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
     """Choose `count` rows, draw `random` more, and write them to `output` for labelling."""
     label, data = check(pipeline, count, random, output), pipeline.data
-    shards = scan_source(pipeline, "unlabeled")
-    shards.require(data.key, "data.key")
-    backbone = open_backbone(pipeline, pipeline.backbone_uri, label, shards)
-    backbone.vocabulary.check(shards)
+    related = RelatedStage(pipeline)
+    related.schema.require(data.key, "data.key")
+    backbone = open_backbone(pipeline, pipeline.backbone_uri, label, related.schema)
     # Two rounds at once would hand out the same rows.
     with (
         locking.hold(pipeline.lock("select")),
         RaySession(pipeline.workdir) as ray,
     ):
-        sources = LabelSources(pipeline, label, output, shards)
+        pool, relations = related.take_relations_of(backbone).build(ray)
+        backbone.vocabulary.check(pool)
+        sources = LabelSources(pipeline, label, output, shards := related.rows(ray.map))
         history = EarlierRounds.read(sources, data, backbone.vocabulary, draws=random > 0)
         seed = pipeline.seed, history.last_round + 1
         split = PoolSplit.of(
             shards, data.group, data.time, history.training, history.scoring, history.taken
         )
-        plain = split.draw(shards, random, np.random.RandomState(seed))
+        # A key may come again at a later cut-off, but not so that a row to score on is lost.
+        drawn_from = split.taking(history.trained) if count else split
+        plain = drawn_from.draw(shards, random, np.random.RandomState(seed))
         selector = Selector.of(backbone, history.known, pipeline.seed)
         if not count:
             chosen = plain[:0]
-            sample = sample_ids(shards, backbone.vocabulary, size_for(0), pipeline.seed)
+            sample = sample_ids(pool, backbone.vocabulary, size_for(0), pipeline.seed)
         else:
-            how = history.handed_out, split.taking(plain), size_for(count), seed, ray
-            shortlist = shortlist_table(selector, shards, *how)
+            rest = split.taking(np.append(plain, history.scored))
+            how = history.handed_out, rest, size_for(count), seed, ray
+            shortlist = shortlist_table(selector, pool, *how)
             chosen, sample = choose(selector, shortlist, count), shortlist.ids[shortlist.plain]
         if not (rows := len(chosen) + len(plain)):
             raise UserError("No row is left to draw: each is labeled or handed out.")
@@ -269,8 +331,13 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
             label, history.label_type, data.classes or history.classes, bool(data.classes)
         )
         style = TextStyle.readable_as(data.source("labeled"))
-        hand_out(shards, chosen, plain, history.last_round + 1, data.key, answer, output, style)
+        shown = {}
+        if relations and (events := sources.reader.events):
+            shown = _related_cells(pool, np.append(chosen, plain), backbone.vocabulary, events)
+        number = history.last_round + 1
+        hand_out(shards, chosen, plain, number, data.key, answer, output, style, shown)
+        sources.remember()
     standing = [*history.standing(selector, sample, pipeline.seed)]
     if count and (cut := split.describe(shards)):
         standing.append(cut)
-    return Round(history.last_round + 1, rows, len(plain), label, output, standing)
+    return Round(number, rows, len(plain), label, output, standing)

@@ -19,7 +19,8 @@ from tabtransformer.cluster.capacity import threads_per_worker
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import piece_ids, sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.pipeline.config import Pipeline, scan_source
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.settings import ModelSettings, PretrainSettings
 
@@ -135,15 +136,17 @@ def estimate_time(pipeline: Pipeline, warm_ups: int, repeats: int) -> TimeEstima
             "The pipeline trains on GPUs, and torch sees none here. Run this on a GPU node, or "
             "add compute.gpu=false for this machine's CPUs."
         )
-    table = scan_source(pipeline, "unlabeled")
-    vocabulary = VocabularyStage(pipeline, table).builder.preview(table)
-    wanted = max(held_out_rows(table.rows), settings.batch_size)
-    ids = sample_ids(table, vocabulary, wanted, pipeline.seed)
-    held_out = ids[: held_out_rows(table.rows)]
-    groups = table.row_groups[:: math.ceil(len(table.row_groups) / TIMED_ROW_GROUPS)]
-    timed = [replace(group, stop=min(group.stop, TIMED_ROWS)) for group in groups]
-    began = time.perf_counter()
-    reading_rate = sum(map(len, piece_ids(timed, vocabulary))) / (time.perf_counter() - began)
+    related = RelatedStage(pipeline)
+    table_rows = related.rows(map).rows
+    with related.preview() as (table, relations):
+        vocabulary = VocabularyStage(pipeline, table, relations).builder.preview(table)
+        wanted = max(held_out_rows(table_rows), settings.batch_size)
+        ids = sample_ids(table, vocabulary, wanted, pipeline.seed)
+        groups = table.row_groups[:: math.ceil(len(table.row_groups) / TIMED_ROW_GROUPS)]
+        timed = [replace(group, stop=min(group.stop, TIMED_ROWS)) for group in groups]
+        began = time.perf_counter()
+        reading_rate = sum(map(len, piece_ids(timed, vocabulary))) / (time.perf_counter() - began)
+    held_out = ids[: held_out_rows(table_rows)]
 
     learner, batch = bare_step(pipeline, vocabulary, ids)
     timer = Timer(learner.device, warm_ups, repeats)
@@ -158,7 +161,7 @@ def estimate_time(pipeline: Pipeline, warm_ups: int, repeats: int) -> TimeEstima
     return TimeEstimate(
         hardware(timer.device),
         str(learner.dtype).removeprefix("torch."),
-        table.rows,
+        table_rows,
         len(vocabulary.features),
         settings.steps * settings.batch_size,
         settings.batch_size / step,

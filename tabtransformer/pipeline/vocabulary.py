@@ -13,7 +13,7 @@ from tabtransformer import migrations
 from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
-from tabtransformer.data.arrays import covered, with_fields
+from tabtransformer.data.arrays import covered
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import listing
@@ -25,8 +25,9 @@ from tabtransformer.features.sentences import SentenceModel, computing_on
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline import identity
 from tabtransformer.pipeline.config import Pipeline, builder_for
-from tabtransformer.pipeline.labels import label_files
+from tabtransformer.pipeline.labels import refuse_unknown_ignored
 from tabtransformer.registry.runs import Experiment
+from tabtransformer.related.relations import Relations
 from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
@@ -39,18 +40,21 @@ TEXTS_PER_TASK = 1000  # of a sentence model
 class VocabularyStage:
     """Builds a table's vocabulary, and keeps it in the work directory under its inputs' digest."""
 
-    def __init__(self, pipeline: Pipeline, table: Table) -> None:
-        self.pipeline, self.table, data = pipeline, table, pipeline.data
-        self.builder = builder = builder_for(pipeline, table)
-        # A slip in data.ignore would let a column through. It may name one that only labels have.
-        if unknown := set(data.ignore) - {data.label, *with_fields(data.ignore, table.columns)}:
-            elsewhere = label_files(pipeline, "labeled").columns if data.labeled else ()
-            table.require(
-                sorted(unknown - {*with_fields(unknown, elsewhere)}), "listed in data.ignore"
-            )
+    def __init__(
+        self, pipeline: Pipeline, table: Table, relations: Relations | None = None
+    ) -> None:
+        self.pipeline, self.table = pipeline, table
+        self.builder = builder = builder_for(pipeline, table, relations)
+        if not relations:  # or their stage has checked it
+            refuse_unknown_ignored(pipeline, table)
         table.warn_of_gaps(builder.columns)
         builder.warn(table)
         settings = identity.vocabulary_settings(pipeline)
+        if relations:
+            self.inputs = formats.digest(
+                identity.vocabulary_inputs(pipeline, table, builder), relations.digest
+            )
+            return
         old = migrations.old_vocabulary_digest(table, settings, partial(builder_for, pipeline))
         has_old = fs.exists(pipeline.path("vocabularies", f"{old}.json"))
         self.inputs = old if has_old else identity.vocabulary_inputs(pipeline, table, builder)
@@ -64,13 +68,17 @@ class VocabularyStage:
     def build(self, ray: RaySession) -> Vocabulary:
         """Return the stored vocabulary or count a new one, and say which roles were inferred."""
         vocabulary = _current(self.pipeline, self.inputs, lambda: self._counted(ray))
-        inferred = {c: role for c, role in vocabulary.roles.items() if c not in self.builder.listed}
+        outputs = self.builder.relations.outputs if self.builder.relations else {}
+        summaries = {name for name, output in outputs.items() if output.kind != "cell"}
+        settled = {*self.builder.listed, *summaries}
+        inferred = {c: role for c, role in vocabulary.roles.items() if c not in settled}
         for role in ROLES:
             if names := [column for column, own in inferred.items() if own == role]:
                 log.info("  Inferred as %s: %s", role, ", ".join(names))
         for name, reason in vocabulary.left_out.items():
             why = "the key" if name in self.pipeline.data.key else reason
-            log.info("  Left out: %s (%s)", name, why)
+            if name not in summaries:
+                log.info("  Left out: %s (%s)", name, why)
         return vocabulary
 
     def record(self, vocabulary: Vocabulary, experiment: Experiment) -> None:
@@ -109,7 +117,7 @@ class Growth:
             role: [
                 n for n in table.require(names, f"listed in data.{role}").values() if n not in known
             ]
-            for role, names in data.roles.items()
+            for role, names in data.roles_among(table.columns).items()
         }
         unwanted = [*earlier.left_out, *data.ignore, *data.key, *filter(None, [data.label])]
         new = table.columns.keys() - known - {*covered(unwanted, table.columns)}

@@ -101,6 +101,7 @@ def test_a_pipeline_travels_unchanged(load, positive, names, recipe):
 def test_the_stock_pipelines_load():
     loaded = {path.stem: load_pipeline(path) for path in ROOT.glob("pipelines/*.yaml")}
     assert {name: (p.compute.workers, p.compute.gpu) for name, p in loaded.items()} == {
+        "events": (1, False),
         "laptop": (1, False),
         "single-v100": (1, True),
         "multi-gpu": (4, True),

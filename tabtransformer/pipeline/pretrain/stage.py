@@ -22,17 +22,17 @@ from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
-from tabtransformer.features.builder import Builder
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.fit import refuse_leak
 from tabtransformer.migrations import old_backbone_digest, old_checkpoint, old_pretraining_digest
 from tabtransformer.pipeline import identity
-from tabtransformer.pipeline.config import Pipeline, open_experiment, scan_source
+from tabtransformer.pipeline.config import Pipeline, open_experiment, own_features_lacking
 from tabtransformer.pipeline.finetune_inputs import store_holding
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
+from tabtransformer.pipeline.related import RelatedStage, Rows
 from tabtransformer.pipeline.vocabulary import Growth, VocabularyStage
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
@@ -275,22 +275,39 @@ class PretrainingInputs:
             raise UserError(
                 "pretrain.batch_size is shared among compute.workers, so it is too small."
             )
-        self.pipeline, self.table = pipeline, scan_source(pipeline, "unlabeled")
-        self.parent: Backbone | None = None
-        self.stage: VocabularyStage | Growth
-        if uri := pipeline.pretrain.continue_from:
-            self.parent = parent = self._open_parent(uri)
-            has_begun = Pretraining(pipeline, self.table, parent.vocabulary, parent).has_begun
-            self.stage = Growth(pipeline, self.table, parent.vocabulary, has_begun)
-        else:
-            self.stage = VocabularyStage(pipeline, self.table)
-            self._check_features(self.stage.builder, labels)
+        self.pipeline, uri = pipeline, pipeline.pretrain.continue_from
+        self.related = related = RelatedStage(pipeline)
+        self.parent = self._open_parent(uri) if uri else None
+        if self.parent:
+            related.take_relations_of(self.parent)
+        self._stage = self._stage_for(rows) if (rows := related.stored()) else None
+        for part in labels.tables if labels and related.main and not self.parent else ():
+            assert related.main
+            lacking = own_features_lacking(pipeline, related.main, part.features)
+            part.require(lacking, "a feature, unless in data.ignore")
+
+    def stage(self, ray: RaySession) -> VocabularyStage | Growth:
+        """Return the stage that gives the vocabulary, once the table has its related columns."""
+        rows = self.related.build(ray)
+        return self._stage or self._stage_for(rows)
+
+    def _stage_for(self, rows: Rows) -> VocabularyStage | Growth:
+        pipeline, table, parent = self.pipeline, rows.table, self.parent
+        if parent:
+            self._check_columns(parent, table)
+            has_begun = Pretraining(pipeline, table, parent.vocabulary, parent).has_begun
+            return Growth(pipeline, table, parent.vocabulary, has_begun)
+        stage, model = VocabularyStage(pipeline, table, rows.relations), pipeline.model
+        counters = stage.builder.counters.values()
+        if not (model.numeric_tokens or any(isinstance(c, CategoricalCounter) for c in counters)):
+            token_positions(stage.builder.preview(table).specs(model), model)  # or refuses
+        return stage
 
     def has_steps_left(self) -> bool:
         """Say whether there is training to do, going by what is stored and counting no rows."""
-        if (vocabulary := self.stage.stored()) is None:
+        if not self._stage or (vocabulary := self._stage.stored()) is None:
             return True
-        pretraining = Pretraining(self.pipeline, self.table, vocabulary, self.parent)
+        pretraining = Pretraining(self.pipeline, self._stage.table, vocabulary, self.parent)
         with suppress(OutageError):
             if pretraining.registered(open_experiment(self.pipeline)):
                 return False
@@ -299,7 +316,7 @@ class PretrainingInputs:
 
     def _open_parent(self, uri: str) -> Backbone:
         """Load the backbone to continue from, and refuse a pipeline that does not fit it."""
-        pipeline, table = self.pipeline, self.table
+        pipeline = self.pipeline
         store = store_holding(pipeline, uri) if uri.startswith("models:") else None
         parent = load_backbone(uri, store)
         theirs, ours = asdict(parent.encoders.settings), asdict(pipeline.model)
@@ -315,21 +332,12 @@ class PretrainingInputs:
             raise UserError(
                 f"To continue from {parent.source}, set {' '.join(differing)} as it has."
             )
-        parent.vocabulary.check(table)
         if pipeline.data.label:
             refuse_leak(parent, pipeline.data.label)
-        names = match(parent.vocabulary.columns, table.columns).values()
-        if ignored := sorted(with_fields(pipeline.data.ignore, names)):
-            raise UserError(f"data.ignore lists {listing(ignored)}, a feature of {parent.source}.")
         return parent
 
-    def _check_features(self, builder: Builder, labels: Labels | None) -> None:
-        """Refuse labeled rows that lack a likely feature, and a network that would get no token."""
-        for part in labels.tables if labels else ():
-            lacking = builder.features_lacking_in(part.features, self.table)
-            part.require(lacking, "a feature, unless in data.ignore")
-        model, counters = self.pipeline.model, builder.counters.values()
-        if not model.numeric_tokens and not any(
-            isinstance(c, CategoricalCounter) for c in counters
-        ):
-            token_positions(builder.preview(self.table).specs(model), model)  # or refuses
+    def _check_columns(self, parent: Backbone, table: Table) -> None:
+        parent.vocabulary.check(table)
+        names = match(parent.vocabulary.columns, table.columns).values()
+        if ignored := sorted(with_fields(self.pipeline.data.ignore, names)):
+            raise UserError(f"data.ignore lists {listing(ignored)}, a feature of {parent.source}.")

@@ -1,0 +1,245 @@
+"""The cut-off at which each label was given. Its row is summarised from earlier events only.
+
+A cut-off is held as text, in one spelling, so that equal ones compare as equal.
+"""
+
+import io
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tabtransformer.data.arrays import as_array
+from tabtransformer.data.keys import AMBIGUOUS, keys_in, read_rows
+from tabtransformer.data.names import match
+from tabtransformer.data.reading import read_table
+from tabtransformer.data.schema import File, Table
+from tabtransformer.data.sources import mark_as_used
+from tabtransformer.data.values import (
+    Columns,
+    ValueType,
+    as_series,
+    as_text,
+    as_words,
+    read_numbers,
+)
+from tabtransformer.errors import UserError, listing
+from tabtransformer.related import AS_OF, Relations, related_columns
+from tabtransformer.storage import formats, fs
+
+if TYPE_CHECKING:
+    from tabtransformer.labels.labeled_table import LabeledTable, Places
+
+log = logging.getLogger(__name__)
+
+PLAIN_AS_OF = "as_of"  # a file of labels may name its cut-offs so, too
+
+
+def spelled(cells: object, name: str) -> pl.Series:
+    """Return cut-offs as text: as in 2026-03-01, 2026-03-01 12:30:00 or 101."""
+    numbers, held = read_numbers(as_series(cells), name)
+    values = pl.Series(numbers, nan_to_null=True)
+    if ValueType.TIME not in held:
+        return values.cast(pl.String).str.strip_suffix(".0")
+    if len(held) > 1:
+        raise UserError(f"{name!r} mixes times and numbers: {listing(held.values())}.")
+    times = (values * 1e6).round().cast(pl.Int64).cast(pl.Datetime("us")).cast(pl.String)
+    return times.str.strip_suffix(".000000").str.strip_suffix(" 00:00:00")
+
+
+def seconds(cut_offs: pl.Series) -> np.ndarray:
+    """Return spelled cut-offs as numbers, in which times are seconds; NaN where there is none."""
+    return read_numbers(cut_offs, AS_OF)[0]
+
+
+def no_cut_offs(count: int) -> pl.Series:
+    return pl.repeat(None, count, dtype=pl.String, eager=True).alias("")
+
+
+def fixed_cut_off(as_of: str | None) -> str | None:
+    """Return `as_of` as a cut-off; None if it is no time or number, and so names a column."""
+    try:
+        return spelled([as_of], AS_OF)[0] if as_of else None
+    except UserError:
+        return None
+
+
+def cut_offs_at(places: "Places", names: Sequence[str]) -> pl.Series:
+    """Return each row's cell in the first of these columns that has one."""
+    found = no_cut_offs(len(places.rows))
+    for table, at in places.by_table():
+        for name in match(names, table.columns).values():
+            if len(at := at[found.gather(at).is_null().to_numpy()]):
+                table.refuse_non_numbers(name)
+                batches, order = read_rows(table, [name], places.rows[at]), at.argsort()
+                cells = pl.concat(spelled(batch[name], name) for batch in batches)
+                found = found.scatter(at[order], cells.gather(order))
+    return found
+
+
+def joining_text(relations: Relations, batch: Columns, name: str) -> pl.Series:
+    """Return a column of `by` as text: as it is written, if its related table has text there."""
+    tables = (relations.tables[each] for each in relations.children(None))
+    is_text = any(own.key_types.get(own.link.by.get(name, "")) == "text" for own in tables)
+    return as_text(as_series(as_words(batch, name) if is_text else batch[name]), name)
+
+
+def find_dated_keys(
+    shards: Table, key: Sequence[str], column: str, wanted: pl.DataFrame, texts: set[str]
+) -> np.ndarray:
+    """Return the one row of the shards with each `key` and `cut_off` of `wanted`, or AMBIGUOUS."""
+    wanted, parts, start = wanted.with_row_index("place"), [], 0
+    for batch in read_table(shards, list(dict.fromkeys([*key, column]))):
+        own = {"key": keys_in(batch, key, texts), "cut_off": spelled(batch[column], column)}
+        rows = pl.DataFrame(own).with_row_index("row", start)
+        parts.append(rows.join(wanted, on=["key", "cut_off"]))
+        start += len(rows)
+    found, numbers = pl.concat(parts).unique("place", keep="none"), np.full(len(wanted), AMBIGUOUS)
+    numbers[found["place"].to_numpy()] = found["row"].to_numpy()
+    return numbers
+
+
+@dataclass(frozen=True)
+class Events:
+    """The related tables from which labeled rows get more columns."""
+
+    tables: Callable[[], Mapping[str, Table]]  # they are scanned only if they are needed
+    as_of: str | None  # a time, a number or a column's name, for labels that have no cut-off
+    folder: str | None = None  # keeps the columns, so that a rerun reads no event
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that hold a row's cut-off. The first one counts."""
+        return [AS_OF, *filter(None, [self.as_of])]
+
+    def cut_offs_of(self, rows: "Places") -> pl.Series:
+        """Return the cut-offs that rows have now, whenever they were labeled."""
+        found, fixed = cut_offs_at(rows, self.names), fixed_cut_off(self.as_of)
+        is_column = any(match([self.as_of or ""], table.columns) for table in rows.tables)
+        return found.fill_null(fixed) if fixed and not is_column else found
+
+    def columns(self, rows: Columns, relations: Relations) -> dict[str, pa.Array]:
+        """Return the columns that `relations` add to rows, which have their cut-offs in AS_OF."""
+        tables = self.tables()
+        if self.folder is None:
+            return related_columns(rows, relations, tables, None)
+        cells = {name: as_series(own).cast(pl.String).to_list() for name, own in rows.items()}
+        read = {name: tables[name].fingerprint for name in relations.tables if name in tables}
+        kept = f"{self.folder}/{formats.digest(relations.digest, read, cells)}"
+        if not fs.exists(uri := f"{kept}/columns.parquet"):
+            _write(uri, pl.DataFrame(related_columns(rows, relations, tables, None)))
+        mark_as_used(kept, "")
+        return {each.name: as_array(each) for each in pl.read_parquet(fs.read(uri))}
+
+
+def related_to(table: "LabeledTable", relations: Relations) -> dict[str, pa.Array]:
+    """Return the columns that `relations` add to labeled rows, each at its own cut-off."""
+    if not table.events:
+        raise UserError(f"The rows of {table.source} need {listing(relations.tables)}.")
+    joining = [name for name in relations.needs if name != relations.as_of_column]
+    table.require(joining, "which joins a related table")
+    rows = dict(zip(joining, table.cells(joining, partial(joining_text, relations)), strict=True))
+    rows |= dict.fromkeys(filter(None, [AS_OF, relations.as_of_column]), table.cut_offs)
+    return table.events.columns(rows, relations)
+
+
+_ENTRY = dict.fromkeys(("file", "key", "answer", "cut_off"), pl.String)
+
+
+@dataclass
+class Diary:
+    """The cut-off at which each label that states none was first seen, in a work directory.
+
+    Without it, a later `data.as_of` would give old labels the events that came after them. A label
+    is known again by its key, also if its file is renamed or its answer corrected.
+    """
+
+    uri: str
+    key: Sequence[str]  # or else the columns that join the related tables
+    files: Collection[str]  # of labels, as they are now: see `name_of`
+    seen: list[pl.DataFrame] = field(default_factory=list)
+    recalled: set[int] = field(default_factory=set)
+
+    @staticmethod
+    def name_of(file: File) -> str:
+        return formats.digest(file.fingerprint)
+
+    @cached_property
+    def entries(self) -> pl.DataFrame:
+        if not fs.exists(self.uri):
+            return pl.DataFrame(schema=_ENTRY).with_row_index("entry")
+        return pl.read_parquet(fs.read(self.uri)).with_row_index("entry")
+
+    def recall(self, table: "LabeledTable") -> pl.DataFrame:
+        """Return a line for each label, with its `entry` and `cut_off` if it was seen before."""
+        lines = pl.DataFrame(
+            {
+                "file": _files_of(table.lines),
+                "key": table.keys(key=self.key).fill_null(""),
+                "answer": as_text(table.answers, table.label),
+            }
+        ).with_row_index("line")
+        pairs = pl.DataFrame(schema={"line": pl.UInt32, "entry": pl.UInt32, "cut_off": pl.String})
+        is_unchanged = pl.col("file").is_in(list(self.files))
+        is_free = ~is_unchanged & ~pl.col("entry").is_in(list(self.recalled))
+        for pool, alike in (
+            (is_unchanged, ["file", "key", "answer"]),
+            (is_unchanged, ["file", "key"]),
+            (is_free, ["key", "answer"]),
+            (is_free, ["key"]),
+        ):
+            turn = pl.int_range(pl.len()).over(alike).alias("turn")
+            new, old = (
+                rest.join(pairs, on=number, how="anti", maintain_order="left").with_columns(turn)
+                for rest, number in ((lines, "line"), (self.entries.filter(pool), "entry"))
+            )
+            pairs = pl.concat([pairs, new.join(old, on=[*alike, "turn"]).select(pairs.columns)])
+        return lines.join(pairs, on="line", how="left", maintain_order="left")
+
+    def settle(self, table: "LabeledTable", now: pl.Series) -> pl.Series:
+        """Return the labels' cut-offs: as they were first seen, unless `now` is earlier."""
+        lines = self.recall(table)
+        kept = earlier(lines["cut_off"], now)
+        remedy = (
+            f"A column {AS_OF} in their file overrides that, and deleting {self.uri} undoes it."
+        )
+        if len(old := kept.filter(kept != now)):
+            message = "%s labels of %s keep the cut-off at which they were first seen: %s. %s"
+            log.info(message, f"{len(old):,}", table.source, listing(old.unique().sort()), remedy)
+        if count := (kept != lines["cut_off"]).sum():
+            message = "%s labels of %s now have an earlier cut-off than when they were first seen."
+            log.warning(message, f"{count:,}", table.source)
+        self.recalled.update(lines["entry"].drop_nulls())
+        self.seen.append(lines.with_columns(cut_off=kept).select(*_ENTRY))
+        return kept
+
+    def save(self) -> None:
+        """Store the labels that were settled, and keep those whose file is away."""
+        away = self.entries.filter(~pl.col("entry").is_in(list(self.recalled))).select(*_ENTRY)
+        if not (entries := pl.concat([*self.seen, away])).equals(self.entries.select(*_ENTRY)):
+            _write(self.uri, entries)
+
+
+def _write(uri: str, rows: pl.DataFrame) -> None:
+    rows.write_parquet(sink := io.BytesIO())
+    fs.write(uri, sink.getvalue())
+
+
+def earlier(first: pl.Series, now: pl.Series) -> pl.Series:
+    """Return `first` where it is earlier than `now`, and a time just where that is one."""
+    are_alike = (first.str.contains(r"\d-\d") == now.str.contains(r"\d-\d")).fill_null(False)
+    return first.zip_with(are_alike & pl.Series(seconds(first) < seconds(now)), now).alias("")
+
+
+def _files_of(lines: "Places") -> pl.Series:
+    names = np.full(len(lines.rows), "", dtype=object)
+    for table, at in lines.by_table():
+        ends = np.cumsum([piece.rows for piece in table.row_groups])
+        own = np.array([Diary.name_of(piece.shard.file) for piece in table.row_groups], object)
+        names[at] = own[ends.searchsorted(lines.rows[at], side="right")]
+    return pl.Series(names.tolist(), dtype=pl.String)

@@ -10,18 +10,22 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.cluster import process
+from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files
 from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.evaluation.metrics import Estimate, Flags, Predictions, metrics_of
 from tabtransformer.labels.classes import spelled_as
+from tabtransformer.labels.cut_offs import Events, related_to
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader
 from tabtransformer.labels.target import Target
-from tabtransformer.pipeline.predict import needed_relations
+from tabtransformer.pipeline.predict import needed_relations, scan_related
+from tabtransformer.related import AS_OF, Relations
 from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.related import doubts
 from tabtransformer.scoring.streaming import BatchCounts, DriftWatch
 
 log = logging.getLogger(__name__)
@@ -52,11 +56,17 @@ def evaluate(
 ) -> list[Slice]:
     """Return all rows' scores, then those of each value of the column `by`."""
     target, relabel = model.target, json.loads(model.lineage.get("relabel", "{}"))
-    needed_relations(model.vocabulary, related, as_of)
+    relations = needed_relations(model.vocabulary, related, as_of)
     with tempfile.TemporaryDirectory(prefix="tt-evaluate-") as copies:
         files = LabelFiles.find(source, label or target.name, copies)
-        reader = LabelReader(label or target.name, relabel)
-        labeled = _new_to(model, _answered(reader.read(files), target))
+        tables, events = scan_related(relations, related, copies), None
+        if relations:
+            events = Events(lambda: tables, as_of or relations.as_of_column, f"{copies}/related")
+        reader = LabelReader(label or target.name, relabel, events=events)
+        labeled = _answered(reader.read(files), target)
+        if relations:
+            _check_events(labeled, relations, tables)
+        labeled = _new_to(model, labeled)
         labeled.require(group, "given to --group")
         labeled.require([by] if by else [], "given to --by")
         (values,) = labeled.cells([by], written_text) if by else (None,)
@@ -87,6 +97,19 @@ def _answered(table: LabeledTable, target: Target) -> LabeledTable:
     return table.answered(target)
 
 
+def _check_events(table: LabeledTable, relations: Relations, tables: Mapping[str, Table]) -> None:
+    """Refuse a label with no cut-off, and warn of events that look incomplete."""
+    if relations.is_any_timed and len(at := table.cut_offs.is_null().arg_true()):
+        raise UserError(
+            f"The label in {table.lines.describe(at[0])} has no cut-off, and later events "
+            f"would give it away. Give --as-of, or a column {AS_OF} beside the label."
+        )
+    for doubt in doubts(
+        {AS_OF: table.cut_offs}, related_to(table, relations), relations, tables, None
+    ):
+        log.warning("%s", doubt)
+
+
 def _new_to(model: Model, table: LabeledTable) -> LabeledTable:
     fitted = model.fitted
     table.require(fitted.group, "the model's data.group, by which its own rows are left out")
@@ -103,7 +126,7 @@ def _predicted(model: Model, table: LabeledTable) -> np.ndarray:
     vocabulary, places, parts = model.vocabulary, [], []
     watch, ids = DriftWatch(vocabulary), table.encode(vocabulary).ids
     with process.progress("Scoring rows", len(table), log_seconds=10) as show:
-        for at, batch in table.batches(vocabulary.columns):
+        for at, batch in table.feature_batches(vocabulary):
             file = table.lines.tables[table.lines.numbers[at[0]]].file_of(table.lines.rows[at[0]])
             watch.add(BatchCounts.of(vocabulary, file, batch, ids[at]))
             places.append(at)

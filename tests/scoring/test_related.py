@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.scoring_server import invocations
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 from tabtransformer import (
@@ -24,8 +25,10 @@ from tabtransformer import (
     select_rows,
 )
 from tabtransformer.backbone.ids import row_hashes
+from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.pipeline.evaluate import evaluate
 from tabtransformer.registry.serving import package
 from tabtransformer.scoring.related import with_related_columns
 
@@ -252,6 +255,24 @@ def test_reasons_intervals_and_embeddings(model, packaged, cli, tmp_path):
     ).all()
 
 
+def test_evaluate_scores_each_label_at_its_own_cut_off(model, packaged, cli, tmp_path):
+    early = datetime(2026, 1, 4)
+    rows = ROWS.with_columns(
+        Y, age=pl.col("age") + 30, _as_of=pl.when(pl.col("id") < 80).then(early)
+    )
+    file, flags = written(
+        tmp_path, rows.with_columns(pl.lit(7).alias("purchases.count")), suffix="csv"
+    )
+    assert "row 82 of" in cli("evaluate", packaged, file, *flags)[2]
+    tables = {name: Files([str(tmp_path / f"{name}.csv")]) for name in TABLES}
+    (scored,) = evaluate(model, Files([str(file)]), None, None, [], tables, "2026-02-01")
+    chances = model.predict_proba(rows, related=TABLES, as_of="2026-02-01")[:, 1]
+    assert (scored.rows, scored.expected) == (len(rows), pytest.approx(chances.sum()))
+    assert scored.scores["auc"].value == pytest.approx(roc_auc_score(Y, chances))
+    status, _, errors = cli("evaluate", packaged, file, *flags, "--as-of=2026-06-01")
+    assert (status, "long before the cut-off of 40 row(s)" in errors) == (0, True), errors
+
+
 def test_a_folder_resumes_only_with_the_same_events_and_cut_off(packaged, cli, tmp_path):
     rows, flags = written(tmp_path)
 
@@ -471,3 +492,44 @@ def test_mistakes_in_python(backbone):
             TabTransformerClassifier().fit(ROWS, Y, **arguments)
     with pytest.raises(UserError, match="no related table"):
         backbone.embed(ROWS, **EVENTS)
+
+
+def test_items_of_orders_and_events_of_a_lookup_may_be_carried_too():
+    orders = PURCHASES.select("id", "at").with_row_index("order")
+    items = pl.concat(
+        PURCHASES.select(price=pl.col("amount") + n).with_row_index("order") for n in (0, 1)
+    )
+    shops = pl.DataFrame({"town": [*"wxyz"], "shop": [*"sstt"]})
+    visits = PURCHASES.select("at", "amount", shop=pl.Series(np.resize([*"sstu"], len(PURCHASES))))[
+        :80
+    ]
+    related = {
+        "items": {"rows": items, "by": "order", "of": "orders", "time": "none"},
+        "orders": {"rows": orders, "by": "id", "time": "at"},
+        "shops": {"rows": shops, "by": "town"},
+        "visits": {"rows": visits, "by": "shop", "of": "shops", "time": "at"},
+    }
+    model = (
+        TabTransformerClassifier(head="linear").fit(ROWS, Y, related=related, as_of=CUT_OFF).model_
+    )
+    rows = ROWS[:12]
+    expected = features(model, rows, related, CUT_OFF)
+    assert {"items.price.mean", "visits.count"} <= set(expected.columns)
+    nested, beside = [], []
+    for row in rows.to_dicts():
+        own = orders.filter(id=row["id"])
+        shop = shops.filter(town=row["town"])
+        seen = visits.join(shop, on="shop", how="semi").to_dicts()
+        inner = [
+            {"at": at, "items": items.filter(order=n).drop("order").to_dicts()}
+            for n, _, at in own.rows()
+        ]
+        nested.append(
+            row | {"orders": inner, "shops": [s | {"visits": seen} for s in shop.to_dicts()]}
+        )
+        flat = {"orders": own, "items": items.join(own, on="order", how="semi"), "shops": shop}
+        beside.append(
+            row | {name: each.to_dicts() for name, each in flat.items()} | {"visits": seen}
+        )
+    for sent in (nested, beside):
+        assert features(model, pd.DataFrame(sent), None, CUT_OFF).equals(expected)

@@ -28,7 +28,7 @@ from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.reading import LabelReader, refuse_unused_rounds
 from tabtransformer.labels.records import Record
 from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
-from tabtransformer.labels.target import Examples, Target, evident_positive
+from tabtransformer.labels.target import Examples, Target, evident_positive, is_quantity
 from tabtransformer.pipeline.config import (
     LABELED,
     Budget,
@@ -61,19 +61,25 @@ class LabelSources:
         )
         files = label_files(pipeline, "labeled", next_round)
         self.files = {own: label_files(pipeline, own) for own in LABELED[1:] if getattr(data, own)}
-        self.diary = _diary(pipeline, label, [files, *self.files.values()])
+        classes = data.classes if data.classes or data.task in ("binary", "multiclass") else None
+        diary = partial(_diary, pipeline, label, [files, *self.files.values()])
         self.reader = LabelReader(
             label,
             data.relabel,
             data.key,
             self.shards,
             self._has_features,
-            events=events_of(pipeline),
-            diary=self.diary,
+            classes,
+            events_of(pipeline),
+            diary(),
             are_keys=bool(data.related) and not data.unlabeled,
         )
         self.records = [record for record in files.records if record.label == label]
-        self.labeled = with_named_classes(self.reader.read(files), data.classes)
+        labeled = self.reader.read(files)
+        if classes is None and data.task is None and _are_few_amounts(labeled):
+            self.reader = replace(self.reader, classes=(), diary=diary())
+            labeled = self.reader.read(files)
+        self.labeled = with_named_classes(labeled, data.classes)
         if not data.classes:
             refuse_stray_answers(self.labeled, data.task, data.relabel)
         self.test = self._held_out("test", files.records)
@@ -100,8 +106,8 @@ class LabelSources:
 
     def remember(self) -> None:
         """Store the cut-offs of the labels that state none, so that they keep them."""
-        if self.diary:
-            self.diary.save()
+        if self.reader.diary:
+            self.reader.diary.save()
 
 
 def events_of(pipeline: Pipeline) -> Events | None:
@@ -122,6 +128,16 @@ def _diary(pipeline: Pipeline, label: str, sources: Sequence[LabelFiles]) -> Dia
     ]
     uri = pipeline.path("cut-offs", f"{quote(label, safe='')[:100]}.parquet")
     return Diary(uri, data.key or data.joining, files)
+
+
+def _are_few_amounts(table: LabeledTable) -> bool:
+    """Say whether the labels are classes such as `$5`, which were read as numbers."""
+    has_amounts = any(
+        each.columns[name].inferred.is_amount
+        for each in table.lines.tables
+        for name in match([table.label], each.columns).values()
+    )
+    return has_amounts and not is_quantity(table.answers, table.label)
 
 
 def _files_of(table: LabeledTable) -> set[str]:

@@ -10,6 +10,8 @@ from tabtransformer.data.sources import Files
 from tabtransformer.errors import UserError
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.reading import LabelReader
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.labels import Labels
 from tests.support import scan_files
 
 DAYS = [date(2026, 1, 2), date(2026, 2, 1)]
@@ -82,3 +84,13 @@ def test_a_key_with_two_readings_is_refused_until_a_flag_chooses(read, keys, con
     with pytest.raises(UserError, match=r"the key 'id' holds .* Give either"):
         read(keys, content)
     assert read(keys, content, **flag) == {1: "a"}
+
+
+@pytest.mark.parametrize(
+    ("classes", "given"), [(["$10", "$5"], {}), (["1,2", "1,3"], {"task": "binary"})]
+)
+def test_a_pipelines_classes_stay_as_they_are_written(tmp_path, classes, given):
+    pl.DataFrame({"x": range(20), "y": classes * 10}).write_csv(path := tmp_path / "labels.csv")
+    data = {"labeled": str(path), "label": "y"} | given
+    pipeline = Pipeline(name="a", workdir=str(tmp_path), data=data)
+    assert Labels.read(pipeline, ()).target.classes == classes

@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 import requests
 
 from tabtransformer import load_model
+from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.registry.serving import SCORING_REQUIREMENTS
 from tests.support import ROOT, customers, fill_in
 
@@ -134,3 +136,14 @@ def test_the_tutorial_and_the_python_page(reader):
     assert served["probability"] == pytest.approx(float(scores["probability"][0]), abs=1e-6)
     assert reader.names["exported"][0, 1] == pytest.approx(served["probability"], abs=1e-4)
     reader.follow("docs/reference/python.md")
+
+
+def test_the_guide_to_events(reader):
+    shutil.copytree(ROOT / "pipelines", "pipelines")
+    reader.follow("docs/guides/events.md")
+    assert float(re.search(r"Pretrained +(0\.\d+)", reader.said)[1]) > 0.75
+    scores = pl.read_csv("scores.csv")
+    assert scores["customer_id"].equals(pl.read_csv("runs/events/customers.csv")["customer_id"])
+    assert scores["reason_1"].str.starts_with("purchases.").all()
+    written, stock = (load_pipeline(f).data for f in ("pipeline.yaml", "pipelines/events.yaml"))
+    assert (written.related, written.as_of) == (stock.related, stock.as_of)

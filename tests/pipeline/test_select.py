@@ -131,6 +131,8 @@ def test_skipped_rows_stay_out_and_no_file_is_overwritten(start, select, cli):
         True,
         before,
     )
+    # The expert deletes half of the rows.
+    pl.read_csv(before, infer_schema=False)[:10].write_csv("labels/1.csv")
     said, second = select("2.csv", "--count=20")
     assert "20 rows were handed out and have no label" in said
     assert not set(second) & set(pl.read_csv(before, infer_schema=False)["id"])

@@ -52,14 +52,6 @@ def as_written(columns: Columns, name: str) -> pl.Series | pa.Array:
     return columns.get(WRITTEN + name, columns[name])
 
 
-def as_words(columns: Columns, name: str) -> pl.Series | pa.Array:
-    """Return cells as their file has them, but with null for a word that means missing."""
-    if WRITTEN + name not in columns:
-        return columns[name]
-    is_missing = as_array(columns[name]).is_null()
-    return pc.if_else(is_missing, None, as_array(columns[WRITTEN + name]))
-
-
 class ValueType(StrEnum):
     """What a column's cells hold. The values are the words that users see."""
 

@@ -25,7 +25,7 @@ from tabtransformer.data.values import (
     ValueType,
     as_series,
     as_text,
-    as_words,
+    as_written,
     read_numbers,
 )
 from tabtransformer.errors import UserError, listing
@@ -86,7 +86,7 @@ def joining_text(relations: Relations, batch: Columns, name: str) -> pl.Series:
     """Return a column of `by` as text: as it is written, if its related table has text there."""
     tables = (relations.tables[each] for each in relations.children(None))
     is_text = any(own.key_types.get(own.link.by.get(name, "")) == "text" for own in tables)
-    return as_text(as_series(as_words(batch, name) if is_text else batch[name]), name)
+    return as_text(as_series(as_written(batch, name) if is_text else batch[name]), name)
 
 
 def find_dated_keys(

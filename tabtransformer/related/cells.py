@@ -1,5 +1,6 @@
 """Keys, times and values of tables to be joined, spelled alike whatever holds them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from tabtransformer.data.values import (
     ValueType,
     as_series,
     as_text,
-    as_words,
+    as_written,
     read_numbers,
     with_values,
     without_marks,
@@ -155,15 +156,20 @@ class Input:
         return None
 
     def day_zone(self, name: str) -> str | None:
-        """If all of a column's times are midnight, return the zone in which they are."""
-        zones = None
+        """Return the zone in which two thirds of a column's times are midnight, if there is one.
+
+        A few with a time of day do not make the others any more exact.
+        """
+        total, others = 0, Counter[str]()
         for batch in self.batches(name):
-            seconds = as_times(batch.unique(), f"{name} of {self.name}", "time")
-            seconds = seconds[~np.isnan(seconds)]
-            zones = zones or {"UTC", getattr(batch.dtype, "time_zone", None) or "UTC"}
-            if not (zones := {z for z in zones if (_days(seconds, z)[0] == seconds).all()}):
+            seconds = as_times(batch, f"{name!r} of {self.name}", "time")
+            total += len(seconds := seconds[~np.isnan(seconds)])
+            for zone in others or {"UTC", getattr(batch.dtype, "time_zone", None) or "UTC"}:
+                others[zone] += int((_days(seconds, zone)[0] != seconds).sum())
+            if min(others.values()) > self.rows / 3:
                 return None
-        return None if not zones else "UTC" if "UTC" in zones else min(zones)
+        zone = min(others, key=lambda each: (others[each], each != "UTC"))
+        return zone if others[zone] <= total / 3 else None
 
 
 def _read(
@@ -263,7 +269,7 @@ def as_keys(batch: Columns, types: Mapping[str, CellType | None]) -> pl.Series:
     """Return each row's key as a category is spelled; null if any part of it is missing."""
     parts = []
     for name, held in types.items():
-        values = as_series(as_words(batch, name) if held == "text" else batch[name])
+        values = as_series(as_written(batch, name) if held == "text" else batch[name])
         if held == "time":
             values = pl.Series(np.round(as_times(values, repr(name), "time") * 1e6))
         parts.append(_spelled(values, name))
@@ -272,7 +278,7 @@ def as_keys(batch: Columns, types: Mapping[str, CellType | None]) -> pl.Series:
 
 def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) -> pl.Series:
     """Return a value column as String or Float64, with null for missing and for these marks."""
-    values = as_series(as_words(batch, name) if held == "text" else batch[name])
+    values = as_series(as_written(batch, name) if held == "text" else batch[name])
     if held == "text" and values.dtype == pl.List:
         values = with_values(values, partial(as_text, name=name)).list.join(", ")
     values = without_marks(values, marks)

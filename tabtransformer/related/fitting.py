@@ -34,7 +34,7 @@ from tabtransformer.related.sample import sample
 from tabtransformer.related.summaries import CUT_OFF, KEY, TIME, Summariser
 from tabtransformer.storage import fs
 
-_RESERVED = {KEY, TIME, CUT_OFF, AS_OF, HASH, OWNER, ROW, SINCE}  # names of our own columns
+_RESERVED = {"", KEY, TIME, CUT_OFF, AS_OF, HASH, OWNER, ROW, SINCE}  # no name, or one of ours
 
 
 def fit_relations(
@@ -137,7 +137,7 @@ def linked(name: str, link: Link, parent: Input, source: Input) -> tuple[Relatio
     key_types: dict[str, CellType] = {}
     for our, their in link.by.items():
         both = [parent.column(ours[our]).value_types, source.column(theirs[their]).value_types]
-        if any(ValueType.TIME in held for held in both):
+        if both[0].keys() | both[1].keys() in ({ValueType.TIME}, {ValueType.TIME, ValueType.TEXT}):
             key_types[their] = "time"
         elif all(ValueType.TEXT in held for held in both):
             key_types[their] = "text"

@@ -26,7 +26,7 @@ from tabtransformer.storage import fs
 
 PART_CELLS = 1 << 21
 LOCAL_CELLS = 1 << 22  # work on more than these goes to `run`
-BLOCKS, MOST_RUNS = 128, 64  # blocks in a part; and runs, beyond which they are merged first
+BLOCKS, MOST_RUNS = 128, 128  # blocks in a part; and runs, beyond which they are merged first
 FEW_KEYS = 30_000
 HASH = "_hash"
 

@@ -199,6 +199,10 @@ def check_links(links: Mapping[str, Link], given: Collection[str]) -> None:
     for name, link in links.items():
         if not isinstance(name, str) or not name or name.startswith("_") or "." in name:
             raise UserError(f"Name a related table with letters, digits and '_', not {name!r}.")
+        if len(set(link.by.values())) < len(link.by):
+            raise UserError(
+                f"`by` of {name} names one of its columns twice. List it as two tables."
+            )
         if link.of is not None and link.of not in links:
             hint = suggestion(link.of, links.keys() - {name})
             raise UserError(f"{name} is `of` {link.of!r}, which is no related table.{hint}")

@@ -34,7 +34,9 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
     judged = joiner.judged(name).then(lambda rows: rows.select(KEY, CUT_OFF).drop_nulls().unique())
     rows = joiner.work.by_key(judged, KEY, CUT_OFF)
     share = max(_count_keys(rows), FEWEST_KEYS)
-    kept_rows, kept_events, is_matched = [], [], False
+    kept_rows: list[pl.DataFrame] = []
+    kept_events: list[pl.DataFrame] = []
+    is_matched = False
     room = np.array([most, SAMPLE_ROWS, SAMPLE_ROWS])  # events, rows with some, and other rows
     for events, low, high in _stretches(joiner, name, rows, most):
         own = reduce(partial(_some_rows, SAMPLE_ROWS // share), rows.slices(low, high), rows.empty)
@@ -49,8 +51,9 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
             own = own.join(held.group_by(KEY).agg(since), on=KEY, how="left")
             own = own.filter(pl.col(SINCE).lt(pl.col(CUT_OFF)).fill_null(True)).drop(SINCE)
         chosen, room = _fitting_keys(own, held, room)
-        kept_rows.append(own.filter(own[KEY].is_in(chosen.implode())).drop(HASH))
-        kept_events.append(held.filter(held[KEY].is_in(chosen.implode())).drop(HASH))
+        for kept, found in ((kept_rows, own), (kept_events, held)):
+            found = found.filter(found[KEY].is_in(chosen.implode()))
+            kept.append(found.sort(HASH, pl.exclude(HASH)).drop(HASH))
         if min(room[:2]) <= 0:
             break
     if not is_matched:
@@ -60,7 +63,7 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
             f"No event of {name} is before its row's cut-off, so there is nothing to learn from. "
             "Check as_of, and the table's `time`."
         )
-    return pl.concat(kept_rows).sort(pl.all()), pl.concat(kept_events).sort(pl.all())
+    return pl.concat(kept_rows, rechunk=True), pl.concat(kept_events, rechunk=True)
 
 
 def _count_keys(rows: Sorted) -> int:

@@ -259,6 +259,11 @@ def test_an_event_with_only_a_date_counts_once_its_day_has_ended(kind):
     assert counts(days, datetime.fromisoformat(end) - timedelta(microseconds=1)) == 1
 
 
+def test_one_time_of_day_among_dates_does_not_let_the_others_in_early():
+    days = pl.Series(["2026-03-01", "2026-03-02T08:00", "2026-03-03"])
+    assert counts(days, "2026-03-03T12:00") == 2
+
+
 def test_a_rows_own_cut_off_beats_the_others_unless_it_is_null():
     times = pl.Series([1, 2, 3, 4])
     assert counts(times, 4, 9, **{AS_OF: ["2"]}) == 1

@@ -142,7 +142,7 @@ def test_the_guide_to_events(reader):
     shutil.copytree(ROOT / "pipelines", "pipelines")
     reader.follow("docs/guides/events.md")
     assert float(re.search(r"Pretrained +(0\.\d+)", reader.said)[1]) > 0.75
-    scores = pl.read_csv("scores.csv")
+    scores = pl.read_csv("scores.csv", infer_schema=False)
     assert scores["customer_id"].equals(pl.read_csv("runs/events/customers.csv")["customer_id"])
     assert scores["reason_1"].str.starts_with("purchases.").all()
     written, stock = (load_pipeline(f).data for f in ("pipeline.yaml", "pipelines/events.yaml"))

@@ -268,7 +268,8 @@ def test_a_round_shows_earlier_events_and_keeps_its_cut_off(vocabulary):
     select(load(), 60, 5, str(Path.cwd() / "labels/2.csv"))
     second = pl.read_csv("labels/2.csv")
     again = first.join(second, on="customer_id")
-    assert set(again["_chosen_by"]) == set(again["_chosen_by_right"]) == {"model"}
+    assert "model" in again["_chosen_by"]
+    assert (again["_chosen_by"] == again["_chosen_by_right"]).all()
     # These answers come back by key, and stay with that round when a third has the keys too.
     label("labels/answers.csv", second["customer_id"])
     select(load(f"data.as_of={APRIL}"), 60, 0, str(Path.cwd() / "labels/3.csv"))

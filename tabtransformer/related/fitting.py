@@ -1,9 +1,11 @@
 """Settling `Relations` from the tables, and refusing those that would leak or match nothing."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import polars as pl
 
 from tabtransformer.data.arrays import covered
@@ -19,6 +21,7 @@ from tabtransformer.related.partitions import (
     Run,
     Sorted,
     key_spans,
+    meet,
     scratch,
 )
 from tabtransformer.related.relations import (
@@ -33,6 +36,8 @@ from tabtransformer.related.relations import (
 from tabtransformer.related.sample import sample
 from tabtransformer.related.summaries import CUT_OFF, KEY, TIME, Summariser
 from tabtransformer.storage import fs
+
+log = logging.getLogger(__name__)
 
 _RESERVED = {"", KEY, TIME, CUT_OFF, AS_OF, HASH, OWNER, ROW, SINCE}  # no name, or one of ours
 
@@ -162,6 +167,8 @@ def _is_own_file(main: Input, source: Input, label: str | None) -> bool:
 def _type(source: Input, name: str, role: str | None, is_key: bool) -> CellType | None:
     if source.table and role not in ("categorical", "text"):
         source.table.refuse_doubt(name, f" Or list {source.name}.{name} in data.ignore.")
+        if role is None and (remark := source.column(name).inferred.remark):
+            log.warning("In %s, the column %r holds %s.", source.name, name, remark)
     held = source.cell_type(name)
     if held is None or role in ("categorical", "text"):
         return held and "text"
@@ -179,13 +186,20 @@ def _check_rows(joiner: Joiner, name: str) -> None:
         check = partial(_check_lookup, name, relation, own)
         work.each(check, key_spans(own), own.rows * own.width)
         parents = joiner.read(link.of, bare=True) if link.of else joiner.rows(with_lookups=False)
-        for rows in parents:
-            if any(rows[by(name)].is_in(each[KEY].implode()).any() for each in own.slices()):
-                return
-        raise joiner.no_match(name)
-    if link.of and not joiner.relations.link(link.of).is_lookup:
+        keys = parents.then(lambda rows: rows.select(pl.col(by(name)).alias(KEY).unique()))
+        is_matched = len(_matching(next(iter(keys)), own.slices())) or any(
+            map(len, meet(work.by_key(keys, KEY, np.inf), own, _matching, 1))
+        )
+        if not is_matched:
+            raise joiner.no_match(name)
+    elif link.of and not joiner.relations.link(link.of).is_lookup:
         owners = joiner.owners(name, None)
         work.each(partial(_check_owners, name, link, owners), key_spans(owners), owners.rows * 3)
+
+
+def _matching(keys: pl.DataFrame, slices: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Return the keys that are in the first slice that has any."""
+    return next(filter(len, (keys.join(each, on=KEY, how="semi") for each in slices)), keys.clear())
 
 
 def _check_lookup(name: str, relation: Relation, rows: Sorted, span: tuple[Cut, Cut]) -> None:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from tabtransformer.data.arrays import as_array
 from tabtransformer.data.schema import Added, Table
-from tabtransformer.data.sources import NOTE, mark_as_used
+from tabtransformer.data.sources import mark_as_used
 from tabtransformer.data.values import Columns
 from tabtransformer.related.cells import AsOf, Input, Rows, as_datetimes
 from tabtransformer.related.joiner import ROW, CutOffs, Joiner, output_width
@@ -129,10 +129,10 @@ def with_related(
     digest, file_rows = formats.digest(METHOD, *inputs), part_rows(output_width(relations.outputs))
     state = f"{folder}/columns/{digest}-{file_rows}"
     added = Added(state, frozenset(relations.outputs), file_rows)
-    if not fs.exists(f"{state}/{NOTE}"):
+    files = range(max(-(-table.rows // file_rows), 1))
+    if not {f"{state}/{name}" for name in fs.names_in(state)}.issuperset(map(added.uri, files)):
         with scratch(folder, run) as joiner.work:
             results = [joiner.work.sort(parts, _row_numbers) for parts in joiner.results()]
-            files = range(max(-(-table.rows // added.file_rows), 1))
             effort = sum(each.rows * each.width for each in results)
             joiner.work.each(partial(_write_added, added, results), files, effort)
     mark_as_used(state, digest)

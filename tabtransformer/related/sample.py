@@ -24,6 +24,7 @@ from tabtransformer.related.partitions import (
 from tabtransformer.related.summaries import CUT_OFF, KEY, TIME
 
 SAMPLE_EVENTS, SAMPLE_CELLS, SAMPLE_ROWS = 1_500_000, 15_000_000, 200_000
+SAMPLE_TEXT_BYTES = 150_000_000
 FEWEST_KEYS, MOST_KEYS = 10, 200  # one key fills at most a tenth; a 200th, if there are so many
 _ALL_HASHES = 1 << 32
 
@@ -37,7 +38,8 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
     kept_rows: list[pl.DataFrame] = []
     kept_events: list[pl.DataFrame] = []
     is_matched = False
-    room = np.array([most, SAMPLE_ROWS, SAMPLE_ROWS])  # events, rows with some, and other rows
+    # For events, their text, the rows that have some, and the other rows.
+    room = np.array([most, SAMPLE_TEXT_BYTES, SAMPLE_ROWS, SAMPLE_ROWS])
     for events, low, high in _stretches(joiner, name, rows, most):
         own = reduce(partial(_some_rows, SAMPLE_ROWS // share), rows.slices(low, high), rows.empty)
         last, held = own.group_by(KEY).agg(pl.col(CUT_OFF).max()), events.empty
@@ -54,7 +56,7 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
         for kept, found in ((kept_rows, own), (kept_events, held)):
             found = found.filter(found[KEY].is_in(chosen.implode()))
             kept.append(found.sort(HASH, pl.exclude(HASH)).drop(HASH))
-        if min(room[:2]) <= 0:
+        if min(room[:3]) <= 0:
             break
     if not is_matched:
         raise joiner.no_match(name)
@@ -83,12 +85,13 @@ def _fitting_keys(
 
     Keys with no event have a room of their own, or they would crowd out rare events.
     """
-    sizes = events.group_by(KEY).len("events")
+    text = pl.sum_horizontal(pl.col(pl.String).str.len_bytes().cast(pl.Int64))
+    sizes = events.select(KEY, text=text).group_by(KEY).agg(pl.sum("text"), events=pl.len())
     keys = rows.group_by(HASH, KEY).len("rows").join(sizes, on=KEY, how="left").sort(HASH, KEY)
-    counts, lengths = keys["events"].fill_null(0).to_numpy(), keys["rows"].to_numpy()
-    costs = np.c_[counts, lengths * (counts > 0), lengths * (counts == 0)].astype(int)
+    counts, texts, lengths = keys.select("events", "text", "rows").fill_null(0).to_numpy().T
+    costs = np.c_[counts, texts, lengths * (counts > 0), lengths * (counts == 0)].astype(int)
     fits = costs.cumsum(axis=0) - costs < room
-    chosen = keys[KEY].filter(fits[:, 0] & fits[:, 1] & (fits[:, 2] | (counts > 0)))
+    chosen = keys[KEY].filter(fits[:, :3].all(axis=1) & (fits[:, 3] | (counts > 0)))
     return chosen, room - costs.sum(axis=0)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sqlite3
+from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -11,11 +13,13 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 from polars.testing import assert_frame_equal, assert_series_equal
 
 from tabtransformer.data import sources
 from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.reading import read_piece, read_sample
+from tabtransformer.data.sql import Query
 from tabtransformer.errors import UserError
 from tabtransformer.related import (
     AS_OF,
@@ -319,6 +323,19 @@ def test_logs_are_read_as_they_come(tmp_path, caplog):
     assert "lack the column 'amount'" in caplog.text
     request = orders.with_columns(pl.col("amount").fill_null(-999)).cast(pl.String)
     assert_frame_equal(columns_of(rows, relations, {"orders": request}), expected)
+
+
+def test_a_lake_and_a_query_are_related_tables_like_any(tmp_path):
+    (rows, tables), relations = shop(), fitted("orders", "stores")
+    write_deltalake(
+        lake := str(tmp_path / "lake"), tables["stores"].to_arrow(), partition_by="town"
+    )
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        tables["orders"].to_pandas().to_sql("orders", database, index=False)
+    query = Query(f"sqlite:///{tmp_path}/shop.db", "select * from orders")
+    scanned = {"orders": scan_files([query], None, str(tmp_path)), "stores": scan_files([lake])}
+    assert fit(rows, {name: LINKS[name] for name in scanned}, scanned).outputs == relations.outputs
+    assert_frame_equal(columns_of(rows, relations, scanned), columns_of(rows, relations, tables))
 
 
 def test_keys_of_several_columns_match_across_types(tmp_path):

@@ -29,6 +29,14 @@ Input = Annotated[
         metavar="INPUT", help="A file, a folder, a glob, a database's URI, or iceberg:NAME."
     ),
 ]
+InputOrKeys = Annotated[
+    str,
+    typer.Argument(
+        metavar="INPUT",
+        help="A file, a folder, a glob, a database's URI, iceberg:NAME, or keys:NAME for a row "
+        "per key of a related table.",
+    ),
+]
 Output = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="*.parquet, *.csv, *.tsv or FOLDER/.")
 ]
@@ -58,7 +66,7 @@ Threshold = Annotated[
 @with_csv_flags
 def predict(
     model: ModelArgument,
-    rows: Input,
+    rows: InputOrKeys,
     output: Output,
     keep: Keep = None,
     ray: OnRay = False,
@@ -126,7 +134,7 @@ def evaluate(
 @with_csv_flags
 def embed(
     model: ModelArgument,
-    rows: Input,
+    rows: InputOrKeys,
     output: Output,
     keep: Keep = None,
     ray: OnRay = False,
@@ -207,7 +215,8 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
             shared(each) if isinstance(each, str) else with_paths(each, shared) for each in given
         ]
 
-    asked = vars(request) | {"rows": (named(request.rows), request.rows.flags)}
+    rows = request.rows.paths if request.keys_of else named(request.rows)
+    asked = vars(request) | {"rows": (rows, request.rows.flags)}
     asked["related"] = {name: named(files) for name, files in request.related.items()}
     asked["output"] = shared(request.output)
     name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)

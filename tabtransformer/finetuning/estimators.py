@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from datetime import date
 from functools import partial
@@ -91,6 +92,12 @@ class _Estimator(BaseEstimator, ABC):
                 self.related, self.as_of, self.model_.vocabulary
             )
         return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Keep the related tables, which a pickle leaves out."""
+        copied = type(self).__new__(type(self))
+        copied.__dict__.update(deepcopy(vars(self), memo))
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(LATER_ESTIMATOR_PARAMETERS | state)
@@ -227,6 +234,8 @@ class _Estimator(BaseEstimator, ABC):
         backbone = without_columns(backbone, ignore, ignore, column_names(X), "ignore")
         if self._took_array and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
+        if relations := backbone.vocabulary.relations:  # their columns' roles are settled
+            roles = in_memory.unsettled(roles, relations, backbone.vocabulary.columns)
         backbone = with_roles_from(backbone, roles, X, self.text_model)
         refuse_leak(backbone, label or "")  # it may be among the listed columns
         return backbone

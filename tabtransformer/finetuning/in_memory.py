@@ -225,17 +225,21 @@ def with_outputs(
     related: Related,
     as_of: AsOf,
 ) -> tuple[dict[str, pa.Array], dict[str, list[str]]]:
-    """Add the related tables' columns, and drop a key to those that no role lists.
-
-    The roles come back without the related tables' own columns, which are settled.
-    """
+    """Add the related tables' columns, and drop a key to those that no role lists."""
     keys = [list(link.by) for link in map(relations.link, relations.children(None))]
     ids = {key[0] for key in keys if len(key) == 1 and _is_unique(columns.get(key[0]))}
     added = added_columns(rows, relations, split_entries(related)[0], as_of)
     left_out = {*ids.difference(*listed.values()), *covered(ignore, added)}
     columns = {name: cells for name, cells in {**columns, **added}.items() if name not in left_out}
-    settled = relations.source_columns - columns.keys()
-    return columns, {role: [n for n in names if n not in settled] for role, names in listed.items()}
+    return columns, unsettled(listed, relations, columns)
+
+
+def unsettled(
+    listed: Mapping[str, Sequence[str]], relations: Relations, held: Iterable[str]
+) -> dict[str, list[str]]:
+    """Return the roles without the related tables' columns that are only held as summaries."""
+    settled = relations.source_columns.difference(held)
+    return {role: [name for name in names if name not in settled] for role, names in listed.items()}
 
 
 def _is_unique(cells: pa.Array | None) -> bool:

@@ -62,7 +62,8 @@ def evaluate(
         tables, events = scan_related(relations, related, copies), None
         if relations:
             events = Events(lambda: tables, as_of or relations.as_of_column, f"{copies}/related")
-        reader = LabelReader(label or target.name, relabel, events=events)
+        classes = list(map(str, target.classes)) or None
+        reader = LabelReader(label or target.name, relabel, classes=classes, events=events)
         labeled = _answered(reader.read(files), target)
         if relations:
             _check_events(labeled, relations, tables)

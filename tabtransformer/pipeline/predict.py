@@ -26,7 +26,7 @@ from tabtransformer.features.encoding import sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
-from tabtransformer.related import Relations, with_related
+from tabtransformer.related import Link, Relations, key_rows, with_related
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil, refuse_related
 from tabtransformer.scoring.model import Model
@@ -41,6 +41,7 @@ from tabtransformer.storage.locking import claim
 log = logging.getLogger(__name__)
 
 GPU = "cuda"
+KEYS = "keys:"  # as an input, before a related table's name: a row for each of its keys
 BATCHES_PER_TASK = 4
 USUAL_PARTS, LARGEST_PART = 2000, 1 << 30
 LARGEST_OBJECT = 90e9  # pyarrow uploads in pieces of 10 MB, and S3 takes 10,000
@@ -62,6 +63,11 @@ class Request:
     related: Mapping[str, Files] = field(default_factory=dict)
     as_of: str | None = None
 
+    @property
+    def keys_of(self) -> str | None:
+        """The related table whose keys are the rows, if the input says so."""
+        return next((p.removeprefix(KEYS) for p in self.rows.paths if p.startswith(KEYS)), None)
+
 
 def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[int, list[str]]:
     """Write one row per input row, in order. Return their number, and lines on unseen values."""
@@ -71,7 +77,7 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
         check_gpu(torch.device(GPU))
     relations = needed_relations(vocabulary, request.related, request.as_of)
     of_related = [path for files in request.related.values() for path in files.paths]
-    for paths in (request.rows.paths, of_related):
+    for paths in (of_related, [] if request.keys_of else request.rows.paths):
         refuse_protected(output, (file.uri for file in list_files(paths, quietly=True)))
     folders = [*of_related, *(request.rows.paths if (in_parts := is_folder(output)) else ())]
     if any(_lies_in(output, folder) for folder in folders):
@@ -79,14 +85,20 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     with ExitStack() as held:
         # Beside the output there is room for a copy of text files, and all nodes can see it.
         scratch = held.enter_context(claim(f"{output.rstrip('/')}/parts" if in_parts else output))
-        table = scan(request.rows, scratch, [*vocabulary.own_columns, *request.keep])
-        tables = scan_related(relations, request.related, scratch)
-        for each in (table, *tables.values()):
-            refuse_protected(output, (file.uri for file in each.files))  # those of a catalog too
         ray = _ray_session(held, request.gpu) if on_ray else None
+        tables, keep = scan_related(relations, request.related, scratch), request.keep
+        if name := request.keys_of:
+            link = _link_to_rows(relations, name)
+            table = key_rows(link, tables[name], request.as_of, scratch, ray.map if ray else map)
+            keep = list(dict.fromkeys([*link.by, *keep]))
+        else:
+            table = scan(request.rows, scratch, [*vocabulary.own_columns, *keep])
+        read = (file.uri for each in (table, *tables.values()) for file in each.files)
+        # A catalog's files are known only now. Copies of a query's rows are no loss.
+        refuse_protected(output, (uri for uri in read if not _lies_in(uri, scratch)))
         if relations:
             table = _joined(table, relations, tables, request.as_of, scratch, ray)
-        scoring = Scoring.plan(scorer, table, request.keep, output)
+        scoring = Scoring.plan(scorer, table, keep, output)
         if request.gpu:
             scoring = replace(scoring, scorer=replace(scorer, device=GPU))
         run = _ray_runner(ray, request.gpu) if ray else _run_here
@@ -126,6 +138,14 @@ def scan_related(
     return {name: scan(related[name], folder, own.held) for name, own in tables.items()}
 
 
+def _link_to_rows(relations: Relations | None, name: str) -> Link:
+    names = relations.children(None) if relations else []
+    if not relations or name not in names:
+        own = f"one of {listing(names)}" if names else "but the model has none"
+        raise UserError(f"{KEYS} takes a related table that joins the rows, {own}.")
+    return relations.link(name)
+
+
 def _joined(
     table: Table,
     relations: Relations,
@@ -134,6 +154,10 @@ def _joined(
     folder: str,
     ray: RaySession | None,
 ) -> Table:
+    for name in relations.children(None) if as_of and as_of not in table.columns else ():
+        if table.files == tables[name].files and not relations.link(name).is_lookup:
+            message = "The input is %s itself, so each event is scored. %s%s gives a row per key."
+            log.warning(message, name, KEYS, name)
     joined = with_related(table, relations, tables, as_of, folder, ray.map if ray else map)
     for doubt in doubts(table, joined, relations, tables, as_of):
         log.warning("%s", doubt)

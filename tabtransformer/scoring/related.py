@@ -306,6 +306,24 @@ def doubts(
             cells = (each[own] for each in _batches(added, outputs) for own in outputs)
             if _is_blank(as_series(each).is_not_null() for each in cells):
                 yield f"No row is found in {name}, so its columns are missing. Check its {by}."
+        elif relation.link.of in tables and not _is_found(name, relation, tables):
+            yield (
+                f"None of the first rows of {relation.link.of} is found in {name}, so its columns "
+                f"are missing. Check its {by}."
+            )
+
+
+def _is_found(name: str, relation: Relation, tables: Mapping[str, Rows]) -> bool:
+    """Say whether a table has a row for any of the first keys of the table that it is `of`."""
+
+    def keys(table: str, side: int) -> Iterator[pl.Series]:
+        types = {pair[side]: relation.key_types.get(pair[1]) for pair in relation.link.by.items()}
+        source, width = Input(table, tables[table]), 32  # for parts of some 65,000 rows
+        parts = source.parts(list(types), "`by`", lambda b, _: as_keys(b, types).to_frame(), width)
+        return (part.to_series().drop_nulls() for part in parts)
+
+    ours = next(keys(str(relation.link.of), 0))
+    return not len(ours) or any(each.is_in(ours.implode()).any() for each in keys(name, 1))
 
 
 def _batches(rows: Rows, names: Sequence[str]) -> Iterable[Columns]:

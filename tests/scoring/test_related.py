@@ -4,6 +4,9 @@ import io
 import json
 import pickle
 import shutil
+import sqlite3
+from contextlib import closing
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 
 import mlflow.pyfunc
@@ -273,6 +276,23 @@ def test_evaluate_scores_each_label_at_its_own_cut_off(model, packaged, cli, tmp
     assert (status, "long before the cut-off of 40 row(s)" in errors) == (0, True), errors
 
 
+def test_a_log_alone_gives_a_row_per_key(cli, tmp_path):
+    events = {"related": {"purchases": ENTRIES["purchases"]}, "as_of": CUT_OFF}
+    model = TabTransformerClassifier(head="linear", **events).fit(ROWS[["id"]], Y).model_
+    model.save(folder := tmp_path / "model")
+    _, flags = written(tmp_path, tables={"purchases": PURCHASES})
+    out, flags = tmp_path / "out.csv", [*flags, "--as-of=2026-01-10"]
+    for output in (out, out, f"{tmp_path}/parts/", f"{tmp_path}/parts/"):
+        status, _, errors = cli("predict", folder, "keys:purchases", output, *flags)
+        assert not status, errors
+    keys = PURCHASES.filter(pl.col("at") < datetime(2026, 1, 10))[["id"]].unique().sort("id")
+    chances = model.predict_proba(keys, **events | {"as_of": "2026-01-10"})[:, 1]
+    assert pl.read_csv(out).drop("prediction").equals(keys.with_columns(probability=chances))
+    assert "one of 'purchases'" in cli("predict", folder, "keys:sales", out, *flags)[2]
+    log, out = tmp_path / "purchases.parquet", tmp_path / "events.csv"
+    assert "keys:purchases gives a row per key" in cli("predict", folder, log, out, *flags)[2]
+
+
 def test_a_folder_resumes_only_with_the_same_events_and_cut_off(packaged, cli, tmp_path):
     rows, flags = written(tmp_path)
 
@@ -284,6 +304,19 @@ def test_a_folder_resumes_only_with_the_same_events_and_cut_off(packaged, cli, t
     assert "another model, input or flags" in predict("2026-03-02")
     PURCHASES[1:].write_parquet(tmp_path / "purchases.parquet")
     assert "another model, input or flags" in predict("2026-03-01")
+
+
+def test_a_related_table_may_be_a_query(model, packaged, cli, tmp_path):
+    rows, flags = written(tmp_path)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        TOWNS.to_pandas().to_sql("towns", database)
+    flags[-1:] = [f"--related=towns={tmp_path}/shop.db", "--query=select * from towns"]
+    status, _, errors = cli(
+        "predict", packaged, rows, f"{tmp_path}/out/", *flags, "--as-of", CUT_OFF
+    )
+    assert not status, errors
+    scored = pl.read_parquet(tmp_path / "out/*.parquet")
+    assert (scored["probability"].to_numpy() == model.predict_proba(ROWS, **EVENTS)[:, 1]).all()
 
 
 def test_mistakes_with_the_flags(packaged, backbone, cli, tmp_path):
@@ -323,6 +356,7 @@ def test_mistakes_with_the_flags(packaged, backbone, cli, tmp_path):
     [
         ("No row has any event in purchases", {}, "2025-03-01"),
         ("No row has any event in purchases", {"purchases": PURCHASES[:0]}, "2026-03-01"),
+        ("rows of purchases is found in products", {"products": PRODUCTS[:0]}, "2026-03-01"),
         ("The events of purchases end on 2026-03-31", {}, "2026-04-20"),
         (
             "No row is found in towns",
@@ -430,7 +464,7 @@ def test_tables_as_parameters_serve_cross_validation_but_are_not_pickled(fitted,
     chances = estimator.fit(ROWS, Y).predict_proba(ROWS)
     restored = pickle.loads(pickle.dumps(estimator))
     assert all(entry["rows"] is None for entry in restored.related.values())
-    assert estimator.related is ENTRIES
+    assert (deepcopy(estimator).predict_proba(ROWS) == chances).all()
     with pytest.raises(UserError, match="'purchases' is needed"):
         restored.predict(ROWS)
     # The cut-off of fitting is never taken for other events.
@@ -446,7 +480,9 @@ def test_tables_as_parameters_serve_cross_validation_but_are_not_pickled(fitted,
 def test_a_backbone_needs_only_frames(fitted, model):
     backbone = fitted.backbone_
     ignore = ["purchases.amount", "products.brand", "towns"]
-    fewer = TabTransformerClassifier(backbone, head="linear", ignore=ignore).fit(ROWS, Y, **EVENTS)
+    fewer = TabTransformerClassifier(
+        backbone, head="linear", ignore=ignore, categorical=["purchases.product"]
+    ).fit(ROWS, Y, **EVENTS)
     assert not [
         n
         for n in fewer.model_.vocabulary.columns

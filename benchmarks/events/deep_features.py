@@ -19,8 +19,10 @@ PRIMITIVES += ["mode", "last", "trend", "time_since_last", "time_since_first", "
 
 
 def _add(tables: Any, name: str, frame: pd.DataFrame, index: str, time: str | None = None) -> None:
-    texts = dict.fromkeys(frame.select_dtypes("object"), "Categorical")  # or it drops the rare ones
-    tables.add_dataframe(frame, name, index, texts, None, index not in frame, time)
+    # featuretools infers types from a sample, and would drop rare categories or fail on a fraction.
+    types = dict.fromkeys(frame.select_dtypes("object"), "Categorical")
+    types |= dict.fromkeys(frame.select_dtypes("float32"), "Double")
+    tables.add_dataframe(frame, name, index, types, None, index not in frame, time)
 
 
 def synthesise(folder: Path) -> pd.DataFrame:

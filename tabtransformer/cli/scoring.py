@@ -201,7 +201,7 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
     """Submit `score_job` and follow it. The job brings the model along, so nodes need no MLflow."""
     from tabtransformer.cli.jobs import follow
     from tabtransformer.cluster.jobs import Jobs
-    from tabtransformer.pipeline.config import as_given
+    from tabtransformer.pipeline.config_data import as_given
     from tabtransformer.pipeline.config_file import with_paths
     from tabtransformer.storage import fs
 

@@ -11,6 +11,7 @@ from tabtransformer.evaluation.metrics import Predictions, metrics_of
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.registry.store import Store, Version
+from tabtransformer.related import AS_OF
 from tabtransformer.scoring.model import Model
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _fair_rows(new: Model, old: Model, uri: str, validation: LabeledTable) -> La
     elif match(old.vocabulary.columns, validation.features).keys() < {*old.vocabulary.columns}:
         return f"data.validation lacks a feature of {uri}"
     needed = [*old.fitted.group, *filter(None, [old.fitted.time])]
-    if match(needed, validation.columns).keys() < {*needed}:
+    if {*needed} - match(needed, validation.columns).keys() - {AS_OF}:
         return f"data.validation lacks the group or the time of {uri}"
     rows, _ = held_out(validation, old.fitted, old.vocabulary)
     if len(np.unique(rows.labels)) < 2:

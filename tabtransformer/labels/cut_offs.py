@@ -5,7 +5,7 @@ A cut-off is held as text, in one spelling, so that equal ones compare as equal.
 
 import io
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -82,6 +82,17 @@ def cut_offs_at(places: "Places", names: Sequence[str]) -> pl.Series:
     return found
 
 
+def joining(relations: Relations) -> list[str]:
+    """Return the columns that rows need besides their cut-off."""
+    return [name for name in relations.needs if name != relations.as_of_column]
+
+
+def rows_for(relations: Relations, cells: Iterable[pl.Series], cut_offs: pl.Series) -> Columns:
+    """Return rows as `relations` take them, from the cells of `joining` and the cut-offs."""
+    rows = dict(zip(joining(relations), cells, strict=True))
+    return rows | dict.fromkeys(filter(None, [AS_OF, relations.as_of_column]), cut_offs)
+
+
 def joining_text(relations: Relations, batch: Columns, name: str) -> pl.Series:
     """Return a column of `by` as text: as it is written, if its related table has text there."""
     tables = (relations.tables[each] for each in relations.children(None))
@@ -141,11 +152,9 @@ def related_to(table: "LabeledTable", relations: Relations) -> dict[str, pa.Arra
     """Return the columns that `relations` add to labeled rows, each at its own cut-off."""
     if not table.events:
         raise UserError(f"The rows of {table.source} need {listing(relations.tables)}.")
-    joining = [name for name in relations.needs if name != relations.as_of_column]
-    table.require(joining, "which joins a related table")
-    rows = dict(zip(joining, table.cells(joining, partial(joining_text, relations)), strict=True))
-    rows |= dict.fromkeys(filter(None, [AS_OF, relations.as_of_column]), table.cut_offs)
-    return table.events.columns(rows, relations)
+    table.require(names := joining(relations), "which joins a related table")
+    cells = table.cells(names, partial(joining_text, relations))
+    return table.events.columns(rows_for(relations, cells, table.cut_offs), relations)
 
 
 _ENTRY = dict.fromkeys(("file", "key", "answer", "cut_off"), pl.String)

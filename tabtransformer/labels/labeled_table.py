@@ -43,6 +43,7 @@ from tabtransformer.labels.cut_offs import Events, related_to, seconds
 from tabtransformer.labels.records import CHOSEN_BY, FOLDER, OWN_COLUMNS, copy_rows
 from tabtransformer.labels.rounds import Line
 from tabtransformer.labels.target import Examples, Target
+from tabtransformer.related import AS_OF
 
 log = logging.getLogger(__name__)
 
@@ -189,6 +190,7 @@ class LabeledTable:
         return _columns_of([t for own in (self.rows, self.lines) for t, _ in own.by_table()])
 
     def require(self, names: Sequence[str], wanted_as: str) -> None:
+        names = [name for name in names if not (self.events and name == AS_OF)]
         if len(match(names, self.columns)) < len(set(names)):
             held = self.features | self.columns
             if absent := [name for name in names if name not in match(names, held)]:

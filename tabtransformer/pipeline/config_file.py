@@ -13,7 +13,8 @@ from tabtransformer.data.dialect import Dialect
 from tabtransformer.data.sources import Files
 from tabtransformer.data.sql import SQLITE
 from tabtransformer.errors import UserError, suggestion
-from tabtransformer.pipeline.config import Pipeline, Related, as_input, known_keys
+from tabtransformer.pipeline.config import Pipeline, known_keys
+from tabtransformer.pipeline.config_data import Related, as_input
 
 _PATH_KEYS = (
     "workdir",

@@ -20,7 +20,8 @@ from tabtransformer.labels.held_out import fitted_rows, with_hidden_group
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import Target
 from tabtransformer.migrations import old_threshold_aim
-from tabtransformer.pipeline.config import Budget, Data, as_given
+from tabtransformer.pipeline.config import Budget
+from tabtransformer.pipeline.config_data import Data, as_given
 from tabtransformer.pipeline.finetune_inputs import (
     TARGET_TAG,
     FinetuneInputs,

@@ -61,7 +61,7 @@ class FinetuneInputs:
         backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
         marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
         backbone = with_missing_marks(backbone, marks, labels.labeled)
-        labels.check_features(backbone.vocabulary)
+        labels.check_features(backbone.vocabulary, backbone.lineage.get("as_of"))
         labels.labeled.check_likeness(backbone.vocabulary)
         labels, found = labels.held_apart(backbone.vocabulary), None
         # Random rows from `select` are a fair sample, whatever groups the others come in.

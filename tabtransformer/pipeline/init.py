@@ -31,7 +31,7 @@ from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_f
 from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
 from tabtransformer.pipeline.init_related import propose_links
 from tabtransformer.pipeline.labels import Labels
-from tabtransformer.pipeline.related import RelatedStage
+from tabtransformer.pipeline.related import PREVIEW_ROWS, RelatedStage
 from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
 from tabtransformer.related import AS_OF
 from tabtransformer.storage import fs
@@ -162,8 +162,12 @@ def write_pipeline(
     if ids:
         log.warning("Left out as ids: %s.", listing(ids))
     _warn(pipeline, vocabulary, stats, labels)
+    # A large table's summaries are counted in a few rows, which are no fair sample.
+    fair = own_vocabulary if table.rows > PREVIEW_ROWS else vocabulary
+    if labels and fair.features:
+        labels.labeled.check_likeness(fair)
     _warn_of_markers(table, own_vocabulary)
-    positive = _positive_class(labels, vocabulary) if labels else None
+    positive = _positive_class(labels, fair) if labels else None
     # A path that was typed as absolute stays so.
     change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -319,7 +323,7 @@ def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None
     It is not written to the pipeline file, where it would overrule a registered model's.
     """
     target = labels.target
-    if doubt := labels.doubt_of_shares(vocabulary):
+    if doubt := vocabulary.features and labels.doubt_of_shares(vocabulary):
         log.warning("%s", doubt)
     if target.positive is None or doubt:
         return None
@@ -373,4 +377,3 @@ def _warn(
             "data.ignore.",
             name,
         )
-    labels.labeled.check_likeness(vocabulary)

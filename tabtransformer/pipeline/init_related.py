@@ -15,7 +15,8 @@ from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import UserError
 from tabtransformer.labels.cut_offs import PLAIN_AS_OF, fixed_cut_off
-from tabtransformer.pipeline.config import Data, Related, related_tables, scan_source
+from tabtransformer.pipeline.config import related_tables, scan_source
+from tabtransformer.pipeline.config_data import Data, Related
 from tabtransformer.pipeline.config_file import settle
 from tabtransformer.related import AS_OF, Link, match_rate, propose_link
 
@@ -79,13 +80,15 @@ def _links(data: Data, main: Table | None, tables: dict[str, Table]) -> dict[str
             )
 
         def doubt(pair: tuple[str, Link], key: Sequence[str] = key) -> tuple[bool, ...]:
-            """Prefer the key, then columns that name a single row, then a table of events."""
+            """Prefer the key, then columns that name a single row, then the main table."""
             name, link = pair
             parent = tables[link.of] if link.of else main
             is_exact = _is_unique(tables[name], list(link.by.values())) or (
                 parent is None or _is_unique(parent, list(link.by))
             )
-            return bool(link.of) or set(link.by) != set(key), not is_exact, not link.time
+            is_keyed = not link.of and set(link.by) == set(key)
+            is_roundabout = bool(link.of and link.time and links[link.of].is_lookup)
+            return not is_keyed, is_roundabout, not is_exact, bool(link.of), not link.time
 
         name, link = min(found, key=doubt)
         if link.is_lookup and not _is_unique(tables[name], list(link.by.values())):

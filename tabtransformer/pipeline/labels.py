@@ -21,7 +21,7 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.base_rate import class_shares, doubt_of_shares
 from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
-from tabtransformer.labels.cut_offs import Diary, Events, related_to
+from tabtransformer.labels.cut_offs import Diary, Events, fixed_cut_off, related_to
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -30,15 +30,13 @@ from tabtransformer.labels.records import Record
 from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
 from tabtransformer.labels.target import Examples, Target, evident_positive, is_quantity
 from tabtransformer.pipeline.config import (
-    LABELED,
     Budget,
-    Data,
-    InputKey,
     Pipeline,
     own_features_lacking,
     related_tables,
     scan_source,
 )
+from tabtransformer.pipeline.config_data import LABELED, Data, InputKey
 from tabtransformer.related import Relations
 
 log = logging.getLogger(__name__)
@@ -304,14 +302,17 @@ class Labels:
         rate = self.pipeline.finetune.base_rate
         return None if rate is None else class_shares(self.target, rate, "finetune.base_rate")
 
-    def check_features(self, vocabulary: Vocabulary) -> None:
-        """Refuse labels that would give a wrong model with these features."""
+    def check_features(self, vocabulary: Vocabulary, as_of: str | None = None) -> None:
+        """Refuse labels that would give a wrong model with these features.
+
+        `as_of` is that of the rows in which the vocabulary was counted, if not the pipeline's.
+        """
         for part in self.tables:
             part.encode(vocabulary)
             if vocabulary.relations and not self.pipeline.data.unlabeled:
                 _check_keys(part, vocabulary.relations, next(iter(self.pipeline.data.related)))
         refuse_label_copies(vocabulary, self._all_labels(vocabulary), self.pipeline.data)
-        if doubt := self.doubt_of_shares(vocabulary):
+        if doubt := self.doubt_of_shares(vocabulary, as_of):
             raise UserError(doubt)
 
     def _all_labels(self, vocabulary: Vocabulary) -> Examples:
@@ -319,9 +320,12 @@ class Labels:
         ids, labels = [part.ids for part in parts], [part.labels for part in parts]
         return Examples(np.concatenate(ids), np.concatenate(labels))
 
-    def doubt_of_shares(self, vocabulary: Vocabulary) -> str | None:
+    def doubt_of_shares(self, vocabulary: Vocabulary, as_of: str | None = None) -> str | None:
         """Return a message if the given labels' class shares are clearly unlike the table's."""
         is_sample = self.labeled.picks.rounds == 0
+        if (events := self.labeled.events) and events.as_of:  # shares change with the cut-off
+            counted = fixed_cut_off(as_of or events.as_of) or events.cut_offs_of(self.labeled.rows)
+            is_sample &= (self.labeled.cut_offs == counted).fill_null(False).to_numpy()
         if not (self.target.classes and self.shares is None and is_sample.any()):
             return None
         rows, units = self._all_labels(vocabulary), self.split_by.units(len(is_sample))

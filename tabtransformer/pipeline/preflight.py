@@ -12,7 +12,8 @@ from tabtransformer.cluster.joblog import Answer
 from tabtransformer.cluster.session import join_quietly
 from tabtransformer.data.listing import list_files
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import LABELED, Pipeline, open_experiment
+from tabtransformer.pipeline.config import Pipeline, open_experiment
+from tabtransformer.pipeline.config_data import LABELED
 from tabtransformer.registry.store import Store, database_path
 from tabtransformer.storage import fs
 

@@ -17,7 +17,8 @@ from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table, schema_of
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.labels.cut_offs import fixed_cut_off
-from tabtransformer.pipeline.config import Data, Pipeline, related_tables, scan_source
+from tabtransformer.pipeline.config import Pipeline, related_tables, scan_source
+from tabtransformer.pipeline.config_data import Data
 from tabtransformer.pipeline.labels import refuse_unknown_ignored
 from tabtransformer.related import (
     Link,

@@ -19,7 +19,7 @@ from tabtransformer.pipeline.finetune import (
     has_challenged,
     registered_models,
 )
-from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
+from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, open_backbone, read_labels
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
 from tabtransformer.pipeline.related import RelatedStage
@@ -121,7 +121,12 @@ def check(pipeline: Pipeline, stage: str) -> bool:
     if stage in ("run", "pretrain"):
         labels = _labels_of_a_run(pipeline) if stage == "run" else None
         return PretrainingInputs(pipeline, labels).has_steps_left()
-    _open_finetuning(pipeline)
+    if pipeline.data.related:  # encoding the labels would read the events
+        RelatedStage(pipeline)
+        labels = read_labels(pipeline, pipeline.finetune.budgets)
+        open_backbone(pipeline, pipeline.backbone_uri, labels.target.name, labels.labeled)
+    else:
+        _open_finetuning(pipeline)
     return True
 
 

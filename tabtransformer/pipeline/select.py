@@ -33,12 +33,20 @@ from tabtransformer.finetuning.select import (
     size_for,
 )
 from tabtransformer.heads.gp.basis import embedded
-from tabtransformer.labels.cut_offs import Events, joining_text, seconds
+from tabtransformer.labels.cut_offs import (
+    Events,
+    fixed_cut_off,
+    joining,
+    joining_text,
+    rows_for,
+    seconds,
+)
 from tabtransformer.labels.labeled_table import LabeledTable, Places
 from tabtransformer.labels.random_rows import PoolSplit
 from tabtransformer.labels.records import AnswerColumn, copy_rows, hand_out
 from tabtransformer.labels.target import Examples
-from tabtransformer.pipeline.config import Data, Pipeline
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.config_data import Data
 from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
 from tabtransformer.pipeline.related import RelatedStage
@@ -237,12 +245,14 @@ def _related_cells(
     relations = vocabulary.relations
     assert relations
     summaries, cells = shown_summaries(relations, vocabulary.columns), {}
-    copied = copy_rows(pool, [*relations.needs, *summaries], positions)
+    copied = copy_rows(pool, [*joining(relations), *summaries], positions)
     batch = {name: copied[name].combine_chunks() for name in copied.column_names}
-    rows = {name: joining_text(relations, batch, name) for name in relations.needs}
+    cut_offs = events.cut_offs_of(Places.of(pool, positions))
+    rows = rows_for(
+        relations, (joining_text(relations, batch, n) for n in joining(relations)), cut_offs
+    )
     if relations.is_any_timed:
-        rows[AS_OF] = events.cut_offs_of(Places.of(pool, positions))
-        cells[AS_OF] = rows[AS_OF].to_arrow()
+        cells[AS_OF] = cut_offs.to_arrow()
     for name in summaries:
         own = as_series(batch[name])
         if relations.outputs[name].kind == "number":
@@ -307,6 +317,13 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         backbone.vocabulary.check(pool)
         sources = LabelSources(pipeline, label, output, shards := related.rows(ray.map))
         history = EarlierRounds.read(sources, data, backbone.vocabulary, draws=random > 0)
+        if random and data.time == AS_OF and (now := fixed_cut_off(data.as_of)):
+            given = seconds(pl.concat([history.training.cut_offs, pl.Series([now])]))
+            if count or (given[:-1] >= given[-1]).any():
+                raise UserError(
+                    f"With data.time: {AS_OF}, random rows score only if their cut-off is later "
+                    "than all training rows'. Draw them by themselves, at a later data.as_of."
+                )
         seed = pipeline.seed, history.last_round + 1
         split = PoolSplit.of(
             shards, data.group, data.time, history.training, history.scoring, history.taken

@@ -15,7 +15,8 @@ import yaml
 from tabtransformer.cluster.joblog import Answer, BudgetSummary
 from tabtransformer.cluster.jobs import CHECK, Jobs, exit_status, failure
 from tabtransformer.errors import OutageError, UserError
-from tabtransformer.pipeline.config import LABELED, Budget, Pipeline, open_experiment
+from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment
+from tabtransformer.pipeline.config_data import LABELED
 from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)

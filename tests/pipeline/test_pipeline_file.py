@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import Data
+from tabtransformer.pipeline.config_data import Data
 from tabtransformer.pipeline.config_file import load_pipeline
 from tests.support import ROOT
 

@@ -15,6 +15,7 @@ from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.labels import cut_offs
 from tabtransformer.labels.cut_offs import related_to
+from tabtransformer.pipeline import labels as labels_stage
 from tabtransformer.pipeline import related, run
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.finetune import BudgetPlan
@@ -105,6 +106,7 @@ def test_a_rerun_reads_no_event_until_they_change(monkeypatch):
         LOG[::2].write_parquet("purchases.parquet")
         assert run.check(load(), "vocab")
         assert run.check(load(), "pretrain")
+        assert run.check(load(), "finetune")
     assert BudgetPlan(context(), "all").inputs != first
 
 
@@ -231,6 +233,14 @@ def test_two_labels_at_one_cut_off_conflict_and_unknown_keys_are_refused():
     label("labels/a.csv", KNOWN[:20].str.slice(1))
     with pytest.raises(UserError, match=r"All labels .* have no row in purchases"):
         context()
+
+
+def test_labels_of_another_cut_off_may_have_other_class_shares(vocabulary, monkeypatch):
+    label("labels/january.csv", _as_of=JANUARY)
+    label("labels/march.csv", KNOWN[20:50])
+    monkeypatch.setattr(labels_stage, "doubt_of_shares", lambda *given: given[4].sum())
+    labels = Labels.read(load(), ())
+    assert [labels.doubt_of_shares(vocabulary, day) for day in (None, JANUARY)] == [30, 20]
 
 
 def test_one_keys_labels_never_score_each_other_unless_they_are_later():

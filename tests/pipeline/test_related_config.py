@@ -1,7 +1,7 @@
 import pytest
 
 from tabtransformer.errors import UserError
-from tabtransformer.pipeline.config import Data
+from tabtransformer.pipeline.config_data import Data
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.submit import refuse_credentials
 

@@ -66,6 +66,8 @@ class Pretraining:
             "seed": str(pipeline.seed),
         }
         self.lineage |= identity.table_lineage(table)
+        if vocabulary.relations and pipeline.data.as_of:
+            self.lineage["as_of"] = pipeline.data.as_of
         compute = {f"compute.{key}": value for key, value in asdict(pipeline.compute).items()}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)

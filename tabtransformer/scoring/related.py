@@ -43,10 +43,12 @@ def used_relations(vocabulary: Vocabulary) -> Relations | None:
 
 def refuse_unknown(vocabulary: Vocabulary, names: Collection[str], as_of: AsOf, given: str) -> None:
     """Refuse tables or a cut-off that would have no effect. `given` spells both arguments."""
+    # A stored model has forgotten the tables that it ignores, but not their columns' names.
+    ignored = {part for name in vocabulary.unused for part in name.split(".")[:-1]}
     if not (relations := vocabulary.relations):
-        if names or as_of is not None:
+        if not ignored.issuperset(names) or (as_of is not None and not names):
             raise UserError(f"The model was fitted with no related table. Leave out {given}.")
-    elif unknown := [name for name in names if name not in relations.tables]:
+    elif unknown := [name for name in names if name not in {*relations.tables, *ignored}]:
         raise UserError(
             f"The model has no related table {listing(unknown)}, only {listing(relations.tables)}."
             + suggestion(str(unknown[0]), relations.tables)

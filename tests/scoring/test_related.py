@@ -158,20 +158,9 @@ def test_no_event_at_or_after_the_cut_off_changes_a_feature_or_a_score(
 ):
     random = np.random.RandomState(seed)
     rows = ROWS[random.randint(len(ROWS), size=12)]  # a customer may come twice
-    moments = PURCHASES["at"].gather(
-        random.randint(len(PURCHASES), size=12) * per_row + seed % 99 * (not per_row)
-    )
-    rows = rows.with_columns(when=moments)
-    as_of = "when" if per_row else moments[0]
-    for row in rows.iter_slices(1) if seed % 4 == 0 else ():  # each alone, on its past alone
-        past = PURCHASES.filter(pl.col("at") < row["when"][0])
-        alone = features(model, row, TABLES | {"purchases": past}, as_of)
-        assert alone.equals(
-            features(model, rows, TABLES, as_of).filter(
-                rows["id"] == row["id"][0], rows["when"] == row["when"][0]
-            )[0]
-        )
-
+    places = random.randint(len(PURCHASES), size=12 if per_row else 1)
+    rows = rows.with_columns(when=PURCHASES["at"].gather(np.resize(places, 12)))
+    as_of = "when" if per_row else rows["when"][0]
     last = rows.group_by("id").agg(pl.col("when").max()).sort("id")
     past = PURCHASES.join(last, on="id").filter(pl.col("at") < pl.col("when")).drop("when")
     later = purchases_of(random.choice(last["id"], 60), random).join(last, on="id")
@@ -183,6 +172,8 @@ def test_no_event_at_or_after_the_cut_off_changes_a_feature_or_a_score(
     both = [TABLES | {"purchases": each} for each in (PURCHASES, past, changed)]
     expected = features(model, rows, both[0], as_of)
     assert all(features(model, rows, each, as_of).equals(expected) for each in both[1:])
+    own_past = {"purchases": PURCHASES.filter(pl.col("at") < rows["when"][0])}
+    assert features(model, rows[0], TABLES | own_past, as_of).equals(expected[0])
     chances = model.predict_proba(rows, related=both[0], as_of=as_of)[:, 1]
     assert (model.predict_proba(rows, related=both[2], as_of=as_of)[:, 1] == chances).all()
     assert (
@@ -489,6 +480,7 @@ def test_a_backbone_needs_only_frames(fitted, model):
         if any(w in n for w in ("amount", "brand", "towns"))
     ]
     assert fewer.score(ROWS, Y, related=TABLES | {"towns": None}, as_of=CUT_OFF) > 0.7
+    assert pickle.loads(pickle.dumps(fewer)).score(ROWS, Y, **EVENTS) > 0.7
     chosen = select_rows(backbone, ROWS, 5, labeled=(ROWS[:10], Y[:10]), **EVENTS)
     assert len(set(chosen) - set(range(10))) == 5
     with pytest.raises(UserError, match=r"label 'amount' .* by way of 'purchases'"):

@@ -84,6 +84,11 @@ class Input:
     def column(self, name: str) -> Column:
         return (self.table or schema_of(self._columns([name]), self.name)).columns[name]
 
+    def is_single(self, name: str) -> bool:
+        """Say whether a column is float32, in any shard."""
+        own = self.column(name).arrow_types if self.table else [self._columns([name])[name].type]
+        return pa.float32() in own
+
     def _columns(self, names: Sequence[str]) -> dict[str, pa.Array]:
         return frame_columns(self.given, names, self.name)
 
@@ -288,9 +293,8 @@ def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) ->
         values = as_text(values, name).replace(["true", "false"], ["1", "0"])
     if held in ("time", "any time"):
         return pl.Series(as_times(values, repr(name), "time"), nan_to_null=True)
-    if values.dtype != pl.Float32:
-        return pl.Series(_read_numbers(values, name)[0], nan_to_null=True)
-    return pl.Series(read_numbers(values, name)[0], nan_to_null=True)
+    read = read_numbers if values.dtype == pl.Float32 else _read_numbers  # which would be slow
+    return pl.Series(read(values, name)[0], nan_to_null=True)
 
 
 def taken(batch: Columns, mask: pl.Series) -> Columns:

@@ -117,9 +117,10 @@ def _settled(
             if not covered(ignore, spellings) and (held := _type(source, each, role, each in keys)):
                 types[each] = held
         marks = source.table.given_null_values if source.table else ()
-        held_names = tuple(sorted(source.names))
         types = dict(sorted(types.items()))
-        tables[name] = replace(own, types=types, null_values=tuple(marks), held=held_names)
+        singles = tuple(n for n in types if types[n] == "number" and source.is_single(n))
+        own = replace(own, types=types, null_values=tuple(marks), singles=singles)
+        tables[name] = replace(own, held=tuple(sorted(source.names)))
     timed = {clock: name for name, clock in clocks.items() if clock}
     if len(timed) > 1:
         raise UserError(

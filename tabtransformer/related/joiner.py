@@ -271,7 +271,9 @@ def related_rows(
     prefix = f"{name}." if link.is_lookup else ""
     try:
         for column, held in relation.types.items():
-            columns[prefix + column] = as_cells(batch, column, held, marks)
+            own = as_cells(batch, column, held, marks)
+            is_single = column in relation.singles
+            columns[prefix + column] = own.cast(pl.Float32).cast(pl.Float64) if is_single else own
     except UserError as error:
         raise UserError(f"In {name}: {error}") from None
     return pl.DataFrame(columns)

@@ -58,6 +58,7 @@ class Relation:
     key_types: Mapping[str, CellType] = field(default_factory=dict)  # of its own columns of `by`
     day_zone: str | None = None  # if its times are only dates, the zone in which their days end
     null_values: tuple[str, ...] = ()  # what the user said means missing in its files
+    singles: tuple[str, ...] = ()  # numbers that were float32, and are rounded so in any input
     held: tuple[str, ...] = ()  # all its columns, at fitting
     summariser: Summariser | None = None
 
@@ -68,7 +69,7 @@ class Relation:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        own = {**stored, **{key: tuple(stored[key]) for key in ("null_values", "held")}}
+        own = {**stored, **{key: tuple(stored[key]) for key in ("null_values", "singles", "held")}}
         own["link"] = Link(**stored["link"] | {"by": dict(stored["link"]["by"])})
         own["summariser"] = stored["summariser"] and Summariser.from_stored(stored["summariser"])
         return cls(**own)

@@ -158,7 +158,7 @@ def test_frames_and_partitions_agree_for_any_sharding_and_order(tmp_path, in_par
     main, folder = sharded(tmp_path / "rows", rows, 23), str(tmp_path / "work")
     assert fit(main, LINKS, scanned, folder=folder).digest == relations.digest
     table = with_related(main, relations, scanned, None, folder)
-    assert_frame_equal(whole(table, relations.outputs), expected)
+    assert_frame_equal(whole(table, relations.outputs), expected, check_exact=True)
     assert_frame_equal(columns_of(rows[-9:].to_pandas(), relations, scanned), expected[-9:])
     assert not os.listdir(tmp_path / "work/sorting")
 
@@ -323,6 +323,14 @@ def test_logs_are_read_as_they_come(tmp_path, caplog):
     assert "lack the column 'amount'" in caplog.text
     request = orders.with_columns(pl.col("amount").fill_null(-999)).cast(pl.String)
     assert_frame_equal(columns_of(rows, relations, {"orders": request}), expected)
+
+
+def test_numbers_that_were_float32_give_the_same_columns_when_they_come_as_text():
+    rows, tables = shop()
+    orders = tables["orders"].with_columns((pl.col("amount") / 100 + 48.4).cast(pl.Float32))
+    relations = fit(rows, ORDERS, {"orders": orders})
+    both = (columns_of(rows, relations, {"orders": o}) for o in (orders, orders.cast(pl.String)))
+    assert_frame_equal(*both, check_exact=True)
 
 
 def test_a_lake_and_a_query_are_related_tables_like_any(tmp_path):

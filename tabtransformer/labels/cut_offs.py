@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.data.arrays import as_array
-from tabtransformer.data.keys import AMBIGUOUS, keys_in, read_rows
+from tabtransformer.data.keys import AMBIGUOUS, keys_in, read_rows, shown
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import File, Table
@@ -155,6 +155,33 @@ def related_to(table: "LabeledTable", relations: Relations) -> dict[str, pa.Arra
     table.require(names := joining(relations), "which joins a related table")
     cells = table.cells(names, partial(joining_text, relations))
     return table.events.columns(rows_for(relations, cells, table.cut_offs), relations)
+
+
+def check_keys(table: "LabeledTable", relations: Relations, name: str) -> None:
+    """Check labels whose rows are the keys of the related table `name`.
+
+    A key with no event is still a row, unless it is empty, has lost its zeros, or all are so.
+    """
+    if (keys := table.keys()).has_nulls():
+        place = table.lines.describe(keys.is_null().arg_true()[0])
+        raise UserError(f"The label in {place} has no {listing(table.key)}. Fill that in.")
+    count = f"{name}.count"
+    if not table.events or (counts := related_to(table, relations).get(count)) is None:
+        return
+    if not (is_idle := as_series(counts).fill_null(0) == 0).any():
+        return
+    idle = keys.filter(is_idle)
+    which = f"labels of {table.source}, such as those of {listing(map(shown, idle[:3]))},"
+    cause = f"{which} have no row in {name} before their cut-off."
+    zeros = "Keys are compared as text, so check for leading zeros that a spreadsheet dropped."
+    if is_idle.all():
+        raise UserError(f"All {cause} Check the cut-off. {zeros}")
+    padded = idle.str.zfill(int(keys.str.len_chars().to_numpy().max()))
+    if len(joining(relations)) == 1 and (idle.str.contains(r"^\d+$") & (padded != idle)).any():
+        rows = rows_for(relations, [padded], table.cut_offs.filter(is_idle))
+        if (as_series(table.events.columns(rows, relations)[count]) > 0).any():
+            raise UserError(f"Some {cause} {zeros}")
+    log.warning("%s %s", f"{len(idle):,}", cause, extra={"once": True})
 
 
 _ENTRY = dict.fromkeys(("file", "key", "answer", "cut_off"), pl.String)

@@ -115,6 +115,10 @@ class LabelReader:
         table = files.scan([file])
         if not (table.rows and match([self.label], table.columns)):
             return None
+        if self.diary:  # a round's keys in another file may be next month's labels
+            stem = posixpath.basename(file.uri).partition(".")[0]
+            is_keyed = self.key and len(match(self.key, table.columns)) == len(self.key)
+            records = [r for r in records if not is_keyed or r.file.partition(".")[0] == stem]
         lines = recognised(table, self.label, records, self.key)
         return self._of_round(table, lines) if lines else None
 
@@ -222,7 +226,8 @@ class LabelReader:
         A new line that states no cut-off answers the last row of its key that has no answer yet.
         """
         cut_offs = self._stated(read)
-        if self.diary and len(at := np.flatnonzero(cut_offs.is_null() & read.is_answered)):
+        is_open = cut_offs.is_null().to_numpy() & read.is_answered
+        if self.diary and len(at := np.flatnonzero(is_open)):
             cut_offs = cut_offs.scatter(at, self.diary.recall(read.take(at))["cut_off"])
         pairs = zip(theirs, given.cut_offs, strict=True)
         row_of = {pair: row for row, pair in enumerate(pairs) if pair[0] is not None}

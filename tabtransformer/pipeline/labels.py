@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.data.arrays import with_fields
-from tabtransformer.data.keys import shown
 from tabtransformer.data.listing import NoFilesError
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
@@ -21,7 +20,7 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.base_rate import class_shares, doubt_of_shares
 from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
-from tabtransformer.labels.cut_offs import Diary, Events, fixed_cut_off, related_to
+from tabtransformer.labels.cut_offs import Diary, Events, check_keys, fixed_cut_off
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -37,7 +36,6 @@ from tabtransformer.pipeline.config import (
     scan_source,
 )
 from tabtransformer.pipeline.config_data import LABELED, Data, InputKey
-from tabtransformer.related import Relations
 
 log = logging.getLogger(__name__)
 
@@ -173,19 +171,6 @@ def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -
         )
 
 
-def _check_keys(table: LabeledTable, relations: Relations, name: str) -> None:
-    """Name the labeled keys that have no event. They are still rows, unless that is all of them."""
-    if (counts := related_to(table, relations).get(f"{name}.count")) is None:
-        return
-    if len(keys := table.keys().filter(as_series(counts).fill_null(0) == 0)):
-        which = f"labels of {table.source}, such as those of {listing(map(shown, keys[:3]))},"
-        cause = f"have no row in {name} before their cut-off."
-        check = "Check the cut-off, and whether a spreadsheet has dropped the keys' leading zeros."
-        if len(keys) == len(table):
-            raise UserError(f"All {which} {cause} {check}")
-        log.warning("%s %s %s %s", f"{len(keys):,}", which, cause, check, extra={"once": True})
-
-
 def _target_of(table: LabeledTable, data: Data) -> Target:
     if not table.is_answered.any():
         raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
@@ -310,7 +295,7 @@ class Labels:
         for part in self.tables:
             part.encode(vocabulary)
             if vocabulary.relations and not self.pipeline.data.unlabeled:
-                _check_keys(part, vocabulary.relations, next(iter(self.pipeline.data.related)))
+                check_keys(part, vocabulary.relations, next(iter(self.pipeline.data.related)))
         refuse_label_copies(vocabulary, self._all_labels(vocabulary), self.pipeline.data)
         if doubt := self.doubt_of_shares(vocabulary, as_of):
             raise UserError(doubt)

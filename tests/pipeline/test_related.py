@@ -233,6 +233,21 @@ def test_two_labels_at_one_cut_off_conflict_and_unknown_keys_are_refused():
     label("labels/a.csv", KNOWN[:20].str.slice(1))
     with pytest.raises(UserError, match=r"All labels .* have no row in purchases"):
         context()
+    label("labels/a.csv", [*KNOWN[:20], None])
+    with pytest.raises(UserError, match=r"row 22 of .* has no 'customer_id'"):
+        context()
+
+
+def test_keys_that_lost_their_zeros_are_not_taken_for_customers_with_no_events():
+    def short(keys):
+        return keys.str.slice(3)
+
+    LOG.with_columns(short(pl.col("customer_id"))).write_parquet("purchases.parquet")
+    label("labels/a.csv", short(KNOWN).cast(int))
+    with pytest.raises(UserError, match=r"Some labels .* leading zeros"):
+        context()
+    label("labels/a.csv", [*short(KNOWN), "777"])
+    assert len(context().labels.labeled) == len(KNOWN) + 1
 
 
 def test_labels_of_another_cut_off_may_have_other_class_shares(vocabulary, monkeypatch):
@@ -288,7 +303,12 @@ def test_a_round_shows_earlier_events_and_keeps_its_cut_off(vocabulary):
     assert set(zip(table.picks.rounds, table.cut_offs, strict=True)) == {(1, JANUARY), (2, MARCH)}
     assert (len(table), len(labels.random)) == (len(KNOWN) + 50, 15)
 
+    # These are new labels, and no conflict with the first round's.
+    label("labels/april.csv", first["customer_id"].filter(first["_chosen_by"] == "random"))
+    assert dated(f"data.as_of={APRIL}")[APRIL] == 10
+
     LOG[::2].write_parquet("purchases.parquet")
+    Path("labels/april.csv").unlink()
     table = Labels.read(load(), ()).labeled
     counts = related_to(table, vocabulary.relations)["purchases.count"].to_numpy()
     assert counts.sum() < 0.6 * sum(counted(table.keys(), table.cut_offs))

@@ -111,7 +111,7 @@ class EventSet:
         return self.rows[self.spec.key].is_in(keys.implode()).to_numpy()
 
     def unlabeled(self, count: int | None = None) -> np.ndarray:
-        """Return the rows to learn features and to pretrain from, or so many. None is a test row."""
+        """Return the rows to fit features and pretrain on, or so many. None is a test row."""
         is_known = ~self._is_test
         if until := self.spec.known_until:
             is_known &= (self.rows[str(self.spec.as_of)] < until).to_numpy()

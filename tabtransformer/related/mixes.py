@@ -160,6 +160,11 @@ class Mixes:
         return self._total((self._growth[1] == 0) * 1.0, np.ones(len(self.directions.known)))
 
     @property
+    def typicality(self) -> np.ndarray:
+        """How much of a key's mix the directions hold, from 0 to 1. An odd mix has little."""
+        return np.sqrt(np.square(self.mix).sum(axis=1))
+
+    @cached_property
     def mix(self) -> np.ndarray:
         """The (slots, directions) scores; NaN with no known term."""
         weights = _unpacked(self.directions.weights, "<f2").astype(np.float64)

@@ -15,7 +15,8 @@ DAY = 86_400.0
 _UNITS = {"d": DAY, "h": 3600.0, "min": 60.0, "s": 1.0}
 # Half-lives start at a few typical gaps between events, and end at a part of a typical history.
 SHORTEST_GAPS, LONGEST_SHARE, SCALE_STEP, MOST_SCALES = 4, 1 / 6, 8, 3
-FEW_VALUES = 8  # a category with no more has a share of each; any other has a mix
+FEW_VALUES, MOST_SHARES = 8, 16  # a category has a mix above one, and shares up to the other
+LEAST_EVENTS = 3  # with a value, for it to be named
 MOST_LAST_VALUES = 32  # for a category's last value to be a summary
 MOST_NAMES = 64  # of measurements in long form
 MOST_MIXES = 8
@@ -27,39 +28,28 @@ PERIODS, LEAST_IN_PERIOD, CALENDAR_SHARE = 12, 20, 0.8
 LEAST_JUDGED = 100  # rows, for a correlation to count
 OTHER = "(other)"  # a rare last category
 
-_CODE = re.compile(
-    r"(?i:(^|[^a-z])(id|key|code|sku|zip|mcc|item|product|store|category|type)$|^id[^a-z]"
-    r"|[^a-z](no|nr|number)$|(item|product|user|movie|store|shop|zip|post|bar)(id|code)$)"
-    r"|[a-z](Id|ID|Key|Code|No|Number|Type)$"
+_THINGS = (
+    "item|product|article|movie|user|store|shop|merchant|brand|category|page|channel|campaign|"
+    "device|event|action|country|region|zip|post|bar"
 )
-_VALUE = re.compile(r"(?i)(^|[^a-z])(val|value|valuenum|reading|result|measurement)($|[^a-z])")
+_CODE = re.compile(
+    rf"(?i:(^|[^a-z])(id|key|code|sku|zip|mcc|type)$|(^|\.)id[^a-z]|[^a-z](no|nr|number)$"
+    rf"|(^|\.)({_THINGS})(id|code)?$)|[a-z](Id|ID|Key|Code|No|Number|Type)$"
+)
 _NAME = re.compile(r"(?i)name|variable|param|measure|metric|sensor|signal|test|item|channel|tag")
+_VALUE = re.compile(r"(?i)(^|[^a-z])(val|value|valuenum|reading|result|measurement)($|[^a-z])")
+_AMOUNT = re.compile(
+    r"(?i)amount|amt|price|cost|spen[dt]|sale|revenue|total|paid|order|quantity|qty"
+)
 
-# Each kind's statistics, the most important first. `{}` stands for each time scale.
-OF_EVENTS = [
-    "count",
-    "recency",
-    "recent_times_{}",
-    "times",
-    "recent_count_{}",
-    "since_first",
-    "gap",
-    "rate",
-    "irregularity",
-]
-OF_NUMBER = [
-    "mean",
-    "last",
-    "recent_{}",
-    "min",
-    "max",
-    "sum",
-    "spread",
-    "trend_{}",
-    "count",
-    "recency",
-]
-OF_VALUE = ["share", "count", "recent_count_{}", "recency"]
+# Each kind's statistics, the most important first. `{long}` stands for the longest time scale, and
+# `{short}` for each of the others.
+OF_EVENTS = (
+    "count recency recent_times_{long} times recent_times_{short} since_first gap rate "
+    "recent_count_{long} recent_count_{short} irregularity"
+)
+OF_NUMBER = "mean last recent_{long} spread recent_{short} max min sum trend_{long} count recency"
+OF_VALUE = "share count recent_count_{long} recency recent_count_{short}"
 TIMELESS = ("count", "mean", "min", "max", "sum", "spread", "share")
 
 
@@ -131,6 +121,12 @@ def scales_for(
     return dict(_named(length, is_dated) for length in lengths.tolist())
 
 
+def occasions_in(events: pl.DataFrame) -> float:
+    """Return the median over the keys of their distinct times or, with no time, of their events."""
+    each = events.group_by(KEY).agg(n=pl.col(TIME).n_unique() if TIME in events else pl.len())
+    return float(np.median(each["n"])) if len(each) else 0.0
+
+
 def _named(length: float, is_dated: bool) -> tuple[str, float]:
     """Round a length of time to one digit, and name it."""
     units = [each for each in _UNITS.items() if is_dated and length >= each[1]]
@@ -151,9 +147,11 @@ def subjects_of(
     """
     is_timed = TIME in events.columns
 
-    def spelled(templates: list[str]) -> list[str]:
-        each = (own.format(s) for own in templates for s in (scales if "{}" in own else [""]))
-        return [name for name in each if is_timed or name in TIMELESS]
+    def spelled(templates: str) -> list[str]:
+        if not scales:
+            return [name for name in templates.split() if name in TIMELESS]
+        shorter = {own: scales[:-1] if "{short}" in own else [""] for own in templates.split()}
+        return [own.format(long=scales[-1], short=s) for own in shorter for s in shorter[own]]
 
     numbers, categories = {}, {}
     for cells in (each for each in events if each.name not in (KEY, TIME)):
@@ -168,18 +166,23 @@ def subjects_of(
     if long := _long_form(keys, times_of(events), numbers, categories):
         by, column = long
         names = _common_values(keys[held[column]], categories[by].filter(held[column]), 1)
-        is_generic = _VALUE.search(column) or _explained(numbers[column], categories[by]) > 0.8
-        if is_generic:  # a mean over different measurements means nothing
+        # A mean over different measurements means nothing, but one over kinds of amount does.
+        are_unlike = not _AMOUNT.search(column) and bool(
+            _VALUE.search(column) or _explained(numbers[column], categories[by]) > LEAST_EXPLAINED
+        )
+        if are_unlike:
             measured = {each: count for each, count in measured.items() if each.column != column}
         for value, count in names.head(MOST_NAMES).iter_rows():
-            name = value if is_generic and value not in events.columns else f"{column}.{value}"
+            name = value if are_unlike and value not in events.columns else f"{column}.{value}"
             measured[Subject("number", name, spelled(OF_NUMBER), column, by, value)] = count
-        if is_generic and len(names) <= MOST_NAMES:
+        if are_unlike and len(names) <= MOST_NAMES:
             del categories[by]
     subjects = []
     for column, cells in categories.items():
-        found = list(_of_category(keys, column, cells, roles.get(column), is_timed))
-        subjects += [each.only(each.statistics or spelled(OF_VALUE)) for each in found]
+        found = list(
+            _of_category(keys, column, cells, roles.get(column), is_timed, spelled(OF_VALUE))
+        )
+        subjects += found
         if not found:
             left_out[column] = (
                 "too few keys share its values" if cells.n_unique() > 1 else "constant"
@@ -207,12 +210,17 @@ def _common_values(keys: np.ndarray, cells: pl.Series, least: int) -> pl.DataFra
     """Return each `value` of at least so many keys, with its count, the commonest first."""
     pairs = pl.DataFrame({"key": keys, "value": cells}).drop_nulls()
     counts = pairs.group_by("value").agg(pl.len(), pl.col("key").n_unique())
-    common = counts.filter(pl.col("key") >= least).drop("key")
+    common = counts.filter(pl.col("key") >= least, pl.col("len") >= LEAST_EVENTS).drop("key")
     return common.sort("len", "value", descending=[True, False])
 
 
 def _of_category(
-    keys: np.ndarray, column: str, cells: pl.Series, role: str | None, is_timed: bool
+    keys: np.ndarray,
+    column: str,
+    cells: pl.Series,
+    role: str | None,
+    is_timed: bool,
+    of_value: list[str],
 ) -> Iterator[Subject]:
     """Yield a category's or a text's subjects."""
     pairs = pl.DataFrame({"key": keys, "value": cells}).drop_nulls()
@@ -232,14 +240,17 @@ def _of_category(
         yield Subject("category", column, ["last"], column, values=values)
     if has_last and is_steady and len(pairs) == len(cells):
         return
-    if role != "text" and covers(FEW_VALUES):
-        for value in common["value"].head(FEW_VALUES):
-            yield Subject("value", f"{column}.{value}", [], by=column, value=value)
     is_many = role == "text" or len(common) > FEW_VALUES or not covers(FEW_VALUES)
+    if role != "text" and covers(MOST_SHARES):
+        statistics = of_value[:2] if is_many else of_value
+        for value in common["value"].head(MOST_SHARES):
+            yield Subject("value", f"{column}.{value}", statistics, by=column, value=value)
     if is_many and len(of_keys) >= LEAST_MIXED_KEYS:
         has_words = role == "text" or (role is None and has_phrases(cells))
         if directions := Directions.fit(keys, cells, has_words):
-            yield Subject("mix", column, ["mix", "variety"], column, directions=directions)
+            yield Subject(
+                "mix", column, ["mix", "variety", "typicality"], column, directions=directions
+            )
 
 
 # Long form
@@ -263,7 +274,8 @@ def _long_form(
         is_few = (
             counts.head(MOST_NAMES).sum() >= 0.8 * len(keys) >= 4 * min(len(counts), MOST_NAMES)
         )
-        if len(counts) < 2 or not is_few:
+        # A price that its product fixes is no measurement.
+        if not (is_few and 2 <= len(counts) < pl.Series(numbers[column]).n_unique()):
             continue
         is_named = bool(_VALUE.search(column) and _NAME.search(by))
         once = moments.with_columns(name=categories[by]).n_unique()
@@ -304,6 +316,8 @@ def without_repeats(
         rows = found[subject if subject.kind == "number" else events, "count"] > 0
         statistics = []
         of_events = [s for s in ("count", "times", "recency") if s in events.statistics]
+        if subject.kind == "number" and subject.by:  # as if it had a column of its own
+            of_events.remove("count")
         earlier = [_ranks(found[events, s][rows]) for s in of_events if subject is not events]
         for statistic in subject.statistics:
             own = _ranks(found[subject, statistic][rows])

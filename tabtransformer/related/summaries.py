@@ -29,7 +29,7 @@ from tabtransformer.related.tallies import (
 
 __all__ = ["CUT_OFF", "KEY", "TIME", "Output", "Summariser"]
 
-MOST_OUTPUTS, MOST_TOKENS = 240, 40  # of one table
+MOST_OUTPUTS, MOST_TOKENS = 152, 32  # of one table; the former counts those of its value columns
 JUDGED_ROWS = 10_000  # on which summaries that say nothing new are found
 FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -42,6 +42,7 @@ class Output:
     kind: Literal["number", "category", "mix", "cell"]
     group: str  # the outputs of one source column or measurement share it
     is_token: bool  # the encoders take it; else only the head does
+    occasions: float = 0  # of a mix: at how many distinct times a typical key has events
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Summariser:
     scales: dict[str, float]  # by name, the half-lives with which recent events are weighed
     subjects: list[Subject]  # the first is the events as such
     left_out: dict[str, str]  # column: reason
+    occasions: float  # the median number of distinct times of a key that has events
 
     @classmethod
     def fit(
@@ -70,12 +72,15 @@ class Summariser:
         events, at = events.filter(at >= 0), at[at >= 0]
         scales = planning.scales_for(slots, at, events, is_dated)
         subjects, left_out = planning.subjects_of(slots.key[at], events, list(scales), roles)
-        every = cls(name, is_dated, scales, subjects, left_out)
+        every = cls(name, is_dated, scales, subjects, left_out, planning.occasions_in(events))
         judged = Slots(rows.gather_every(len(rows) // JUDGED_ROWS + 1))
         plain = replace(every, subjects=[each for each in subjects if not each.directions])
         found = plain._computed(judged, [events])
         subjects = planning.without_repeats(subjects, found, judged)
-        kept = set(list(_by_importance(subjects))[:MOST_OUTPUTS])
+        # Of two with one name, as a column `a.b` and the value `b` of `a` may have, one stays.
+        named = {each.named(own): (each, own) for each, own in _by_importance(subjects)}
+        kept = {pair for pair in named.values() if pair[0].kind == "events"}
+        kept.update([pair for pair in named.values() if pair not in kept][:MOST_OUTPUTS])
         subjects = [each.only(s for s in each.statistics if (each, s) in kept) for each in subjects]
         return replace(every, subjects=[each for each in subjects if each.statistics])
 
@@ -93,7 +98,9 @@ class Summariser:
             kind: Any = "category" if subject.kind == "category" else "number"
             kind = "mix" if statistic == "mix" else kind
             name = f"{self.name}.{subject.named(statistic)}"
-            found[name] = Output(kind, group, len(found) < MOST_TOKENS)
+            found[name] = Output(
+                kind, group, len(found) < MOST_TOKENS, self.occasions * (kind == "mix")
+            )
         return found
 
     def describe(self) -> str:
@@ -197,9 +204,12 @@ class Summariser:
 
 
 def _by_importance(subjects: list[Subject]) -> Iterator[tuple[Subject, str]]:
-    """Yield each subject's first statistic, then its second, and so on."""
-    lists = ([(each, statistic) for statistic in each.statistics] for each in subjects)
-    return filter(None, chain(*zip_longest(*lists)))
+    """Yield each subject's first statistic, then its second, and so on.
+
+    The events as such get three in each turn.
+    """
+    events, *others = ([(each, own) for own in each.statistics] for each in subjects)
+    return filter(None, chain(*zip_longest(*(events[at::3] for at in range(3)), *others)))
 
 
 def _column(values: np.ndarray, subject: Subject) -> pl.Series:

@@ -148,7 +148,8 @@ class Rhythm(Counts):
 
     def add(self, at: np.ndarray, times: np.ndarray, values: np.ndarray | None = None) -> None:
         self._add_times(at, times)
-        at, times = (c.to_numpy() for c in pl.DataFrame([at, times]).unique().sort(pl.all()))
+        distinct = pl.DataFrame({"at": at, TIME: times}).unique().sort("at", TIME)
+        at, times = distinct["at"].to_numpy(), distinct[TIME].to_numpy()
         keys = self.slots.key[at]
         is_first, is_last = np.diff(keys, prepend=-1) != 0, np.diff(keys, append=-1) != 0
         gaps = times - np.where(is_first, self._previous[keys], np.roll(times, 1))

@@ -5,7 +5,7 @@ Features that share one prior variance form a term.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
@@ -24,6 +24,7 @@ from tabtransformer.features.kinds.text import LEVELS, REACH, Text
 from tabtransformer.features.vocabulary import Ignored
 from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp.process import Design, FeatureMap, by_token
+from tabtransformer.related.summaries import Output
 
 DETAILS = 6  # numbers that describe a term to the prior network
 # What each part adds to the function's variance, before the labels are seen.
@@ -53,6 +54,15 @@ class Kind(IntEnum):
     CATEGORY = 5
     BLANK = 6  # a missing or an unseen cell
     RARE_CATEGORIES = 7
+
+
+class Source(IntEnum):
+    """What a term is made from."""
+
+    OWN = 0  # the row's own cells, or looked-up ones
+    TIMES = 1  # how many events there were, and when
+    VALUES = 2  # the events' other columns
+    MIX = 3  # the directions of a mix
 
 
 # More of these features means a more unusual row, so their sign says something.
@@ -120,6 +130,7 @@ class Basis:
         token_at: Each token's column.
         members: The number of encoders.
         surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
+        summaries: The columns that summarise events. Those of one group count as one column.
     """
 
     def __init__(
@@ -129,15 +140,21 @@ class Basis:
         token_at: Sequence[int],
         members: int,
         surprise: Tensor,
+        summaries: Mapping[str, Output] = {},
     ) -> None:
         self.members = members
         self.sizes = [len(feature.id_counts) for feature in features]
         # The features of a text column count as one column, here and in the terms.
         texts = {feature.column for feature in features if isinstance(feature, Text)}
         names = [each.column if each.column in texts else each.name for each in features]
-        self._units = list(map(names.index, names))
-        self.width = len(set(names))
+        own = [summaries.get(name) for name in names]
+        groups = [(each.group,) if each and each.kind != "mix" else None for each in own]
+        units = [group or name for group, name in zip(groups, names, strict=True)]
+        self._units, self.width = list(map(units.index, units)), len(set(units))
+        peers = Counter(filter(None, groups))  # a group's summaries share one column's variance
+        self._peers = [peers[group] if group else 1 for group in groups]
         self._terms: list[tuple[Kind, int, int, float, Sequence[float]]] = []
+        self._directions: list[int] = []  # the terms of texts' and mixes' directions
         self.map = FeatureMap(
             *self._embeddings(labeled.tokens, token_at, surprise),
             *self._trends(features),
@@ -145,6 +162,10 @@ class Basis:
         )
         self.terms = Terms.of(self._terms, self._units)
         self.conditions = self.map.ranges[self.map.is_condition]
+        self.occasions = max((output.occasions for output in own if output), default=0.0)
+        sources = torch.tensor(list(map(_source, own)))[[term[1] for term in self._terms]]
+        are_directions = torch.isin(torch.arange(len(sources)), torch.tensor(self._directions))
+        self.sources = sources.where((sources != Source.MIX) | are_directions, Source.VALUES)
 
     # Each of the next three returns its fields of the `FeatureMap`, and adds its terms.
 
@@ -163,12 +184,13 @@ class Basis:
         return mean, torch.cat([directions, surprise.unsqueeze(2)], dim=2)
 
     def _trends(self, features: Sequence[Feature]) -> Fields:
-        found, share = [], 1 / self.width
+        found = []
         texts = defaultdict(list)
         for column, feature in enumerate(features):
             if isinstance(feature, Text):
                 texts[feature.column, type(feature)].append((column, feature))
                 continue
+            share = 1 / self.width / self._peers[column]
             counts, trends = feature.id_counts, trends_of(feature, with_values=True)
             levels = math.log(len(counts)) / 4
             for order, per_id in enumerate(trends):
@@ -180,13 +202,16 @@ class Basis:
             if not trends and len(counts) > FIRST_VALUE + MANY_VALUES:
                 found.append((column, _rarity(counts) * (EXTRAS * share) ** 0.5))
                 self._terms.append((Kind.RARITY, column, 1, EXTRAS * share, [levels]))
+        share = 1 / self.width
         for directions in texts.values():
             sizes = np.array([feature.spread for _, feature in directions]) ** TEXT_POWER
             parts = sizes / sizes.sum()
             for (column, feature), variance in zip(directions, parts, strict=True):
                 scale = (TEXT * share * variance) ** 0.5
                 found.append((column, _standard_values(feature) * scale))
+            first = len(self._terms)
             self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
+            self._directions += range(first, len(self._terms))
         lookup = IdLookup([per_id.astype(np.float32) for _, per_id in found])
         return torch.tensor([column for column, _ in found]).long(), lookup.starts, lookup.values
 
@@ -210,6 +235,7 @@ class Basis:
             variation = chance * (1 - chance)
             # Every column starts with the same share, however many conditions it has.
             weight = 1 / self.width / max(variation.sum(), 0.1 if trends else 0.5)
+            weight /= self._peers[column]
             variances = (STEPS * weight * variation).tolist()
             for (low, high), p, variance in zip(own, chance.tolist(), variances, strict=False):
                 met = math.log1p(seen[low : high + 1].sum()) / 2
@@ -284,7 +310,9 @@ def surprise_weights(backbone: Pretrained) -> Tensor:
 def basis_for(backbone: Pretrained, labeled: Rows) -> Basis:
     token_at, members = backbone.encoders.token_at.tolist(), len(backbone.encoders.members)
     features, surprise = backbone.vocabulary.features, surprise_weights(backbone)
-    return Basis(features, labeled, token_at, members, surprise)
+    outputs = relations.outputs if (relations := backbone.vocabulary.relations) else {}
+    summaries = {name: output for name, output in outputs.items() if output.kind != "cell"}
+    return Basis(features, labeled, token_at, members, surprise, summaries)
 
 
 # What the head makes of each column kind
@@ -301,6 +329,14 @@ def trends_of(feature: Feature, with_values: bool = False) -> list[np.ndarray]:
     if not isinstance(feature, Numeric):
         return []
     return [feature.normal_scores, *([_standard_values(feature)] if with_values else [])]
+
+
+def _source(summary: Output | None) -> Source:
+    if summary is None:
+        return Source.OWN
+    if summary.kind == "mix":
+        return Source.MIX
+    return Source.VALUES if "." in summary.group else Source.TIMES
 
 
 def _standard_values(feature: Numeric) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from tabtransformer.heads.base import Weights
-from tabtransformer.heads.gp.basis import CONDITIONS, SIGNED, Basis
+from tabtransformer.heads.gp.basis import CONDITIONS, SIGNED, Basis, Source
 from tabtransformer.heads.gp.prior import ROUNDS, Prior, PriorNetwork, trained_network
 from tabtransformer.heads.gp.process import Design
 
@@ -16,6 +16,31 @@ DAMPING = 0.8
 WEIGHTED_STEPS = 10  # of expectation propagation, under a prior that stays as it is
 ROUNDING = 1e-4  # keeps a float32 covariance positive when the labels have no noise
 CELLS_AT_ONCE = 4_000_000  # of outputs x rows x features
+
+
+class Rival(NamedTuple):
+    """Another prior for rows with summaries of events, as factors on the network's.
+
+    The network was trained on flat tables. Among many summaries it favours those that go with a
+    few labels by chance, and misses a faint pull of many of a mix's directions.
+    """
+
+    log_odds: float  # against the network's prior, which has had the benefit of seeing the labels
+    factors: tuple[float, float, float, float]  # on the variances, by `Source`
+    means: float
+    interactions: float
+    mixes: float = 0.0  # a variance that the mixes share, whatever the labels say of each
+
+
+RIVALS = (
+    Rival(3.0, (1.0, 3.0, 1.0, 0.6), 1.0, 0.1),  # effects add up, and recency and frequency matter
+    Rival(1.5, (3.0, 0.05, 0.05, 0.05), 0.3, 0.1),  # the events say little
+    Rival(0.0, (0.1, 0.1, 0.1, 0.0), 0.0, 0.05, mixes=1.0),  # the label follows the mixes
+)
+# In all of them, the row's own columns move part of the way to this ratio to the summaries, so that
+# neither drowns the other by its number.
+SUMMARIES_PER_OWN, BALANCE, MOST_BALANCE = 2.0, 0.8, 4.0
+OCCASIONS_POWER = 2.0  # the last one's odds grow with the occasions that a row's mix rests on
 
 
 def probit_slopes(signs: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,6 +111,11 @@ class Posterior:
         shift = torch.lerp(old.values / old.noise, values / noise, DAMPING)
         return Sites(shift / precision, 1 / precision)
 
+    def log_evidence(self, labeled: Design) -> Tensor:
+        """Return the (outputs,) log density of the sites under the prior, up to a constant."""
+        residuals = self.sites.values - self.prior.mean(labeled)
+        return (self.inverse.slogdet()[1] - (self.dual * residuals).sum(dim=1)) / 2
+
     def weights(self, labeled: Design) -> Tensor:
         """Return the (outputs, features) means of the features' weights."""
         return self.prior.means + self.prior.variances * (self.dual @ labeled.features)
@@ -112,6 +142,9 @@ def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool)
     """Return the posterior of all outputs. They share their rates, so that scoring is quick."""
     at_once = max(1, CELLS_AT_ONCE // design.features.numel())
     parts = [adapt(trained_network(), basis, design, own, signs) for own in targets.split(at_once)]
+    if (basis.sources != Source.OWN).any():
+        each = zip(parts, targets.split(at_once), strict=True)
+        parts = [_with_rivals(basis, design, part.prior, own, signs) for part, own in each]
     if len(targets) == 1:
         return parts[0]
     priors = [part.prior for part in parts]
@@ -123,6 +156,38 @@ def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool)
     covariance = _covariance(prior, design)
     first = Posterior.of(prior, design, covariance, Sites(values, noise))
     return Posterior.of(prior, design, covariance, first.better_sites(targets))
+
+
+def _with_rivals(
+    basis: Basis, design: Design, prior: Prior, targets: Tensor, signs: bool
+) -> Posterior:
+    """Blend the network's prior with the `RIVALS`, by how likely each is given the labels."""
+    terms, is_mix = basis.terms, basis.sources == Source.MIX
+    priors, log_odds = [prior], [0.0]
+    is_own = basis.sources == Source.OWN
+    own_units = len(terms.columns[is_own].unique())
+    balance = ((basis.width - own_units) / max(own_units, 1) / SUMMARIES_PER_OWN) ** BALANCE
+    balance = min(max(balance, 1 / MOST_BALANCE), MOST_BALANCE)
+    balanced = prior.variances * terms.spread(torch.where(is_own, balance, 1.0)[None])
+    for rival in (each for each in RIVALS if is_mix.any() or not each.mixes):
+        variances = balanced * terms.spread(torch.tensor(rival.factors)[None, basis.sources])
+        log_odds.append(rival.log_odds)
+        if rival.mixes:
+            variances += terms.spread(is_mix[None]) * rival.mixes / terms.variances[is_mix].sum()
+            log_odds[-1] += OCCASIONS_POWER * math.log(max(basis.occasions, 1))
+        means, interactions = rival.means * prior.means, rival.interactions * prior.interactions
+        priors.append(replace(prior, means=means, variances=variances, interactions=interactions))
+    noise = prior.noise.unsqueeze(1).expand_as(targets)
+    sites = Sites.of_signs(targets) if signs else Sites(targets, noise)
+    each = (Posterior.of(own, design, _covariance(own, design), sites) for own in priors)
+    evidence = torch.stack([posterior.log_evidence(design) for posterior in each])
+    chances = (evidence + torch.tensor(log_odds).unsqueeze(1)).softmax(dim=0).unsqueeze(2)
+    blended = {
+        name: (chances * torch.stack([getattr(own, name) for own in priors])).sum(dim=0)
+        for name in ("means", "variances", "interactions")
+    }
+    weights = torch.ones(targets.shape[1])
+    return weighted_posterior(replace(prior, **blended), design, targets, signs, weights)
 
 
 def weighted_posterior(

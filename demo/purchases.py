@@ -1,6 +1,6 @@
 """A made-up purchase log, and a made-up expert who labels its customers.
 
-purchases.py FOLDER      writes a year of purchases/, products.csv and customers.csv
+purchases.py FOLDER      writes a year of purchases/, a file per month, and products.csv
 purchases.py ROUND.csv   fills in whether each customer of a round bought nothing after its cut-off
 """
 
@@ -39,10 +39,7 @@ def purchases(customers: int = CUSTOMERS) -> pl.DataFrame:
 
 def write_log(folder: Path) -> None:
     (folder / "purchases").mkdir(parents=True, exist_ok=True)
-    (log := purchases()).select("customer_id").unique(maintain_order=True).write_csv(
-        folder / "customers.csv"
-    )
-    months = log.group_by(pl.col("bought_at").dt.strftime("%Y-%m").alias("month"))
+    months = purchases().group_by(pl.col("bought_at").dt.strftime("%Y-%m").alias("month"))
     for (month,), rows in months:
         rows.write_parquet(folder / "purchases" / f"{month}.parquet")
     aisles = [AISLES[number % 8] for number in range(PRODUCTS)]

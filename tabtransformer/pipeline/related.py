@@ -60,6 +60,19 @@ def refuse_other_relations(data: Data, backbone: Backbone) -> None:
                 f"{backbone.source} was pretrained with data.related.{name}: {shown}. Give it so. "
                 + again
             )
+    read = {
+        f"{name}.{column}": held
+        for name, own in (relations.tables.items() if relations else ())
+        for column, held in own.types.items()
+        if f"{name}.{column}" not in backbone.vocabulary.roles  # whose roles are checked as any's
+    }
+    for role, names in data.roles.items():
+        for name, own in match(names, read).items():
+            if (read[own] == "text") == (role == "numeric"):
+                raise UserError(
+                    f"{backbone.source} summarises {name!r} in another role than {role}. Take it "
+                    f"off that list. {again}"
+                )
 
 
 class Rows(NamedTuple):

@@ -143,7 +143,8 @@ def test_the_guide_to_events(reader):
     reader.follow("docs/guides/events.md")
     assert float(re.search(r"Pretrained +(0\.\d+)", reader.said)[1]) > 0.75
     scores = pl.read_csv("scores.csv", infer_schema=False)
-    assert scores["customer_id"].equals(pl.read_csv("runs/events/customers.csv")["customer_id"])
+    buyers = pl.read_parquet("runs/events/purchases")["customer_id"]
+    assert scores["customer_id"].equals(buyers.unique().sort())
     assert scores["reason_1"].str.starts_with("purchases.").all()
     written, stock = (load_pipeline(f).data for f in ("pipeline.yaml", "pipelines/events.yaml"))
     assert (written.related, written.as_of) == (stock.related, stock.as_of)

@@ -125,6 +125,7 @@ def test_a_backbones_relations_are_never_fitted_again(vocabulary, monkeypatch):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ("data.categorical=purchases.amount", "in another role than categorical"),
         ("data.related.purchases.time=none", '"time": "bought_at"}. Give it so'),
         ("data.related.again={path: purchases.parquet, by: customer_id}", "without .* 'again'"),
     ],

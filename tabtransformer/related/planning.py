@@ -24,6 +24,7 @@ LEAST_MIXED_KEYS = 20  # to learn directions from
 LEAST_EXPLAINED = 0.5  # of the variance of a number's ranks, by the names of a long form
 STEADY_SHARE = 0.95  # of the keys with several events have one value: the column describes the key
 SAME_RANKS = 0.98  # the correlation with an earlier summary
+# A summary only tells the date if a key and one of so many periods explain this share of it.
 PERIODS, LEAST_IN_PERIOD, CALENDAR_SHARE = 12, 20, 0.8
 LEAST_JUDGED = 100  # rows, for a correlation to count
 OTHER = "(other)"  # a rare last category
@@ -224,11 +225,15 @@ def _of_category(
 ) -> Iterator[Subject]:
     """Yield a category's or a text's subjects."""
     pairs = pl.DataFrame({"key": keys, "value": cells}).drop_nulls()
-    of_keys = pairs.group_by("key").agg(pl.len(), pl.col("value").n_unique())
     if cells.n_unique() < 2:
         return
+    value = pl.col("value")
+    is_other = pairs.select(value != value.mode().min()).to_series()
+    by_key = pairs.with_columns(is_other=is_other).group_by("key")
+    of_keys = by_key.agg(pl.len(), value.n_unique(), pl.col("is_other").any())
     common = _common_values(keys, cells, 1 if len(of_keys) < LEAST_MIXED_KEYS else LEAST_KEYS)
-    several = of_keys.filter(pl.col("len") > 1)["value"].to_numpy()
+    # A key that has only the commonest value may just have had no rare event.
+    several = of_keys.filter(pl.col("len") > 1, pl.col("is_other"))["value"].to_numpy()
     is_steady = len(several) > 0 and (several == 1).mean() >= STEADY_SHARE
 
     def covers(values: int) -> bool:

@@ -175,7 +175,7 @@ class Rhythm(Counts):
 
     @property
     def rate(self) -> np.ndarray:
-        return self.times / self.since_first
+        return np.where(self.count > 0, self.times / self.since_first, 0)
 
     @property
     def gap(self) -> np.ndarray:

@@ -280,7 +280,8 @@ def _as_run(slices: Iterable[pl.DataFrame], order: Order, width: int, folder: st
             (batch,) = rows.to_arrow().combine_chunks().to_batches()
             if writer is None:
                 writer = pa.ipc.new_stream(file, batch.schema, options=options)
-                writer.write_batch(batch[:0])  # which writes the schema
+                # This writes the schema. An empty slice would bring all of the batch's text along.
+                writer.write_batch(pa.RecordBatch.from_pylist([], batch.schema))
                 offsets.append(file.tell())
             for start in range(0, len(batch), size):
                 writer.write_batch(batch[start : start + size])

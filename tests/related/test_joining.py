@@ -169,11 +169,13 @@ def test_any_stretch_of_a_sorted_table_is_read_in_bounded_slices(tmp_path, in_pa
     keys = random.integers(50, size=2000) * (places % 2)
     times = random.random(2000) * (places % 4 > 0)
     frame = pl.DataFrame({"key": keys.astype(str), "time": times, "row": places})
+    frame = frame.with_columns(note=pl.Series([random.bytes(50).hex() for _ in places]))
     in_parts(400)
     parts = partitions.Parts([part.clone for part in frame.iter_slices(100)], 2000, 4, 8000)
     table = partitions.Work(str(tmp_path)).by_key(parts, "key", "time")
     slices = list(table.slices())
     assert len(table.runs) <= 4
+    assert max(run.offsets[0] for run in table.runs) < 2000  # bytes that every read starts with
     assert max(map(len, slices)) < 200
     assert sorted(pl.concat(slices)["row"]) == list(places)
     ends = [(own.min(), own.max()) for own in map(table.order, slices)]

@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--trial", help="score on validation rows, and keep that under this name")
     options = parser.parse_args()
+    if options.trial:  # its features are made for the test rows only
+        options.methods = [each for each in options.methods if each != "featuretools"]
     results = Results(options.work / f"{options.trial}.csv") if options.trial else Results()
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)

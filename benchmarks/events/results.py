@@ -18,7 +18,11 @@ PUBLISHED = Path(__file__).with_name("results.csv")
 NOT_RUN = "not run"
 # Each table by the name that it stands below, with the methods of its columns.
 TABLES = {
-    "events": {"own_row": "Own row only", "model": "With events"},
+    "events": {
+        "own_row": "Own row only",
+        "featuretools": "CatBoost on featuretools",
+        "model": "With events",
+    },
     "events-unlabeled": {f"unlabeled_{size}": f"{size:,} unlabeled rows" for size in SIZES}
     | {"model": "All", "untrained": "All, with no pretraining"},
     "events-long": {"model": "Wide form", "long": "Long form"},

@@ -1,5 +1,6 @@
 """What is measured: each method, with the sets that it runs on, and the stamp of its recipe."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 
 from benchmarks.accuracy import recipe
+from benchmarks.events import rival
 from benchmarks.events.sets import SPECS, EventSet
 from tabtransformer.data.arrays import frame_columns
 from tabtransformer.features.encoding import frame_ids
@@ -102,6 +105,18 @@ def _prepared(product: Product, events: EventSet, work: Path) -> tuple[Backbone,
     return Backbone.load(kept / "backbone"), frame_ids(columns, vocabulary)
 
 
+@lru_cache(maxsize=1)
+def _deep_features(events: EventSet, work: Path) -> pd.DataFrame:
+    python = Path(os.environ.get("FEATURETOOLS_PYTHON", sys.executable))
+    return rival.features_of(events, work / "featuretools" / events.name, python)
+
+
+def _catboost(
+    events: EventSet, work: Path, label: str, labeled: np.ndarray, scored: np.ndarray
+) -> np.ndarray:
+    return rival.catboost(_deep_features(events, work), events.labels(label), labeled, scored)
+
+
 @dataclass(frozen=True)
 class Method:
     predict: Predict
@@ -116,6 +131,7 @@ METHODS = {
     "own_row": Method(
         Product(has_events=False), tuple(name for name in SPECS if name != "journey")
     ),
+    "featuretools": Method(_catboost, stamp=lambda: "featuretools-1.31"),
     "untrained": Method(Product(is_pretrained=False)),
     **{f"unlabeled_{size}": Method(Product(unlabeled=size)) for size in SIZES},
 }

@@ -51,6 +51,11 @@ OF_EVENTS = (
 )
 OF_NUMBER = "mean last recent_{long} spread recent_{short} max min sum trend_{long} count recency"
 OF_VALUE = "share count recent_count_{long} recency recent_count_{short}"
+# Dated events have a share in each of these, by UTC: a period in hours, and a range within it.
+# Time starts on a Thursday.
+CALENDAR = {"weekend": (168, 48, 96)} | {
+    f"hours_{h}_{h + 6}": (24, h, h + 6) for h in range(0, 24, 6)
+}
 TIMELESS = ("count", "mean", "min", "max", "sum", "spread", "share")
 
 
@@ -66,7 +71,7 @@ class Subject:
     name: str  # between the table's name and a statistic's
     statistics: list[str] = field(hash=False)
     column: str = ""
-    by: str = ""  # only the events with `value` in this column count
+    by: str = ""  # only the events with `value` in this column count; of TIME, one of CALENDAR
     value: str = ""
     values: list[str] = field(default_factory=list, hash=False)  # a category's known ones
     directions: Directions | None = field(default=None, hash=False)
@@ -120,6 +125,13 @@ def scales_for(
     count = 1 + round(np.log(longest / shortest) / np.log(SCALE_STEP))
     lengths = np.geomspace(longest, shortest, min(count, MOST_SCALES))[::-1]
     return dict(_named(length, is_dated) for length in lengths.tolist())
+
+
+def on_calendar(times: np.ndarray, name: str) -> np.ndarray:
+    """Return a mask of the times that lie in this part of the `CALENDAR`."""
+    period, first, end = CALENDAR[name]
+    hours = times // 3600 % period
+    return (first <= hours) & (hours < end)
 
 
 def occasions_in(events: pl.DataFrame) -> float:

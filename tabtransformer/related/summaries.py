@@ -72,6 +72,8 @@ class Summariser:
         events, at = events.filter(at >= 0), at[at >= 0]
         scales = planning.scales_for(slots, at, events, is_dated)
         subjects, left_out = planning.subjects_of(slots.key[at], events, list(scales), roles)
+        for own in planning.CALENDAR if is_dated and scales else ():
+            subjects.append(Subject("value", own, ["share"], by=TIME, value=own))
         every = cls(name, is_dated, scales, subjects, left_out, planning.occasions_in(events))
         judged = Slots(rows.gather_every(len(rows) // JUDGED_ROWS + 1))
         plain = replace(every, subjects=[each for each in subjects if not each.directions])
@@ -87,7 +89,8 @@ class Summariser:
     @property
     def columns(self) -> list[str]:
         """The value columns that it reads."""
-        return sorted({name for each in self.subjects for name in (each.column, each.by) if name})
+        names = {name for each in self.subjects for name in (each.column, each.by)}
+        return sorted(names - {"", TIME})
 
     @property
     def outputs(self) -> dict[str, Output]:
@@ -169,7 +172,9 @@ class Summariser:
     ) -> None:
         cells = {each.name: each for each in events}
         picked: dict[tuple[str, str], np.ndarray] = {}
-        for by in {each.by for each in self.subjects if each.by}:
+        for name in (each.value for each in self.subjects if each.by == TIME):
+            picked[TIME, name] = planning.on_calendar(times, name)
+        for by in {each.by for each in self.subjects} - {"", TIME}:
             values = sorted({each.value for each in self.subjects if each.by == by})
             places = places_in(as_categories(cells[by]), pl.Series(values)).astype(np.int16)
             order = places.argsort(kind="stable")

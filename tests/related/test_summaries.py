@@ -267,6 +267,20 @@ def test_time_scales_follow_the_data_and_lengths_are_in_days():
     assert 0.5 < summariser.summarise(rows, [events])["log.recency"].mean() < 2
 
 
+def test_dated_events_have_shares_of_the_weekend_and_of_the_hours():
+    rows, events = log(0)
+    events = events.with_columns(pl.col(TIME) * 3600 * 7 - 86_400)  # from before 1970, too
+    rows = at_end(events).with_columns(_cut_off=1e7)
+    summariser = fitted(rows, events, is_dated=True)
+    when = pl.from_epoch(pl.col(TIME).cast(pl.Int64))
+    shares = {"weekend": when.dt.weekday() > 5, "hours_6_12": when.dt.hour().is_between(6, 11)}
+    expected = events.group_by(KEY).agg(**{name: own.mean() for name, own in shares.items()})
+    found = summariser.summarise(rows, [events])
+    for name in shares:
+        np.testing.assert_allclose(found[f"log.{name}.share"], expected.sort(KEY)[name], rtol=1e-6)
+    assert TIME not in summariser.columns
+
+
 def test_a_long_stream_keeps_no_summary_that_only_tells_the_date():
     events = readings(0).with_columns(pl.col(KEY).str.tail(1).cast(pl.Int8).mod(2).cast(pl.String))
     outputs = fitted(events.select(KEY, _cut_off=TIME), events).outputs

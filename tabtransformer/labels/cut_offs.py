@@ -6,19 +6,19 @@ A cut-off is held as text, in one spelling, so that equal ones compare as equal.
 import io
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.data.arrays import as_array
+from tabtransformer.data.arrays import as_array, covered
 from tabtransformer.data.keys import AMBIGUOUS, keys_in, read_rows, shown
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_table
-from tabtransformer.data.schema import File, Table
+from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import mark_as_used
 from tabtransformer.data.values import (
     Columns,
@@ -143,7 +143,7 @@ class Events:
         read = {name: tables[name].fingerprint for name in relations.tables if name in tables}
         kept = f"{self.folder}/{formats.digest(relations.digest, read, cells)}"
         if not fs.exists(uri := f"{kept}/columns.parquet"):
-            _write(uri, pl.DataFrame(related_columns(rows, relations, tables, None)))
+            write_frame(uri, pl.DataFrame(related_columns(rows, relations, tables, None)))
         mark_as_used(kept, "")
         return {each.name: as_array(each) for each in pl.read_parquet(fs.read(uri))}
 
@@ -184,98 +184,32 @@ def check_keys(table: "LabeledTable", relations: Relations, name: str) -> None:
     log.warning("%s %s", f"{len(idle):,}", cause, extra={"once": True})
 
 
-_ENTRY = dict.fromkeys(("file", "key", "answer", "cut_off"), pl.String)
+def are_stated(table: "LabeledTable") -> np.ndarray:
+    """Return a mask of the labels that have their cut-off from their own file, or their round."""
+    names = [*table.events.names, PLAIN_AS_OF] if table.events else []
+    at = np.flatnonzero(~(is_stated := table.picks.rounds > 0))
+    is_stated[at] = cut_offs_at(table.lines.take(at), names).is_not_null().to_numpy()
+    return is_stated
 
 
-@dataclass
-class Diary:
-    """The cut-off at which each label that states none was first seen, in a work directory.
+def refuse_unread_times(table: "LabeledTable", known: Collection[str]) -> None:
+    """Refuse a column of earlier times beside labels that state no cut-off: it may be theirs.
 
-    Without it, a later `data.as_of` would give old labels the events that came after them. A label
-    is known again by its key, also if its file is renamed or its answer corrected.
+    `known` has the columns that are features, or ignored.
     """
-
-    uri: str
-    key: Sequence[str]  # or else the columns that join the related tables
-    files: Collection[str]  # of labels, as they are now: see `name_of`
-    seen: list[pl.DataFrame] = field(default_factory=list)
-    recalled: set[int] = field(default_factory=set)
-
-    @staticmethod
-    def name_of(file: File) -> str:
-        return formats.digest(file.fingerprint)
-
-    @cached_property
-    def entries(self) -> pl.DataFrame:
-        if not fs.exists(self.uri):
-            return pl.DataFrame(schema=_ENTRY).with_row_index("entry")
-        return pl.read_parquet(fs.read(self.uri)).with_row_index("entry")
-
-    def recall(self, table: "LabeledTable") -> pl.DataFrame:
-        """Return a line for each label, with its `entry` and `cut_off` if it was seen before."""
-        lines = pl.DataFrame(
-            {
-                "file": _files_of(table.lines),
-                "key": table.keys(key=self.key).fill_null(""),
-                "answer": as_text(table.answers, table.label),
-            }
-        ).with_row_index("line")
-        pairs = pl.DataFrame(schema={"line": pl.UInt32, "entry": pl.UInt32, "cut_off": pl.String})
-        is_unchanged = pl.col("file").is_in(list(self.files))
-        is_free = ~is_unchanged & ~pl.col("entry").is_in(list(self.recalled))
-        for pool, alike in (
-            (is_unchanged, ["file", "key", "answer"]),
-            (is_unchanged, ["file", "key"]),
-            (is_free, ["key", "answer"]),
-            (is_free, ["key"]),
-        ):
-            turn = pl.int_range(pl.len()).over(alike).alias("turn")
-            new, old = (
-                rest.join(pairs, on=number, how="anti", maintain_order="left").with_columns(turn)
-                for rest, number in ((lines, "line"), (self.entries.filter(pool), "entry"))
-            )
-            pairs = pl.concat([pairs, new.join(old, on=[*alike, "turn"]).select(pairs.columns)])
-        return lines.join(pairs, on="line", how="left", maintain_order="left")
-
-    def settle(self, table: "LabeledTable", now: pl.Series) -> pl.Series:
-        """Return the labels' cut-offs: as they were first seen, unless `now` is earlier."""
-        lines = self.recall(table)
-        kept = earlier(lines["cut_off"], now)
-        remedy = (
-            f"A column {AS_OF} in their file overrides that, and deleting {self.uri} undoes it."
-        )
-        if len(old := kept.filter(kept != now)):
-            message = "%s labels of %s keep the cut-off at which they were first seen: %s. %s"
-            log.info(message, f"{len(old):,}", table.source, listing(old.unique().sort()), remedy)
-        if count := (kept != lines["cut_off"]).sum():
-            message = "%s labels of %s now have an earlier cut-off than when they were first seen."
-            log.warning(message, f"{count:,}", table.source)
-        self.recalled.update(lines["entry"].drop_nulls())
-        self.seen.append(lines.with_columns(cut_off=kept).select(*_ENTRY))
-        return kept
-
-    def save(self) -> None:
-        """Store the labels that were settled, and keep those whose file is away."""
-        away = self.entries.filter(~pl.col("entry").is_in(list(self.recalled))).select(*_ENTRY)
-        if not (entries := pl.concat([*self.seen, away])).equals(self.entries.select(*_ENTRY)):
-            _write(self.uri, entries)
+    rest = table.take(np.flatnonzero(table.is_answered & ~are_stated(table)))
+    for own, at in rest.lines.by_table():
+        times = [n for n, column in own.columns.items() if ValueType.TIME in column.value_types]
+        for name in sorted({*times} - {*covered(known, own.columns)}):
+            cells = seconds(cut_offs_at(rest.lines.take(at), [name]))
+            if (cells < seconds(rest.cut_offs.gather(at))).mean() > 0.5:
+                raise UserError(
+                    f"In {own.source}, {name!r} holds times before the labels' cut-off. If they "
+                    f"say when each row was judged, name that column {AS_OF}, or later events "
+                    "would give the labels away. If not, list it in data.ignore."
+                )
 
 
-def _write(uri: str, rows: pl.DataFrame) -> None:
+def write_frame(uri: str, rows: pl.DataFrame) -> None:
     rows.write_parquet(sink := io.BytesIO())
     fs.write(uri, sink.getvalue())
-
-
-def earlier(first: pl.Series, now: pl.Series) -> pl.Series:
-    """Return `first` where it is earlier than `now`, and a time just where that is one."""
-    are_alike = (first.str.contains(r"\d-\d") == now.str.contains(r"\d-\d")).fill_null(False)
-    return first.zip_with(are_alike & pl.Series(seconds(first) < seconds(now)), now).alias("")
-
-
-def _files_of(lines: "Places") -> pl.Series:
-    names = np.full(len(lines.rows), "", dtype=object)
-    for table, at in lines.by_table():
-        ends = np.cumsum([piece.rows for piece in table.row_groups])
-        own = np.array([Diary.name_of(piece.shard.file) for piece in table.row_groups], object)
-        names[at] = own[ends.searchsorted(lines.rows[at], side="right")]
-    return pl.Series(names.tolist(), dtype=pl.String)

@@ -146,6 +146,7 @@ def read_label(
         written = one_type([_answers(batch, name, True) for batch in batches]).cast(pl.String)
         is_whole = written.str.contains(r"^-?\d+,00?$")  # 1,0 is the class 1
         is_odd = written.is_in(list(classes)) if classes else ~is_whole
+        is_odd &= ~written.str.contains(r"^-?\d+(\.0)?$")
         if (is_odd & fit(written, Pattern.OTHER_NUMBER, Pattern.OTHER_DATE)).any():
             written = without_marks(written, table.given_null_values)
             return as_text(written, name).replace(dict(relabel))

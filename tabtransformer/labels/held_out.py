@@ -19,8 +19,9 @@ from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.data.names import match
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.labels.cut_offs import seconds
+from tabtransformer.labels.cut_offs import are_stated, seconds
 from tabtransformer.labels.splits import SplitBy
+from tabtransformer.related import AS_OF
 
 if TYPE_CHECKING:  # loading a model needs none of the code that reads labels
     from tabtransformer.labels.labeled_table import LabeledTable
@@ -196,13 +197,14 @@ def _unfit_to_score(
     if fitted.last_cut_off is None:
         is_fitted |= is_met
     else:  # a known key's label from after all fitted ones is a fair test: that is a split by time
-        is_met &= ~(seconds(table.cut_offs) > fitted.last_cut_off)
+        is_later = seconds(table.cut_offs) > fitted.last_cut_off
+        is_met &= ~(is_later & are_stated(table)) if (is_met & is_later).any() else True
     # Different label ids prove that rows differ. Keys do not: a spreadsheet may have changed them.
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
-    reasons["have a fitted row's key, and no later cut-off than all fitted rows"] = (
+    reasons[f"have a fitted row's key, and no later cut-off in {AS_OF} than all fitted rows"] = (
         is_met & ~is_fitted
     )
     reasons["were chosen by `select`, so they are no sample of the table"] = table.picks.is_chosen

@@ -24,12 +24,12 @@ from tabtransformer.data.values import as_text, written_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.labels.cut_offs import (
     PLAIN_AS_OF,
-    Diary,
     Events,
     cut_offs_at,
     find_dated_keys,
     no_cut_offs,
 )
+from tabtransformer.labels.diary import Diary
 from tabtransformer.labels.files import LabelFiles, one_type, read_label
 from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places, is_record
 from tabtransformer.labels.records import FOLDER, LABEL_ID, OWN_COLUMNS, Record
@@ -104,7 +104,7 @@ class LabelReader:
         is_open = (is_open | stated.is_null().to_numpy()) & table.is_answered
         is_open &= now.is_not_null().to_numpy()
         if self.diary and len(at := np.flatnonzero(is_open)):
-            now = now.scatter(at, self.diary.settle(table.take(at), now.gather(at)))
+            now = self.diary.settle(replace(table, cut_offs=now), at)
         return replace(table, cut_offs=now)
 
     def _round_without_ids(

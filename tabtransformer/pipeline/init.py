@@ -13,6 +13,7 @@ import polars as pl
 import yaml
 
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.arrays import covered
 from tabtransformer.data.dialect import as_list
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
@@ -306,7 +307,9 @@ def _fill_in(
         ]
     named = match([data.label or "", *data.key], table.columns)
     section["ignore"] = sorted((vocabulary.left_out.keys() & table.columns) - {*named.values()})
-    section["ignore"] += [n for n in data.ignore if n.partition(".")[0] in data.related]
+    section["ignore"] += [
+        n for n in data.ignore if data.related and not covered([n], table.columns)
+    ]
     if not labels or labels.are_chosen:
         document["finetune"].setdefault("budgets", ["all"])
         return

@@ -20,7 +20,8 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.base_rate import class_shares, doubt_of_shares
 from tabtransformer.finetuning.label_checks import check_budgets, describe_copies, label_copies
 from tabtransformer.labels.classes import refuse_stray_answers, with_named_classes
-from tabtransformer.labels.cut_offs import Diary, Events, check_keys, fixed_cut_off
+from tabtransformer.labels.cut_offs import Events, check_keys, fixed_cut_off, refuse_unread_times
+from tabtransformer.labels.diary import Diary
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -36,6 +37,7 @@ from tabtransformer.pipeline.config import (
     scan_source,
 )
 from tabtransformer.pipeline.config_data import LABELED, Data, InputKey
+from tabtransformer.storage import formats
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +82,10 @@ class LabelSources:
             refuse_stray_answers(self.labeled, data.task, data.relabel)
         self.test = self._held_out("test", files.records)
         self.validation = self._held_out("validation", files.records)
+        if data.is_timed:
+            known = [*data.ignore, *data.key, label, *getattr(self.shards(), "columns", ())]
+            for table in self.tables:
+                refuse_unread_times(table, known)
 
     @property
     def tables(self) -> list[LabeledTable]:
@@ -123,7 +129,11 @@ def _diary(pipeline: Pipeline, label: str, sources: Sequence[LabelFiles]) -> Dia
         for file in (*source.others, *(file for table in source.rounds for file in table.files))
     ]
     uri = pipeline.path("cut-offs", f"{quote(label, safe='')[:100]}.parquet")
-    return Diary(uri, data.key or data.joining, files)
+
+    def events() -> str:
+        return formats.digest([table.fingerprint for table in related_tables(pipeline).values()])
+
+    return Diary(uri, data.key or data.joining, files, cache(events))
 
 
 def _are_few_amounts(table: LabeledTable) -> bool:

@@ -185,16 +185,48 @@ def test_old_labels_keep_their_cut_off_when_as_of_moves(caplog):
     assert dated(later) == {MARCH: 20, APRIL: 30}
     Path("labels/march.csv").unlink()
     assert dated(later) == {APRIL: 30}
-    label("labels/renamed-and-corrected.csv", flipped=True)
+    label("labels/renamed-and-corrected.csv", [KNOWN[1], KNOWN[0], *KNOWN[2:20]])
     assert dated("data.as_of=2026-05-01") == {MARCH: 20, APRIL: 30}
     label("labels/renamed-and-corrected.csv", _as_of=JANUARY)
     assert dated(later) == {JANUARY: 20, APRIL: 30}
 
 
-def test_a_cut_off_that_was_too_late_is_taken_back_for_good():
+def test_an_earlier_as_of_is_a_trial_or_else_a_correction_that_is_not_undone_unasked():
+    later = f"data.as_of={APRIL}"
     label("labels/march.csv")
-    assert dated(f"data.as_of={APRIL}") == {APRIL: 20}
-    assert dated() == dated("data.as_of=2026-05-01") == {MARCH: 20}
+    dated()
+    label("labels/april.csv", KNOWN[20:50])
+    first = dated(later)
+    assert dated(f"data.as_of={JANUARY}") == {JANUARY: 50}
+    assert dated(later) == first == {MARCH: 20, APRIL: 30}
+
+    assert dated() == {MARCH: 50}
+    LOG[::2].write_parquet("purchases.parquet")
+    with pytest.raises(UserError, match=f"30 labels .* then used at {MARCH}. If {APRIL} is right"):
+        dated(later)
+    Path("runs/shop/cut-offs/churned.earlier.parquet").unlink()
+    assert dated(later) == first
+
+
+@pytest.mark.parametrize(
+    ("file", "flipped", "message"),
+    [("march.csv", True, "Are they corrections, or"), ("copy.csv", False, "may be a copy")],
+)
+def test_labels_that_may_be_old_or_new_must_state_their_cut_off(file, flipped, message):
+    label("labels/march.csv")
+    dated()
+    label(f"labels/{file}", flipped=flipped, note="later")
+    with pytest.raises(UserError, match=message):
+        dated(f"data.as_of={APRIL}")
+    label(f"labels/{file}", flipped=flipped, _as_of=APRIL)
+    assert dated(f"data.as_of={APRIL}")[APRIL] == 20
+
+
+def test_earlier_dates_beside_the_labels_are_not_passed_over():
+    label("labels/march.csv", snapshot=JANUARY, checked_on=APRIL)
+    with pytest.raises(UserError, match="'snapshot' holds times before"):
+        dated()
+    assert dated("data.ignore=snapshot") == {MARCH: 20}
 
 
 def test_a_label_keeps_its_cut_off_when_its_rows_column_moves_or_it_becomes_a_test_row():
@@ -261,7 +293,7 @@ def test_labels_of_another_cut_off_may_have_other_class_shares(vocabulary, monke
 
 def test_one_keys_labels_never_score_each_other_unless_they_are_later():
     label("labels/january.csv", KNOWN[:40], _as_of=JANUARY)
-    label("labels/march.csv", KNOWN[:40])
+    label("labels/march.csv", KNOWN[:40], _as_of=MARCH)
     labels = Labels.read(load(), ())
     keys, folds = labels.labeled.keys(), labels.split_by.folds(labels.labeled.labels, 0)
     assert folds
@@ -276,6 +308,8 @@ def test_one_keys_labels_never_score_each_other_unless_they_are_later():
     for day, scored in (("2026-02-01", 10), (MARCH, 10), (APRIL, 20)):
         label("test.csv", KNOWN[30:50], _as_of=day)
         assert len(context("data.test=test.csv").labels.test) == scored
+    label("test.csv", KNOWN[30:50])  # these may be the old labels, at another cut-off
+    assert len(context("data.test=test.csv", f"data.as_of={APRIL}").labels.test) == 10
 
 
 # Rounds

@@ -87,7 +87,8 @@ def find_hidden_group(
             continue  # more likely it was left out for being derived from the label
         tried.append(suspect.groups)
         taken = _whole_groups(suspect.groups)
-        ways = SplitBy(), SplitBy(suspect.groups[taken])
+        known = SplitBy(split_by.take(taken).groups)  # or what these explain would be blamed on it
+        ways = known, known.with_groups(suspect.groups[taken])
         by_row, by_group = (_cross_validated(methods, rows.take(taken), each) for each in ways)
         if not (by_row and by_group):
             continue

@@ -122,6 +122,7 @@ class Events:
     tables: Callable[[], Mapping[str, Table]]  # they are scanned only if they are needed
     as_of: str | None  # a time, a number or a column's name, for labels that have no cut-off
     folder: str | None = None  # keeps the columns, so that a rerun reads no event
+    by: tuple[str, ...] = ()  # the columns that join the first table of events
 
     @property
     def names(self) -> list[str]:
@@ -182,6 +183,22 @@ def check_keys(table: "LabeledTable", relations: Relations, name: str) -> None:
         if (as_series(table.events.columns(rows, relations)[count]) > 0).any():
             raise UserError(f"Some {cause} {zeros}")
     log.warning("%s %s", f"{len(idle):,}", cause, extra={"once": True})
+
+
+def entity_of(table: "LabeledTable") -> tuple[str, ...]:
+    """Return the columns that name what several labels, at several cut-offs, may be about.
+
+    That is the key without the cut-off. With no key, it is `by` if the rows are snapshots: one for
+    each of many values of it, at few cut-offs.
+    """
+    if not (events := table.events):
+        return table.key
+    if table.key:
+        dates = match(events.names, table.key).values()
+        return tuple(name for name in table.key if name not in dates) or table.key
+    rows = pl.DataFrame({"by": table.keys(key=events.by), "at": table.cut_offs}).drop_nulls()
+    are_snapshots = rows["by"].n_unique() > rows["at"].n_unique() and rows.is_unique().all()
+    return events.by if are_snapshots else ()
 
 
 def are_stated(table: "LabeledTable") -> np.ndarray:

@@ -19,7 +19,7 @@ from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.data.names import match
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.labels.cut_offs import are_stated, seconds
+from tabtransformer.labels.cut_offs import are_stated, entity_of, seconds
 from tabtransformer.labels.splits import SplitBy
 from tabtransformer.related import AS_OF
 
@@ -143,6 +143,10 @@ def _shares(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
         if feature.column not in vocabulary.unused:
             counts = feature.id_counts
             shares[place] = (counts[ids[:, place]] + 1) / (counts.sum() + 1)
+    # A table's summaries are far from independent, so only the rarest of them counts.
+    for table in vocabulary.relations.tables if vocabulary.relations else ():
+        if own := [at for at, name in enumerate(vocabulary.names) if name.startswith(f"{table}.")]:
+            shares[own[0]], shares[own[1:]] = shares[own].min(axis=0), 1
     return shares
 
 
@@ -159,7 +163,10 @@ def split_by_of(table: "LabeledTable", group: Sequence[str], time: str | None) -
     named = SplitBy(filled(table.groups(group)) if group else None)
     if time:
         return replace(named, times=table.times(time))
-    if table.events and (keys := table.keys(key=table.entity)).drop_nulls().is_duplicated().any():
+    if (
+        table.events
+        and (keys := table.keys(key=entity_of(table))).drop_nulls().is_duplicated().any()
+    ):
         return named.with_groups(filled(keys))
     return named
 
@@ -177,8 +184,8 @@ def fitted_rows(
     fitted = FittedRows.of(vocabulary, table.encode(vocabulary).ids) if vocabulary else FittedRows()
     if (table.picks.rounds > 0).any():
         fitted = replace(fitted, label_ids=text_hashes(table.picks.label_ids))
-    if table.key:
-        fitted = replace(fitted, key=table.entity, keys=value_hashes(table.keys(key=table.entity)))
+    if key := entity_of(table):
+        fitted = replace(fitted, key=key, keys=value_hashes(table.keys(key=key)))
     if table.cut_offs.null_count() < len(table):
         fitted = replace(fitted, last_cut_off=float(np.nanmax(seconds(table.cut_offs))))
     if group:
@@ -201,6 +208,8 @@ def _unfit_to_score(
         is_met &= ~(is_later & are_stated(table)) if (is_met & is_later).any() else True
     # Different label ids prove that rows differ. Keys do not: a spreadsheet may have changed them.
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
+    if table.events:  # all keys with no events have the same summaries, so keys must decide
+        is_known |= (keys != 0) & bool(len(fitted.keys) and fitted.keys.all())
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}

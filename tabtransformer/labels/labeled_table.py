@@ -291,12 +291,6 @@ class LabeledTable:
         order = np.concatenate([at for at, _ in batches]).argsort()
         return pl.concat(keys_in(batch, key, texts) for _, batch in batches).gather(order)
 
-    @property
-    def entity(self) -> tuple[str, ...]:
-        """The key without the cut-off: what several labels, at several cut-offs, may be about."""
-        dates = match(self.events.names, self.key).values() if self.events else ()
-        return tuple(name for name in self.key if name not in dates) or self.key
-
     def groups(self, names: Sequence[str], wanted_as: str = "data.group") -> pl.Series:
         """Return each row's group as text; null where it has none."""
         self.require(names, wanted_as)

@@ -27,6 +27,7 @@ from tabtransformer.finetuning.fit import (
     with_roles,
     without_columns,
 )
+from tabtransformer.labels.cut_offs import entity_of
 from tabtransformer.labels.held_out import FittedRows, held_out, split_by_of, with_hidden_group
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import SplitBy, drawn_rows
@@ -146,7 +147,9 @@ class FinetuneInputs:
         draws, seed, test = self.pipeline.report.draws, self.pipeline.seed, self.held_out
         are_chosen = self.labels.are_chosen
         trials = Trials.plan(self.labeled, test, count, draws, seed, self.split_by, are_chosen)
-        if test is None:
+        table = self.labels.labeled
+        # With related tables, rows that have no events are alike. Their keys tell them apart.
+        if test is None and (not table.events or table.keys(key=entity_of(table)).has_nulls()):
             trials = trials.without_repeats(self.backbone.vocabulary)
         return replace(trials, shares=None if trials.kind == "random" else self.labels.shares)
 

@@ -117,7 +117,8 @@ def events_of(pipeline: Pipeline) -> Events | None:
     if not (data := pipeline.data).related:
         return None
     tables, as_of = cache(partial(related_tables, pipeline)), data.as_of if data.is_timed else None
-    return Events(tables, as_of, pipeline.path("related", "labels"))
+    by = next((own.by for own in data.related.values() if own.timed_by and not own.of), ())
+    return Events(tables, as_of, pipeline.path("related", "labels"), tuple(by))
 
 
 def _diary(pipeline: Pipeline, label: str, sources: Sequence[LabelFiles]) -> Diary | None:

@@ -312,6 +312,19 @@ def test_one_keys_labels_never_score_each_other_unless_they_are_later():
     assert len(context("data.test=test.csv", f"data.as_of={APRIL}").labels.test) == 10
 
 
+def test_customers_with_no_events_are_no_repeats_of_each_other():
+    label("labels/march.csv", [*KNOWN[:20], *(f"new{n}" for n in range(40))])
+    assert sum(len(trial.units) for trial in context().trials(60).each) == 60
+    label("test.csv", [*KNOWN[20:30], *(f"newer{n}" for n in range(20))])
+    assert len(context("data.test=test.csv").labels.test) == 30
+
+
+def test_snapshots_with_no_key_are_known_by_the_column_that_joins_their_events():
+    label("labels/march.csv", KNOWN[:40], _as_of=MARCH)
+    label("test.csv", KNOWN[30:50], _as_of=JANUARY)
+    assert len(context("data.unlabeled=labels", "data.test=test.csv").labels.test) == 10
+
+
 # Rounds
 
 

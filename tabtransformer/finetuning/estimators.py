@@ -146,7 +146,7 @@ class _Estimator(BaseEstimator, ABC):
         seed = int(
             state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
-        name = None if getattr(y, "name", None) is None else str(y.name)
+        name = in_memory.label_name(y)
         if (keys := keys_of(X)) is None:
             self._names = array_names(as_matrix(X, least_rows=2).shape[1])
             self.__dict__.pop("feature_names_in_", None)
@@ -163,6 +163,8 @@ class _Estimator(BaseEstimator, ABC):
         shares = None if rate is None else base_rate.class_shares(target, rate, "base_rate")
         events = self._events(X, related, as_of)
         if self.backbone is None:
+            if name is None:
+                in_memory.refuse_unknown_label(self._names, events["related"])
             backbone = self._new_backbone(X, unlabeled, name, seed, events)
         elif unlabeled is not None and shares is None:
             raise UserError("A backbone is pretrained already. Leave out either it or unlabeled.")

@@ -31,6 +31,7 @@ from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import LARGEST_VALUE, Examples, Target
 from tabtransformer.related import AsOf, fit_relations
+from tabtransformer.related.cells import Input
 from tabtransformer.related.relations import AS_OF, Link, Relations, check_links
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.related import (
@@ -65,6 +66,12 @@ def _as_column(y: Any) -> Any:
 def as_labels(y: Any) -> pl.Series:
     """Return `y`, in any form that scikit-learn takes, as one series."""
     return as_series(_as_column(y))
+
+
+def label_name(y: Any) -> str | None:
+    """Return the name of a series, or of a frame's only column."""
+    names = [getattr(y, "name", None)] if (keys := keys_of(y)) is None else list(keys)
+    return str(names[0]) if len(names) == 1 and names[0] is not None else None
 
 
 def own_classes(y: Any, target: Target) -> np.ndarray | None:
@@ -206,6 +213,17 @@ def relations_of(
     with opened(given) as tables:
         tables |= as_tables(rows, carried, links)
         return fit_relations(rows, links, tables, as_of, label=label, ignore=ignore, roles=roles)
+
+
+def refuse_unknown_label(names: Sequence[str], related: Related) -> None:
+    """Refuse the rows' own table as a related one, if any of its other columns may be `y`."""
+    with opened(split_entries(related)[0]) as tables:
+        for name, table in tables.items():
+            if len(names) > 1 and set(names) < set(Input(name, table).names):
+                raise UserError(
+                    f"{name} has all the columns of X and more, so it may hold the label, which "
+                    "must not be summarised. Give y as a Series that has the label's name."
+                )
 
 
 def own_names(frame: Any, names: Sequence[str], relations: Relations | None) -> list[str]:

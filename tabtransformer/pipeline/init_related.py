@@ -13,6 +13,7 @@ from tabtransformer.data.keys import content_hashes, keys_in
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
+from tabtransformer.data.values import ValueType
 from tabtransformer.errors import UserError
 from tabtransformer.labels.cut_offs import PLAIN_AS_OF, fixed_cut_off
 from tabtransformer.pipeline.config import related_tables, scan_source
@@ -137,6 +138,9 @@ def _is_unique(table: Table, names: Sequence[str]) -> bool:
 def _sentence(name: str, link: Link, parent: Table | None, table: Table) -> str:
     how = f"{name}: {table.rows:,} rows, by {', '.join(link.by.values())}"
     how += f", timed by {link.time}" if link.time_column else ""
+    times = [own for own, column in table.columns.items() if ValueType.TIME in column.value_types]
+    if link.time_column and (others := [own for own in times if own != link.time]):
+        how += f" (not by {', '.join(others)})"
     if parent is None:
         return f"{how}."
     return f"{how}. They match {match_rate(parent, link, table):.1%} of {link.of or 'the rows'}."

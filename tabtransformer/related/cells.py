@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
+from itertools import permutations
 from numbers import Real
 from typing import Any
 
@@ -35,13 +36,14 @@ from tabtransformer.data.values import (
 )
 from tabtransformer.errors import UserError, suggestion
 from tabtransformer.related.partitions import Parts, part_rows
-from tabtransformer.related.relations import CellType, Clock
+from tabtransformer.related.relations import UNKNOWN_ZONE, CellType, Clock, Dates
 
 AsOf = str | int | float | date | None  # text names a column if the rows have it
 Rows = Table | Any  # or a pandas, polars or Arrow frame
 Convert = Callable[[Columns, int], pl.DataFrame]  # takes a batch, and its first row's number
 
-DAY = 86_400
+DAY, QUARTER_HOUR = 86_400, 900
+FEWEST_MONTHS = 3  # whose first days show that a table is monthly
 _TIMES = Pattern.TIME, Pattern.UTC_TIME
 _MILLISECONDS = 1e11, 1e13  # as JSON often has a time: a number of 12 or 13 digits
 
@@ -160,21 +162,40 @@ class Input:
                 return "time" if ValueType.TIME in held else "number"
         return None
 
-    def day_zone(self, name: str) -> str | None:
-        """Return the zone in which two thirds of a column's times are midnight, if there is one.
+    def dates(self, name: str) -> Dates | None:
+        """Say how a column's times are only dates, if two thirds of them are.
 
         A few with a time of day do not make the others any more exact.
         """
-        total, others = 0, Counter[str]()
+        total, zones, others, months = 0, set[str](), Counter[str](), set[float]()
+        quarters, is_monthly = np.zeros(DAY // QUARTER_HOUR), True
         for batch in self.batches(name):
             seconds = as_times(batch, f"{name!r} of {self.name}", "time")
             total += len(seconds := seconds[~np.isnan(seconds)])
-            for zone in others or {"UTC", getattr(batch.dtype, "time_zone", None) or "UTC"}:
+            zones = zones or {"UTC", getattr(batch.dtype, "time_zone", None) or "UTC"}
+            for zone in zones:
                 others[zone] += int((_days(seconds, zone)[0] != seconds).sum())
+            round_times = seconds[seconds % QUARTER_HOUR == 0] % DAY // QUARTER_HOUR
+            quarters += np.bincount(round_times.astype(int), minlength=len(quarters))
+            others[UNKNOWN_ZONE] = total - int((quarters + np.roll(quarters, 4)).max())  # with DST
             if min(others.values()) > self.rows / 3:
                 return None
-        zone = min(others, key=lambda each: (others[each], each != "UTC"))
-        return zone if others[zone] <= total / 3 else None
+            if is_monthly := is_monthly and bool((_local_dates(seconds).dt.day() == 1).all()):
+                months.update(seconds // DAY)
+        for zone in sorted(
+            others, key=lambda own: (own == UNKNOWN_ZONE, others[own], own != "UTC")
+        ):
+            if others[zone] <= total / 3:
+                return Dates(zone, is_monthly and len(months) >= FEWEST_MONTHS)
+        return None
+
+    def remark(self, name: str) -> str | None:
+        """Describe one of the few cells that keep a column from being numbers or times."""
+        if self.table and (remark := self.column(name).inferred.remark):
+            return remark
+        if (first := next(self.batches(name), pl.Series())).dtype != pl.String:
+            return None
+        return cells.infer_type(cells.patterns_of(first.alias("value").value_counts())).remark
 
 
 def _read(
@@ -230,13 +251,13 @@ def read_as_of(as_of: AsOf, clock: Clock | None, columns: Sequence[str]) -> floa
             (value,), held = _read_numbers(as_series([as_of]), "as_of")
     if not abs(value) < LARGEST:
         raise UserError(
-            f"as_of (--as-of) is {as_of!r}, which is no ISO time such as 2026-03-01, no number and "
-            f"no column of the rows.{suggestion(str(as_of), columns)}"
+            f"as_of (--as-of) is {as_of!r:.60}, which is no ISO time such as 2026-03-01, no number "
+            f"and no column of the rows.{suggestion(str(as_of), columns)}"
         )
     if (own := "time" if ValueType.TIME in held else "number") != clock:
         raise UserError(
             f"as_of (--as-of) is the {own} {as_of}, but the events' times are {clock}s. A time "
-            "cannot be compared with a number."
+            "cannot be compared with a number: write both one way."
         )
     return float(value)
 
@@ -249,9 +270,18 @@ def _days(seconds: np.ndarray, zone: str) -> tuple[np.ndarray, np.ndarray]:
     return _read_numbers(days, "")[0], _read_numbers(days.dt.offset_by("1d"), "")[0]
 
 
-def end_of_day(seconds: np.ndarray, zone: str = "UTC") -> np.ndarray:
-    """Return the last microsecond of each time's day."""
-    return (_days(seconds, zone)[1] * 1e6 - 1) / 1e6
+def _local_dates(seconds: np.ndarray) -> pl.Series:
+    """Return times whose dates are those of these midnights, in nearly any zone."""
+    return as_datetimes(seconds + DAY / 2)
+
+
+def last_moments(seconds: np.ndarray, dates: Dates) -> np.ndarray:
+    """Return the last microsecond of each time's day, or of its month."""
+    ends = seconds + DAY if dates.zone == UNKNOWN_ZONE else _days(seconds, dates.zone)[1]
+    if dates.are_months:
+        own = _local_dates(ends - DAY)
+        ends += DAY * (own.dt.days_in_month() - own.dt.day()).cast(pl.Float64).to_numpy()
+    return (ends * 1e6 - 1) / 1e6
 
 
 def as_datetimes(seconds: np.ndarray) -> pl.Series:
@@ -281,6 +311,32 @@ def as_keys(batch: Columns, types: Mapping[str, CellType | None]) -> pl.Series:
     return parts[0] if len(parts) == 1 else joined(parts)
 
 
+def refuse_damaged_keys(*sides: tuple[Input, str]) -> None:
+    """Refuse joining columns that would match only in part, judged by their first cells."""
+    first = [
+        (f"{name!r} of {source.name}", next(source.batches(own), pl.Series()))
+        for source, name in sides
+        for own in match([name], source.names).values()
+        if not (source.table and source.column(own).zero_padded)  # those are read as numbers
+    ]
+    for (ours, numbers), (theirs, others) in permutations(first, 2):
+        if not numbers.dtype.is_numeric():
+            continue
+        if numbers.dtype.is_float() and (numbers.abs() >= EXACT_INTEGERS).any():
+            raise UserError(
+                f"{ours} holds keys that are too long for floats, so their last digits are lost. "
+                "Save it again from its source, as text or integers."
+            )
+        if others.dtype != pl.String:
+            continue
+        padded = others.filter(others.str.contains(r"^0\d+$"))
+        if len(padded) and (numbers.abs() < 10.0 ** (len(padded[0]) - 1)).any():
+            raise UserError(
+                f"{theirs} holds keys with leading zeros, such as {padded[0]!r}, but {ours} holds "
+                "numbers, which have lost theirs. Write both one way."
+            )
+
+
 def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) -> pl.Series:
     """Return a value column as String or Float64, with null for missing and for these marks."""
     values = as_series(as_written(batch, name) if held == "text" else batch[name])
@@ -291,7 +347,7 @@ def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) ->
         return _spelled(values, name)
     if held == "boolean" and values.dtype == pl.String:
         values = as_text(values, name).replace(["true", "false"], ["1", "0"])
-    if held in ("time", "any time"):
+    if held == "time":
         return pl.Series(as_times(values, repr(name), "time"), nan_to_null=True)
     read = read_numbers if values.dtype == pl.Float32 else _read_numbers  # which would be slow
     return pl.Series(read(values, name)[0], nan_to_null=True)

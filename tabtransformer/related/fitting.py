@@ -152,8 +152,8 @@ def linked(name: str, link: Link, parent: Input, source: Input) -> tuple[Relatio
     (time,) = source.require([link.time_column], f"`time` of {name}").values()
     if (clock := source.clock(time)) is None:
         raise UserError(f"The column {time!r}, the `time` of {name}, is empty in every row.")
-    zone = source.day_zone(time) if clock == "time" else None
-    return Relation(link, key_types=key_types, day_zone=zone), clock
+    dates = source.dates(time) if clock == "time" else None
+    return Relation(link, key_types=key_types, dates=dates), clock
 
 
 def _is_own_file(main: Input, source: Input, label: str | None) -> bool:
@@ -168,13 +168,13 @@ def _is_own_file(main: Input, source: Input, label: str | None) -> bool:
 def _type(source: Input, name: str, role: str | None, is_key: bool) -> CellType | None:
     if source.table and role not in ("categorical", "text"):
         source.table.refuse_doubt(name, f" Or list {source.name}.{name} in data.ignore.")
-        if role is None and (remark := source.column(name).inferred.remark):
-            log.warning("In %s, the column %r holds %s.", source.name, name, remark)
     held = source.cell_type(name)
+    if held == "text" and role is None and (remark := source.remark(name)):
+        log.warning("In %s, the column %r holds %s.", source.name, name, remark)
     if held is None or role in ("categorical", "text"):
         return held and "text"
     if role == "numeric":
-        return "any time" if held == "time" else "number" if held == "text" else held
+        return "number" if held == "text" else held
     return "text" if is_key and held == "number" else held
 
 
@@ -228,7 +228,13 @@ def _with_summariser(
             for key in match(list(roles), relations.names_of(own, column)):
                 by_column[full] = roles[key]
     is_dated = relations.clock == "time" and relations.is_timed(name)
-    summariser = Summariser.fit(name, *sample(joiner, name), is_dated=is_dated, roles=by_column)
+    rows, events = sample(joiner, name)
+    # A time after its event was filled in later, and even which cells have one tells the future.
+    times = [column for column, held in relations.cells(name).items() if held == "time"]
+    later = [c for c in times if is_dated and c not in by_column and (events[c] > 0).any()]
+    summariser = Summariser.fit(name, rows, events.drop(later), is_dated=is_dated, roles=by_column)
+    why = dict.fromkeys(later, "later than its event, so it may tell the future")
+    summariser = replace(summariser, left_out=summariser.left_out | why)
     tables = {**relations.tables, name: replace(relations.tables[name], summariser=summariser)}
     for full in sources.keys() - set(summariser.columns):
         own, column = sources[full]

@@ -21,8 +21,9 @@ from tabtransformer.related.cells import (
     as_datetimes,
     as_keys,
     as_times,
-    end_of_day,
+    last_moments,
     read_as_of,
+    refuse_damaged_keys,
     taken,
 )
 from tabtransformer.related.partitions import (
@@ -35,6 +36,7 @@ from tabtransformer.related.partitions import (
 from tabtransformer.related.relations import (
     AS_OF,
     CellType,
+    Dates,
     Relation,
     Relations,
 )
@@ -109,6 +111,10 @@ class Joiner:
         self.main, self.relations, self.work = Input("The input", rows), relations, work
         self.inputs = {name: Input(name, tables[name]) for name in relations.tables}
         self.cut_offs = CutOffs.of(self.main, relations, as_of)
+        for name, own in relations.tables.items():
+            parent = self.inputs[own.link.of] if own.link.of else self.main
+            for ours, theirs in own.link.by.items():
+                refuse_damaged_keys((parent, ours), (self.inputs[name], theirs))
 
     def width(self, parent: str | None) -> int:
         return len(self.relations.cells(parent)) + len(self.relations.children(parent)) + 3
@@ -265,7 +271,7 @@ def related_rows(
     if time := link.time_column:
         own = without_marks(as_series(batch[time]), marks)
         times = as_times(own, f"{time!r} of {name}", "time" if clock == "time" else "number")
-        times = end_of_day(times, relation.day_zone) if relation.day_zone else times
+        times = last_moments(times, relation.dates) if relation.dates else times
         columns[TIME] = pl.Series(times, nan_to_null=True)
     columns |= {column: as_keys(batch, types) for column, types in keys.items()}
     prefix = f"{name}." if link.is_lookup else ""
@@ -330,13 +336,12 @@ def _take_over(rows: pl.DataFrame, slices: Iterable[pl.DataFrame]) -> pl.DataFra
 def _as_events(
     types: Mapping[str, CellType], clock: str | None, rows: pl.DataFrame
 ) -> pl.DataFrame:
-    """Other times become seconds from the event's. A later one may tell the future, so it goes."""
+    """Other times become seconds from the event's."""
     columns = {name: rows[name] for name in (KEY, TIME, *types) if name in rows}
     for name, held in types.items() if TIME in rows and clock == "time" else ():
-        if held in ("time", "any time"):
+        if held == "time":
             own = rows[name].to_numpy()
-            own = np.where(own % DAY == 0, end_of_day(own), own) - rows[TIME].to_numpy()
-            own = np.where(own > 0, np.nan, own) if held == "time" else own
+            own = np.where(own % DAY == 0, last_moments(own, Dates()), own) - rows[TIME].to_numpy()
             columns[name] = pl.Series(own.round(6), nan_to_null=True)
     return pl.DataFrame(columns)
 
@@ -346,7 +351,7 @@ def _as_outputs(types: Mapping[str, CellType], rows: pl.DataFrame) -> pl.DataFra
     for name, held in types.items():
         if held == "boolean":
             columns[name] = rows[name] != 0
-        elif held in ("time", "any time"):
+        elif held == "time":
             columns[name] = as_datetimes(rows[name].to_numpy())
     return pl.DataFrame(columns)
 

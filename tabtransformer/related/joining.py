@@ -12,7 +12,7 @@ from tabtransformer.data.arrays import as_array
 from tabtransformer.data.schema import Added, Table
 from tabtransformer.data.sources import mark_as_used
 from tabtransformer.data.values import Columns
-from tabtransformer.related.cells import AsOf, Input, Rows, as_datetimes
+from tabtransformer.related.cells import DAY, AsOf, Input, Rows, as_datetimes
 from tabtransformer.related.joiner import ROW, CutOffs, Joiner, output_width
 from tabtransformer.related.partitions import (
     Cut,
@@ -23,7 +23,7 @@ from tabtransformer.related.partitions import (
     part_rows,
     scratch,
 )
-from tabtransformer.related.relations import Relations
+from tabtransformer.related.relations import UNKNOWN_ZONE, Dates, Relations
 from tabtransformer.related.summaries import CUT_OFF, KEY, TIME
 from tabtransformer.storage import formats, fs
 
@@ -67,7 +67,7 @@ def latest_events(
     for name, relation in relations.tables.items():
         if relation.summariser and relations.is_timed(name):
             shown = [column for column, held in relations.cells(name).items() if "time" not in held]
-            spell = partial(_spell_event, shown, relations.clock, relation.day_zone)
+            spell = partial(_spell_event, shown, relations.clock, relation.dates)
             parts = meet(*joiner.with_events(name), partial(_latest, spell, count), count + 1)
             found[f"{name}.latest"] = as_array(pl.concat(parts).sort(ROW)["text"])
     return found
@@ -94,12 +94,13 @@ def _latest(
 
 
 def _spell_event(
-    columns: Sequence[str], clock: str | None, day_zone: str | None, event: Mapping[str, float]
+    columns: Sequence[str], clock: str | None, dates: Dates | None, event: Mapping[str, float]
 ) -> str:
     when = f"{event[TIME]:.15g}"
     if clock == "time":
-        moment = as_datetimes(np.array([event[TIME]])).dt.convert_time_zone(day_zone or "UTC")
-        when = moment.dt.to_string("%F" if day_zone else "%F %R")[0]
+        zone = dates.zone if dates and dates.zone != UNKNOWN_ZONE else "UTC"
+        moment = as_datetimes(np.array([event[TIME] - DAY / 2 * bool(dates)]))  # a date's noon
+        when = moment.dt.convert_time_zone(zone).dt.to_string("%F" if dates else "%F %R")[0]
     values = {name: own for name in columns if (own := event[name]) is not None}
     said = [f"{n}={v[:40] if isinstance(v, str) else format(v, '.7g')}" for n, v in values.items()]
     return f"{when}: {', '.join(said[:8])}{', ...' * (len(said) > 8)}" if said else when

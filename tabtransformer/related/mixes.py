@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from tabtransformer.related.tallies import Slots, places_in, rounded
+from tabtransformer.related.accumulators import Slots, places_in, rounded
 
 DIRECTIONS, MOST_TERMS = 32, 3000
 LEAST_KEYS = 3  # that have a term

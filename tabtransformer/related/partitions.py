@@ -1,11 +1,11 @@
 """Joining tables of any size in level memory, by an external merge sort.
 
 A table comes as *parts*, each of which fits in memory. Sorting writes each part as a *run*: its
-rows in order, in small blocks. The first row of each block is noted, so any stretch of the order
+rows in order, in small blocks. The first row of each block is noted, so any range of the order
 can be read from all runs, and cut into slices of a chosen size.
 
 Rows to be joined are ordered by a hash of their key, and then by time. So a key with very many
-events is cut by time like any other stretch. A small table is one run that stays in memory.
+events is cut by time like any other range. A small table is one run that stays in memory.
 """
 
 import uuid
@@ -113,7 +113,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class Sorted:
-    """A table in an order, of which any stretch can be read. None stands for either end."""
+    """A table in an order, of which any range can be read. None stands for either end."""
 
     runs: Sequence[_Run]
     order: Order
@@ -130,7 +130,7 @@ class Sorted:
         return self.rows <= part_rows(self.width)
 
     def cuts(self, low: Cut | None = None, high: Cut | None = None, width: int = 0) -> list[Cut]:
-        """Return the cuts that make parts of the stretch between two places."""
+        """Return the cuts that make parts of the range between two places."""
         owners, blocks, places, sizes = [], [], [], []
         for index, run in enumerate(self.runs):
             first = low.within(index, run.firsts) if low else 0
@@ -174,7 +174,7 @@ def key_start(hashed: float) -> Cut:
 
 
 def key_spans(*tables: Sorted) -> list[tuple[Cut | None, Cut | None]]:
-    """Cut tables that are sorted by key into stretches of whole keys, of about a part of each."""
+    """Cut tables that are sorted by key into ranges of whole keys, of about a part of each."""
     hashes = sorted({cut.place.real for table in tables for cut in table.cuts()})
     return list(pairwise([None, *map(key_start, hashes), None]))
 

@@ -8,8 +8,8 @@ from typing import Literal, Self
 import numpy as np
 import polars as pl
 
+from tabtransformer.related.accumulators import KEY, TIME, Slots
 from tabtransformer.related.mixes import LEAST_KEYS, Directions, has_phrases
-from tabtransformer.related.tallies import KEY, TIME, Slots
 
 DAY = 86_400.0
 _UNITS = {"d": DAY, "h": 3600.0, "min": 60.0, "s": 1.0}
@@ -324,8 +324,8 @@ def without_repeats(
     """
     events, kept = subjects[0], []
     periods = slots.cut_off.argsort(kind="stable").argsort() * PERIODS // max(len(slots), 1)
-    stretches = pl.Series(slots.key * PERIODS + periods)
-    has_dates = len(slots) >= LEAST_IN_PERIOD * stretches.n_unique()
+    key_periods = pl.Series(slots.key * PERIODS + periods)
+    has_dates = len(slots) >= LEAST_IN_PERIOD * key_periods.n_unique()
     for subject in subjects:
         if subject.kind in ("mix", "category"):
             kept.append(subject)
@@ -340,7 +340,7 @@ def without_repeats(
             own = _ranks(found[subject, statistic][rows])
             is_basic = statistic in subject.statistics[:2] and subject.kind != "value"
             is_repeat = not own.any() or any(abs(own @ other) > SAME_RANKS for other in earlier)
-            is_date = has_dates and _explained(own, stretches.filter(rows)) > CALENDAR_SHARE
+            is_date = has_dates and _explained(own, key_periods.filter(rows)) > CALENDAR_SHARE
             if rows.sum() < LEAST_JUDGED or not (is_date or (is_repeat and not is_basic)):
                 statistics.append(statistic)
                 earlier.append(own)

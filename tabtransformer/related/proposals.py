@@ -18,6 +18,7 @@ from tabtransformer.data.reading import read_sample
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import SAMPLE_ROWS, Table
 from tabtransformer.data.sources import NOTE, Files, mark_as_used
+from tabtransformer.data.values import as_series, read_numbers
 from tabtransformer.errors import UserError
 from tabtransformer.related.cells import AsOf, Input, as_keys, read_as_of
 from tabtransformer.related.fitting import linked
@@ -37,6 +38,7 @@ MATCHED_ROWS, LEAST_MATCHED = 50_000, 0.1
 _ID = r"(?i:(^|[_ ])(id|key|no|number|code))$|I[Dd]$"  # the end of a key's name
 _ENTITY = "(?i)customer|user|client|account|patient|member|household|device|stay|student"
 _TIME = r"(?i)time|date|(^|_)(at|ts|day|week|month|year|hour|minute|second|step|period)s?($|_)"
+_NOT_WHEN = "(?i)sched|plan|due|expect|expir|until|next|updat|modif|load|ingest|export|sync"
 
 
 def key_rows(link: Link, table: Table, as_of: AsOf, folder: str, run: Run = map) -> Table:
@@ -194,7 +196,15 @@ def _repeats(table: Table, names: Iterable[str]) -> float:
     return len(keys) / max(keys.n_unique(), 1)
 
 
-def _merit_as_time(table: Table, name: str) -> tuple[float, int]:
-    """Prefer the column that is filled in most often, and of those the one that varies most."""
-    own = _sampled_keys(table, {name: None}, MATCHED_ROWS)
-    return round(own.count() / len(own), 2), own.n_unique()
+def _merit_as_time(table: Table, name: str) -> tuple[float, bool, float]:
+    """Prefer the column that is filled in most often, then one that is no plan or edit.
+
+    Of those take the latest, since an earlier one would let events in before they were known.
+    """
+    batches = read_sample(table.sample(MATCHED_ROWS), [name])
+    own = np.concatenate([read_numbers(as_series(batch[name]), name)[0] for batch in batches])
+    is_held = ~np.isnan(own)
+    latest = float(np.median(own[is_held])) if is_held.any() else -np.inf
+    is_dated = Input(table.source, table).cell_type(name) == "time"  # numbers differ in their units
+    merit = latest if is_dated else len(np.unique(own))
+    return round(float(is_held.mean()), 2), not re.search(_NOT_WHEN, name), merit

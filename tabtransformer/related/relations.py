@@ -15,9 +15,9 @@ from tabtransformer.storage import formats
 
 AS_OF = "_as_of"  # a column of each row's own cut-off. Where it is not null, it beats all else
 NO_TIME = "none"
+UNKNOWN_ZONE = "unknown"  # local midnights that were written with an offset, or converted to UTC
 
-# A "time" that is later than its event counts as missing. An "any time" does not.
-CellType = Literal["number", "boolean", "text", "time", "any time"]
+CellType = Literal["number", "boolean", "text", "time"]
 Clock = Literal["time", "number"]  # what events' times and cut-offs are
 
 
@@ -50,13 +50,21 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Dates:
+    """Times that are only dates. An event may be from any moment of its day, or of its month."""
+
+    zone: str = "UTC"
+    are_months: bool = False
+
+
+@dataclass(frozen=True)
 class Relation:
     """One related table, as fitting has settled it."""
 
     link: Link
     types: Mapping[str, CellType] = field(default_factory=dict)  # of the value columns to read
     key_types: Mapping[str, CellType] = field(default_factory=dict)  # of its own columns of `by`
-    day_zone: str | None = None  # if its times are only dates, the zone in which their days end
+    dates: Dates | None = None  # None if its times are exact
     null_values: tuple[str, ...] = ()  # what the user said means missing in its files
     singles: tuple[str, ...] = ()  # numbers that were float32, and are rounded so in any input
     held: tuple[str, ...] = ()  # all its columns, at fitting
@@ -71,6 +79,7 @@ class Relation:
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         own = {**stored, **{key: tuple(stored[key]) for key in ("null_values", "singles", "held")}}
         own["link"] = Link(**stored["link"] | {"by": dict(stored["link"]["by"])})
+        own["dates"] = stored["dates"] and Dates(**stored["dates"])
         own["summariser"] = stored["summariser"] and Summariser.from_stored(stored["summariser"])
         return cls(**own)
 
@@ -166,11 +175,9 @@ class Relations:
                 lines.append(f"{name}, {how}: {len(own.types)} looked-up column(s).")
                 continue
             notes = [own.summariser.describe().rstrip(".")]
-            if own.day_zone:
-                notes.append("Its times are dates, so an event counts once its day has ended")
-            if times := [column for column, held in self.cells(name).items() if held == "time"]:
-                later = f"In {listing(times)}, a time later than its event counts as missing"
-                notes += [later] * self.is_timed(name)
+            if own.dates:
+                unit = "month" if own.dates.are_months else "day"
+                notes.append(f"Its times are dates, so an event counts once its {unit} has ended")
             lines.append(f"{name}, {how}: {'. '.join(notes)}.")
         return "\n".join(lines)
 

@@ -40,7 +40,7 @@ def sample(joiner: Joiner, name: str) -> tuple[pl.DataFrame, pl.DataFrame]:
     is_matched = False
     # For events, their text, the rows that have some, and the other rows.
     room = np.array([most, SAMPLE_TEXT_BYTES, SAMPLE_ROWS, SAMPLE_ROWS])
-    for events, low, high in _stretches(joiner, name, rows, most):
+    for events, low, high in _key_ranges(joiner, name, rows, most):
         own = reduce(partial(_some_rows, SAMPLE_ROWS // share), rows.slices(low, high), rows.empty)
         last, held = own.group_by(KEY).agg(pl.col(CUT_OFF).max()), events.empty
         for each in events.slices(low, high):
@@ -95,10 +95,10 @@ def _fitting_keys(
     return chosen, room - costs.sum(axis=0)
 
 
-def _stretches(
+def _key_ranges(
     joiner: Joiner, name: str, rows: Sorted, most: int
 ) -> Iterator[tuple[Sorted, Cut | None, Cut | None]]:
-    """Yield stretches of whole keys, by rising hash. Only as many are sorted as are likely used."""
+    """Yield ranges of whole keys, by rising hash. Only as many are sorted as are likely used."""
     start, stop = 0, int(_ALL_HASHES * min(1.5 * most / joiner.inputs[name].rows, 1)) + 1
     keys = joiner.work.few_keys(rows, KEY)
     while start < _ALL_HASHES:

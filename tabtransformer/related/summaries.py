@@ -1,7 +1,7 @@
 """Summaries of a key's events before a cut-off, as columns of the main table.
 
 `events` have KEY, TIME (unless the table has none) and value columns, which are Float64 or String.
-`rows` have KEY and CUT_OFF. `planning` chooses the summaries, and `tallies` computes them.
+`rows` have KEY and CUT_OFF. `planning` chooses the summaries, and `accumulators` computes them.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,9 +14,7 @@ import polars as pl
 
 from tabtransformer.errors import listing
 from tabtransformer.related import planning
-from tabtransformer.related.mixes import Directions, Mixes
-from tabtransformer.related.planning import DAY, Subject, as_categories, as_numbers, times_of
-from tabtransformer.related.tallies import (
+from tabtransformer.related.accumulators import (
     CUT_OFF,
     KEY,
     TIME,
@@ -26,6 +24,8 @@ from tabtransformer.related.tallies import (
     Slots,
     places_in,
 )
+from tabtransformer.related.mixes import Directions, Mixes
+from tabtransformer.related.planning import DAY, Subject, as_categories, as_numbers, times_of
 
 __all__ = ["CUT_OFF", "KEY", "TIME", "Output", "Summariser"]
 
@@ -138,24 +138,28 @@ class Summariser:
         self, slots: Slots, slices: Iterable[pl.DataFrame]
     ) -> dict[tuple[Subject, str], np.ndarray]:
         """Return each subject's statistics, with a value per slot."""
-        tallies = {each: self._tally(each, slots) for each in self.subjects}
+        accumulators = {each: self._accumulator(each, slots) for each in self.subjects}
         for events in slices:
             at = slots.of_events(events[KEY], times := times_of(events))
             if not (is_due := at >= 0).all():
                 events, at, times = events.filter(is_due), at[is_due], times[is_due]
             if len(events):
-                self._add(tallies, events, at, times)
-        found, total = {}, tallies[self.subjects[0]].count
+                self._add(accumulators, events, at, times)
+        found, total = {}, accumulators[self.subjects[0]].count
         with np.errstate(all="ignore"):  # a statistic of no event is NaN
             for subject in self.subjects:
-                tally = tallies.pop(subject)
+                accumulator = accumulators.pop(subject)
                 for statistic in subject.statistics:
-                    own = tally.count / total if statistic == "share" else tally.get(statistic)
+                    own = (
+                        accumulator.count / total
+                        if statistic == "share"
+                        else accumulator.get(statistic)
+                    )
                     own = np.where(np.isfinite(own), own.clip(-FLOAT32, FLOAT32), np.nan)
                     found[subject, statistic] = own.astype(np.float32)
         return found
 
-    def _tally(self, subject: Subject, slots: Slots) -> Any:
+    def _accumulator(self, subject: Subject, slots: Slots) -> Any:
         if subject.directions:
             return Mixes(slots, subject.directions)
         used = {statistic.rpartition("_")[2] for statistic in subject.statistics}
@@ -165,7 +169,7 @@ class Summariser:
 
     def _add(
         self,
-        tallies: Mapping[Subject, Any],
+        accumulators: Mapping[Subject, Any],
         events: pl.DataFrame,
         at: np.ndarray,
         times: np.ndarray,
@@ -180,19 +184,19 @@ class Summariser:
             order = places.argsort(kind="stable")
             parts = np.split(order, places[order].searchsorted(range(len(values))))[1:]
             picked |= {(by, value): part for value, part in zip(values, parts, strict=True)}
-        for subject, tally in tallies.items():
+        for subject, accumulator in accumulators.items():
             own: Any = picked[subject.by, subject.value] if subject.by else slice(None)
             if subject.kind == "mix":
-                tally.add(at, as_categories(cells[subject.column]))
+                accumulator.add(at, as_categories(cells[subject.column]))
             elif subject.kind == "category":
                 known = pl.Series(subject.values)
                 places = places_in(spelled := as_categories(cells[subject.column]), known)
-                tally.add(at, times, np.where(spelled.is_null(), np.nan, places))
+                accumulator.add(at, times, np.where(spelled.is_null(), np.nan, places))
             elif subject.kind == "number":
                 column = cells[subject.column]
-                tally.add(at[own], times[own], as_numbers(column[own]))
+                accumulator.add(at[own], times[own], as_numbers(column[own]))
             else:
-                tally.add(at[own], times[own])
+                accumulator.add(at[own], times[own])
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)

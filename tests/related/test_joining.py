@@ -163,7 +163,7 @@ def test_frames_and_partitions_agree_for_any_sharding_and_order(tmp_path, in_par
     assert not os.listdir(tmp_path / "work/sorting")
 
 
-def test_any_stretch_of_a_sorted_table_is_read_in_bounded_slices(tmp_path, in_parts):
+def test_any_range_of_a_sorted_table_is_read_in_bounded_slices(tmp_path, in_parts):
     """One key has half the rows, and half of those have one time."""
     random, places = np.random.default_rng(0), np.arange(2000)
     keys = random.integers(50, size=2000) * (places % 2)
@@ -254,15 +254,26 @@ def test_rounding_lets_no_event_slip_before_the_cut_off():
     assert counts(pl.Series([0.1, 0.7], dtype=pl.Float32), 0.7, 9) == 1
 
 
-@pytest.mark.parametrize("kind", ["date", "text", "midnight", "midnight in Berlin"])
+@pytest.mark.parametrize(
+    "kind", ["date", "text", "midnight", "Berlin", "text of Berlin", "UTC of Berlin"]
+)
 def test_an_event_with_only_a_date_counts_once_its_day_has_ended(kind):
     days, end = pl.Series([date(2026, 3, 1), date(2026, 3, 29)]), "2026-03-30T00:00Z"
     if kind != "date":
         days = days.cast(pl.String if kind == "text" else pl.Datetime)
     if kind.endswith("Berlin"):  # where that day has 23 hours
         days, end = days.dt.replace_time_zone("Europe/Berlin"), "2026-03-30T00:00+02:00"
+    if " of " in kind:  # the zone is lost, so that day is taken to have 24
+        is_text, end = kind.startswith("text"), "2026-03-30T01:00+02:00"
+        days = days.dt.to_string("%F %T%:z") if is_text else days.dt.convert_time_zone("UTC")
     assert counts(days, end) == 2
     assert counts(days, datetime.fromisoformat(end) - timedelta(microseconds=1)) == 1
+
+
+def test_a_monthly_total_counts_once_its_month_has_ended():
+    months = pl.Series([date(2026, month, 1) for month in (1, 2, 3)])
+    assert [counts(months, f"2026-{day}") for day in ("03-01", "03-31", "04-01")] == [2, 2, 3]
+    assert counts(months.scatter(0, date(2026, 1, 5)), "2026-03-02") == 3
 
 
 def test_one_time_of_day_among_dates_does_not_let_the_others_in_early():
@@ -277,16 +288,16 @@ def test_a_rows_own_cut_off_beats_the_others_unless_it_is_null():
     assert counts(times, "judged", 9, judged=[3], **{AS_OF: [None]}) == 2
 
 
-def test_a_time_that_is_later_than_its_event_is_unknown_unless_it_is_called_numeric():
+def test_a_time_that_may_be_later_than_its_event_is_left_out_unless_it_is_called_numeric():
     rows, tables = shop()
-    delay = pl.duration(minutes=pl.col("amount").cast(pl.Int64) - 499)
-    orders = tables["orders"].with_columns(paid=(pl.col("at") + delay).cast(pl.String))
-    unpaid = orders.with_columns(pl.when(pl.col("amount") < 500).then("paid").name.keep())
-    for roles, is_same in (({}, True), ({"orders.paid": "numeric"}, False)):
-        relations = fit(rows, ORDERS, {"orders": orders}, roles=roles)
-        assert "orders.paid.mean" in relations.outputs
-        both = (columns_of(rows, relations, {"orders": own}) for own in (orders, unpaid))
-        assert next(both).equals(next(both)) == is_same
+    delay = pl.duration(minutes=pl.col("amount").cast(pl.Int64))
+    touched = pl.when(pl.col("amount") > 900).then(pl.col("at") + delay).otherwise("at")
+    orders = {"orders": tables["orders"].with_columns(touched=touched, placed=pl.col("at") - delay)}
+    relations = fit(rows, ORDERS, orders)
+    assert relations.tables["orders"].types.keys() & {"touched", "placed"} == {"placed"}
+    assert "'touched' (later than its event" in relations.describe()
+    listed = fit(rows, ORDERS, orders, roles={"orders.touched": "numeric"})
+    assert "orders.touched.mean" in listed.outputs
 
 
 def test_the_label_is_never_read_and_plain_names_are_ignored_only_in_the_rows_own_file():
@@ -457,6 +468,20 @@ def test_links_are_proposed_with_their_match_rates(tmp_path):
         propose_link(main, products, ["customer"])
 
 
+def test_of_two_times_the_one_by_which_the_event_is_known_is_proposed(tmp_path):
+    orders = shop()[1]["orders"].select("at", customer_id="customer")
+    month = pl.duration(days=30, seconds=pl.int_range(pl.len()))
+    orders = orders.with_columns(opened=pl.col("at") - month, due=pl.col("at") + month)
+    assert propose_link(None, sharded(tmp_path, orders), []).time == "at"
+
+
+def test_a_word_among_a_frames_numbers_is_named(caplog):
+    rows, tables = shop()
+    amounts = tables["orders"]["amount"].cast(pl.String).scatter(7, "refund")
+    fit(rows, ORDERS, {"orders": tables["orders"].with_columns(amounts)})
+    assert "'amount' holds 'refund', which is no plain number" in caplog.text
+
+
 def test_only_the_tables_that_an_output_needs_are_kept():
     assert list(fitted().only(["items.count"]).tables) == ["orders", "items", "products"]
     assert list(fitted().only(["weather.count"]).tables) == ["stores", "weather"]
@@ -492,6 +517,13 @@ def twice(tables):
             None,
             "judged",
         ),
+        (
+            "leading zeros, such as '0",
+            {},
+            changed("orders", pl.col("customer").cast(pl.String).str.zfill(2)),
+            "judged",
+        ),
+        ("too long for floats", {}, changed("orders", pl.col("customer") + 1e17), "judged"),
         ("empty in every row", {}, changed("orders", at=None), "judged"),
         ("neither a number nor an ISO", {}, changed("orders", at=pl.lit("soon")), "judged"),
         ("lacks the column 'when'", {"orders": Link.parse("customer", "when")}, None, "judged"),

@@ -11,8 +11,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from tabtransformer.related import mixes, planning, summaries
+from tabtransformer.related.accumulators import PRIOR_EVENTS
 from tabtransformer.related.summaries import CUT_OFF, KEY, TIME, Summariser
-from tabtransformer.related.tallies import PRIOR_EVENTS
 
 SEEDS = range(3)
 

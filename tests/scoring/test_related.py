@@ -506,6 +506,18 @@ def test_fitting_on_paths_on_lists_and_on_unlabeled_rows(model, tmp_path):
     assert (estimator.predict_proba(carrying) == estimator.predict_proba(ROWS, **EVENTS)).all()
 
 
+def test_the_label_in_the_rows_own_table_needs_a_name_to_be_kept_out():
+    log = PURCHASES.with_columns(fraud=pl.col("amount") > 5)
+    own = {"related": {"log": {"rows": log, "by": "id", "time": "at"}}, "as_of": "at"}
+    X, y = log.drop("fraud")[-60:], log.select("fraud")[-60:]
+    with pytest.raises(UserError, match="the label's name"):
+        TabTransformerClassifier().fit(X, y["fraud"].to_numpy(), **own)
+    with pytest.warns(UserWarning, match="column-vector"):
+        names = TabTransformerClassifier().fit(X, y, **own).model_.vocabulary.columns
+    assert "log.amount.mean" in names
+    assert not any("fraud" in name for name in names)
+
+
 def test_mistakes_in_python(backbone):
     for expected, arguments in {
         "'rows': frame, 'by': 'customer_id'": EVENTS,

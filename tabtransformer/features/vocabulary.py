@@ -131,7 +131,7 @@ class Vocabulary:
     def _content_digest(self) -> str:
         entries = [feature.stored() | {"reason": ""} for feature in self.features]
         for entry in entries:
-            for key in ("holds", "takes_markers"):  # like the reason, they change no counted id
+            for key in ("holds", "takes_markers", "typical"):  # they change no counted id
                 entry.pop(key, None)
         related = [self.relations.digest] if self.relations else []
         return formats.digest(entries, *self.unused, *related)

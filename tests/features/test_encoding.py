@@ -1,5 +1,6 @@
 """Every way to ask for ids gives the same ones, and decoding them gives cells that have them."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -69,6 +70,40 @@ def test_evenly_spread_cells_are_decoded_as_they_were(cells):
     assert vocabulary.features[0].decode(ids).to_list() == cells
 
 
+def without_typical_values(vocabulary):
+    features = [replace(each, typical=None) for each in vocabulary.features]
+    return Vocabulary.from_json(replace(vocabulary, features=features).to_json(), "older")
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.parametrize("rows", [40, 900, 5000, 60_000])
+@pytest.mark.parametrize("kind", ["whole", "cents", "days"])
+def test_decoded_cells_have_the_columns_precision_and_its_spike(kind, rows, is_stored):
+    random = np.random.RandomState(rows)
+    whole = np.exp(random.normal(9, 1, rows)).round() * (random.rand(rows) < 0.7)
+    cells = pl.Series(whole / 100 if kind == "cents" else whole)
+    cells = cells.cast(pl.Int32).cast(pl.Date) if kind == "days" else cells
+    vocabulary = vocabulary_of(pl.DataFrame({"x": cells}))
+    if not is_stored:
+        digest, vocabulary = vocabulary.digest, without_typical_values(vocabulary)
+        assert vocabulary.digest == digest
+    feature = vocabulary.features[0]
+    values, ids = feature.typical_values, np.arange(FIRST_VALUE, len(feature.id_counts))
+    assert values[0] == 0
+    steps = {"whole": values.round(), "cents": values.round(2), "days": values // 86400 * 86400}
+    assert (values == steps[kind]).all()
+    assert (frame_ids({"x": feature.decode(ids)}, vocabulary)[:, 0] == ids).all()
+
+
+@pytest.mark.parametrize(
+    "cells", [[0, 114, 401.5], [0.5, 1.5, 2.5], [9.98, 9.99, 10.0, 19.99, 250]]
+)
+def test_a_vocabulary_with_only_cuts_gives_the_values_between_them(cells):
+    vocabulary = vocabulary_of(pl.DataFrame({"x": cells * 20}, strict=False))
+    for each in (vocabulary, without_typical_values(vocabulary)):
+        assert each.features[0].typical_values.tolist() == cells
+
+
 def test_an_id_that_stands_for_no_one_cell_is_decoded_as_null():
     rows = remarks(300).select(
         "remark",
@@ -79,4 +114,7 @@ def test_an_id_that_stands_for_no_one_cell_is_decoded_as_null():
     vocabulary = vocabulary_of(rows).without(["plan"]).shipped()
     each = zip(vocabulary.features, frame_ids(rows, vocabulary).T, strict=True)
     nulls = {feature.name: feature.decode(ids).null_count() for feature, ids in each}
-    assert nulls == dict.fromkeys(vocabulary.names, len(rows)) | {"day": 0}
+    assert nulls == dict.fromkeys(vocabulary.names, len(rows)) | {
+        "day": 0,
+        "single": rows["single"].null_count(),
+    }

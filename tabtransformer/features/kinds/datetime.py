@@ -94,6 +94,10 @@ class Datetime(Numeric):
     def _takes(self, held: ValueType) -> bool:
         return held is ValueType.TIME
 
+    @property
+    def _is_in_seconds(self) -> bool:
+        return self.calendar[1] == "time"
+
     def encode(self, parsed: np.ndarray) -> np.ndarray:
         return super().encode(part_of(parsed, self.calendar[1]))
 
@@ -158,6 +162,8 @@ class DatetimeCounter(ColumnCounter):
             if part == "time" or len(found.cells) > 1:
                 name = feature_name(self.name, part)
                 reason = "times, with their calendar parts" if part == "time" else "a calendar part"
-                calendar = self.name, part
-                features[name] = Datetime(name, reason, found.missing, *found.levels(), calendar)
+                counted, typical = (found.missing, *found.levels()), found.commonest(part == "time")
+                features[name] = Datetime(
+                    name, reason, *counted, (self.name, part), typical=typical
+                )
         return features

@@ -17,6 +17,7 @@ from tabtransformer.data.values import EXACT_INTEGERS, ValueType, as_series, rea
 from tabtransformer.errors import UserError, setting
 from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut, uninformative
 from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.rounding import roundest, values_between
 from tabtransformer.settings import ModelSettings, VocabularySettings
 
 GRID_CELLS = 16_384
@@ -54,6 +55,8 @@ class Numeric(Feature):
     # The ValueType of the unlabeled rows' cells; None if a stored vocabulary does not say.
     holds: str | None = field(default=None, kw_only=True, compare=False)
     code: float | None = field(default=None, kw_only=True, compare=False)  # see `unknown_code`
+    # Each level's commonest value; None if a stored vocabulary does not say.
+    typical: list[float] | None = field(default=None, kw_only=True, compare=False)
 
     @property
     def id_counts(self) -> np.ndarray:
@@ -105,20 +108,28 @@ class Numeric(Feature):
         return np.where(np.isnan(parsed), MISSING, FIRST_VALUE + levels)
 
     def decode(self, ids: np.ndarray) -> pl.Series:
-        """Return the middle of each id's level. A column of one value has no cuts: null."""
-        middles = np.r_[[np.nan] * FIRST_VALUE, self._middles() if self.cuts else np.nan]
-        numbers = pl.Series(middles[ids], nan_to_null=True)
-        if self.holds not in (ValueType.TIME, ValueType.DURATION):
-            return numbers
-        return from_seconds(numbers, ValueType(self.holds))
+        """Return the typical value of each id's level."""
+        values = np.r_[[np.nan] * FIRST_VALUE, self.typical_values]
+        numbers = pl.Series(values[ids], nan_to_null=True)
+        return (
+            from_seconds(numbers, ValueType(str(self.holds))) if _is_timed(self.holds) else numbers
+        )
 
-    def _middles(self) -> np.ndarray:
-        """Return each level's middle. The outer levels count as being as wide as the next."""
-        cuts = np.array(self.cuts)
-        gaps = np.diff(cuts) if len(cuts) > 1 else np.ones(1)
-        edges = np.r_[cuts[0] - gaps[0], cuts, cuts[-1] + gaps[-1]]
-        # Rounding must not put a middle on the cut above it, which belongs to the next level.
-        return np.minimum((edges[1:] + edges[:-1]) / 2, np.r_[np.nextafter(cuts, -np.inf), np.inf])
+    @cached_property
+    def typical_values(self) -> np.ndarray:
+        """Per level, a number in it such as the column holds: its commonest, if that is stored."""
+        if self.typical is not None:
+            return np.array(self.typical, np.float64)
+        if not self.cuts:
+            return np.full(len(self.counts), np.nan)
+        return values_between(np.array(self.cuts), self._is_in_seconds)
+
+    @property
+    def _is_in_seconds(self) -> bool:
+        return _is_timed(self.holds) or (not self.holds and self._takes(ValueType.TIME))
+
+    def stored(self) -> dict[str, Any]:
+        return {k: own for k, own in super().stored().items() if k != "typical" or own is not None}
 
     def spec(self, settings: ModelSettings) -> ColumnSpec:
         bins = np.arange(len(self.counts))
@@ -149,6 +160,10 @@ class Numeric(Feature):
     def shown(self, value: float) -> str:
         """Return a parsed number, such as a cut, as users read it."""
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _is_timed(holds: str | None) -> bool:
+    return holds in (ValueType.TIME, ValueType.DURATION)
 
 
 def from_seconds(seconds: pl.Series, held: ValueType) -> pl.Series:
@@ -211,15 +226,25 @@ class Histogram:
 
     def levels(self) -> tuple[list[float], list[int]]:
         """Return the cuts between at most LEVELS quantile levels, and each level's count."""
-        starts = np.arange(len(self.cells))
-        if len(starts) > LEVELS:
-            twice_mid_ranks = 2 * self.counts.cumsum() - self.counts
-            levels = twice_mid_ranks * LEVELS // (2 * self.counts.sum())
-            starts = np.unique(levels, return_index=True)[1]
-        low, high = self.bounds()
+        starts, (low, high) = self._level_starts(), self.bounds()
         below, above = high[starts[1:] - 1], low[starts[1:]]
         cuts = np.maximum((below + above) / 2, np.nextafter(below, np.inf))
         return cuts.tolist(), np.add.reduceat(self.counts, starts).tolist()
+
+    def commonest(self, in_seconds: bool = False) -> list[float]:
+        """Return each level's commonest value. Of several, it is the one in their middle."""
+        starts, (low, high) = self._level_starts(), self.bounds()
+        places = []
+        for start, counts in zip(starts, np.split(self.counts, starts[1:]), strict=False):
+            tied = np.flatnonzero(counts == counts.max())
+            places.append(start + tied[(len(tied) - 1) // 2])
+        return roundest(low[places], high[places], in_seconds).tolist()
+
+    def _level_starts(self) -> np.ndarray:
+        if len(self.cells) <= LEVELS:
+            return np.arange(len(self.cells))
+        twice_mid_ranks = 2 * self.counts.cumsum() - self.counts
+        return np.unique(twice_mid_ranks * LEVELS // (2 * self.counts.sum()), return_index=True)[1]
 
 
 def _run_starts(rising: np.ndarray) -> np.ndarray:
@@ -293,7 +318,8 @@ class NumericCounter(ColumnCounter):
     def _numeric(self, reason: str, holds: str) -> Numeric:
         found = self.histogram
         code = _code_among(found) if holds == ValueType.NUMBER else None
-        return Numeric(self.name, reason, found.missing, *found.levels(), holds=holds, code=code)
+        counted, typical = (found.missing, *found.levels()), found.commonest(_is_timed(holds))
+        return Numeric(self.name, reason, *counted, holds=holds, code=code, typical=typical)
 
 
 def _code_among(numbers: Histogram) -> float | None:
@@ -320,6 +346,6 @@ def _code_among(numbers: Histogram) -> float | None:
 def unknown_code(feature: Feature) -> float | None:
     """Return a number such as -999 that seems to stand for "unknown" in a feature, if any does.
 
-    Only a vocabulary that was just counted knows: a stored one has cuts, and no values.
+    Only a vocabulary that was just counted knows: a stored one has no count of each value.
     """
     return feature.code if isinstance(feature, Numeric) else None

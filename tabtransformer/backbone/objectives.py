@@ -180,6 +180,12 @@ class MaskedLanguageModelling(nn.Module):
         losses = [group(*arguments) for group, *arguments in each]
         return torch.cat(losses)[self.ungrouped] / (runs * columns)
 
+    def heads(self) -> Iterator[tuple[int, list[Tensor]]]:
+        """Yield each token with its head's weight and bias, whose last axis is the classes."""
+        for group, tokens in zip(self.groups, self.grouped.split(self.sizes), strict=True):
+            for row, token in enumerate(tokens.tolist()):
+                yield token, [parameter[row] for parameter in group.parameters()]
+
 
 # Replaced token detection
 
@@ -294,8 +300,8 @@ def carry_over(old: PretrainingModel, new: PretrainingModel, places: Sequence[in
         after = new.objectives[name]
         if isinstance(before, MaskedLanguageModelling):
             assert isinstance(after, MaskedLanguageModelling)
-            heads = dict(_heads(after))
-            for token, parts in _heads(before):
+            heads = dict(after.heads())
+            for token, parts in before.heads():
                 for source, target in zip(parts, heads[at[token]], strict=True):
                     classes = min(source.shape[1], target.shape[1])
                     target[:, :classes] = source[:, :classes]
@@ -314,11 +320,3 @@ def _carry_embedding(old: ColumnEmbedding, new: ColumnEmbedding, at: list[int]) 
     for source, target in ((old.direction, new.direction), (old.identifier, new.identifier)):
         if source is not None and target is not None:
             target[at] = source
-
-
-def _heads(objective: MaskedLanguageModelling) -> Iterator[tuple[int, list[Tensor]]]:
-    """Yield each token with its head's weight and bias, whose last axis is the classes."""
-    tokens_by_group = objective.grouped.split(objective.sizes)
-    for group, tokens in zip(objective.groups, tokens_by_group, strict=True):
-        for row, token in enumerate(tokens.tolist()):
-            yield token, [parameter[row] for parameter in group.parameters()]

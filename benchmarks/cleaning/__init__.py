@@ -1,0 +1,1 @@
+"""How well a backbone fills gaps and finds wrong cells, beside the usual tools."""

@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -52,6 +52,10 @@ docs: .venv/.installed
 # Measures what has no result yet, from the tables in DATA. See benchmarks/accuracy/README.md.
 accuracy: .venv/.benchmark
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# The same for the sets of events. See benchmarks/events/README.md.
+events: .venv/.benchmark
+	$(BIN)/python -m benchmarks.events $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 # Whether intervals, verdicts, thresholds, explanations and warnings hold. See docs/reference/trust.md.
 trust: .venv/.installed

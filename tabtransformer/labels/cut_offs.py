@@ -161,7 +161,7 @@ def related_to(table: "LabeledTable", relations: Relations) -> dict[str, pa.Arra
 def check_keys(table: "LabeledTable", relations: Relations, name: str) -> None:
     """Check labels whose rows are the keys of the related table `name`.
 
-    A key with no event is still a row, unless it is empty, has lost its zeros, or all are so.
+    A key with no event is still a row, unless it is empty, or all are so.
     """
     if (keys := table.keys()).has_nulls():
         place = table.lines.describe(keys.is_null().arg_true()[0])
@@ -177,11 +177,6 @@ def check_keys(table: "LabeledTable", relations: Relations, name: str) -> None:
     zeros = "Keys are compared as text, so check for leading zeros that a spreadsheet dropped."
     if is_idle.all():
         raise UserError(f"All {cause} Check the cut-off. {zeros}")
-    padded = idle.str.zfill(int(keys.str.len_chars().to_numpy().max()))
-    if len(joining(relations)) == 1 and (idle.str.contains(r"^\d+$") & (padded != idle)).any():
-        rows = rows_for(relations, [padded], table.cut_offs.filter(is_idle))
-        if (as_series(table.events.columns(rows, relations)[count]) > 0).any():
-            raise UserError(f"Some {cause} {zeros}")
     log.warning("%s %s", f"{len(idle):,}", cause, extra={"once": True})
 
 

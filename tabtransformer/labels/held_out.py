@@ -213,7 +213,7 @@ def _unfit_to_score(
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
-    reasons[f"have a fitted row's key, and no later cut-off in {AS_OF} than all fitted rows"] = (
+    reasons[f"have a fitted row's key, and no {AS_OF} cell that is later than all fitted rows"] = (
         is_met & ~is_fitted
     )
     reasons["were chosen by `select`, so they are no sample of the table"] = table.picks.is_chosen

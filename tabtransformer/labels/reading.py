@@ -261,7 +261,7 @@ class LabelReader:
         if len(twice := keys.filter(is_answered & (rows == AMBIGUOUS))):
             raise UserError(
                 f"The key {shown(twice[0])!r} is in more than one row of {shards.source}, so "
-                "its label fits no single row. Add a column to data.key"
+                "its label fits no single row. Remove a repeated row, or add a column to data.key"
                 + (", or give each label its row's cut-off." if dated else ".")
             )
         if is_lost.any():

@@ -16,7 +16,7 @@ from tabtransformer.data.values import written_text
 from tabtransformer.errors import UserError, listing
 from tabtransformer.evaluation.metrics import Estimate, Flags, Predictions, metrics_of
 from tabtransformer.labels.classes import spelled_as
-from tabtransformer.labels.cut_offs import Events, related_to
+from tabtransformer.labels.cut_offs import Events, are_stated, fixed_cut_off, related_to
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -67,6 +67,13 @@ def evaluate(
         labeled = _answered(reader.read(files), target)
         if relations:
             _check_events(labeled, relations, tables)
+        if as_of and fixed_cut_off(as_of) and (count := int((~are_stated(labeled)).sum())):
+            log.warning(
+                "%s label(s) state no cut-off, and get %s. If they were given for an earlier one, "
+                "the events since then give them away: give that one.",
+                f"{count:,}",
+                as_of,
+            )
         labeled = _new_to(model, labeled)
         labeled.require(group, "given to --group")
         labeled.require([by] if by else [], "given to --by")

@@ -319,22 +319,23 @@ def refuse_damaged_keys(*sides: tuple[Input, str]) -> None:
         for own in match([name], source.names).values()
         if not (source.table and source.column(own).zero_padded)  # those are read as numbers
     ]
-    for (ours, numbers), (theirs, others) in permutations(first, 2):
-        if not numbers.dtype.is_numeric():
-            continue
-        if numbers.dtype.is_float() and (numbers.abs() >= EXACT_INTEGERS).any():
+    for (ours, keys), (theirs, others) in permutations(first, 2):
+        if keys.dtype.is_float() and (keys.abs() >= EXACT_INTEGERS).any():
             raise UserError(
                 f"{ours} holds keys that are too long for floats, so their last digits are lost. "
                 "Save it again from its source, as text or integers."
             )
-        if others.dtype != pl.String:
+        if others.dtype != pl.String or keys.dtype.is_nested():
             continue
-        padded = others.filter(others.str.contains(r"^0\d+$"))
-        if len(padded) and (numbers.abs() < 10.0 ** (len(padded[0]) - 1)).any():
-            raise UserError(
-                f"{theirs} holds keys with leading zeros, such as {padded[0]!r}, but {ours} holds "
-                "numbers, which have lost theirs. Write both one way."
-            )
+        if len(padded := others.filter(others.str.contains(r"^0\d+$"))):
+            texts, width = _spelled(keys.unique().sort(), ours), len(padded[0])
+            short = texts.filter(texts.str.contains(rf"^(0|[1-9]\d{{0,{width - 2}}})$"))
+            lost = short.filter(short.str.zfill(width).is_in(padded.implode()))
+            if len(lost := lost.filter(~lost.is_in(others.implode()))):
+                raise UserError(
+                    f"{theirs} holds keys with leading zeros, such as {lost[0].zfill(width)!r}, "
+                    f"but {ours} has lost them, as in {lost[0]!r}. Write both one way."
+                )
 
 
 def as_cells(batch: Columns, name: str, held: CellType, marks: Sequence[str]) -> pl.Series:

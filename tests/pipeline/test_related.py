@@ -277,7 +277,7 @@ def test_keys_that_lost_their_zeros_are_not_taken_for_customers_with_no_events()
 
     LOG.with_columns(short(pl.col("customer_id"))).write_parquet("purchases.parquet")
     label("labels/a.csv", short(KNOWN).cast(int))
-    with pytest.raises(UserError, match=r"Some labels .* leading zeros"):
+    with pytest.raises(UserError, match=r"leading zeros"):
         context()
     label("labels/a.csv", [*short(KNOWN), "777"])
     assert len(context().labels.labeled) == len(KNOWN) + 1

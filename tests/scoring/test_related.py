@@ -265,6 +265,21 @@ def test_evaluate_scores_each_label_at_its_own_cut_off(model, packaged, cli, tmp
     assert scored.scores["auc"].value == pytest.approx(roc_auc_score(Y, chances))
     status, _, errors = cli("evaluate", packaged, file, *flags, "--as-of=2026-06-01")
     assert (status, "long before the cut-off of 40 row(s)" in errors) == (0, True), errors
+    assert "40 label(s) state no cut-off, and get 2026-06-01" in errors
+
+
+@pytest.mark.parametrize("kept", [0, 50])
+def test_keys_that_have_lost_their_zeros_are_not_scored_as_having_no_events(
+    packaged, cli, tmp_path, kept
+):
+    padded = pl.col("id").cast(pl.String).str.zfill(4)
+    rows = ROWS.with_columns(id=pl.when(pl.col("id") < kept).then(padded).otherwise("id"))
+    tables = TABLES | {"purchases": PURCHASES.with_columns(padded)}
+    file, flags = written(tmp_path, rows, tables, "csv")
+    status, _, errors = cli(
+        "predict", packaged, file, tmp_path / "o.csv", *flags, "--as-of=2026-03-01"
+    )
+    assert (status, "has lost them" in errors) == (1, True), errors
 
 
 def test_a_log_alone_gives_a_row_per_key(cli, tmp_path):

@@ -10,12 +10,14 @@ if TYPE_CHECKING:
         TabTransformerClassifier,
         TabTransformerRegressor,
     )
+    from tabtransformer.finetuning.imputer import TabTransformerImputer
     from tabtransformer.finetuning.select import select_rows
     from tabtransformer.registry.loading import load_backbone, load_model
 
 __version__ = "0.2.0"
 __all__ = [
     "TabTransformerClassifier",
+    "TabTransformerImputer",
     "TabTransformerRegressor",
     "load_backbone",
     "load_model",
@@ -25,6 +27,7 @@ __all__ = [
 # Imported on first use, so that `--help` is quick and `backbone` needs only torch.
 _HOMES = {
     "TabTransformerClassifier": "finetuning.estimators",
+    "TabTransformerImputer": "finetuning.imputer",
     "TabTransformerRegressor": "finetuning.estimators",
     "load_backbone": "registry.loading",
     "load_model": "registry.loading",

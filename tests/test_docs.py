@@ -10,15 +10,16 @@ from benchmarks.pages import tables_of
 from benchmarks.trust import __main__ as trust
 from docs import reference
 from tabtransformer.cli import app
-from tabtransformer.finetuning import estimators
+from tabtransformer.finetuning import estimators, imputer
 from tests.support import ROOT
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("benchmarks/*/*.md")), *MANUAL]
 
 
-def test_the_docstrings_examples():
-    failed, attempted = doctest.testmod(estimators)
+@pytest.mark.parametrize("module", [estimators, imputer])
+def test_the_docstrings_examples(module):
+    failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 0) == (0, True)
 
 

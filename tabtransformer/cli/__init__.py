@@ -29,6 +29,7 @@ for command in (
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
     *(models.models, models.pull, models.promote),
     *(scoring.predict, scoring.evaluate, scoring.embed, models.export),
+    *(scoring.impute, scoring.audit),
     benchmark.benchmark,
 ):
     app.command(cls=Command)(command)

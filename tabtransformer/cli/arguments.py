@@ -129,19 +129,29 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 
 
 def with_csv_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command these flags. Those that are used reach it as `csv`, a dict."""
+    """Give a command these flags. Those that are used reach it as `csv`, a dict.
+
+    If the command has a --columns of its own, the one for a missing header is --column-names.
+    """
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "csv"]
+    renamed = {"columns": "column_names"} if any(p.name == "columns" for p in own) else {}
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in _FLAGS}
+        given = {name: arguments.pop(renamed.get(name, name)) for name in _FLAGS}
         if len(given["date_format"] or ()) == 1:
             (given["date_format"],) = given["date_format"]
-        command(**arguments, csv={k: v for k, v in given.items() if v not in (None, [])})
+        try:
+            command(**arguments, csv={k: v for k, v in given.items() if v not in (None, [])})
+        except UserError as error:
+            if renamed:
+                advice = r"--columns(?= .*\(data\.csv\.columns\))"
+                error.args = (re.sub(advice, "--column-names", str(error)),)
+            raise
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "csv"]
     flags = [
         inspect.Parameter(
-            name,
+            renamed.get(name, name),
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Scorer
 
+BackboneArgument = Annotated[
+    str,
+    typer.Argument(metavar="BACKBONE", help="As in models:/churn-backbone/latest, or a folder."),
+]
 Input = Annotated[
     str,
     typer.Argument(
@@ -79,6 +83,13 @@ def predict(
     explain: Annotated[
         int, typer.Option(metavar="N", min=0, help="Add each row's N main reasons.")
     ] = 0,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Add the chance that each row's oddest cell is wrong.")
+    ] = False,
+    backbone: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="Audit with this backbone, in place of the model's own."),
+    ] = None,
     gpu: Gpu = False,
     overwrite: Overwrite = False,
     query: Query = None,
@@ -88,13 +99,18 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
-    from tabtransformer.pipeline.predict import Request
+    from tabtransformer.pipeline.predict import Request, backbone_to_audit
+    from tabtransformer.scoring.cleaning import AuditedPredictor
     from tabtransformer.scoring.scorers import Predictor
 
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = _load(model, tracking_uri, threshold)
-    _score(Predictor(loaded, interval, explain), request, ray, address)
+    scorer = Predictor(loaded, interval, explain)
+    if audit or backbone:
+        found = backbone_to_audit(loaded, backbone, tracking_uri)
+        scorer = AuditedPredictor(loaded, interval, explain, backbone=found)
+    _score(scorer, request, ray, address)
     if (positive := loaded.target.positive_class) is not None:
         process.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
@@ -161,6 +177,86 @@ def embed(
     _score(Embeddings(backbone), request, ray, address)
 
 
+@with_csv_flags
+def impute(
+    backbone: BackboneArgument,
+    rows: Input,
+    output: Output,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Fill only these columns.")
+    ] = None,
+    draws: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=1000, help="Write each row N times, with plausible values."
+        ),
+    ] = None,
+    certainty: Annotated[
+        bool, typer.Option("--certainty", help="Add which cells were filled, and how sure each is.")
+    ] = False,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this column as it is, gaps and all. Repeatable."),
+    ] = None,
+    ray: OnRay = False,
+    address: Address = None,
+    tracking_uri: TrackingUri = None,
+    gpu: Gpu = False,
+    overwrite: Overwrite = False,
+    query: Query = None,
+    related: Related = None,
+    as_of: AsOf = None,
+    *,
+    csv: dict[str, Any],
+) -> None:
+    """Write the whole table with its gaps filled, and every other cell as it was."""
+    from tabtransformer.pipeline.predict import Request
+    from tabtransformer.registry.loading import load_backbone
+    from tabtransformer.scoring.cleaning import Filler
+
+    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
+    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
+    loaded, names = load_backbone(backbone, tracking_uri), list[str]()
+    for each in columns or ():  # a column's own name may have a comma
+        names += [each] if each in loaded.vocabulary.columns else map(str.strip, each.split(","))
+    _score(Filler(loaded, names, draws or 0, certainty), request, ray, address)
+
+
+@with_csv_flags
+def audit(
+    backbone: BackboneArgument,
+    rows: Input,
+    output: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="*.xlsx, *.csv, *.tsv or *.parquet.")
+    ],
+    top: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=1_000_000, help="List the N worst cells, whatever their chance."
+        ),
+    ] = None,
+    keep: Keep = None,
+    ray: OnRay = False,
+    address: Address = None,
+    tracking_uri: TrackingUri = None,
+    gpu: Gpu = False,
+    overwrite: Overwrite = False,
+    query: Query = None,
+    related: Related = None,
+    as_of: AsOf = None,
+    *,
+    csv: dict[str, Any],
+) -> None:
+    """List the cells that are more likely wrong than right, worst first, and write a page."""
+    from tabtransformer.pipeline.predict import Request
+    from tabtransformer.registry.loading import load_backbone
+    from tabtransformer.scoring.cleaning import Auditor
+
+    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
+    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
+    _score(Auditor(load_backbone(backbone, tracking_uri), top), request, ray, address)
+
+
 def _sources(
     rows: list[Any], related: dict[str, list[Any]], flags: dict[str, Any]
 ) -> tuple["Files", dict[str, "Files"]]:
@@ -187,14 +283,13 @@ def _score(scorer: "Scorer", request: "Request", ray: bool, address: str | None)
 
 
 def _written(scorer: "Scorer", request: "Request", ray: bool) -> str:
-    """Write the output, show any unseen categories, and return the line that reports the result."""
+    """Write the output, show the notes on it, and return the line that reports the result."""
     from tabtransformer.pipeline.predict import score_files
 
-    count, unseen = score_files(scorer, request, ray)
-    if unseen:
-        text = "\n  ".join(["Cells with a rare or unseen category:", *unseen])
-        process.stderr.print(text, soft_wrap=True)
-    return f"Wrote {count:,} rows to {request.output}"
+    result, notes = score_files(scorer, request, ray)
+    if notes:
+        process.stderr.print("\n".join(notes), soft_wrap=True)
+    return result
 
 
 def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
@@ -219,9 +314,9 @@ def _submit(scorer: "Scorer", request: "Request", address: str) -> None:
     asked = vars(request) | {"rows": (rows, request.rows.flags)}
     asked["related"] = {name: named(files) for name, files in request.related.items()}
     asked["output"] = shared(request.output)
-    name, source, jobs = type(scorer).__name__, scorer.source, Jobs(address)
+    name, jobs = type(scorer).__name__, Jobs(address)
     arguments = ["score-job", "source", name, json.dumps(scorer.options), json.dumps(asked)]
-    follow(jobs, jobs.ship("rows", "score", arguments, lambda to: source.save(to / "source")))
+    follow(jobs, jobs.ship("rows", "score", arguments, lambda to: scorer.save(to / "source")))
 
 
 @joblog.recording_errors()
@@ -229,12 +324,13 @@ def score_job(folder: str, scorer: str, options: str, request: str) -> None:
     """Run, on a cluster, what a scoring command submitted with --address."""
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
-    from tabtransformer.scoring import scorers
+    from tabtransformer.scoring import cleaning, scorers
 
     asked = json.loads(request)
     rows, flags = asked["rows"]
     asked["rows"], asked["related"] = _sources(rows, asked["related"], flags)
-    rebuilt = getattr(scorers, scorer)(load_either(folder), **json.loads(options))
+    kind = getattr(scorers, scorer, None) or getattr(cleaning, scorer)
+    rebuilt = kind.rebuilt(load_either(folder), folder, json.loads(options))
     result = _written(rebuilt, Request(**asked), ray=True)
     joblog.start_results()
     print(result)

@@ -97,12 +97,12 @@ def as_dates(cells: pl.Series, day_first: bool, given: Sequence[str] = ()) -> pl
     shapes = guessed.str.replace_all(r"\d+:", "0:").str.replace_all(r"\d", "0")
     examples = guessed.filter(shapes.str.replace_all("[a-z]", "a").is_first_distinct())
     rest = cells.set(~cells.is_in(guessed.implode()), None)
-    for each in sorted({_format_of(cell, day_first) for cell in examples[:MOST_SHAPES]} - {""}):
+    for each in sorted({format_of(cell, day_first) for cell in examples[:MOST_SHAPES]} - {""}):
         dates = dates.fill_null(_as_iso(rest, each))
     return dates
 
 
-def _format_of(cell: str, day_first: bool) -> str:
+def format_of(cell: str, day_first: bool) -> str:
     """Return the date's format. pandas guesses it, but takes neither a short year nor AM and PM."""
     from pandas.tseries.api import guess_datetime_format
 
@@ -361,5 +361,5 @@ def _date_advice(votes: Votes, swapped: str, dialect: Dialect) -> str:
     if DAY in votes and MONTH in votes:
         given = " Check the date format." if dialect.date_formats else " Write them one way."
         return f" {votes[DAY]!r} is read day first, and {votes[MONTH]!r} month first.{given}"
-    day, month = (setting("date_format", _format_of(votes[EITHER_ORDER], o)) for o in (True, False))
+    day, month = (setting("date_format", format_of(votes[EITHER_ORDER], o)) for o in (True, False))
     return f" Give either {day} if the day comes first, or {month} if the month does."

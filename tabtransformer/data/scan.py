@@ -13,6 +13,7 @@ import pyarrow as pa
 from tabtransformer.data import cells
 from tabtransformer.data.arrays import clash, is_struct, parents_of
 from tabtransformer.data.dialect import Dialect
+from tabtransformer.data.names import match
 from tabtransformer.data.notation import COMMA, FRACTION, Election, Notation, Reading, Survey
 from tabtransformer.data.reading import fields_in, open_shard
 from tabtransformer.data.schema import Column, Piece, Shard, Table
@@ -50,14 +51,21 @@ def scan(source: Source, workdir: str = ".", expected: Sequence[str] = ()) -> Ta
         for index, rows in enumerate(footer.sizes)
         if rows
     ]
+    columns, structs = _columns(footers), _structs(footers)
+    names = list(dict.fromkeys(name for footer in footers for name in footer.names))
+    spelled = (
+        match([name], [*columns, *structs]) if name not in columns else {name: name}
+        for name in names
+    )
     return Table(
         source=source.name,
         shards=[footer.shard for footer in footers if pieces],
         row_groups=pieces,
-        columns=_columns(footers),
+        columns=columns,
         rows=sum(piece.rows for piece in pieces),
         dialect=_as_read(footers[0], election),
-        structs=_structs(footers),
+        structs=structs,
+        order=tuple(dict.fromkeys(own for each in spelled for own in each.values())),
     )
 
 
@@ -71,6 +79,7 @@ class _Footer:
     sizes: list[int]  # of its row groups
     structs: dict[str, pa.DataType]
     fields: set[str]  # of those. They are among `types`
+    names: list[str]  # of its columns and structs, in order. Those of its folders come last
     readings: dict[str, Reading] = field(default_factory=dict)  # of its columns of untyped text
 
     @property
@@ -85,6 +94,7 @@ def _read_footer(shard: Shard) -> _Footer:
         raise UserError(f"{shard.file.uri} has more than one column named {listing(repeated)}.")
     folders = {key: value for key, value in shard.file.partition if key not in schema.names}
     types = dict.fromkeys(folders, pa.string())
+    names = [n for n in (*schema.names, *folders) if not n.startswith(("__index_level_", WRITTEN))]
     folders = {key: value for key, value in folders.items() if key not in shard.file.text_keys}
     types |= {f.name: f.type for f in schema if not f.name.startswith(("__index_level_", WRITTEN))}
     described = (schema.pandas_metadata or {}).get("columns", ())
@@ -98,7 +108,7 @@ def _read_footer(shard: Shard) -> _Footer:
         else:
             types[name] = own
             fields.add(name)
-    return _Footer(shard, types, folders, categories, survey, sizes, structs, fields)
+    return _Footer(shard, types, folders, categories, survey, sizes, structs, fields, names)
 
 
 def _with_readings(footer: _Footer, election: Election) -> _Footer:

@@ -149,6 +149,7 @@ class Table:
     dialect: Dialect = field(default_factory=Dialect)  # as given, and as found in the first shard
     structs: dict[str, Column] = field(default_factory=dict)  # whose fields are among `columns`
     added: str | None = None  # a digest of the columns that its shards do not hold
+    order: tuple[str, ...] = ()  # its shards' own columns and whole structs, as they have them
 
     def adding(self, added: Added, schema: pa.Schema, digest: str) -> Self:
         """Return it with more columns, which replace any of their names."""
@@ -197,6 +198,12 @@ class Table:
         }
         told = ", ".join(phrase for phrase, holds in phrases.items() if holds)
         return f"Read {shard.file.uri} with {told}." if told else ""
+
+    def has_several_notations(self, name: str) -> bool:
+        """Say whether its files differ in a column's decimal mark, or in the order of its dates."""
+        own = {shard.notations[name] for shard in self.shards if name in shard.notations}
+        marks, orders = {each.decimal for each in own}, {each.day_first for each in own}
+        return len(marks - {None}) > 1 or len(orders - {None}) > 1
 
     def file_of(self, row: int) -> File:
         ends = list(accumulate(piece.rows for piece in self.row_groups))

@@ -16,18 +16,20 @@ from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.filters import scan_where
-from tabtransformer.data.listing import list_files
+from tabtransformer.data.listing import list_files, would_list
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files
-from tabtransformer.data.writing import TextStyle, check_name
+from tabtransformer.data.writing import check_name, confirming, writing
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.pipeline import audit
 from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import Link, Relations, key_rows, with_related
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.cleaning import Auditor, FilledTable, Filler, OddCells
 from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil, refuse_related
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
@@ -46,6 +48,7 @@ BATCHES_PER_TASK = 4
 USUAL_PARTS, LARGEST_PART = 2000, 1 << 30
 LARGEST_OBJECT = 90e9  # pyarrow uploads in pieces of 10 MB, and S3 takes 10,000
 MOST_CELLS = 20_000_000  # that `export --fast` learns from
+_OUTPUTS: dict[type[Scorer], type[Scoring]] = {Filler: FilledTable, Auditor: OddCells}
 
 # (work, tasks) -> all that the work yields for each task, in order
 Runner = Callable[[Callable[[Any], Iterable[Any]], Sequence[Any]], Iterator[Any]]
@@ -69,10 +72,11 @@ class Request:
         return next((p.removeprefix(KEYS) for p in self.rows.paths if p.startswith(KEYS)), None)
 
 
-def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[int, list[str]]:
-    """Write one row per input row, in order. Return their number, and lines on unseen values."""
+def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[str, list[str]]:
+    """Write a scorer's output. Return the line that reports it, and notes for the user."""
     output, vocabulary = request.output, scorer.source.vocabulary
-    check_name(output)
+    kind = _OUTPUTS.get(type(scorer), Scoring)
+    (audit.check_name if kind is OddCells else check_name)(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
     relations = needed_relations(vocabulary, request.related, request.as_of)
@@ -80,7 +84,9 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     for paths in (of_related, [] if request.keys_of else request.rows.paths):
         refuse_protected(output, (file.uri for file in list_files(paths, quietly=True)))
     folders = [*of_related, *(request.rows.paths if (in_parts := is_folder(output)) else ())]
-    if any(_lies_in(output, folder) for folder in folders):
+    # These outputs have the input's columns, so nothing would show that they are no shards.
+    is_listed = kind is not Scoring and any(would_list(p, output) for p in request.rows.paths)
+    if is_listed or any(_lies_in(output, folder) for folder in folders):
         raise UserError(f"{output} lies in the input, whose next reader would take it for rows.")
     with ExitStack() as held:
         # Beside the output there is room for a copy of text files, and all nodes can see it.
@@ -98,11 +104,11 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
         refuse_protected(output, (uri for uri in read if not _lies_in(uri, scratch)))
         if relations:
             table = _joined(table, relations, tables, request.as_of, scratch, ray)
-        scoring = Scoring.plan(scorer, table, keep, output)
+        scoring = kind.plan(scorer, table, keep, output)
         if request.gpu:
             scoring = replace(scoring, scorer=replace(scorer, device=GPU))
         run = _ray_runner(ray, request.gpu) if ray else _run_here
-        write = _write_parts if in_parts else _write_file
+        write = _write_parts if in_parts and kind is not OddCells else _write_file
         summaries = held.enter_context(closing(write(scoring, table, request, run)))
         watch, sums, done = DriftWatch(vocabulary), Counter[str](), 0
         with process.progress("Scoring rows", table.rows, log_seconds=10) as show:
@@ -110,9 +116,16 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
                 watch.add(summary.counts)
                 sums.update(summary.sums)
                 show(done := done + summary.rows)
+    if isinstance(scoring, OddCells):
+        return audit.outcome(scoring, done, sums, output)
     for warning in (*watch.warnings(table.source), *scorer.warnings(done, sums)):
         log.warning("%s", warning)
-    return table.rows, list(watch.unseen.lines(vocabulary))
+    rows, notes = table.rows, [f"  {line}" for line in watch.unseen.lines(vocabulary)]
+    notes[:0] = ["Cells with a rare or unseen category:"] * bool(notes)
+    if isinstance(scoring, FilledTable):
+        rows *= max(scoring.scorer.draws, 1)
+        notes += scoring.report(done, sums)
+    return f"Wrote {rows:,} rows to {output}", notes
 
 
 def needed_relations(
@@ -193,9 +206,17 @@ def _write_file(
 ) -> Generator[BatchSummary, None, None]:
     """Write one file, unless that would lose cells of the file that is there."""
     uri, state = request.output, _state_of(request.output)
-    if not request.overwrite:
+    is_list, opening = isinstance(scoring, OddCells), writing
+    if isinstance(scoring, FilledTable):
+        # A cell that someone has corrected looks like any other, so only the same file is no loss.
+        opening = confirming if state[0] and not request.overwrite else writing
+    elif not (request.overwrite or is_list):
         refuse_loss(uri, scoring, table)
-    if fs.is_remote(uri) and (size := table.rows * scoring.row_bytes) > LARGEST_OBJECT:
+    if (
+        fs.is_remote(uri)
+        and not is_list
+        and (size := table.rows * scoring.row_bytes) > LARGEST_OBJECT
+    ):
         raise UserError(
             f"The output would have about {size / 1e9:,.0f} GB, which is too much for one "
             "object on S3. End its name with /, and it is written as a folder of parts."
@@ -208,7 +229,10 @@ def _write_file(
         if not request.overwrite and _state_of(uri) != state:
             raise UserError(f"{uri} was changed while the rows were scored, so it stays as it is.")
 
-    yield from scoring.write(scored(), uri, TextStyle.like(table))
+    if isinstance(scoring, OddCells):
+        yield from audit.write_list(scoring, scored(), uri, scoring.style(table), request.overwrite)
+    else:
+        yield from scoring.write(scored(), uri, scoring.style(table), opening)
 
 
 def _state_of(uri: str) -> tuple[int | None, int | None]:
@@ -224,8 +248,9 @@ def _write_parts(
     tasks = table.tasks(max(rows, BATCHES_PER_TASK * scoring.batch_rows)) or [[]]
     sizes = [sum(piece.rows for piece in task) for task in tasks]
     scorer = scoring.scorer.source.digest, scoring.scorer.options
-    inputs = formats.digest(scorer, table.fingerprint, str(scoring.schema), sizes)
-    uri, style = request.output, TextStyle.like(table)
+    filled = [list(scoring.names)] if isinstance(scoring, FilledTable) else []
+    inputs = formats.digest(scorer, table.fingerprint, str(scoring.schema), sizes, *filled)
+    uri, style = request.output, scoring.style(table)
     parts = Parts.open(uri, len(tasks), inputs, request.overwrite)
     if len(missing := parts.missing()) < len(tasks):
         log.info("%d of %d parts are in %s already.", len(tasks) - len(missing), len(tasks), uri)
@@ -235,6 +260,24 @@ def _write_parts(
 
     yield from run(write, missing)
     parts.finish()
+
+
+def backbone_to_audit(model: Model, given: str | None, tracking_uri: str | None) -> Backbone:
+    """Return the given backbone, or else the one that the model was fitted on."""
+    if given:
+        return load_backbone(given, tracking_uri)
+    source, inputs = model.lineage.get("backbone", "memory"), model.lineage.get("backbone_inputs")
+    why = "it was never stored"
+    if source not in ("memory", "untrained"):
+        try:
+            backbone = load_backbone(source, tracking_uri)
+        except UserError as error:
+            why = f"{source} cannot be loaded: {str(error).rstrip('.')}"
+        else:
+            if not inputs or inputs in backbone.lineage.values():
+                return backbone
+            why = f"{source} is now another one"
+    raise UserError(f"--audit needs the model's backbone, but {why}. Give it with --backbone.")
 
 
 # The rows for `export --fast`

@@ -1,4 +1,6 @@
-"""Renders results.json as one self-contained HTML page."""
+"""Renders results.json, or an audit's counts, as one self-contained HTML page."""
+
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -37,4 +39,24 @@ def render(report: Report) -> str:
         answers=verdict.answers(report),
         paid=verdict.pretraining(report.budgets),
         pictures=pictures,
+    )
+
+
+class Share(NamedTuple):
+    """How many cells of a column or a shard an audit found odd."""
+
+    name: str
+    odd: int
+    judged: int
+    worst: str = ""  # a shard's column with the most
+
+    @property
+    def share(self) -> float:
+        return self.odd / max(self.judged, 1)
+
+
+def render_audit(source: str, columns: list[Share], shards: list[Share], **facts: Any) -> str:
+    columns, shards = (sorted(each, key=lambda own: -own.share) for each in (columns, shards))
+    return _PAGES.get_template("audit.html").render(
+        facts, source=source, columns=columns, shards=shards
     )

@@ -1,17 +1,25 @@
 """A vocabulary with its pretrained encoders."""
 
 import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from tabtransformer.backbone.encoder import Encoders
 from tabtransformer.backbone.runtime import default_settings, in_batches
+from tabtransformer.cleaning.audit import Audit
+from tabtransformer.cleaning.imputation import Imputation
+from tabtransformer.data.arrays import column_names, covered, frame_columns
+from tabtransformer.data.filling import filled_frame, frame_of_kind
+from tabtransformer.errors import UserError, suggestion
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
@@ -19,6 +27,8 @@ from tabtransformer.related import AsOf
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
+
+CELLS_AT_ONCE = 1 << 20
 
 
 class PretrainingRecord(TypedDict, total=False):
@@ -81,6 +91,74 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         """
         cells = with_related_columns(frame, self.vocabulary, related, as_of)
         return in_batches(self.encoders, frame_ids(cells, self.vocabulary))
+
+    @default_settings()
+    def impute(
+        self,
+        frame: Any,
+        columns: Sequence[str] = (),
+        *,
+        related: Related = None,
+        as_of: AsOf = None,
+    ) -> Any:
+        """Return a copy of a frame with its gaps filled, each in its column's own type.
+
+        Gaps stay in free text, and in columns that the backbone lacks.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            columns: The columns to fill. By default, all that the backbone can.
+            related, as_of: As in `embed`.
+
+        Returns:
+            A frame of the same kind. One of pandas keeps its index.
+
+        Example:
+            filled = backbone.impute(polars.read_parquet("new.parquet"))
+        """
+        if isinstance(frame, pl.LazyFrame):
+            return self.impute(frame.collect(), columns, related=related, as_of=as_of).lazy()
+        imputation, vocabulary = Imputation(self), self.vocabulary
+        ids = frame_ids(with_related_columns(frame, vocabulary, related, as_of), vocabulary)
+        names, values, meant = fillable(imputation, columns), defaultdict(list), {}
+        for part in np.array_split(ids, ids.size // CELLS_AT_ONCE + 1):
+            for name, own in imputation.fill(part, names).items():
+                values[name].append(in_rows(own.values, own.rows, len(part)))
+        found = {name: whole for name in names if (whole := pl.concat(values[name])).count()}
+        for place, feature in enumerate(vocabulary.features):
+            if feature.name in found:
+                meant[feature.name] = feature.decode(ids[:, place])
+        return filled_frame(frame, found, meant)
+
+    @default_settings()
+    def audit(self, frame: Any, *, related: Related = None, as_of: AsOf = None) -> Any:
+        """Return for each cell the chance that it is wrong. No row's result depends on another.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            related, as_of: As in `embed`.
+
+        Returns:
+            A frame of the same kind, with a column for each of the backbone's. A gap scores 0, and
+            so does a column that is not judged, such as free text.
+
+        Example:
+            worst = backbone.audit(polars.read_parquet("new.parquet")).max_horizontal()
+        """
+        audit, vocabulary = Audit(self), self.vocabulary
+        joined = with_related_columns(frame, vocabulary, related, as_of)
+        ids = frame_ids(cells := frame_columns(joined, vocabulary.columns), vocabulary)
+        size = max(CELLS_AT_ONCE // ids.shape[1], 1)
+        chances = np.zeros((len(ids), len(audit.columns)), np.float32)
+        for rows in (slice(start, start + size) for start in range(0, len(ids), size)):
+            chances[rows] = audit.findings(
+                ids[rows], {n: own[rows] for n, own in cells.items()}
+            ).chances
+        scores = dict(zip(audit.columns, chances.T, strict=True))
+        order = {name: at for at, name in enumerate(column_names(frame))}
+        names = sorted(vocabulary.columns, key=lambda name: order.get(name, len(order)))
+        unjudged = np.zeros(len(ids), np.float32)
+        return frame_of_kind(frame, pl.DataFrame({n: scores.get(n, unjudged) for n in names}))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Do nothing: a backbone is fitted already."""
@@ -161,3 +239,22 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         loaded = self._from_bundle(Bundle.unpickled(state, "backbone"))
         self.__dict__.update(vars(loaded) | state)
+
+
+def fillable(imputation: Imputation, asked: Sequence[str]) -> list[str]:
+    """Return the columns to fill, in the backbone's order: those that are asked for, or all."""
+    asked = [asked] if isinstance(asked, str) else list(map(str, asked))
+    for name in asked:
+        if not covered([name], imputation.columns):
+            why = imputation.skipped.get(name, "the backbone has no such column")
+            hint = "" if name in imputation.skipped else suggestion(name, imputation.columns)
+            raise UserError(f"{name!r} cannot be filled: {why}.{hint}")
+    wanted = set(covered(asked, imputation.columns))
+    return [name for name in imputation.columns if name in wanted or not asked]
+
+
+def in_rows(values: pl.Series, rows: np.ndarray, count: int) -> pl.Series:
+    """Return so many rows, with the values in `rows` and null in the others."""
+    places = np.full(count, len(values))
+    places[rows] = np.arange(len(rows))
+    return values.extend_constant(None, 1).gather(places)

@@ -25,6 +25,7 @@ from tabtransformer.data.values import NOT_A_NUMBER, Columns, ValueType, written
 from tabtransformer.data.writing import (
     FIRST_SCORES,
     TEXT_SUFFIXES,
+    WORKBOOK,
     TextStyle,
     without_apostrophes,
 )
@@ -37,6 +38,7 @@ _PART = r"part-\d+\.parquet"
 HEADER_BYTES = 1 << 22
 _SCORE = re.compile(
     r"(prediction|probability)(_low|_high)?|reason_\d+_(value|effect)|embedding(_\d+)?"
+    r"|audit_(chance|column)"
 )
 
 
@@ -116,7 +118,7 @@ def refuse_protected(uri: str, inputs: Iterable[str]) -> None:
         if held == own or held.startswith(f"{own}/"):
             what = "is also" if held == own else "holds"
             raise UserError(f"{uri} {what} an input, which would be lost. Name another output.")
-    is_named = own.lower().endswith((".parquet", *TEXT_SUFFIXES))
+    is_named = own.lower().endswith((".parquet", WORKBOOK, *TEXT_SUFFIXES))
     if not is_named and fs.info(uri).size and not _Earlier.at(uri, ",").names:
         raise UserError(
             f"{uri} is no parquet, CSV or TSV file, so not even --overwrite replaces it. Name "

@@ -7,10 +7,11 @@ here, write the command in cli/scoring.py, and list it in cli/__init__.py.
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -47,6 +48,15 @@ class Scorer(ABC, Generic[Loaded]):
         """The command's own options. An output folder resumes only with the same ones."""
         own = (each.name for each in fields(self) if each.name not in ("source", "device"))
         return {name: getattr(self, name) for name in own}
+
+    def save(self, folder: Path) -> None:
+        """Write what a job needs besides the `options`."""
+        self.source.save(folder)
+
+    @classmethod
+    def rebuilt(cls, source: Loaded, folder: str, options: Mapping[str, Any]) -> Self:
+        """Return the scorer that was saved in a folder, whose source is loaded already."""
+        return cls(source, **options)
 
     @property
     def labels(self) -> list[str]:
@@ -107,7 +117,8 @@ class Predictor(Scorer[Model]):
         names, parts = self.source.vocabulary.columns, self.source.explain_encoded(ids)
         roles, unsaid = self.source.vocabulary.roles, pl.Series([None] * len(ids), dtype=pl.String)
         texts = pl.concat(
-            unsaid if roles[n] == Mix.role else _text(cells, n) for n in names
+            unsaid if roles[n] == Mix.role else shown(as_written(cells, n) if cells else [])
+            for n in names
         ).to_arrow()
         ranked, rows = np.argsort(-np.abs(parts), axis=1, kind="stable"), np.arange(len(ids))
         columns = {}
@@ -140,7 +151,8 @@ class Predictor(Scorer[Model]):
             )
 
 
-def _text(cells: Columns, name: str) -> pl.Series:
-    values = lists_as_text(as_series(as_written(cells, name) if cells else []))
+def shown(cells: Any) -> pl.Series:
+    """Return cells as text for people to read."""
+    values = lists_as_text(as_series(cells))
     text = values.dt.to_string("iso") if values.dtype == pl.Duration else values.cast(pl.String)
     return text.str.head(LONGEST_VALUE)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from tabtransformer.backbone.devices import check_gpu
 from tabtransformer.backbone.runtime import map_on_cores
 from tabtransformer.data import writing
 from tabtransformer.data.arrays import with_fields
+from tabtransformer.data.names import match
 from tabtransformer.data.schema import Column, File, Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_written
 from tabtransformer.errors import UserError, listing, setting
@@ -38,33 +39,56 @@ class BatchSummary(NamedTuple):
 ScoredBatch = tuple[pa.Table, BatchSummary]
 
 
+class Place(NamedTuple):
+    """Where a row lies."""
+
+    file: File
+    in_table: int  # from 0
+    in_file: int  # from 1, with any header and the lines above it
+
+    def after(self, rows: int) -> "Place":
+        return Place(self.file, self.in_table + rows, self.in_file + rows)
+
+
 @dataclass(frozen=True)
 class Scoring:
-    """A scorer, with the columns of its output for one table. It is sent to Ray's tasks."""
+    """A scorer, with the columns of its output for one table. It is sent to Ray's tasks.
+
+    Its output has a row for each row. A subclass with an `_output` of its own may have any.
+    """
 
     scorer: Scorer
     kept: pa.Schema  # the input's columns that are copied to the output
     scores: pa.Schema
+    read_as: dict[str, str]  # the table's names for the features, each with the vocabulary's
+    starts: dict[tuple[str, int], tuple[int, int]]  # by file and row group, its first row's numbers
 
     @classmethod
     def plan(cls, scorer: Scorer, table: Table, keep: Sequence[str], uri: str) -> Self:
         """Settle the output's columns, and make every check that needs no rows."""
-        _refuse_earlier_outputs(table, scorer.source.vocabulary.columns)
-        scorer.source.vocabulary.check(table)
-        is_text = uri.lower().endswith(writing.TEXT_SUFFIXES)
-        names = _kept_columns(table, keep, is_text)
-        kept = pa.schema((name, common_type(name, own)) for name, own in names.items())
-        nested = [name for name, own in names.items() if ValueType.NESTED in own.value_types]
-        if nested and is_text:
-            raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
-        scores = scorer.schema()
-        if both := [name for name in names if name in scores.names]:
+        common, is_text = cls._settled(scorer, table), writing.is_text(uri)
+        kept, scores = kept_schema(table, keep, is_text), scorer.schema()
+        if both := [name for name in kept.names if name in scores.names]:
             raise UserError(f"The output has its own {listing(both)}, so that cannot be kept.")
-        return cls(scorer, kept, scores)
+        return cls(scorer, kept, scores, **common)
+
+    @staticmethod
+    def _settled(scorer: Scorer, table: Table) -> dict[str, Any]:
+        """Check the table's features, and return the fields that depend on nothing else."""
+        features = scorer.source.vocabulary.columns
+        _refuse_earlier_outputs(table, features)
+        scorer.source.vocabulary.check(table)
+        starts, in_table, in_files = {}, 0, Counter[str]()
+        for group in table.row_groups:
+            uri = group.shard.file.uri
+            starts[uri, group.row_group] = in_table, in_files[uri] + group.shard.lines_above + 1
+            in_table, in_files[uri] = in_table + group.rows, in_files[uri] + group.rows
+        read_as = {own: name for name, own in match(features, table.columns).items()}
+        return {"read_as": read_as, "starts": starts}
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*self.kept, *self.scores])
+        return pa.schema([*self.kept, *self.scores], self.kept.metadata)
 
     @property
     def row_bytes(self) -> int:
@@ -81,32 +105,69 @@ class Scoring:
             check_gpu(torch.device(self.scorer.device))
         vocabulary, rows = self.scorer.source.vocabulary, sum(piece.rows for piece in pieces)
         size = min(self.batch_rows, max(math.ceil(rows / torch.get_num_threads()), LEAST_ROWS))
-        batches = (
-            (piece.shard.file, batch)
-            for piece in pieces
-            for batch in read_batches(piece, vocabulary, size, also=self.kept.names)
-        )
+        batches = (each for piece in pieces for each in self._read(piece, size))
         is_serial = on_gpu or vocabulary.attachments  # a sentence model has threads of its own
         return map(self._score, batches) if is_serial else map_on_cores(self._score, batches)
 
-    def _score(self, read: tuple[File, Columns]) -> ScoredBatch:
-        (file, batch), vocabulary = read, self.scorer.source.vocabulary
+    def _read(self, piece: Piece, size: int) -> Iterator[tuple[Place, Columns]]:
+        vocabulary, file = self.scorer.source.vocabulary, piece.shard.file
+        place = Place(file, *self.starts[file.uri, piece.row_group]).after(piece.start)
+        kept = [self.read_as.get(name, name) for name in self.kept.names]
+        for batch in read_batches(piece, vocabulary, size, also=kept):
+            yield place, batch
+            place = place.after(len(batch[vocabulary.columns[0]]))
+
+    def _score(self, read: tuple[Place, Columns]) -> ScoredBatch:
+        (place, batch), vocabulary = read, self.scorer.source.vocabulary
         with computing_on(self.scorer.device):
             ids = batch_ids(batch, vocabulary)
-        kept = [converted(as_written(batch, field.name), field) for field in self.kept]
+        rows, sums = self._output(ids, batch, place)
+        return rows, BatchSummary(
+            len(ids), BatchCounts.of(vocabulary, place.file, batch, ids), sums
+        )
+
+    def _kept(self, batch: Columns) -> list[pa.Array]:
+        return [
+            converted(as_written(batch, self.read_as.get(f.name, f.name)), f) for f in self.kept
+        ]
+
+    def _output(
+        self, ids: np.ndarray, batch: Columns, place: Place
+    ) -> tuple[pa.Table, dict[str, float]]:
+        """Return a batch's output and its sums. `place` is that of its first row."""
         scores = self.scorer.columns(ids, batch)
-        counts = BatchCounts.of(vocabulary, file, batch, ids)
-        summary = BatchSummary(len(ids), counts, self.scorer.sums(scores))
-        return pa.table([*kept, *scores.columns], schema=self.schema), summary
+        rows = pa.table([*self._kept(batch), *scores.columns], schema=self.schema)
+        return rows, self.scorer.sums(scores)
+
+    def style(self, table: Table) -> writing.TextStyle:
+        return writing.TextStyle.like(table)
 
     def write(
-        self, scored: Iterable[ScoredBatch], uri: str, style: writing.TextStyle
+        self,
+        scored: Iterable[ScoredBatch],
+        uri: str,
+        style: writing.TextStyle,
+        opening: Any = writing.writing,
     ) -> Iterator[BatchSummary]:
         """Write the batches, and yield their summaries. The file appears after the last."""
-        with writing.writing(uri, self.schema, style) as write:
+        with opening(uri, self.schema, style) as write:
             for rows, summary in scored:
                 write(rows)
                 yield summary
+
+
+def kept_schema(table: Table, keep: Sequence[str], is_text: bool) -> pa.Schema:
+    names = _kept_columns(table, keep, is_text)
+    refuse_nested(table, list(names), is_text)
+    return pa.schema((name, common_type(name, own)) for name, own in names.items())
+
+
+def refuse_nested(table: Table, names: Sequence[str], is_text: bool) -> None:
+    """Refuse columns that an output of text cannot hold."""
+    if is_text and (
+        nested := [n for n in names if ValueType.NESTED in table.columns[n].value_types]
+    ):
+        raise UserError(f"CSV cannot hold the values of {listing(nested)}. Write parquet.")
 
 
 def _kept_columns(table: Table, keep: Sequence[str], is_text: bool) -> dict[str, Column]:

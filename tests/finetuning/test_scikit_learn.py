@@ -9,7 +9,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, load_backbone
+from tabtransformer import (
+    TabTransformerClassifier,
+    TabTransformerImputer,
+    TabTransformerRegressor,
+    load_backbone,
+)
 from tabtransformer.errors import UserError
 from tests.support import customers
 
@@ -68,3 +73,24 @@ def test_a_backbone_feeds_any_model(backbone):
     assert (framed.index[0], framed.columns[-1]) == (5, f"embedding_{backbone.width - 1}")
     assert isinstance(plain := backbone.transform(X[5:]), np.ndarray)
     assert (plain == framed.to_numpy()).all()
+
+
+@parametrize_with_checks([TabTransformerImputer(pretrain_steps=1)])
+def test_imputer_checks(estimator, check):
+    check(estimator)
+
+
+def test_the_imputer_fills_frames_and_arrays():
+    rows = customers(600).to_pandas().assign(country="DE")
+    imputer = TabTransformerImputer(pretrain_steps=20, ignore=["churned"]).fit(rows)
+    gappy = rows.mask(np.random.RandomState(0).rand(*rows.shape) < 0.1)
+    assert imputer.transform(gappy).isna().any().tolist() == [name == "churned" for name in rows]
+    given = TabTransformerImputer(imputer.backbone_)
+    pd.testing.assert_frame_equal(given.fit_transform(gappy), imputer.transform(gappy))
+    numbers = gappy[["region", "spend", "tenure"]].to_numpy()
+    with pytest.raises(UserError, match="give X as a frame"):
+        given.fit(numbers)
+    for own in (numbers, pd.DataFrame(numbers)):
+        filled = TabTransformerImputer(pretrain_steps=5).fit_transform(own)
+        assert (type(filled), np.isnan(np.asarray(filled)).any()) == (type(own), False)
+        assert np.array_equal(np.where(np.isnan(numbers), np.nan, filled), numbers, equal_nan=True)

@@ -135,11 +135,11 @@ def test_a_second_command_waits_for_the_first(model, monkeypatch, caplog, output
         first = pool.submit(score_files, scorer, Request(Files(["rows.csv"]), output, []))
         assert began.wait(60)
         second = pool.submit(score_files, scorer, Request(Files(["rows.csv"]), output, keep))
-    assert first.result()[0] == 60
+    assert first.result()[0].startswith("Wrote 60 rows")
     if refusal:
         with pytest.raises(UserError, match=refusal):
             second.result()
     else:
-        assert second.result()[0] == 60
+        assert second.result()[0].startswith("Wrote 60 rows")
     assert pl.read_parquet("out/*.parquet").shape == (60, 2)
     assert not list(Path("out").glob(".*"))

@@ -26,7 +26,7 @@ from tabtransformer.data.arrays import (
 )
 from tabtransformer.data.reading import open_shard, read_table
 from tabtransformer.data.schema import Table, common_type
-from tabtransformer.data.values import ValueType, as_numbers, as_series, as_text, value_type_of
+from tabtransformer.data.values import ValueType, as_numbers, as_series, value_type_of
 from tabtransformer.errors import UserError
 
 EXAMPLES = 2000  # of a column's cells, which show its notation
@@ -231,7 +231,8 @@ def put(cells: pa.Array, values: pa.Array) -> pa.Array:
     if values.null_count == len(values):
         return cells
     if not pa.types.is_dictionary((plain := as_array(cells)).type):
-        filled = pc.coalesce(values, plain.cast(values.type))
+        is_empty = plain.null_count == len(plain)
+        filled = values if is_empty else pc.coalesce(values, plain.cast(values.type))
         with suppress(pa.ArrowException):
             return (
                 filled
@@ -286,8 +287,11 @@ def own_schema(table: Table, is_text: bool) -> pa.Schema:
             )
             fields += [pa.field(n, common_type(n, table.columns[n])) for n in inner]
         elif own.is_inferred and not is_text and own.value_types.keys() != {ValueType.TEXT}:
-            texts = (as_text(as_series(batch[name]), name) for batch in read_table(table, [name]))
-            fields.append(pa.field(name, type_of_text(texts)))
+            fields.append(pa.field(name, type_of_text(_texts(table, name))))
+        elif own.value_types.keys() == {ValueType.NUMBER} and len(own.arrow_types) > 1:
+            common = common_type(name, own)  # text, if only some shards have it as whole numbers
+            is_mixed = common == pa.string() and not own.is_inferred
+            fields.append(pa.field(name, type_of_text(_texts(table, name)) if is_mixed else common))
         elif is_one and name in first.names:
             fields.append(first.field(name).with_nullable(True))
         else:
@@ -303,20 +307,31 @@ def own_schema(table: Table, is_text: bool) -> pa.Schema:
     return pa.schema(fields)
 
 
+def _texts(table: Table, name: str) -> Iterable[pl.Series]:
+    return (as_series(batch[name]).unique().cast(pl.String) for batch in read_table(table, [name]))
+
+
 # Frames
 
 
 def filled_frame(
-    frame: Any, values: Mapping[str, pl.Series], meant: Mapping[str, pl.Series]
+    frame: Any,
+    values: Mapping[str, pl.Series],
+    meant: Mapping[str, pl.Series],
+    possible: Mapping[str, pl.Series],
 ) -> Any:
-    """Return a copy of a frame with the values put in. `meant` has what its cells stand for."""
+    """Return a copy of a frame with the values put in.
+
+    By column, `meant` has what its cells stand for, and `possible` all values that it may get.
+    """
     typed = {}
     for name, cells in frame_columns(frame, list(values)).items():
         text = as_series(cells) if _is_text(cells.type) else pl.Series()
         spelling = Spelling.of(text, text, meant[name], None)
-        typed[name] = as_type(
-            values[name], type_for(cells.type, values[name].drop_nulls().unique()), spelling
-        )
+        is_number = values[name].dtype == pl.Float64
+        if cells.null_count == len(cells) and pa.types.is_floating(cells.type) and not is_number:
+            cells = pa.nulls(len(cells))  # pandas has any empty column as floats
+        typed[name] = as_type(values[name], type_for(cells.type, possible[name]), spelling)
     touched = {*typed, *(parent for name in typed for parent in parents_of(name))}
     keys = keys_of(frame) or []
     changed = {at: key for at, key in enumerate(keys) if str(key) in touched}

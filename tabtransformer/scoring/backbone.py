@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from tabtransformer.backbone.encoder import Encoders
+from tabtransformer.backbone.ids import FIRST_VALUE
 from tabtransformer.backbone.runtime import default_settings, in_batches
 from tabtransformer.cleaning.audit import Audit
 from tabtransformer.cleaning.imputation import Imputation
@@ -21,6 +22,7 @@ from tabtransformer.data.arrays import column_names, covered, frame_columns
 from tabtransformer.data.filling import filled_frame, frame_of_kind
 from tabtransformer.errors import UserError, suggestion
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
 from tabtransformer.related import AsOf
@@ -125,10 +127,12 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
             for name, own in imputation.fill(part, names).items():
                 values[name].append(in_rows(own.values, own.rows, len(part)))
         found = {name: whole for name in names if (whole := pl.concat(values[name])).count()}
+        possible = {}
         for place, feature in enumerate(vocabulary.features):
             if feature.name in found:
                 meant[feature.name] = feature.decode(ids[:, place])
-        return filled_frame(frame, found, meant)
+                possible[feature.name] = every_value(feature)
+        return filled_frame(frame, found, meant, possible)
 
     @default_settings()
     def audit(self, frame: Any, *, related: Related = None, as_of: AsOf = None) -> Any:
@@ -251,6 +255,10 @@ def fillable(imputation: Imputation, asked: Sequence[str]) -> list[str]:
             raise UserError(f"{name!r} cannot be filled: {why}.{hint}")
     wanted = set(covered(asked, imputation.columns))
     return [name for name in imputation.columns if name in wanted or not asked]
+
+
+def every_value(feature: Feature) -> pl.Series:
+    return feature.decode(np.arange(FIRST_VALUE, len(feature.id_counts)))
 
 
 def in_rows(values: pl.Series, rows: np.ndarray, count: int) -> pl.Series:

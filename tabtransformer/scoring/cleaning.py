@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.backbone.ids import MISSING
 from tabtransformer.cleaning.audit import SAMPLE_ROWS, Audit
 from tabtransformer.cleaning.imputation import Imputation
 from tabtransformer.data import writing
@@ -26,14 +26,13 @@ from tabtransformer.data.values import (
     Columns,
     ValueType,
     as_series,
-    as_text,
     as_written,
     value_type_of,
 )
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.scoring.backbone import Backbone, fillable, in_rows
+from tabtransformer.scoring.backbone import Backbone, every_value, fillable, in_rows
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.scorers import Predictor, Scorer, shown
 from tabtransformer.scoring.streaming import BATCH_ROWS, Place, Scoring, kept_schema, refuse_nested
@@ -167,8 +166,7 @@ class FilledTable(Scoring):
         spellings |= {name: Spelling() for name, own in names.items() if own in respelled}
         types = {}
         for name, own in names.items():
-            feature = vocabulary.features[vocabulary.names.index(name)]
-            possible = feature.decode(np.arange(FIRST_VALUE, len(feature.id_counts)))
+            possible = every_value(vocabulary.features[vocabulary.names.index(name)])
             if (at := schema.get_field_index(own)) < 0:  # a field of a struct
                 types[name] = common_type(own, table.columns[own])
             else:
@@ -222,7 +220,7 @@ class FilledTable(Scoring):
     def _cells(self, batch: Columns, own: pa.Field) -> pa.Array:
         name = self.read_as.get(own.name, own.name)
         if own.name in self.respelled:
-            return converted(as_text(as_series(batch[name]), name).to_arrow(), own)
+            return converted(as_series(batch[name]).cast(pl.String).to_arrow(), own)
         cells = as_written(batch, name)
         assert isinstance(cells, pa.Array)
         return cells if cells.type == own.type else converted(cells, own)

@@ -199,6 +199,17 @@ def test_a_shard_that_is_corrupt_inside_gets_one_message(project, cli, monkeypat
     assert errors.splitlines()[-1].startswith(f"Error: Cannot read {shard} as parquet")
 
 
+@pytest.mark.parametrize("command", [("impute", "--draws=2"), ("audit", "--top=50")])
+def test_cleaning_on_ray_gives_what_one_process_does(finished, cli, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("tabtransformer.pipeline.predict.BATCHES_PER_TASK", 0.03)
+    store, files = f"--tracking-uri={finished[1].store.uri}", [tmp_path / f"{n}.csv" for n in "ab"]
+    customers(1500, seed=4).write_csv(source := tmp_path / "rows.csv")
+    for file, more in zip(files, ([], ["--ray"]), strict=True):
+        status, _, errors = cli(*command, "models:/churn-backbone/1", source, file, store, *more)
+        assert status == 0, errors
+    assert_frame_equal(*map(pl.read_csv, files), abs_tol=1e-5)
+
+
 def test_scoring_on_ray_gives_what_one_process_does(finished, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tabtransformer.pipeline.predict.BATCHES_PER_TASK", 0.03)
     store, files = f"--tracking-uri={finished[1].store.uri}", [tmp_path / f"{n}.csv" for n in "ab"]

@@ -231,6 +231,41 @@ def test_no_rows_and_a_column_with_no_type(run):
     assert (filled.dtypes, len(filled.drop_nulls())) == ([pl.Float64, pl.Boolean, pl.String], 450)
 
 
+def test_whole_numbers_that_some_shards_have_as_floats_stay_numbers(run):
+    rows = GAPPY.with_columns(long=pl.lit(2**60 + 1))
+    floats = rows[200:].with_columns(pl.col("seats").cast(float).fill_null(np.nan), long=1.0)
+    write_shards(Path("shards"), [rows[:200], floats])
+    run("impute", "shards", "out.parquet")
+    filled = pl.read_parquet("out.parquet")
+    assert (filled["seats"].dtype, filled["seats"].is_finite().sum()) == (pl.Float64, 450)
+    assert filled["long"][0] == str(2**60 + 1)
+
+
+def test_related_tables_help_and_add_no_column(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = WHOLE.select("plan", "seats", customer=pl.int_range(450))
+    events = WHOLE.select("price", customer=pl.int_range(450), at="due")[list(range(450)) * 3]
+    related = {"bought": {"rows": events, "by": "customer", "time": "at"}}
+    estimator = TabTransformerClassifier(
+        head="linear", pretrain_steps=5, related=related, as_of="2027-01-01"
+    )
+    backbone = estimator.fit(rows[:40], pl.Series("y", [0, 1] * 20), unlabeled=rows).backbone_
+    backbone.save("backbone")
+    (given := rows.with_columns(GAPPY["plan"])).write_parquet("rows.parquet")
+    events.write_parquet("events.parquet")
+    for command in ("impute", "audit"):
+        flags = "--related=bought=events.parquet", "--as-of=2027-01-01"
+        status, _, errors = cli(command, "backbone", "rows.parquet", f"{command}.parquet", *flags)
+        assert status == 0, errors
+    filled, given_too = (
+        pl.read_parquet("impute.parquet"),
+        {"related": {"bought": events}, "as_of": "2027-01-01"},
+    )
+    assert (filled.schema, filled["plan"].null_count()) == (given.schema, 0)
+    assert_frame_equal(backbone.impute(given, **given_too), filled)
+    assert backbone.audit(given, **given_too).columns[:2] == ["plan", "seats"]
+
+
 def test_a_structs_fields_are_filled_in_place(cli, tmp_path):
     def nested(rows):
         return rows.select("code", account=pl.struct("plan", "seats"))
@@ -273,6 +308,8 @@ def test_frames_come_back_in_their_kind(trained, run):
         lambda rows: rows.convert_dtypes(),
         lambda rows: rows.convert_dtypes(dtype_backend="pyarrow"),
         lambda rows: rows.astype(object),
+        lambda rows: rows.assign(price=np.nan, plan=None, code=pd.Categorical([None] * 450)),
+        lambda rows: rows.assign(due=rows["due"].dt.to_period("D")).astype({"price": "Sparse"}),
         lambda rows: rows.astype({"plan": "category", "seats": "category", "price": "float32"}),
     ],
 )
@@ -281,12 +318,28 @@ def test_pandas_keeps_its_index_and_dtypes(trained, convert):
     before = given.copy()
     filled = trained.impute(given)
     pd.testing.assert_frame_equal(given, before)
-    assert filled.dtypes.equals(given.dtypes)
+    assert filled.dtypes.map(str).equals(given.dtypes.map(str))
     assert filled.index.equals(given.index)
     assert filled[FEATURES].notna().all(axis=None)
     for name in given:
         held = given[name].notna().to_numpy()
         assert filled[name][held].tolist() == given[name][held].tolist()
+
+
+def test_one_row_of_pandas_has_no_types_for_its_gaps(trained):
+    row = pd.DataFrame(
+        [WHOLE.row(0, named=True) | dict.fromkeys(["plan", "autopay", "due"], np.nan)]
+    )
+    filled = trained.impute(row).iloc[0]
+    assert (filled["plan"], bool(filled["autopay"])) == WHOLE["plan", "autopay"].row(0)
+    assert pd.Timestamp(filled["due"]).year in (2024, 2025)
+
+
+def test_a_kept_column_in_another_letter_case_is_still_a_feature(run):
+    WHOLE.rename({"plan": "Plan"}).write_parquet("rows.parquet")
+    run("embed", "rows.parquet", "plain.parquet")
+    run("embed", "rows.parquet", "kept.parquet", "--keep=Plan")
+    assert pl.read_parquet("kept.parquet").drop("Plan").equals(pl.read_parquet("plain.parquet"))
 
 
 def test_a_frames_audit_has_a_score_for_each_cell(trained):

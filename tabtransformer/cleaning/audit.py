@@ -15,7 +15,7 @@ from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.cleaning.conditionals import Conditionals, Target
 from tabtransformer.cleaning.imputation import best_guess
 from tabtransformer.cleaning.outliers import tail_chances
-from tabtransformer.cleaning.typos import Spellings
+from tabtransformer.cleaning.typos import RARER, Spellings
 from tabtransformer.data.values import Columns, as_series, as_text, as_written
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.numeric import Numeric
@@ -23,11 +23,12 @@ from tabtransformer.heads.base import Pretrained
 
 SAMPLE_ROWS = 4096  # from which error rates are estimated
 LEAST_SAMPLE, PRIOR_CELLS = 200, 500  # rows; and for how many cells the table's rate counts
-USUAL_RATE, MOST_WRONG = 0.003, 0.1  # shares of cells that hold another row's value
-RATES = USUAL_RATE * 1.5 ** np.arange(10)
+USUAL_RATE, MOST_RATE = 0.01, 0.1  # prior odds that a cell holds another row's value
+BOLDNESS = 4  # those odds per wrong cell, since the encoders' evidence is too timid
 SUSPECT, MOST_SUSPECTS = 0.0, 3  # the least evidence by RTD; and how many cells of a row
 RTD_SHARE = 0.5  # of the joined evidence
 WILD = 1e-4  # a number is as likely wrong as right if right ones lie as far out so rarely
+OUTLYING = 0.003  # from this rarity on, it is a suspect
 LEAST_RARE = 20  # rows of rare categories, from which a backbone has learned when to expect one
 LEAST_GAPS = 0.01  # a column with fewer has its gaps masked, since the encoders hardly know them
 FACTORS = 10.0 ** np.array([2, 3, 1, -2, -3, -1])  # of wrong units, the likeliest first
@@ -62,7 +63,7 @@ class _Column:
     def is_odd_alone(self) -> np.ndarray:
         """A mask of the cells that are suspects whatever their rows hold."""
         if self.tails:
-            return self.tails[0] < 100 * WILD
+            return self.tails[0] < OUTLYING
         is_near = np.isin(np.arange(len(self.ids)), [] if self.typos is None else self.typos["row"])
         return is_near | ((self.ids == UNSEEN) & self._lacks_rare)
 
@@ -86,7 +87,7 @@ class _Column:
             # A row that leads one to expect the outermost class vouches for what was counted there.
             continued, counted = (each[rows] for each in self.tails)
             vouched = chances[cells, target.classes[ids]] ** 2 * counted
-            self.odds[rows] = np.where(continued < 1, WILD / np.maximum(continued, vouched), 0)
+            self.odds[rows] = (continued < OUTLYING) * WILD / np.maximum(continued, vouched)
             self._find_units(rows, chances)
             return
         best = target.classes[self.expected[rows]]
@@ -96,7 +97,8 @@ class _Column:
         if self.typos is not None and len(pairs := self.typos.filter(pl.col("row").is_in(rows))):
             at = rows.searchsorted(pairs["row"].to_numpy())
             lift = lifts[at, target.classes[pairs["meant"].to_numpy()]]
-            lift /= np.where(ids[at] == UNSEEN, 1, own[at].clip(1))
+            # A typo that has an id of its own comes where its value does, and no more often.
+            lift = np.where(ids[at] == UNSEEN, lift, (lift / own[at]).clip(max=1))
             pairs = pairs.with_columns(pl.col("odds") * lift)
             likeliest = pl.col("meant").get((pl.col("odds") * pl.col("count")).arg_max())
             row, odds, meant = pairs.group_by("row").agg(pl.sum("odds"), likeliest)
@@ -114,7 +116,7 @@ class _Column:
             return
         scaled = self.numbers[rows, None] / FACTORS
         classes = target.classes[feature.encode(scaled.ravel())].reshape(scaled.shape)
-        is_inside = tail_chances(feature, scaled.ravel())[0].reshape(scaled.shape) > 100 * WILD
+        is_inside = tail_chances(feature, scaled.ravel())[0].reshape(scaled.shape) > OUTLYING
         fits = np.take_along_axis(chances, classes, axis=1) * is_inside
         fits *= np.abs(np.log10(FACTORS)).clip(max=2) ** 2 / 4
         is_mended = (fits.max(axis=1) > 0.01) & (self.odds[rows] > 0.1)
@@ -206,7 +208,7 @@ class Audit:
         for at, target in enumerate(self.model.targets.values()):
             ours, theirs = ids[:, target.token], others[:, target.token]
             is_swapped[:, at] = (places == at) & (ours != theirs) & (ours * theirs != MISSING)
-            own = np.ix_(is_swapped[:, at], target.tokens)
+            own = np.ix_(is_swapped[:, at], np.array(target.tokens))
             swapped[own] = others[own]
         if not is_swapped.any():
             return {}
@@ -215,25 +217,22 @@ class Audit:
             for each in (ids, swapped)
         )
 
-        def above(rate: float, least: float) -> tuple[float, float]:
-            """Return the shares of real cells, and of swapped ones, with a higher chance."""
-            both = _shared(rate * real)[real > 0], _shared(rate * made)[is_swapped]
-            return (both[0] > least).mean(), (both[1] > least).mean()
-
+        real_chances = _shared(USUAL_RATE * real)[real > 0]
+        made_chances = _shared(USUAL_RATE * made)[is_swapped]
         # The worst swaps are nearly never right, so real cells that look as bad tell the rate.
         # Where fewer do so at a stricter bound, they are only the tail of the right cells.
-        bounds = np.quantile(_shared(USUAL_RATE * made)[is_swapped], [0.95, 0.8])
-        strict, loose = (np.divide(*above(USUAL_RATE, each - 1e-9)) for each in bounds)
+        strict, loose = (
+            (real_chances >= bound).mean() / (made_chances >= bound).mean()
+            for bound in np.quantile(made_chances, [0.95, 0.8])
+        )
         wrong = strict * min(strict / max(loose, 1e-9), 1)
-        if wrong > MOST_WRONG:  # no cell contradicts its row much
+        if wrong > MOST_RATE:  # no cell contradicts its row much
             return {}
-        # Of these odds, take the ones at which the list has the most wrong cells beyond right ones.
-        shares = np.array([above(each, 0.5) for each in RATES])
-        common = RATES[(2 * wrong * shares[:, 1] - shares[:, 0]).argmax()]
+        common = np.clip(BOLDNESS * wrong, USUAL_RATE, MOST_RATE)
         rates = np.full(len(self.columns), common)
         for _ in range(10):  # a column may have more than the others
             found = _shared(rates * real).sum(axis=0) + PRIOR_CELLS * common
-            rates = (found / ((real > 0).sum(axis=0) + PRIOR_CELLS)).clip(common, RATES[-1])
+            rates = (found / ((real > 0).sum(axis=0) + PRIOR_CELLS)).clip(common, MOST_RATE)
         return dict(zip(self.columns, rates.tolist(), strict=True))
 
     def _masked(self, ids: np.ndarray) -> np.ndarray:
@@ -269,7 +268,7 @@ class Audit:
             column.tails = tail_chances(feature, column.numbers)
             return column
         counts = feature.id_counts
-        is_rare = (own == UNSEEN) | ((own >= FIRST_VALUE) & (20 * counts[own] <= counts.max()))
+        is_rare = (own == UNSEEN) | ((own >= FIRST_VALUE) & (RARER * counts[own] <= counts.max()))
         rows = np.flatnonzero(is_rare)
         texts = as_text(as_series(as_written(cells, name)).gather(rows), name)
         rare = pl.DataFrame({"row": rows, "text": texts, "id": own[rows]}).drop_nulls()

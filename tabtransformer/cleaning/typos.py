@@ -18,9 +18,9 @@ from tabtransformer.features.kinds.categorical import Categorical
 
 MOST_VALUES, COMPARED_VALUES = 2000, 300  # the commonest: that may be meant; that show the density
 MOST_EDITS, EDITED_SHARE = 20, 0.4  # of a value's characters
-RARER = 20  # a known value may be a typo of one that is so many times as common
+RARER = 50  # a known value may be a typo of one that is so many times as common
 LEAST_LETTERS = 3  # of such a value
-TYPOS_PER_VALUE = 0.5  # distinct ones, before any is seen
+WORD_TYPOS, CODE_TYPOS = 0.5, 0.1  # distinct ones that a value is expected to have
 CHUNK_VALUES = 1000
 _CODE = re.compile(r"\d+|(?<![^\W\d_])[^\W\d_](?![^\W\d_])")  # digits, or a letter on its own
 
@@ -79,9 +79,10 @@ class Spellings:
         by_chance = np.maximum(by_length.clip(1e-4, 0.5), self._density[is_code.astype(int), edits])
         is_misshapen = np.array([_shape(text) not in self.shapes for text in texts], dtype=bool)
         by_chance /= np.where(is_misshapen[ours] & ~is_code, 10, 1)
-        is_rarer = (RARER * counts <= self.counts[theirs]) & (lengths >= LEAST_LETTERS) & ~is_code
+        is_rarer = (RARER * counts <= self.counts[theirs]) & (lengths >= LEAST_LETTERS)
+        is_rarer &= (edits <= 1) & ~is_code
         kept = (ids[ours] < FIRST_VALUE) | is_rarer
-        odds = TYPOS_PER_VALUE / ((self.feature.distinct + 1) * by_chance)
+        odds = np.where(is_code, CODE_TYPOS, WORD_TYPOS) / ((self.feature.distinct + 1) * by_chance)
         return Neighbours(ours[kept], FIRST_VALUE + theirs[kept], odds[kept])
 
 

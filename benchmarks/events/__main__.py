@@ -17,8 +17,8 @@ from benchmarks.events.studies import METHODS
 def _measure(options: argparse.Namespace, results: Results, table: str, method: str) -> None:
     measured = results.current()
     missing = [key for key in keys_of(table, method) if key not in measured]
-    if missing and not (options.data and (options.data / "events").is_dir()):
-        sys.exit("Some draws are stale or not measured. Give --data, the folder that has events/.")
+    if missing and not (options.data / "events").is_dir():
+        sys.exit("Give as --data the folder that has events/.")
     events = EventSet(table, options.data)
     which: Scored = "validation" if options.trial else "test"
     for key in missing:
@@ -45,7 +45,7 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        for method in options.methods:
+        for method in options.methods if options.data else ():
             for table in options.sets:
                 _measure(options, results, table, method)
     print(*results.tables().values(), sep="\n\n")

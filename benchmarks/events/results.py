@@ -58,10 +58,10 @@ class Results:
             for table, method, label, budget, draw, stamp, auc in lines
         }
 
-    def current(self) -> dict[Key, float]:
-        """Return the AUC of each draw that the present recipe measured."""
-        stored = ((key, *own) for key, own in self._stored().items() if key.method in METHODS)
-        return {key: auc for key, stamp, auc in stored if stamp == _stamp(key.method)}
+    def current(self) -> set[Key]:
+        """Return the draws that the present recipe measured."""
+        stored = ((key, own) for key, (own, _) in self._stored().items() if key.method in METHODS)
+        return {key for key, stamp in stored if stamp == _stamp(key.method)}
 
     def write(self, key: Key, auc: float) -> None:
         """Add or replace one line. Several runs may write at once."""
@@ -74,7 +74,7 @@ class Results:
 
     def tables(self) -> dict[str, str]:
         """Return each table by its name. A cell has the mean AUC at each budget."""
-        found = self.current()
+        found = {key: auc for key, (_, auc) in self._stored().items()}
 
         def cell(table: str, method: str) -> str:
             keys: Sequence[Key] = list(keys_of(table, method))

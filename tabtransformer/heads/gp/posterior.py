@@ -35,7 +35,7 @@ class Rival(NamedTuple):
 RIVALS = (
     Rival(3.0, (1.0, 3.0, 1.0, 0.6), 1.0, 0.1),  # effects add up, and recency and frequency matter
     Rival(1.5, (3.0, 0.05, 0.05, 0.05), 0.3, 0.1),  # the events say little
-    Rival(0.0, (0.1, 0.1, 0.1, 0.0), 0.0, 0.05, mixes=1.0),  # the label follows the mixes
+    Rival(0.0, (0.1, 0.1, 0.1, 0.0), 0.0, 0.05, mixes=0.4),  # the label follows the mixes
 )
 # In all of them, the row's own columns move part of the way to this ratio to the summaries, so that
 # neither drowns the other by its number.

@@ -225,10 +225,15 @@ def recognised(
 ) -> list[Line]:
     """Return the lines of a round that has lost its ids, by their cells; none if it is no round."""
     stem = posixpath.basename(table.files[0].uri).partition(".")[0]
+    rivals = []
     for record in (each for each in records if table.rows <= len(each.label_ids)):
         names = _compared(table, record.rows, label, key)
         typed = cells_of(table, names, np.arange(table.rows))
         given = cells_of(record.rows, names, np.arange(record.rows.rows))
+        alike = sum(_mostly_among(typed[name], set(given[name])) for name in names)
+        rivals.append((alike, record, typed, given))
+    # Columns of few values may fit another round too, so the one that most columns fit goes first.
+    for _, record, typed, given in sorted(rivals, key=lambda each: -each[0]):
         rows, are_distinct = matching_rows(typed, given)
         found = [row for row in rows if row is not None]
         is_named = stem == record.file.partition(".")[0] or CHOSEN_BY in table.columns

@@ -25,9 +25,10 @@ data:
       steps: 800
       batch_size: 192
       learning_rate: 0.005
+      optimizer: muon
       schedule: one_cycle
       weight_decay: 0.01
-      corruption_rate: 0.5
+      corruption_rate: 0.2
       corruption: dynamic
       replacement: frequency
       rtd_head: per_column

@@ -14,9 +14,10 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tabtransformer.errors import UserError
+from tabtransformer.settings import ModelSettings, PretrainSettings
 from tabtransformer.storage import formats
 
 if TYPE_CHECKING:
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Settings = TypeVar("Settings", bound=PretrainSettings)
+
 # What was added after release 0.1, each with the value that behaves as before it came.
-LATER_SETTINGS = {"model.attention": "full"}
+LATER_SETTINGS = {"model.attention": "full", "model.output_bins": 0, "pretrain.optimizer": "adamw"}
 LATER_ESTIMATOR_PARAMETERS = {
     "text": (),
     "text_model": None,
@@ -123,6 +126,17 @@ def old_pretraining_digest(
     counted = {key: value for key, value in settings.items() if LATER_SETTINGS.get(key) != value}
     parents = [parent] if parent else []
     return formats.digest("pretrain", table.fingerprint, vocabulary, counted, *parents)
+
+
+def earlier_defaults(
+    model: ModelSettings, pretrain: Settings
+) -> list[tuple[ModelSettings, Settings]]:
+    """Return what a pipeline with these settings may have meant to releases 0.1 and 0.2."""
+    if (model.output_bins, pretrain.optimizer) != (ModelSettings.output_bins, "muon"):
+        return []  # it names settings that they lacked, or has the paper's recipe
+    model, same = replace(model, output_bins=0), replace(pretrain, optimizer="adamw")
+    is_default = pretrain.corruption_rate == PretrainSettings.corruption_rate
+    return [(model, own) for own in (same, *[replace(same, corruption_rate=0.5)] * is_default)]
 
 
 def old_backbone_digest(encoders: Any, vocabulary: str) -> str:

@@ -79,6 +79,12 @@ class ModelSettings:
     column_id_added: bool = described(False, "Add a whole-width identifier instead")
     numeric_tokens: bool = described(True, "If false, numbers go straight to the head")
     numeric_bins: int = described(16, "Quantile bins of a number's token", ge=1)
+    output_bins: int = described(
+        48,
+        "In which MLM predicts a number: even steps of its normal score. 0 takes the token's",
+        ge=0,
+        le=1000,
+    )
     mask_with: Literal["mask", "missing"] = described("mask", "What MLM shows for a hidden cell")
     attention: Literal["auto", "full", "grouped"] = described(
         "auto",
@@ -106,12 +112,15 @@ class PretrainSettings:
     steps: int = described(3000, "Whatever the table's size", ge=1)
     batch_size: int = described(192, "Rows per step, over all workers", ge=1)
     learning_rate: float = described(5e-3, "AdamW's peak rate", gt=0)
+    optimizer: Literal["muon", "adamw"] = described(
+        "muon", "`muon` orthogonalises AdamW's steps in the layers' matrices"
+    )
     schedule: Literal["one_cycle", "constant"] = described(
         "one_cycle", "`one_cycle` rises over 10% of the steps, then falls as a cosine"
     )
     weight_decay: float = described(0.01, "AdamW's", ge=0)
     corruption_rate: float = described(
-        0.5, "The share of cells masked or replaced; at most 0.5", gt=0, le=0.5
+        0.2, "The share of cells masked or replaced; at most 0.5", gt=0, le=0.5
     )
     corruption: Literal["dynamic", "static"] = described(
         "dynamic", "`static` corrupts a row, and any identical one, alike every time"
@@ -177,6 +186,7 @@ PAPER: dict[str, dict[str, Any]] = {
         "norm": "post",
         "column_id_width": 4,
         "numeric_tokens": False,
+        "output_bins": 0,
         "mask_with": "missing",
         "attention": "full",
     },
@@ -185,6 +195,7 @@ PAPER: dict[str, dict[str, Any]] = {
         "steps": 1500,
         "corruption_rate": 0.3,
         "learning_rate": 1e-3,
+        "optimizer": "adamw",
         "schedule": "constant",
         "replacement": "uniform",
     },

@@ -13,6 +13,6 @@ def test_help_imports_nothing_heavy():
 
 def test_gpu_check_rehearses_with_only_torch_numpy_and_safetensors():
     code = "import runpy; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    small = ["--device=cpu", "--columns=5", "--layers=1", "--steps=24", "--batch-size=16"]
+    small = ["--device=cpu", "--columns=5", "--layers=1", "--steps=48", "--batch-size=32"]
     output = python(code, ROOT / "benchmarks/gpu_check.py", *small, blocked=BEYOND_TORCH)
     assert sum(line.endswith(" ok") for line in output.splitlines()) == 18

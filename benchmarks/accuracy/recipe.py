@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from tabtransformer.heads.gp import prior
+from tabtransformer.migrations import LATER_SETTINGS
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.identity import shaping_settings
 from tabtransformer.settings import Recipe
@@ -24,8 +25,10 @@ _PRETRAINING = (
     "backbone.encoder INITIAL_SCALE",
     "backbone.objectives BITS RANGE MOST_CLASSES BLANK_RATE",
 )
+_MUON = "backbone.muon STEP_SIZE ITERATIONS COEFFICIENTS"
 _DEFAULT = (
     *_PRETRAINING,
+    _MUON,
     "features.kinds.text TOKENS LEVELS REACH LEAST_CATEGORY_SHARE SENTENCE_TEXTS TEXTS_AT_ONCE",
     "features.terms MOST_TEXTS MOST_CHARACTERS LEAST_TEXTS LEAST_PHRASES LEAST_WORDS LEAST_WORDED",
     "features.terms JUDGED_TEXTS DIRECTIONS SPARE_DIRECTIONS ITERATIONS MOST_TERMS MOST_GRAMS",
@@ -84,8 +87,7 @@ def stamp(family: Family, table: str = "") -> str:
     pipeline = Pipeline(name="stamp", workdir="", recipe=recipe)
     sections = () if family == "baseline" else ("model", "pretrain", "finetune")
     settings = shaping_settings(pipeline, "vocabulary", *sections)
-    if settings.get("model.attention") == "full":  # only a departure from plain attention counts
-        del settings["model.attention"]
+    settings = {key: own for key, own in settings.items() if LATER_SETTINGS.get(key) != own}
     constants, weights = CONSTANTS[family], ""
     if family in ("default", "selection"):
         constants, weights = (*constants, *OF_TABLE.get(table, ())), prior.weights_digest()
@@ -95,4 +97,4 @@ def stamp(family: Family, table: str = "") -> str:
 def backbone_stamp(pipeline: Pipeline) -> str:
     """Return a digest of what shapes this pipeline's backbone, and of nothing that follows it."""
     settings = shaping_settings(pipeline, "vocabulary", "model", "pretrain")
-    return formats.digest(settings, pipeline.compute.precision, _values(_PRETRAINING))
+    return formats.digest(settings, pipeline.compute.precision, _values([*_PRETRAINING, _MUON]))

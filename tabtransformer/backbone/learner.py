@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,7 @@ from tabtransformer.backbone import distributed, objectives
 from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.distributed import FlatParameters
 from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, Encoders
+from tabtransformer.backbone.muon import Muon
 from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
 
@@ -40,7 +42,8 @@ def gpu_bytes_per_row(encoders: Encoders) -> int:
     span = min(tokens, GROUP_TOKENS) if settings.attention == "grouped" else tokens
     per_layer = 4 * (ACTIVATIONS_PER_LAYER + 4) * settings.width + 6 * settings.heads * span
     per_token = settings.layers * per_layer + 24 * settings.width
-    classes = sum(int(objectives.classes(column).max()) + 1 for column in encoders.token_columns)
+    each = (objectives.classes(column, settings.output_bins) for column in encoders.token_columns)
+    classes = sum(int(own.max()) + 1 for own in each)
     return len(encoders.members) * tokens * per_token + 12 * classes
 
 
@@ -89,6 +92,7 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             [self.parameters.flat], weight_decay=settings.weight_decay, fused=True
         )
+        self.muon = Muon(self.parameters, self.optimizer) if settings.optimizer == "muon" else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.steps_done = 0
         self._graph: CudaGraph | None = None
@@ -140,7 +144,8 @@ class Learner:
         """Train on this worker's (rows, columns) ids, and return its part of each loss."""
         losses = self.backward(ids)
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, self.steps_done)
-        self.scaler.step(self.optimizer)
+        with self.muon.replacing_step() if self.muon else nullcontext():
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         self.steps_done += 1
         return losses

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from tabtransformer.backbone.encoder import ColumnEmbedding, Encoders, IdLookup, TabTransformer
-from tabtransformer.backbone.ids import MISSING, UNSEEN, ColumnSpec
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN, ColumnSpec
 from tabtransformer.settings import ModelSettings, PretrainSettings
 
 BITS = 32
 RANGE = 1 << BITS
 PURPOSES = ("blank", "mask", "replace", "replacement", "row")
 MOST_CLASSES = 1024
+MOST_SCORE = 2.58  # no normal score is larger
 # Scoring can meet a missing or an unseen value in any column, even one that had none in the
 # shards. Training shows each in place of this share of cells, so that both ids are trained.
 BLANK_RATE = 0.005
@@ -80,12 +81,20 @@ class Noise:
 # Masked language modelling
 
 
-def classes(column: ColumnSpec) -> np.ndarray:
+def classes(column: ColumnSpec, bins: int) -> np.ndarray:
     """Return MLM's target class for each id: its token, folded into at most MOST_CLASSES.
 
     The commonest tokens each keep a class in the first half. The others share the second half, by
     modulo. So a head's time and memory do not grow with the vocabulary.
+
+    A number's levels are cut into `bins` instead, unless that is 0.
     """
+    if bins and column.scores is not None:
+        levels = np.arange(len(scores := column.scores[FIRST_VALUE:]))
+        if len(levels) > bins:
+            steps = ((scores.astype(np.float64) / MOST_SCORE + 1) / 2 * bins).astype(np.int64)
+            levels = np.unique(steps, return_inverse=True)[1]
+        return np.concatenate([[MISSING] * FIRST_VALUE, levels + 1])
     own, half = column.tokens, MOST_CLASSES // 2
     return np.where(own < half, own, half + own % half)
 
@@ -137,7 +146,7 @@ class MaskedLanguageModelling(nn.Module):
     def __init__(self, columns: Sequence[ColumnSpec], settings: ModelSettings, rate: float) -> None:
         super().__init__()
         self.rate = rate
-        local = [classes(column) for column in columns]
+        local = [classes(column, settings.output_bins) for column in columns]
         self.token_of = IdLookup(local)
         # Sizes within a group differ at most fourfold, so no small column pays for a large one.
         by_size: dict[int, dict[int, np.ndarray]] = defaultdict(dict)

@@ -1,6 +1,7 @@
 """The size of a pretraining for a table and a machine, and how long it will take.
 
-docs/reference/accuracy.md#what-the-settings-change has the curves that these rules follow.
+docs/reference/accuracy.md#what-the-settings-change and docs/reference/cleaning.md have the curves
+that these rules follow.
 """
 
 import math
@@ -25,6 +26,10 @@ from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.settings import ModelSettings, PretrainSettings
 
 MOST_PASSES, LEAST_STEPS = 50, 600
+AMPLE_STEPS, AMPLE_SECONDS = (
+    12_000,
+    300,
+)  # `impute` and `audit` gain that far; on a CPU, if so quick
 CPU_SECONDS = 1800  # the longest pretraining to propose for a CPU
 LEAST_BATCHES = 16  # in one pass over the table
 MOST_RATE = 0.015
@@ -62,12 +67,12 @@ def size_for(
     usual, width = PretrainSettings(), ModelSettings.width
     fitting = 2 ** int(math.log2(max(rows // LEAST_BATCHES, 1)))
     batch_size = min(most_batch_size, max(fitting, usual.batch_size))
-    steps = max(rows / batch_size, min(usual.steps, MOST_PASSES * rows / batch_size))
-    if rows_per_second:
-        affordable = CPU_SECONDS * rows_per_second(width) / batch_size
-        if affordable < LEAST_STEPS:
-            width = NARROW
-        steps = min(steps, affordable)
+    steps_per_second = rows_per_second(width) / batch_size if rows_per_second else math.inf
+    ample = min(max(AMPLE_SECONDS * steps_per_second, usual.steps), AMPLE_STEPS)
+    steps = max(rows / batch_size, min(ample, MOST_PASSES * rows / batch_size))
+    if (affordable := CPU_SECONDS * steps_per_second) < LEAST_STEPS:
+        width = NARROW
+    steps = min(steps, affordable)
     steps = max(math.ceil(steps / 100) * 100, LEAST_STEPS)
     return Size(steps, batch_size, width)
 

@@ -71,8 +71,8 @@ def test_a_recorded_step_replays_for_later_steps(corruption):
 
 def test_a_column_of_100_000_values_adds_no_large_logits():
     large = categorical_spec((0, 0, *[5] * 100_000))
-    assert classes(large)[:MOST_CLASSES].tolist() == list(range(MOST_CLASSES))
-    assert np.ptp(np.bincount(classes(large))[MOST_CLASSES // 2 :]) <= 1
+    assert classes(large, 0)[:MOST_CLASSES].tolist() == list(range(MOST_CLASSES))
+    assert np.ptp(np.bincount(classes(large, 0))[MOST_CLASSES // 2 :]) <= 1
     learner = new_learner([large, *COLUMNS[1:]], PretrainSettings("mlm", batch_size=2000))
     ids = torch.tensor(IDS)
     ids[:, 0] = torch.arange(2000) * 50

@@ -21,6 +21,8 @@ from tests.support import customers, new_learner, scan_files, vocabulary_of
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/recorded.json"))
 
+EARLIER_DEFAULTS = {"optimizer": "adamw", "corruption_rate": 0.5}
+
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def stored(request):
@@ -47,7 +49,7 @@ def test_the_checkpoint_resumes_with_its_optimiser(stored):
     folder, _, recorded = stored
     backbone, settings = (
         load_backbone(folder / "backbone"),
-        PretrainSettings(**recorded["settings"]),
+        PretrainSettings(**EARLIER_DEFAULTS | recorded["settings"]),
     )
     model = backbone.encoders.settings
     learner = new_learner(backbone.vocabulary.specs(model), settings, model)

@@ -22,6 +22,7 @@ from tabtransformer.settings import PAPER, PretrainSettings
 from tests.support import SMALL, SMALL_PAPER, new_learner, remarks, train, vocabulary_of
 
 SETTINGS = {"objective": "both", "steps": 30, "batch_size": 32, "checkpoint_every": 20}
+SETTINGS |= {"optimizer": "muon", "corruption_rate": 0.2}
 
 
 def main(folder):

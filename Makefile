@@ -5,12 +5,14 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events cleaning trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
 	$(BIN)/tabtransformer run demo/census.yaml
 	$(BIN)/python demo/choose.py
+	$(BIN)/tabtransformer impute models:/census-backbone/latest runs/census/data/test.parquet runs/census/filled.parquet
+	$(BIN)/tabtransformer audit models:/census-backbone/latest runs/census/data/test.parquet runs/census/odd.xlsx --top 200
 
 test: .venv/.dev .venv/.stack
 	$(BIN)/pytest $(ARGS)
@@ -56,6 +58,10 @@ accuracy: .venv/.benchmark
 # The same for the sets of events. See benchmarks/events/README.md.
 events: .venv/.benchmark
 	$(BIN)/python -m benchmarks.events $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# The same for `impute` and `audit`. See docs/reference/cleaning.md.
+cleaning: .venv/.benchmark
+	$(BIN)/python -m benchmarks.cleaning $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 # Whether intervals, verdicts, thresholds, explanations and warnings hold. See docs/reference/trust.md.
 trust: .venv/.installed

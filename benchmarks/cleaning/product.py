@@ -65,4 +65,5 @@ def mending(backbone: Backbone, dirty: pl.DataFrame, clean: pl.DataFrame) -> dic
         own.cast(pl.String).eq(clean[name]).filter(is_found[:, dirty.get_column_index(name)]).sum()
         for name, own in findings.expected.items()
     )
-    return listing(chances, is_wrong) | {"mended": mended / is_found.sum()}
+    f1 = 2 * is_found.sum() / ((chances > 0.5).sum() + is_wrong.sum())
+    return listing(chances, is_wrong) | {"f1": f1, "mended": mended / is_found.sum()}

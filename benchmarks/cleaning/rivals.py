@@ -89,9 +89,17 @@ def neighbours(task: Task) -> Filled:
         KNNImputer(n_neighbors=NEIGHBOURS).fit(train[:, used]).transform(scored[:, used])
     )
     numbers, flags = np.hsplit(np.nan_to_num(scored), [len(task.numbers)])
-    return _filled(
-        task, np.c_[numbers, flags.reshape(len(scored), -1, MOST_CLASSES).argmax(axis=2)]
-    )
+    shape = len(scored), len(task.categories), MOST_CLASSES
+    return _filled(task, np.c_[numbers, flags.reshape(shape).argmax(axis=2)])
 
 
-RIVALS = {each.__name__: each for each in (commonest, neighbours, iterative, per_column)}
+def rounded(task: Task) -> Filled:
+    """The trees of `per_column`, held to values that the column has, as `impute` is."""
+    filled = per_column(task)
+    for name in task.numbers:
+        held = task.scores(task.train[name].drop_nulls().unique().sort())
+        filled[name] = held[((held[1:] + held[:-1]) / 2).searchsorted(filled[name])]
+    return filled
+
+
+RIVALS = {each.__name__: each for each in (commonest, neighbours, iterative, per_column, rounded)}

@@ -10,6 +10,7 @@ import polars as pl
 from scipy.special import ndtri
 
 from benchmarks.accuracy.splits import Split
+from tabtransformer.data.values import as_text
 
 SCORED_ROWS, BLANK_SHARE, WRONG_SHARE = 2000, 0.2, 0.02
 RANK_CLIP = 0.005
@@ -23,7 +24,9 @@ class Task:
 
     def _rows(self, name: str) -> pl.DataFrame:
         rows = self.split.rows(name)
-        return rows.select(*self.numbers, pl.col(self.categories).cast(pl.String))
+        return rows.select(
+            *self.numbers, *(as_text(rows[own], own).alias(own) for own in self.categories)
+        )
 
     @property
     def categories(self) -> list[str]:
@@ -67,7 +70,8 @@ class Task:
             np.sqrt(np.mean((filled[name] - self.scores(self.truth[name]))[self.gaps(name)] ** 2))
             for name in self.numbers
         ]
-        return {"accuracy": float(np.mean(np.array(right))), "rmse": float(np.mean(errors))}
+        found = {"accuracy": np.array(right), "rmse": np.array(errors)}
+        return {metric: float(each.mean()) for metric, each in found.items() if len(each)}
 
     # Spotting
 

@@ -29,7 +29,9 @@ SUSPECT, MOST_SUSPECTS = 0.0, 3  # the least evidence by RTD; and how many cells
 RTD_SHARE = 0.5  # of the joined evidence
 WILD = 1e-4  # a number is as likely wrong as right if right ones lie as far out so rarely
 OUTLYING = 0.003  # from this rarity on, it is a suspect
+NOTABLE = 0.1  # odds from which a fault is named, and a cell is judged again
 LEAST_RARE = 20  # rows of rare categories, from which a backbone has learned when to expect one
+BY_HEART = 20_000  # a backbone of fewer rows may know which of them have a typo
 LEAST_GAPS = 0.01  # a column with fewer has its gaps masked, since the encoders hardly know them
 FACTORS = 10.0 ** np.array([2, 3, 1, -2, -3, -1])  # of wrong units, the likeliest first
 
@@ -52,12 +54,13 @@ class _Column:
     typos: pl.DataFrame | None = None  # `row`, `meant` and `odds`
     odds: np.ndarray = field(init=False)  # of the column's own kind of fault
     expected: np.ndarray = field(init=False)  # ids
-    factors: np.ndarray = field(init=False)
+    factors: np.ndarray = field(init=False)  # by which a number is too large
+    is_typo: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
         count = len(self.ids)
         self.odds, self.factors = np.zeros(count), np.ones(count)
-        self.expected = np.full(count, MISSING)
+        self.expected, self.is_typo = np.full(count, MISSING), np.zeros(count, bool)
 
     @property
     def is_odd_alone(self) -> np.ndarray:
@@ -74,19 +77,17 @@ class _Column:
     def judge(self, rows: np.ndarray, chances: np.ndarray, screened: np.ndarray | None) -> None:
         """Take in MLM's (rows, classes) chances for these rows."""
         target, cells, ids = self.target, np.arange(len(rows)), self.ids[rows]
-        known = np.arange(len(target.frequencies)) != target.classes[MISSING]
-        lifts = chances / target.frequencies * target.frequencies[known].sum()
-        own = lifts[cells, target.classes[ids]].clip(1e-9)
-        # A swap that draws the right value is none.
-        is_other = 1 - chances[cells, target.classes[ids]] * target.shares[ids]
-        evidence = np.log(is_other.clip(1e-9) / own)
+        own = chances[cells, target.classes[ids]]
+        usual = target.frequencies[target.classes[ids]] / (1 - target.frequencies[MISSING])
+        is_other = 1 - own * target.shares[ids]  # a swap that draws the right value is none
+        evidence = np.log(is_other.clip(1e-9) / (own / usual).clip(1e-9))
         if screened is not None:
             evidence += RTD_SHARE * (screened - evidence)
         self.evidence[rows], self.expected[rows] = evidence, best_guess(target, chances)
         if self.tails:
-            # A row that leads one to expect the outermost class vouches for what was counted there.
+            # A row that leads one to expect an outlier vouches for what was counted so far out.
             continued, counted = (each[rows] for each in self.tails)
-            vouched = chances[cells, target.classes[ids]] ** 2 * counted
+            vouched = self._outer_chances(ids, chances) ** 2 * counted
             self.odds[rows] = (continued < OUTLYING) * WILD / np.maximum(continued, vouched)
             self._find_units(rows, chances)
             return
@@ -95,17 +96,34 @@ class _Column:
         surprise = (chances[cells, best] - target.frequencies[best]).clip(0)
         self.evidence[rows[is_new]], self.odds[rows] = 0, is_new * (0.1 + 2 * surprise**2)
         if self.typos is not None and len(pairs := self.typos.filter(pl.col("row").is_in(rows))):
-            at = rows.searchsorted(pairs["row"].to_numpy())
-            lift = lifts[at, target.classes[pairs["meant"].to_numpy()]]
-            # A typo that has an id of its own comes where its value does, and no more often.
-            lift = np.where(ids[at] == UNSEEN, lift, (lift / own[at]).clip(max=1))
-            pairs = pairs.with_columns(pl.col("odds") * lift)
-            likeliest = pl.col("meant").get((pl.col("odds") * pl.col("count")).arg_max())
-            row, odds, meant = pairs.group_by("row").agg(pl.sum("odds"), likeliest)
-            is_typo = odds.to_numpy() > 0.1
-            self.expected[row.filter(is_typo)] = meant.filter(is_typo)
-            self.factors[row.filter(is_typo)] = 0
-            self.odds[row] += odds.to_numpy()
+            self._weigh_typos(pairs, rows.searchsorted(pairs["row"].to_numpy()), chances)
+
+    def _outer_chances(self, ids: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        """Return the chance of each cell's own class, with the outlying ones on its side."""
+        feature, classes = self.target.feature, self.target.classes
+        assert isinstance(feature, Numeric)
+        is_outlying = tail_chances(feature, feature.typical_values)[0] < OUTLYING
+        sides = np.sign(feature.normal_scores)
+        outer = np.zeros(chances.shape[1])
+        outer[classes[FIRST_VALUE:][is_outlying]] = sides[FIRST_VALUE:][is_outlying]
+        is_own = np.arange(len(outer)) == classes[ids, None]
+        return (chances * (is_own | (outer * sides[ids, None] > 0))).sum(axis=1)
+
+    def _weigh_typos(self, pairs: pl.DataFrame, at: np.ndarray, chances: np.ndarray) -> None:
+        """Weigh each value that a cell may stand for by its chance, which is in these rows."""
+        classes, frequencies = self.target.classes, self.target.frequencies
+        ids, meant = self.ids[pairs["row"].to_numpy()], classes[pairs["meant"].to_numpy()]
+        lifts = chances[at, meant] / frequencies[meant] * (1 - frequencies[MISSING])
+        if self.target.feature.id_counts.sum() < BY_HEART:  # so only the other values compete
+            rest = 1 - chances[at, UNSEEN] - chances[at, classes[ids]] * (ids != UNSEEN)
+            lifts *= (1 - frequencies[UNSEEN]) / rest.clip(1e-9)
+        lifts = np.where(ids == UNSEEN, lifts, lifts.clip(max=1))
+        likeliest = pl.col("meant").get((pl.col("odds") * pl.col("count")).arg_max())
+        weighed = pairs.with_columns(pl.col("odds") * lifts).group_by("row")
+        rows, odds, best = (each.to_numpy() for each in weighed.agg(pl.sum("odds"), likeliest))
+        self.odds[rows] += odds
+        self.expected[rows[odds > NOTABLE]] = best[odds > NOTABLE]
+        self.is_typo[rows] = odds > NOTABLE
 
     def _find_units(self, rows: np.ndarray, chances: np.ndarray) -> None:
         """Note the power of ten, if any, by which an unlikely number becomes a likely one."""
@@ -118,8 +136,9 @@ class _Column:
         classes = target.classes[feature.encode(scaled.ravel())].reshape(scaled.shape)
         is_inside = tail_chances(feature, scaled.ravel())[0].reshape(scaled.shape) > OUTLYING
         fits = np.take_along_axis(chances, classes, axis=1) * is_inside
-        fits *= np.abs(np.log10(FACTORS)).clip(max=2) ** 2 / 4
-        is_mended = (fits.max(axis=1) > 0.01) & (self.odds[rows] > 0.1)
+        fits *= fits > NOTABLE * target.frequencies[classes]
+        fits *= np.where(np.abs(np.log10(FACTORS)) > 1, 1, 0.25)  # a factor of ten is rarer
+        is_mended = fits.any(axis=1) & (self.odds[rows] > NOTABLE)
         self.factors[rows] = np.where(is_mended, FACTORS[fits.argmax(axis=1)], 1)
 
     def told(self, rate: float) -> tuple[pl.Series, pl.Series]:
@@ -128,7 +147,7 @@ class _Column:
         is_own = self.odds > rate * np.exp(self.evidence)
         own = "out of range" if self.tails else "unknown value"
         faults = np.where(is_own, own, "other value").astype(object)
-        faults[self.factors == 0] = "typo"
+        faults[self.is_typo] = "typo"
         if self.numbers is not None and (is_scaled := self.factors != 1).any():
             for factor in np.unique(self.factors[is_scaled]):
                 size = f"{factor:,.0f} times too large" if factor > 1 else ""
@@ -171,16 +190,16 @@ class Audit:
         # and are judged again without the worst.
         first = odds()
         chances = _shared(first)
-        rows = np.flatnonzero((first > 0.1).sum(axis=1) > 1)
+        rows = np.flatnonzero((first > NOTABLE).sum(axis=1) > 1)
         if len(rows):
             worst = first[rows].argmax(axis=1)
             masked = self._masked(ids)
             for at, column in enumerate(columns):
                 masked[np.ix_(rows[worst == at], column.target.tokens)] = True
             for at, column in enumerate(columns):
-                own = rows[(first[rows, at] > 0.1) & (worst != at)]
+                own = rows[(first[rows, at] > NOTABLE) & (worst != at)]
                 column.judge(own, self.model.chances(column.target, ids[own], masked[own]), None)
-            again = odds()[rows] * (first[rows] > 0.1)
+            again = odds()[rows] * (first[rows] > NOTABLE)
             again[np.arange(len(rows)), worst] = 0
             alone, of_worst = first[rows], first[rows, worst]
             with_worst = of_worst * (1 + again).prod(axis=1)

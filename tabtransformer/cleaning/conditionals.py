@@ -44,9 +44,9 @@ class Target:
         counts = self.feature.id_counts + 1e-9
         return counts / np.bincount(self.classes, counts)[self.classes]
 
-    def chances(self, hidden: np.ndarray) -> np.ndarray:
+    def chances(self, hidden: np.ndarray, factor: float = 1) -> np.ndarray:
         """Return (cells, classes) chances from the encoder's output, given that none is empty."""
-        logits = hidden.astype(np.float64) @ self.weight + self.bias + np.log(self.frequencies)
+        logits = factor * (hidden @ self.weight + self.bias) + np.log(self.frequencies)
         logits[:, self.classes[0]] = -np.inf
         return softmax(logits, axis=1)
 
@@ -63,7 +63,9 @@ class Conditionals:
                 "itself, not a fine-tuned model, and pretrain it with `recipe: default` and "
                 "pretrain.objective `both` or `mlm`."
             )
-        mlm = objectives.MaskedLanguageModelling(encoders.token_columns, encoders.settings, 0)
+        self.mlm = mlm = objectives.MaskedLanguageModelling(
+            encoders.token_columns, encoders.settings, 0
+        )
         mlm.load_state_dict(weights)
         heads = {token: [each.detach().numpy() for each in own] for token, own in mlm.heads()}
         self.places = encoders.token_at.cpu().numpy()
@@ -94,7 +96,9 @@ class Conditionals:
         """
         outputs = self._outputs("mlm", ids, masked)
         parts = [output[_like(wanted[rows], output)].cpu().numpy() for rows, output in outputs]
-        return np.concatenate([np.zeros((0, self.backbone.encoders.settings.width)), *parts])
+        return np.concatenate(
+            [np.zeros((0, self.backbone.encoders.settings.width), np.float32), *parts]
+        )
 
     def chances(self, target: Target, ids: np.ndarray, masked: np.ndarray) -> np.ndarray:
         """Return each row's (rows, classes) chances for one column, which is masked too."""

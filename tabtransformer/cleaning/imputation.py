@@ -49,6 +49,15 @@ class Imputation:
         self, ids: np.ndarray, columns: Sequence[str], seeds: np.ndarray
     ) -> dict[str, Filling]:
         """Return plausible values that also fit each other. `seeds` has a uint64 for each row."""
+        drawn, found = self.drawn_ids(ids, columns, seeds), {}
+        for name in columns:
+            target = self.model.targets[name]
+            rows = np.flatnonzero(ids[:, target.place] == MISSING)
+            found[name] = Filling(rows, target.feature.decode(drawn[rows, target.token]), {})
+        return found
+
+    def drawn_ids(self, ids: np.ndarray, columns: Sequence[str], seeds: np.ndarray) -> np.ndarray:
+        """Return the (rows, tokens) ids, with a draw in each of these columns' gaps."""
         ids, targets = ids[:, self.model.places], [self.model.targets[name] for name in columns]
         gaps, masked = _gaps(ids, targets), ids == MISSING
         turns = (gaps.cumsum(axis=1) - 1) % MOST_TURNS
@@ -61,11 +70,7 @@ class Imputation:
                 bits = scrambled(seeds[own] * GOLDEN + np.uint64(target.token))
                 ids[own, target.token] = _drawn(target, hidden[is_own], bits / 2**32)
             masked &= ~wanted
-        found = {}
-        for name, target in zip(columns, targets, strict=True):
-            rows = np.flatnonzero(gaps[:, target.token])
-            found[name] = Filling(rows, target.feature.decode(ids[rows, target.token]), {})
-        return found
+        return ids
 
 
 def _gaps(ids: np.ndarray, targets: Sequence[Target]) -> np.ndarray:

@@ -33,7 +33,8 @@ def tail_chances(feature: Numeric, numbers: np.ndarray) -> tuple[np.ndarray, np.
         at = np.flatnonzero(sign * (numbers - middle) > 0)
         outwards, own = values[is_side][::sign], numbers[at]
         if sign < 0 < outwards[np.flatnonzero(beyond >= OUTER * beyond[0])[-1]]:  # amounts end at 0
-            positive = own > 0
+            positive, nothing = own > 0, counts[values <= 0].sum()
+            continued[at[~positive]] = counted[at[~positive]] = (nothing + 1) / counts.sum()
             steps, at, own = -np.log(outwards.clip(1e-300)), at[positive], -np.log(own[positive])
         else:
             steps, own = np.log(np.abs(outwards - middle)), np.log(np.abs(own - middle))

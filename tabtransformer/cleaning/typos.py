@@ -80,7 +80,7 @@ class Spellings:
         is_misshapen = np.array([_shape(text) not in self.shapes for text in texts], dtype=bool)
         by_chance /= np.where(is_misshapen[ours] & ~is_code, 10, 1)
         is_rarer = (RARER * counts <= self.counts[theirs]) & (lengths >= LEAST_LETTERS)
-        is_rarer &= (edits <= 1) & ~is_code
+        is_rarer &= (edits <= np.maximum(lengths // 10, 1)) & ~is_code
         kept = (ids[ours] < FIRST_VALUE) | is_rarer
         odds = np.where(is_code, CODE_TYPOS, WORD_TYPOS) / ((self.feature.distinct + 1) * by_chance)
         return Neighbours(ours[kept], FIRST_VALUE + theirs[kept], odds[kept])

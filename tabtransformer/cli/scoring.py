@@ -152,6 +152,10 @@ def embed(
     model: ModelArgument,
     rows: InputOrKeys,
     output: Output,
+    width: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Give N numbers per row, for search and clustering."),
+    ] = None,
     keep: Keep = None,
     ray: OnRay = False,
     address: Address = None,
@@ -174,7 +178,7 @@ def embed(
     request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = load_either(model, tracking_uri)
     backbone = loaded.backbone if isinstance(loaded, Model) else loaded
-    _score(Embeddings(backbone), request, ray, address)
+    _score(Embeddings(backbone, width), request, ray, address)
 
 
 @with_csv_flags

@@ -34,6 +34,7 @@ from tabtransformer.related import AsOf, fit_relations
 from tabtransformer.related.cells import Input
 from tabtransformer.related.relations import AS_OF, Link, Relations, check_links
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.projection import MOST_ROWS
 from tabtransformer.scoring.related import (
     Related,
     added_columns,
@@ -339,4 +340,7 @@ def pretrained(
     trained = PretrainingModel(columns, network, settings, seed)
     trained.load_state_dict(model.state_dict())
     heads = trained.objectives.state_dict()
-    return Backbone(vocabulary, trained.encoders, recipe, objectives=heads)
+    sample = ids[np.r_[held_out, rows[:MOST_ROWS]]]
+    return Backbone(vocabulary, trained.encoders, recipe, objectives=heads).finished(
+        sample, len(held_out)
+    )

@@ -4,6 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +13,15 @@ import numpy as np
 import polars as pl
 import safetensors.torch
 from sklearn.base import BaseEstimator, TransformerMixin
+from threadpoolctl import threadpool_limits
+from torch import nn
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from tabtransformer.backbone.encoder import Encoders
-from tabtransformer.backbone.ids import FIRST_VALUE
-from tabtransformer.backbone.runtime import default_settings, in_batches
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.backbone.runtime import default_settings, in_batches, reproducible_sums
 from tabtransformer.cleaning.audit import Audit
+from tabtransformer.cleaning.calibration import Restored, calibrated, restoration
 from tabtransformer.cleaning.imputation import Imputation
 from tabtransformer.data.arrays import column_names, covered, frame_columns
 from tabtransformer.data.filling import filled_frame, frame_of_kind
@@ -24,13 +29,22 @@ from tabtransformer.errors import UserError, suggestion
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.heads.base import OBJECTIVES, Pretrained, new_encoders, pop_prefixed, prefixed
+from tabtransformer.heads.base import (
+    OBJECTIVES,
+    Pretrained,
+    Weights,
+    new_encoders,
+    pop_prefixed,
+    prefixed,
+)
 from tabtransformer.related import AsOf
 from tabtransformer.scoring.bundle import Bundle, naming_damage
+from tabtransformer.scoring.projection import MOST_ROWS, MOST_WIDTH, Projected, fit_projection
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
 
 CELLS_AT_ONCE = 1 << 20
+PROJECTION = "projection."  # the prefix of its stored weights
 
 
 class PretrainingRecord(TypedDict, total=False):
@@ -38,6 +52,7 @@ class PretrainingRecord(TypedDict, total=False):
 
     curves: dict[str, list[tuple[int, float]]]  # by loss, its value at each logged step
     predictability: dict[str, dict[str, float]]  # by objective, then by column
+    restored: dict[str, Restored]  # by column
 
 
 @dataclass(repr=False, eq=False)
@@ -54,6 +69,7 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     lineage: dict[str, str] = field(default_factory=dict)
     source: str = "memory"  # the registry version or the folder that it was loaded from
     pretraining: PretrainingRecord = field(default_factory=PretrainingRecord)
+    projection: Weights = field(default_factory=dict)  # for compact embeddings
 
     def __post_init__(self) -> None:
         self.encoders.eval()
@@ -73,15 +89,19 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     @property
     def digest(self) -> str:
         """A hash of the vocabulary, the encoders' weights and the objectives' weights."""
-        content = safetensors.torch.save(self._to_bundle().weights)
+        content = safetensors.torch.save(replace(self, projection={})._to_bundle().weights)
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     @default_settings()
-    def embed(self, frame: Any, *, related: Related = None, as_of: AsOf = None) -> np.ndarray:
+    def embed(
+        self, frame: Any, *, width: int | None = None, related: Related = None, as_of: AsOf = None
+    ) -> np.ndarray:
         """Return each row's embedding: every encoder's output for every column, end to end.
 
         Args:
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            width: Give only so many numbers, at most 256: the scores on the principal directions
+                of the unlabeled rows' embeddings.
             related: Its related tables, if it has any, by name: each a frame or a path.
             as_of: Only events before this time or number count. Text may name a column.
 
@@ -92,7 +112,38 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
             embeddings = backbone.embed(polars.read_parquet("new.parquet"))
         """
         cells = with_related_columns(frame, self.vocabulary, related, as_of)
-        return in_batches(self.encoders, frame_ids(cells, self.vocabulary))
+        return in_batches(self.embedder(width), frame_ids(cells, self.vocabulary))
+
+    def embedder(self, width: int | None) -> nn.Module:
+        """Return the network that gives embeddings of this width, or whole ones."""
+        if width is None:
+            return self.encoders
+        if not (isinstance(width, Integral) and 0 < width <= min(MOST_WIDTH, self.width)):
+            raise UserError(f"Give a width from 1 to {min(MOST_WIDTH, self.width)}, not {width!r}.")
+        return Projected(self.encoders, self.projection or self._drawn_projection, width)
+
+    @cached_property
+    def _drawn_projection(self) -> Weights:
+        """For a backbone that stores none, the projection of rows that it draws itself."""
+        imputation, features = Imputation(self), self.vocabulary.features
+        ids = np.full((MOST_ROWS, len(features)), MISSING)
+        ids[:, imputation.model.places] = imputation.drawn_ids(
+            ids, imputation.columns, np.arange(MOST_ROWS, dtype=np.uint64)
+        )
+        return fit_projection(self.encoders, ids)
+
+    def finished(self, ids: np.ndarray, held_out: int) -> Self:
+        """Return a newly pretrained backbone with what it learns of a fair sample of its rows.
+
+        The first `held_out` of them took no part in training.
+        """
+        done = replace(self, projection=fit_projection(self.encoders, ids))
+        if "mlm" in self.encoders.members:
+            with reproducible_sums(), threadpool_limits(1):
+                done.objectives = calibrated(self, ids[:held_out])
+                restored = restoration(done, ids[:held_out])
+            done.pretraining = self.pretraining | {"restored": restored}
+        return done
 
     @default_settings()
     def impute(
@@ -224,20 +275,25 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         manifest = formats.stamp("backbone") | self.described()
         manifest |= {"lineage": self.lineage, "pretraining": self.pretraining}
         weights = self.encoders.state_dict() | prefixed(OBJECTIVES, self.objectives)
-        return Bundle(manifest, self.vocabulary, weights)
+        return Bundle(manifest, self.vocabulary, weights | prefixed(PROJECTION, self.projection))
 
     @classmethod
     @default_settings()
     def _from_bundle(cls, bundle: Bundle) -> Self:
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
         encoders, objectives = new_encoders(manifest, vocabulary), pop_prefixed(OBJECTIVES, weights)
+        projection = pop_prefixed(PROJECTION, weights)
         encoders.load_state_dict(weights)
         recorded = {key: manifest[key] for key in ("recipe", "lineage", "pretraining")}
-        return cls(vocabulary, encoders, objectives=objectives, **recorded)
+        return cls(vocabulary, encoders, objectives=objectives, projection=projection, **recorded)
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {each.name for each in fields(self)} - {"source"}
-        others = {name: value for name, value in vars(self).items() if name not in stored}
+        others = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in {*stored, "_drawn_projection"}
+        }
         return others | self._to_bundle().pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -88,9 +88,13 @@ class Scorer(ABC, Generic[Loaded]):
 class Embeddings(Scorer[Backbone]):
     """Each row's embedding, as one column."""
 
+    width: int | None = None  # None for the whole one
+
     def columns(self, ids: np.ndarray, cells: Columns) -> pa.Table:
-        flat = in_batches(self.on_device.encoders, ids).ravel()
-        return pa.table({"embedding": pa.FixedSizeListArray.from_arrays(flat, self.source.width)})
+        rows = in_batches(self.on_device.embedder(self.width), ids)
+        return pa.table(
+            {"embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])}
+        )
 
 
 @dataclass(frozen=True)

@@ -180,13 +180,20 @@ class Shuffle:
         fs.delete_folder(posixpath.join(self.workdir, FOLDER))
 
     def held_out(self) -> np.ndarray:
-        """Return the held-out rows' ids, from the blocks or, without them, from the table."""
+        return self.first(len(self.rows.order.held_out))
+
+    def first(self, count: int) -> np.ndarray:
+        """Return the ids at the first places, from the blocks or, without them, from the table.
+
+        The held-out rows come first.
+        """
+        count = min(count, self.rows.order.used_rows)
         if self.rows.are_written():
-            return self.rows.read([self.rows.order.held_out]).astype(np.int32)
-        held_out = np.empty(len(self.rows.order.held_out), self.rows.row)
-        for places, ids in self._placed(range(len(self.row_groups)), len(held_out)):
-            held_out[places] = ids
-        return held_out.astype(np.int32)
+            return self.rows.read([range(count)]).astype(np.int32)
+        found = np.empty(count, self.rows.row)
+        for places, ids in self._placed(range(len(self.row_groups)), count):
+            found[places] = ids
+        return found.astype(np.int32)
 
     @property
     def _record(self) -> np.dtype:

@@ -1,5 +1,6 @@
 """One pretraining: checking its inputs, taking the steps that are left, and registering."""
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,7 +26,12 @@ from tabtransformer.errors import OutageError, UserError, listing
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.fit import refuse_leak
-from tabtransformer.migrations import old_backbone_digest, old_checkpoint, old_pretraining_digest
+from tabtransformer.migrations import (
+    earlier_defaults,
+    old_backbone_digest,
+    old_checkpoint,
+    old_pretraining_digest,
+)
 from tabtransformer.pipeline import identity
 from tabtransformer.pipeline.config import Pipeline, open_experiment, own_features_lacking
 from tabtransformer.pipeline.finetune_inputs import store_holding
@@ -38,6 +44,8 @@ from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
+from tabtransformer.scoring.projection import MOST_ROWS
+from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import fs
 from tabtransformer.storage.locking import HeldLock
 
@@ -56,7 +64,7 @@ class Pretraining:
         self.table, self.vocabulary, self.parent = table, vocabulary, parent
         origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
         columns = vocabulary.for_pretraining().specs(pipeline.model)
-        self.pipeline = pipeline = self._with_attention(pipeline, columns)
+        self.pipeline = pipeline = self._as_begun(pipeline, columns, origin)
         self.model = PretrainingModel(columns, pipeline.model, pipeline.pretrain, pipeline.seed)
         self.inputs = self._inputs(origin)
         self.lineage = origin | {
@@ -66,6 +74,8 @@ class Pretraining:
             "seed": str(pipeline.seed),
         }
         self.lineage |= identity.table_lineage(table)
+        if pipeline.data.key:
+            self.lineage["key"] = json.dumps(list(pipeline.data.key))
         if vocabulary.relations and pipeline.data.as_of:
             self.lineage["as_of"] = pipeline.data.as_of
         compute = {f"compute.{key}": value for key, value in asdict(pipeline.compute).items()}
@@ -135,7 +145,8 @@ class Pretraining:
             return version
         checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
         self.model.load_state_dict(checkpoint.under("model/"))
-        trained, held_out = self.shuffle.vocabulary, self.shuffle.held_out()
+        trained, sample = self.shuffle.vocabulary, self.shuffle.first(MOST_ROWS)
+        held_out = sample[: held_out_rows(self.table.rows)]
         record: PretrainingRecord = {
             "curves": {
                 key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
@@ -145,13 +156,14 @@ class Pretraining:
             "predictability": predictability(self.model, trained, held_out),
         }
         backbone = Backbone(
-            self.vocabulary,
+            trained,
             self.model.encoders,
             self.pipeline.recipe,
             self.lineage,
             pretraining=record,
             objectives=self.model.objectives.state_dict(),
-        ).with_vocabulary(self.vocabulary)
+        )
+        backbone = backbone.finished(sample, len(held_out)).with_vocabulary(self.vocabulary)
         with experiment.run("pretrain", self.inputs, self.params) as run:
             version = run.register(self.pipeline.backbone_name, backbone, checkpoint.history, lock)
         log.info("Registered %s.", version.uri)
@@ -159,6 +171,26 @@ class Pretraining:
         return version
 
     # Identity. An earlier release gave the same inputs another digest.
+
+    def _as_begun(
+        self, pipeline: Pipeline, columns: list[ColumnSpec], origin: Mapping[str, str]
+    ) -> Pipeline:
+        """Return the pipeline with an earlier release's defaults, if that began this very run."""
+        for model, settings in earlier_defaults(pipeline.model, pipeline.pretrain):
+            earlier = pipeline.model_copy(update={"model": model, "pretrain": settings})
+            own = self._with_attention(earlier, columns)
+            for lineage in (origin, *([self.parent.lineage] if self.parent else [])):
+                if fs.names_in(own.path("checkpoints", self._old_inputs(lineage, own))):
+                    log.info(
+                        "Pretraining keeps the defaults of the release that began it. A new "
+                        "workdir gets today's.",
+                        extra={"once": True},
+                    )
+                    return own
+        if self.parent:  # its output layers are carried over
+            model = replace(pipeline.model, output_bins=self.parent.encoders.settings.output_bins)
+            pipeline = pipeline.model_copy(update={"model": model})
+        return self._with_attention(pipeline, columns)
 
     def _with_attention(self, pipeline: Pipeline, columns: list[ColumnSpec]) -> Pipeline:
         """Return the pipeline with `attention: auto` resolved.
@@ -322,6 +354,8 @@ class PretrainingInputs:
         store = store_holding(pipeline, uri) if uri.startswith("models:") else None
         parent = load_backbone(uri, store)
         theirs, ours = asdict(parent.encoders.settings), asdict(pipeline.model)
+        if pipeline.model.output_bins == ModelSettings.output_bins:
+            del theirs["output_bins"]
         if pipeline.model.attention == "auto":
             del theirs["attention"]
         differing = [f"model.{key}={value}" for key, value in theirs.items() if ours[key] != value]

@@ -31,7 +31,7 @@ def audited(backbone: Backbone, rows: pl.DataFrame) -> tuple[np.ndarray, Finding
         (frame_ids(own, vocabulary), frame_columns(own, vocabulary.columns))
         for own in (rows.sample(min(SAMPLE_ROWS, len(rows)), seed=0), rows)
     )
-    findings, chances = audit.findings(*every, audit.error_rates(*sample)), np.zeros(rows.shape)
+    findings, chances = audit.findings(*every, audit.survey(*sample)), np.zeros(rows.shape)
     chances[:, [rows.get_column_index(name) for name in audit.columns]] = findings.chances
     return chances, findings
 

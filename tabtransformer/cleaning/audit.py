@@ -4,7 +4,7 @@ Each fault has its odds against a right value, and they add up. RTD screens all 
 MLM then masks each suspect, and says what it expects there.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,28 +12,25 @@ import numpy as np
 import polars as pl
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
-from tabtransformer.cleaning.conditionals import Conditionals, Target
-from tabtransformer.cleaning.imputation import best_guess
-from tabtransformer.cleaning.outliers import tail_chances
-from tabtransformer.cleaning.typos import RARER, Spellings
+from tabtransformer.cleaning.conditionals import Conditionals
+from tabtransformer.cleaning.evidence import NOTABLE, OUTLYING, Column
+from tabtransformer.cleaning.outliers import far_from_few, tail_chances
+from tabtransformer.cleaning.typos import Spellings
 from tabtransformer.data.values import Columns, as_series, as_text, as_written
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.heads.base import Pretrained
 
 SAMPLE_ROWS = 4096  # from which error rates are estimated
-LEAST_SAMPLE, PRIOR_CELLS = 200, 500  # rows; and for how many cells the table's rate counts
+LEAST_SAMPLE = 200
+# An unseen value is new in so many of a column's cells, and numbers have moved if so many are out.
+NEW_SHARE, MOVED_SHARE, LEAST_ALIKE = 0.02, 0.05, 10
 USUAL_RATE, MOST_RATE = 0.01, 0.1  # prior odds that a cell holds another row's value
+BORDERLINE, CLEAR = (0.6, 3), 6  # how much likelier a cell is if it is another row's
+APART_RATE, MOST_APART, FEW_CELLS = 0.4, 0.035, 3  # the odds in a column with a few clear ones
 BOLDNESS = 4  # those odds per wrong cell, since the encoders' evidence is too timid
 SUSPECT, MOST_SUSPECTS = 0.0, 3  # the least evidence by RTD; and how many cells of a row
-RTD_SHARE = 0.5  # of the joined evidence
-WILD = 1e-4  # a number is as likely wrong as right if right ones lie as far out so rarely
-OUTLYING = 0.003  # from this rarity on, it is a suspect
-NOTABLE = 0.1  # odds from which a fault is named, and a cell is judged again
-LEAST_RARE = 20  # rows of rare categories, from which a backbone has learned when to expect one
-BY_HEART = 20_000  # a backbone of fewer rows may know which of them have a typo
 LEAST_GAPS = 0.01  # a column with fewer has its gaps masked, since the encoders hardly know them
-FACTORS = 10.0 ** np.array([2, 3, 1, -2, -3, -1])  # of wrong units, the likeliest first
 
 
 class Findings(NamedTuple):
@@ -42,120 +39,16 @@ class Findings(NamedTuple):
     faults: dict[str, pl.Series]
 
 
-@dataclass
-class _Column:
-    """What is known of one column's cells in a batch, with a value per row."""
+@dataclass(frozen=True)
+class Survey:
+    """What a sample of the audited table shows, by column. Without one, the usual is assumed."""
 
-    target: Target
-    ids: np.ndarray
-    evidence: np.ndarray  # the log of how much likelier a cell is if it is another row's
-    numbers: np.ndarray | None = None
-    tails: tuple[np.ndarray, np.ndarray] | None = None
-    typos: pl.DataFrame | None = None  # `row`, `meant` and `odds`
-    odds: np.ndarray = field(init=False)  # of the column's own kind of fault
-    expected: np.ndarray = field(init=False)  # ids
-    factors: np.ndarray = field(init=False)  # by which a number is too large
-    is_typo: np.ndarray = field(init=False)
+    rates: Mapping[str, float] = field(default_factory=dict)  # prior odds of another row's value
+    new: Mapping[str, list[str]] = field(default_factory=dict)  # unseen values that many rows have
+    moved: Sequence[str] = ()  # numbers that have left their known range, and are not judged
 
-    def __post_init__(self) -> None:
-        count = len(self.ids)
-        self.odds, self.factors = np.zeros(count), np.ones(count)
-        self.expected, self.is_typo = np.full(count, MISSING), np.zeros(count, bool)
 
-    @property
-    def is_odd_alone(self) -> np.ndarray:
-        """A mask of the cells that are suspects whatever their rows hold."""
-        if self.tails:
-            return self.tails[0] < OUTLYING
-        is_near = np.isin(np.arange(len(self.ids)), [] if self.typos is None else self.typos["row"])
-        return is_near | ((self.ids == UNSEEN) & self._lacks_rare)
-
-    @property
-    def _lacks_rare(self) -> bool:
-        return bool(self.target.feature.id_counts[UNSEEN] < LEAST_RARE)
-
-    def judge(self, rows: np.ndarray, chances: np.ndarray, screened: np.ndarray | None) -> None:
-        """Take in MLM's (rows, classes) chances for these rows."""
-        target, cells, ids = self.target, np.arange(len(rows)), self.ids[rows]
-        own = chances[cells, target.classes[ids]]
-        usual = target.frequencies[target.classes[ids]] / (1 - target.frequencies[MISSING])
-        is_other = 1 - own * target.shares[ids]  # a swap that draws the right value is none
-        evidence = np.log(is_other.clip(1e-9) / (own / usual).clip(1e-9))
-        if screened is not None:
-            evidence += RTD_SHARE * (screened - evidence)
-        self.evidence[rows], self.expected[rows] = evidence, best_guess(target, chances)
-        if self.tails:
-            # A row that leads one to expect an outlier vouches for what was counted so far out.
-            continued, counted = (each[rows] for each in self.tails)
-            vouched = self._outer_chances(ids, chances) ** 2 * counted
-            self.odds[rows] = (continued < OUTLYING) * WILD / np.maximum(continued, vouched)
-            self._find_units(rows, chances)
-            return
-        best = target.classes[self.expected[rows]]
-        is_new = (ids == UNSEEN) & self._lacks_rare
-        surprise = (chances[cells, best] - target.frequencies[best]).clip(0)
-        self.evidence[rows[is_new]], self.odds[rows] = 0, is_new * (0.1 + 2 * surprise**2)
-        if self.typos is not None and len(pairs := self.typos.filter(pl.col("row").is_in(rows))):
-            self._weigh_typos(pairs, rows.searchsorted(pairs["row"].to_numpy()), chances)
-
-    def _outer_chances(self, ids: np.ndarray, chances: np.ndarray) -> np.ndarray:
-        """Return the chance of each cell's own class, with the outlying ones on its side."""
-        feature, classes = self.target.feature, self.target.classes
-        assert isinstance(feature, Numeric)
-        is_outlying = tail_chances(feature, feature.typical_values)[0] < OUTLYING
-        sides = np.sign(feature.normal_scores)
-        outer = np.zeros(chances.shape[1])
-        outer[classes[FIRST_VALUE:][is_outlying]] = sides[FIRST_VALUE:][is_outlying]
-        is_own = np.arange(len(outer)) == classes[ids, None]
-        return (chances * (is_own | (outer * sides[ids, None] > 0))).sum(axis=1)
-
-    def _weigh_typos(self, pairs: pl.DataFrame, at: np.ndarray, chances: np.ndarray) -> None:
-        """Weigh each value that a cell may stand for by its chance, which is in these rows."""
-        classes, frequencies = self.target.classes, self.target.frequencies
-        ids, meant = self.ids[pairs["row"].to_numpy()], classes[pairs["meant"].to_numpy()]
-        lifts = chances[at, meant] / frequencies[meant] * (1 - frequencies[MISSING])
-        if self.target.feature.id_counts.sum() < BY_HEART:  # so only the other values compete
-            rest = 1 - chances[at, UNSEEN] - chances[at, classes[ids]] * (ids != UNSEEN)
-            lifts *= (1 - frequencies[UNSEEN]) / rest.clip(1e-9)
-        lifts = np.where(ids == UNSEEN, lifts, lifts.clip(max=1))
-        likeliest = pl.col("meant").get((pl.col("odds") * pl.col("count")).arg_max())
-        weighed = pairs.with_columns(pl.col("odds") * lifts).group_by("row")
-        rows, odds, best = (each.to_numpy() for each in weighed.agg(pl.sum("odds"), likeliest))
-        self.odds[rows] += odds
-        self.expected[rows[odds > NOTABLE]] = best[odds > NOTABLE]
-        self.is_typo[rows] = odds > NOTABLE
-
-    def _find_units(self, rows: np.ndarray, chances: np.ndarray) -> None:
-        """Note the power of ten, if any, by which an unlikely number becomes a likely one."""
-        assert self.numbers is not None
-        target, feature = self.target, self.target.feature
-        assert isinstance(feature, Numeric)
-        if feature.holds not in (None, "number"):
-            return
-        scaled = self.numbers[rows, None] / FACTORS
-        classes = target.classes[feature.encode(scaled.ravel())].reshape(scaled.shape)
-        is_inside = tail_chances(feature, scaled.ravel())[0].reshape(scaled.shape) > OUTLYING
-        fits = np.take_along_axis(chances, classes, axis=1) * is_inside
-        fits *= fits > NOTABLE * target.frequencies[classes]
-        fits *= np.where(np.abs(np.log10(FACTORS)) > 1, 1, 0.25)  # a factor of ten is rarer
-        is_mended = fits.any(axis=1) & (self.odds[rows] > NOTABLE)
-        self.factors[rows] = np.where(is_mended, FACTORS[fits.argmax(axis=1)], 1)
-
-    def told(self, rate: float) -> tuple[pl.Series, pl.Series]:
-        """Return what was expected in each row, and the likeliest fault."""
-        expected = self.target.feature.decode(self.expected)
-        is_own = self.odds > rate * np.exp(self.evidence)
-        own = "out of range" if self.tails else "unknown value"
-        faults = np.where(is_own, own, "other value").astype(object)
-        faults[self.is_typo] = "typo"
-        if self.numbers is not None and (is_scaled := self.factors != 1).any():
-            for factor in np.unique(self.factors[is_scaled]):
-                size = f"{factor:,.0f} times too large" if factor > 1 else ""
-                faults[self.factors == factor] = size or f"{1 / factor:,.0f} times too small"
-            mended = pl.Series(self.numbers / self.factors).round_sig_figs(12)
-            expected = mended.zip_with(pl.Series(is_scaled), expected)
-        faults[self.expected == MISSING] = None
-        return expected, pl.Series(faults.tolist(), dtype=pl.String)
+USUAL = Survey()
 
 
 def _shared(odds: np.ndarray) -> np.ndarray:
@@ -175,12 +68,13 @@ class Audit:
         counts = [each.counts for each in backbone.encoders.token_columns]
         self.is_seldom_empty = np.array([own[MISSING] < LEAST_GAPS * own.sum() for own in counts])
 
-    def findings(
-        self, ids: np.ndarray, cells: Columns, rates: Mapping[str, float] = {}
-    ) -> Findings:
-        """Judge each row of a batch by itself. `rates` are a table's `error_rates`."""
-        ids, priors = ids[:, self.model.places], [rates.get(n, USUAL_RATE) for n in self.columns]
-        columns = self._judged(ids, cells)
+    def findings(self, ids: np.ndarray, cells: Columns, survey: Survey = USUAL) -> Findings:
+        """Judge each row of a batch by itself."""
+        ids, priors = (
+            ids[:, self.model.places],
+            [survey.rates.get(n, USUAL_RATE) for n in self.columns],
+        )
+        columns = self._judged(ids, cells, survey)
 
         def odds() -> np.ndarray:
             each = (r * np.exp(c.evidence) + c.odds for c, r in zip(columns, priors, strict=True))
@@ -193,7 +87,7 @@ class Audit:
         rows = np.flatnonzero((first > NOTABLE).sum(axis=1) > 1)
         if len(rows):
             worst = first[rows].argmax(axis=1)
-            masked = self._masked(ids)
+            masked = self._masked(ids, columns)
             for at, column in enumerate(columns):
                 masked[np.ix_(rows[worst == at], column.target.tokens)] = True
             for at, column in enumerate(columns):
@@ -212,13 +106,31 @@ class Audit:
         )
         return Findings(chances.astype(np.float32), expected, faults)
 
-    def error_rates(self, ids: np.ndarray, cells: Columns) -> dict[str, float]:
-        """Return each column's prior odds of another row's value, from a fair sample of rows.
+    def survey(self, ids: np.ndarray, cells: Columns) -> Survey:
+        """Find in a fair sample of a table what is no fault there, and how much is swapped."""
+        ids, new, moved = ids[:, self.model.places], {}, []
+        for name, target in self.model.targets.items() if len(ids) else ():
+            feature, own = target.feature, ids[:, target.token]
+            filled = (own != MISSING).sum()
+            if isinstance(feature, Numeric):
+                numbers = feature.parse(self.vocabulary.cells_of(cells, name), name)
+                is_out = tail_chances(feature, numbers)[0] < OUTLYING
+                is_out &= np.isin(own, [FIRST_VALUE, len(target.classes) - 1])
+                moved += [name] * bool(is_out.sum() >= max(MOVED_SHARE * filled, LEAST_ALIKE))
+            elif filled >= LEAST_ALIKE:
+                counts = (
+                    _texts(cells, name, np.flatnonzero(own == UNSEEN)).alias("text").value_counts()
+                )
+                is_common = counts["count"] >= max(NEW_SHARE * filled, LEAST_ALIKE)
+                new[name] = counts["text"].filter(is_common).drop_nulls().sort().to_list()
+        return Survey(self._rates(ids), new, moved)
+
+    def _rates(self, ids: np.ndarray) -> dict[str, float]:
+        """Return each column's prior odds of another row's value.
 
         A backbone that was trained on wrong cells has learned to expect some. So the rows are
         compared with a copy in which each has a cell of another, and not with what it expects.
         """
-        ids = ids[:, self.model.places]
         if len(ids) < LEAST_SAMPLE or not self.columns:
             return {}
         swapped, places = ids.copy(), np.arange(len(ids)) % len(self.columns)
@@ -232,7 +144,7 @@ class Audit:
         if not is_swapped.any():
             return {}
         real, made = (
-            np.exp(np.column_stack([column.evidence for column in self._judged(each, {})]))
+            np.exp(np.column_stack([column.evidence for column in self._judged(each, {}, USUAL)]))
             for each in (ids, swapped)
         )
 
@@ -245,24 +157,28 @@ class Audit:
             for bound in np.quantile(made_chances, [0.95, 0.8])
         )
         wrong = strict * min(strict / max(loose, 1e-9), 1)
-        if wrong > MOST_RATE:  # no cell contradicts its row much
-            return {}
+        wrong *= wrong <= MOST_RATE  # else no cell contradicts its row much
         common = np.clip(BOLDNESS * wrong, USUAL_RATE, MOST_RATE)
-        rates = np.full(len(self.columns), common)
-        for _ in range(10):  # a column may have more than the others
-            found = _shared(rates * real).sum(axis=0) + PRIOR_CELLS * common
-            rates = (found / ((real > 0).sum(axis=0) + PRIOR_CELLS)).clip(common, MOST_RATE)
+        # Right cells thin out as the evidence grows. A few that stand apart from them are wrong.
+        near, far = ((real > BORDERLINE[0]) & (real < BORDERLINE[1])).sum(0), (real > CLEAR).sum(0)
+        apart = (far / (far + near + FEW_CELLS)) ** 2 * (far <= MOST_APART * (real > 0).sum(0))
+        rates = np.maximum(common, APART_RATE * apart)
         return dict(zip(self.columns, rates.tolist(), strict=True))
 
-    def _masked(self, ids: np.ndarray) -> np.ndarray:
-        return (ids == MISSING) & self.is_seldom_empty
+    def _masked(self, ids: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
+        """Return a mask of the cells that would only mislead MLM: excused ones, and rare gaps."""
+        masked = (ids == MISSING) & self.is_seldom_empty
+        for each in columns:
+            masked[:, each.target.tokens] |= (each.ids != ids[:, each.target.token])[:, None]
+        return masked
 
-    def _judged(self, ids: np.ndarray, cells: Columns) -> list[_Column]:
-        screened, masked = self.model.replaced(ids), self._masked(ids)
-        columns = [self._column(name, ids, cells, screened) for name in self.columns]
+    def _judged(self, ids: np.ndarray, cells: Columns, survey: Survey) -> list[Column]:
+        screened = self.model.replaced(ids)
+        columns = [self._column(name, ids, cells, screened, survey) for name in self.columns]
         if not columns:
             return columns
         evidence = np.column_stack([each.evidence for each in columns])
+        masked = self._masked(ids, columns)
         ranks = (-evidence).argsort(axis=1, kind="stable").argsort(axis=1)
         is_suspect = (ranks < MOST_SUSPECTS) & (evidence > SUSPECT) | (screened is None)
         for column, own in zip(columns, is_suspect.T, strict=True):
@@ -272,36 +188,52 @@ class Audit:
         return columns
 
     def _column(
-        self, name: str, ids: np.ndarray, cells: Columns, screened: np.ndarray | None
-    ) -> _Column:
+        self,
+        name: str,
+        ids: np.ndarray,
+        cells: Columns,
+        screened: np.ndarray | None,
+        survey: Survey,
+    ) -> Column:
         target = self.model.targets[name]
         own, feature = ids[:, target.token], target.feature
         evidence = np.log1p(-(target.frequencies[target.classes] * target.shares)[own])
         evidence += 0 if screened is None else screened[:, target.token]
         evidence = np.where(own == MISSING, -np.inf, evidence).astype(np.float64)
-        column = _Column(target, own, evidence)
+        column = Column(target, own, evidence)
         if not (cells and len(ids)):
+            return column
+        if name in survey.moved:
+            column.excuse(np.arange(len(ids)))
             return column
         if isinstance(feature, Numeric):
             column.numbers = feature.parse(self.vocabulary.cells_of(cells, name), name)
             column.tails = tail_chances(feature, column.numbers)
             return column
-        counts = feature.id_counts
-        is_rare = (own == UNSEEN) | ((own >= FIRST_VALUE) & (RARER * counts[own] <= counts.max()))
-        rows = np.flatnonzero(is_rare)
-        texts = as_text(as_series(as_written(cells, name)).gather(rows), name)
-        rare = pl.DataFrame({"row": rows, "text": texts, "id": own[rows]}).drop_nulls()
-        distinct = rare.unique("text", maintain_order=True)
-        near = self.spellings[name].neighbours(
-            distinct["text"].to_list(), distinct["id"].to_numpy()
+        rows = np.flatnonzero(own == UNSEEN)
+        unseen = pl.DataFrame({"row": rows, "text": _texts(cells, name, rows)})
+        known = (
+            pl.DataFrame({"id": own}, {"id": pl.UInt32})
+            .with_row_index("row")
+            .cast({"row": pl.Int64})
         )
-        pairs = pl.DataFrame(
-            {
-                "text": distinct["text"].gather(near.spellings),
-                "meant": near.meant,
-                "odds": near.odds,
-                "count": counts[near.meant],
-            }
+        is_far = np.r_[[False] * FIRST_VALUE, far_from_few(feature, pl.Series(feature.values))][own]
+        is_far[rows] = far_from_few(feature, unseen["text"])
+        if name in survey.new:  # then an unseen value that is not among these is rare in the table
+            is_new = unseen["text"].is_in(survey.new[name])
+            column.excuse(unseen["row"].filter(is_new).to_numpy())
+            column.most_odds, unseen = np.inf, unseen.filter(~is_new)
+        spellings, column.is_far = self.spellings[name], is_far & (column.ids != MISSING)
+        meanings = spellings.of_unseen(unseen["text"].drop_nulls().unique().sort().to_list())
+        both = (
+            unseen.join(meanings, on="text", maintain_order="left_right"),
+            known.join(spellings.of_known, on="id", maintain_order="left_right"),
         )
-        column.typos = rare.join(pairs, on="text", maintain_order="left_right")
+        column.typos = pl.concat(
+            each.select("row", "meant", "odds", "count", "is_code") for each in both
+        )
         return column
+
+
+def _texts(cells: Columns, name: str, rows: np.ndarray) -> pl.Series:
+    return as_text(as_series(as_written(cells, name)).gather(rows), name)

@@ -26,7 +26,14 @@ from tabtransformer.data.arrays import (
 )
 from tabtransformer.data.reading import open_shard, read_table
 from tabtransformer.data.schema import Table, common_type
-from tabtransformer.data.values import ValueType, as_numbers, as_series, value_type_of
+from tabtransformer.data.values import (
+    EXACT_INTEGERS,
+    LARGEST,
+    ValueType,
+    as_numbers,
+    as_series,
+    value_type_of,
+)
 from tabtransformer.errors import UserError
 
 EXAMPLES = 2000  # of a column's cells, which show its notation
@@ -190,7 +197,17 @@ def _for_casting(values: pl.Series, own: pa.DataType, held: ValueType | None) ->
     numbers = pl.Series(as_numbers(values, ""))
     if pa.types.is_decimal(own):
         return _each(numbers, lambda number: f"{number:.{max(own.scale, 0)}f}").to_arrow()
-    return (numbers if pa.types.is_floating(own) else numbers.round()).to_arrow()
+    if pa.types.is_floating(own):
+        return (
+            pl.select(pl.when(numbers.abs() < LARGEST).then(numbers).otherwise(numbers * np.inf))
+            .to_series()
+            .to_arrow()
+        )
+    return (
+        pl.select(pl.when(numbers.abs() < EXACT_INTEGERS).then(numbers.round()))
+        .to_series()
+        .to_arrow()
+    )
 
 
 def _cast(value: pa.Scalar, own: pa.DataType) -> pa.Array:

@@ -61,7 +61,14 @@ class TextStyle:
     def as_it_is(cls, table: Table) -> Self:
         """Return the style for a copy of a whole table. A CSV file's cells stay as they are."""
         is_csv = all(isinstance(shard.reader, CsvReader) for shard in table.shards)
-        return replace(cls.like(table), is_verbatim=is_csv)
+        style = replace(cls.like(table), is_verbatim=is_csv)
+        if is_csv and table.files:  # Excel reads UTF-8 only after a byte-order mark
+            filesystem, path = fs.locate(table.files[0].uri)
+            with filesystem.open_input_stream(path) as file:
+                is_marked = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+            if is_marked or codecs.lookup(table.dialect.encoding).name != "utf-8":
+                return replace(style, encoding="utf-8-sig")
+        return style
 
     @classmethod
     def readable_as(cls, files: Files) -> Self:

@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabtransformer.backbone.ids import MISSING
-from tabtransformer.cleaning.audit import SAMPLE_ROWS, Audit
+from tabtransformer.cleaning.audit import SAMPLE_ROWS, Audit, Survey
 from tabtransformer.cleaning.imputation import Imputation
 from tabtransformer.data import writing
 from tabtransformer.data.arrays import as_array, covered, parents_of
@@ -86,6 +86,7 @@ def left_alone(names: Sequence[str], reasons: Mapping[str, str]) -> Iterator[str
     """Yield a line for each reason for which some of these columns are left alone."""
     known = {own: reasons[name] for name, own in match(reasons, names).items()}
     whys = {name: known.get(name, "not in the backbone") for name in names}
+    whys |= {name: "the key, or ignored" for name in names if whys[name] == "listed in data.ignore"}
     for why in dict.fromkeys(whys.values()):
         yield f"Left alone: {listing((n for n in names if whys[n] == why), 30)} ({why})."
 
@@ -317,12 +318,22 @@ class AuditedPredictor(Predictor):
         return pa.table([*table.columns, *odd.columns], [*table.column_names, *odd.column_names])
 
 
+def _excused(survey: Survey) -> Iterator[str]:
+    if survey.moved:
+        yield (
+            f"Not judged: {listing(survey.moved, 30)}, where many cells lie outside the known "
+            "range. Check the units, or pretrain on the new rows."
+        )
+    for name in filter(survey.new.get, survey.new):
+        yield f"Taken as new values of {name!r}, being common: {listing(survey.new[name])}."
+
+
 @dataclass(frozen=True, kw_only=True)
 class OddCells(Scoring):
     """Of each batch, the cells that may belong on the list, worst first."""
 
     scorer: Auditor
-    rates: dict[str, float]
+    survey: Survey
     names: dict[str, str]  # of the judged columns, each with the table's spelling of it
     spellings: dict[str, Spelling]
     source: str
@@ -336,6 +347,7 @@ class OddCells(Scoring):
         common = cls._settled(scorer, table)
         kept = kept_schema(table, [*key, *keep], not uri.lower().endswith(".parquet"))
         ids, cells = _sample(table, vocabulary)
+        survey = audit.survey(ids, cells)
         names = {name: name for name in audit.columns} | match(audit.columns, table.columns)
         others = [
             name
@@ -346,11 +358,11 @@ class OddCells(Scoring):
             scorer=scorer,
             kept=kept,
             scores=LIST,
-            rates=audit.error_rates(ids, cells) if len(ids) else {},
+            survey=survey,
             names=names,
             spellings=_spellings(table, vocabulary, audit.columns, ids, cells),
             source=table.source,
-            notes=list(left_alone(others, audit.skipped)),
+            notes=[*left_alone(others, audit.skipped), *_excused(survey)],
             **common,
         )
 
@@ -376,7 +388,7 @@ class OddCells(Scoring):
         self, ids: np.ndarray, batch: Columns, place: Place
     ) -> tuple[pa.Table, dict[str, float]]:
         found, features = (
-            self.scorer.audit.findings(ids, batch, self.rates),
+            self.scorer.audit.findings(ids, batch, self.survey),
             self.scorer.source.vocabulary.names,
         )
         chances, is_odd = found.chances.ravel(), found.chances > 0.5

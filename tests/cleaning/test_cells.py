@@ -25,7 +25,7 @@ CITIES = np.array(["Hamburg", "Lisbon", "Toronto", "Nairobi", "Santiago", "Osaka
 def sales(count, seed):
     """The city decides the country. Trade is rare, and pays hundreds of times as much."""
     random = np.random.RandomState(seed)
-    city, is_trade = random.randint(6, size=count), random.rand(count) < 0.02
+    city, is_trade = random.randint(6, size=count), random.rand(count) < 0.01
     size = random.randn(count)
     return pl.DataFrame(
         {
@@ -40,7 +40,7 @@ def sales(count, seed):
     )
 
 
-def pretrained(rows, steps=600):
+def pretrained(rows, steps=1500):
     vocabulary, settings = vocabulary_of(rows), PretrainSettings(steps=steps, batch_size=128)
     return in_memory.pretrained(
         vocabulary, frame_ids(rows, vocabulary), "default", SMALL, settings, 0
@@ -120,6 +120,28 @@ def test_rare_but_consistent_cells_are_not_listed(backbone):
     assert backbone.audit(NEW.filter(segment="trade"))["price"].max() < 0.5
 
 
+def test_next_months_values_are_no_faults_but_a_typo_among_them_is(backbone):
+    later = NEW.with_columns(
+        pl.col("size") + 1000,
+        city=pl.when(pl.col("country") == "DE").then(pl.lit("Homburg")).otherwise("city"),
+    )
+    chances, found = product.audited(backbone, changed(later, "city", 0, "Torontp"))
+    assert (chances > 0.5).mean() < 0.001
+    assert (found.faults["city"][0], found.expected["city"][0]) == ("typo", "Toronto")
+
+
+def test_a_few_numbers_have_a_range_and_a_rare_neighbour_is_no_typo():
+    random = np.random.RandomState(0)
+    lands = random.choice(["Ireland", "Wales", "Iceland"], 3000, p=[0.7, 0.295, 0.005])
+    rows = pl.DataFrame({"land": lands, "stars": random.randint(1, 6, 3000), "month": "2026-10"})
+    rows = changed(rows, "month", np.arange(1000), "2026-09")
+    new = pl.DataFrame({"land": "Iceland", "stars": [6, 99, -999], "month": "2026-11"})
+    scores = pretrained(rows, 50).audit(new)
+    assert (scores.to_numpy() > 0.5).tolist() == [
+        [False, own, False] for own in (False, True, True)
+    ]
+
+
 def test_a_rows_chances_depend_on_no_other_row(backbone):
     rows = changed(changed(NEW[:300], "city", [3, 9], ["Osakx", "Osaka"]), "weight", [3, 5], 9.0)
     alone = pl.concat(backbone.audit(rows[at : at + 1]) for at in range(12))
@@ -138,7 +160,7 @@ def test_the_rate_of_swaps_is_estimated_also_if_the_backbone_was_trained_on_them
 
     def rate(own, rows):
         given = frame_ids(rows, own.vocabulary), frame_columns(rows, rows.columns)
-        return Audit(own).error_rates(*given)["country"]
+        return Audit(own).survey(*given).rates["country"]
 
     assert rate(backbone, rows) == pytest.approx(USUAL_RATE, abs=0.005)
     assert rate(backbone, dirty) > 3 * USUAL_RATE

@@ -167,6 +167,8 @@ def test_a_spreadsheets_csv_keeps_its_cells_and_fills_look_like_them(run):
     [
         (["3", "x", None], pa.int8(), [3, None, None]),
         ([2.6, 300.0], pa.int8(), [3, None]),
+        ([1e17], pa.int64(), [None]),
+        ([-1e300], pa.float64(), [-np.inf]),
         (["1", "false"], pa.bool_(), [True, False]),
         (["true"], pa.float32(), [1.0]),
         ([9.99], pa.decimal128(5, 1), [Decimal("10.0")]),
@@ -178,6 +180,15 @@ def test_a_spreadsheets_csv_keeps_its_cells_and_fills_look_like_them(run):
 )
 def test_a_value_takes_its_columns_type_or_stays_out(values, own, expected):
     assert as_type(pl.Series(values), own, Spelling()).to_pylist() == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+def test_a_spreadsheet_opens_the_output_as_it_did_the_input(run, encoding):
+    rows = GAPPY.with_columns(took=None, note=pl.lit("Müller"))
+    Path("in.csv").write_bytes(rows.write_csv().encode(encoding))
+    flags = ["--encoding=cp1252"] * (encoding == "cp1252")
+    run("impute", "in.csv", "out.csv", *flags)
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbfid") == (encoding != "utf-8")
 
 
 def test_certainty_and_a_choice_of_columns(run):

@@ -92,3 +92,11 @@ def test_a_marker_among_coded_categories_stays_unseen_for_a_stored_vocabulary(re
     assert frame_ids(rows, stored)[0, place] == batch_ids(batch, stored)[0, place] == UNSEEN
     new = vocabulary_of(customers(200).select("region"))
     assert frame_ids(rows, new)[0, 0] == batch_ids(batch, new)[0, 0] == MISSING
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("related").iterdir()))
+def test_a_model_with_related_tables(folder):
+    rows = pl.read_parquet(folder / "rows.parquet")
+    related = {name: folder / f"{name}.parquet" for name in ("purchases", "products")}
+    chances = load_model(folder / "model").predict_proba(rows, related=related, as_of="2026-03-01")
+    np.testing.assert_allclose(chances[:, 1], rows["chance"], atol=1e-4)

@@ -291,7 +291,10 @@ class TextTable:
                 rf"(?m)^{bare}\r?\n(?=\s*[^\s{re.escape(self.separator)}])", block
             ):
                 line = start + block.count("\n", 0, found.start()) + 1
-                self.warnings.append(f"Left out the empty rows of {self.name}, as at line {line}.")
+                self.warnings.append(
+                    f"Left out the empty rows of {self.name}, as at line {line}. The numbers of "
+                    "later rows do not count them."
+                )
         if len(rows) < self.line - start and self.may_doubt_quotes:
             self._check_quoted_lines(rows)
         return rows.filter(~is_filler) if is_filler.any() else rows

@@ -142,6 +142,19 @@ class PretrainSettings:
         return ("mlm", "rtd") if self.objective == "both" else (self.objective,)
 
 
+MOST_PASSES, LEAST_STEPS = 50, 600  # more passes learn a table by heart
+FINE_ROWS = 5000  # fewer cannot fill a number's fine bins
+
+
+def steps_within(most: float, rows: int, batch_size: int) -> int:
+    """Return the steps that a table has use for, up to about `most`."""
+    return max(math.ceil(min(most, MOST_PASSES * rows / batch_size) / 100) * 100, LEAST_STEPS)
+
+
+def output_bins_for(rows: int) -> int:
+    return ModelSettings.output_bins if rows >= FINE_ROWS else 0
+
+
 @dataclass(frozen=True)
 class HeadSettings:
     head: Head = described("auto", "`auto` is `gp`, and `mlp` in the paper's recipe")

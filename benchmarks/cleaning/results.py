@@ -15,6 +15,7 @@ PUBLISHED, PAGE = Path(__file__).with_name("results.csv"), ROOT / "docs/referenc
 SCHEMA = dict.fromkeys(("table", "method", "metric", "recipe"), pl.String) | {"value": pl.Float64}
 FILLERS = {
     "default": "`impute`",
+    "sized": "As `init` sizes it",
     "per_column": "Trees per column",
     "rounded": "The same, rounded",
     "iterative": "`IterativeImputer`",
@@ -49,7 +50,8 @@ def tables() -> dict[str, str]:
         )
 
     def filled(names: Sequence[str], method: str) -> str:
-        return f"{mean(names, method, 'accuracy')} / {mean(names, method, 'rmse', '.3f')}"
+        both = mean(names, method, "accuracy"), mean(names, method, "rmse", ".3f")
+        return "" if both == ("-", "-") else " / ".join(both)
 
     def listed(names: Sequence[str], fault: str) -> str:
         return " / ".join(

@@ -18,8 +18,9 @@ from tabtransformer.data.schema import schema_of
 from tabtransformer.features.builder import Builder, vocabulary_from
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.finetuning.in_memory import new_backbone
+from tabtransformer.pipeline.sizing import size_for
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import PretrainSettings, VocabularySettings
+from tabtransformer.settings import PretrainSettings, VocabularySettings, output_bins_for
 from tabtransformer.storage import formats
 
 REVISION = 2  # raise it when the code of tabtransformer/cleaning changes the scores
@@ -64,6 +65,16 @@ def _default(table: str, data: Path, work: Path) -> Scores:
     return scores
 
 
+def _sized(table: str, data: Path, work: Path) -> Scores:
+    task = Task(Split(table, data, work), "test")
+    steps = size_for(rows := len(task.train), PretrainSettings.batch_size, None).steps
+    sized: dict[str, Any] = {
+        "pretrain": {"steps": steps},
+        "model": {"output_bins": output_bins_for(rows)},
+    }
+    return product.filling(task.split.pretrain_here("default", **sized), task)
+
+
 def _curve(table: str, name: str, data: Path, work: Path) -> Scores:
     task, settings = Task(Split(table, data, work), "validation"), CURVES[name]
     backbone = task.split.pretrain_here(
@@ -100,6 +111,7 @@ def studies() -> Iterator[tuple[str, str, Study]]:
     for table in (*DEVELOPED, *SET_ASIDE):
         yield table, "default", partial(_default, table)
         yield from ((table, name, partial(_rival, table, name)) for name in RIVALS)
+    yield from ((table, "sized", partial(_sized, table)) for table in SET_ASIDE)
     yield "hospital", "default", _hospital
     yield from ((table, "default", partial(_clean, table)) for table in generated.TABLES)
     for table in CURVED:

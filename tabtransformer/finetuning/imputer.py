@@ -26,7 +26,7 @@ from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import array_names, as_matrix, named
 from tabtransformer.scoring.related import Related
-from tabtransformer.settings import ModelSettings, PretrainSettings
+from tabtransformer.settings import ModelSettings, PretrainSettings, output_bins_for, steps_within
 
 
 @dataclass(repr=False, eq=False)
@@ -38,7 +38,7 @@ class TabTransformerImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimato
     Args:
         backbone: A registry URI, a pulled folder or a loaded backbone. Without one, `fit` pretrains
             its own on `X`, in this process.
-        pretrain_steps: How long it does so.
+        pretrain_steps: How long it does so. By default 3,000, and fewer for a small table.
         categorical: The columns of categories, for that pretraining. Others' roles are inferred.
         numeric: The columns of numbers or times. An array's numbers are so by default.
         ignore: The columns that are neither read nor filled, such as a label.
@@ -57,7 +57,7 @@ class TabTransformerImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimato
 
     _parameter_constraints: ClassVar = {
         "backbone": [str, Path, Backbone, None],
-        "pretrain_steps": [Interval(Integral, 1, None, closed="left")],
+        "pretrain_steps": [Interval(Integral, 1, None, closed="left"), None],
         "categorical": ["array-like"],
         "numeric": ["array-like"],
         "ignore": ["array-like"],
@@ -66,7 +66,7 @@ class TabTransformerImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimato
 
     backbone: str | Path | Backbone | None = None
     _: KW_ONLY
-    pretrain_steps: int = PretrainSettings.steps
+    pretrain_steps: int | None = None
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
     ignore: Sequence[str] = ()
@@ -140,9 +140,16 @@ class TabTransformerImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimato
         vocabulary = in_memory.vocabulary_of(columns, "X", categorical=categorical, numeric=numeric)
         state = self.random_state
         seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
-        settings, ids = PretrainSettings(steps=self.pretrain_steps), frame_ids(columns, vocabulary)
+        usual, ids = PretrainSettings(), frame_ids(columns, vocabulary)
+        steps = self.pretrain_steps or steps_within(usual.steps, len(ids), usual.batch_size)
+        settings = PretrainSettings(steps=steps)
         return in_memory.pretrained(
-            vocabulary, ids, "default", ModelSettings(), settings, int(seed)
+            vocabulary,
+            ids,
+            "default",
+            ModelSettings(output_bins=output_bins_for(len(ids))),
+            settings,
+            int(seed),
         )
 
     def transform(self, X: Any, *, related: Related = None, as_of: AsOf = None) -> Any:

@@ -35,6 +35,7 @@ from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.related import PREVIEW_ROWS, RelatedStage
 from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
 from tabtransformer.related import AS_OF
+from tabtransformer.settings import output_bins_for
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
@@ -215,7 +216,9 @@ def _size(
         document["pretrain"] = (
             preset | sized | {"learning_rate": learning_rate_for(batch_size)} | section
         )
-        document["model"] = {"width": width} | document["model"]
+        document["model"] = {"width": width, "output_bins": output_bins_for(rows)} | document[
+            "model"
+        ]
     return steps * batch_size / rate(width) if is_here else None
 
 

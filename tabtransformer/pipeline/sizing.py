@@ -23,9 +23,8 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.vocabulary import VocabularyStage
-from tabtransformer.settings import ModelSettings, PretrainSettings
+from tabtransformer.settings import LEAST_STEPS, ModelSettings, PretrainSettings, steps_within
 
-MOST_PASSES, LEAST_STEPS = 50, 600
 AMPLE_STEPS, AMPLE_SECONDS = (
     12_000,
     300,
@@ -69,11 +68,9 @@ def size_for(
     batch_size = min(most_batch_size, max(fitting, usual.batch_size))
     steps_per_second = rows_per_second(width) / batch_size if rows_per_second else math.inf
     ample = min(max(AMPLE_SECONDS * steps_per_second, usual.steps), AMPLE_STEPS)
-    steps = max(rows / batch_size, min(ample, MOST_PASSES * rows / batch_size))
     if (affordable := CPU_SECONDS * steps_per_second) < LEAST_STEPS:
         width = NARROW
-    steps = min(steps, affordable)
-    steps = max(math.ceil(steps / 100) * 100, LEAST_STEPS)
+    steps = steps_within(min(max(rows / batch_size, ample), affordable), rows, batch_size)
     return Size(steps, batch_size, width)
 
 

@@ -28,6 +28,8 @@ def file(tmp_path_factory):
 
 def digests(pipeline):
     """Return the old ones of the vocabulary's inputs, the vocabulary, and pretraining's inputs."""
+    for model, pretrain in migrations.earlier_defaults(pipeline.model, pipeline.pretrain)[-1:]:
+        pipeline = pipeline.model_copy(update={"model": model, "pretrain": pretrain})
     table = scan_source(pipeline, "unlabeled")
     vocabulary = builder_for(pipeline, table).preview(table)
     settings = identity.vocabulary_settings(pipeline)

@@ -23,7 +23,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import PretrainSettings, VocabularySettings, output_bins_for
 from tabtransformer.storage import formats
 
-REVISION = 2  # raise it when the code of tabtransformer/cleaning changes the scores
+REVISION = 3  # raise it when the code of tabtransformer/cleaning changes the scores
 DEVELOPED = ("adult", "bank_marketing", "hotel_bookings", "diamonds")
 CURVED = ("adult", "hotel_bookings")
 RIVALS = ("commonest", "neighbours", "iterative", "per_column", "rounded")

@@ -196,7 +196,7 @@ def main() -> None:
         "pretraining": lambda: pretraining(named(), options.overrides),
         "order": lambda: sorted_lake(options.folder),
         "scoring": lambda: scoring.growth(next(iter(named().values()))),
-        "cleaning": lambda: scoring.cleaning(next(iter(named().values()))),
+        "cleaning": lambda: scoring.cleaning(tables.write(options.folder, 1_000_000, 1)),
         "wide": wide.growth,
         "busy": busy.shares,
         "feed": lambda: the_feed(named()),

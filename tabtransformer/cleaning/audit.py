@@ -26,10 +26,11 @@ LEAST_SAMPLE = 200
 # An unseen value is new in so many of a column's cells, and numbers have moved if so many are out.
 NEW_SHARE, MOVED_SHARE, LEAST_ALIKE = 0.02, 0.05, 10
 USUAL_RATE, MOST_RATE = 0.01, 0.1  # prior odds that a cell holds another row's value
-BORDERLINE, CLEAR = (0.6, 3), 6  # how much likelier a cell is if it is another row's
-APART_RATE, MOST_APART, FEW_CELLS = 0.4, 0.035, 3  # the odds in a column with a few clear ones
+MOST_WRONG = 0.03  # of the cells; more exceptions than this are no errors
+BORDERLINE, CLEAR = 0.6, 6  # how much likelier a cell is if it is another row's
+APART_RATE, FEW_CELLS = 0.4, 3  # the odds in a column with a few clear ones
 BOLDNESS = 4  # those odds per wrong cell, since the encoders' evidence is too timid
-SUSPECT, MOST_SUSPECTS = 0.0, 3  # the least evidence by RTD; and how many cells of a row
+SUSPECT, MOST_SUSPECTS = 0.1, 3  # the least evidence by RTD; and how many cells of a row
 LEAST_GAPS = 0.01  # a column with fewer has its gaps masked, since the encoders hardly know them
 
 
@@ -49,6 +50,11 @@ class Survey:
 
 
 USUAL = Survey()
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    """Number each row's cells from 0, the highest first."""
+    return (-scores).argsort(axis=1, kind="stable").argsort(axis=1)
 
 
 def _shared(odds: np.ndarray) -> np.ndarray:
@@ -84,16 +90,17 @@ class Audit:
         # and are judged again without the worst.
         first = odds()
         chances = _shared(first)
-        rows = np.flatnonzero((first > NOTABLE).sum(axis=1) > 1)
+        is_rival = (first > NOTABLE) & (_ranks(first) <= MOST_SUSPECTS)
+        rows = np.flatnonzero((is_rival.sum(axis=1) > 1) & (first > 0.5).any(axis=1))
         if len(rows):
             worst = first[rows].argmax(axis=1)
             masked = self._masked(ids, columns)
             for at, column in enumerate(columns):
                 masked[np.ix_(rows[worst == at], column.target.tokens)] = True
             for at, column in enumerate(columns):
-                own = rows[(first[rows, at] > NOTABLE) & (worst != at)]
+                own = rows[is_rival[rows, at] & (worst != at)]
                 column.judge(own, self.model.chances(column.target, ids[own], masked[own]), None)
-            again = odds()[rows] * (first[rows] > NOTABLE)
+            again = odds()[rows] * is_rival[rows]
             again[np.arange(len(rows)), worst] = 0
             alone, of_worst = first[rows], first[rows, worst]
             with_worst = of_worst * (1 + again).prod(axis=1)
@@ -152,16 +159,17 @@ class Audit:
         made_chances = _shared(USUAL_RATE * made)[is_swapped]
         # The worst swaps are nearly never right, so real cells that look as bad tell the rate.
         # Where fewer do so at a stricter bound, they are only the tail of the right cells.
+        bounds = np.quantile(made_chances, [0.95, 0.8])
         strict, loose = (
-            (real_chances >= bound).mean() / (made_chances >= bound).mean()
-            for bound in np.quantile(made_chances, [0.95, 0.8])
+            (real_chances >= each).mean() / (made_chances >= each).mean() for each in bounds
         )
         wrong = strict * min(strict / max(loose, 1e-9), 1)
-        wrong *= wrong <= MOST_RATE  # else no cell contradicts its row much
+        wrong *= bounds[0] > NOTABLE and wrong <= MOST_WRONG  # else it is how the table is
         common = np.clip(BOLDNESS * wrong, USUAL_RATE, MOST_RATE)
         # Right cells thin out as the evidence grows. A few that stand apart from them are wrong.
-        near, far = ((real > BORDERLINE[0]) & (real < BORDERLINE[1])).sum(0), (real > CLEAR).sum(0)
-        apart = (far / (far + near + FEW_CELLS)) ** 2 * (far <= MOST_APART * (real > 0).sum(0))
+        near, far = ((real > BORDERLINE) & (real <= CLEAR)).sum(0), (real > CLEAR).sum(0)
+        blamed = (_shared(real) * (real > CLEAR)).sum(0)
+        apart = (far / (far + near + FEW_CELLS)) ** 2 * (blamed <= MOST_WRONG * (real > 0).sum(0))
         rates = np.maximum(common, APART_RATE * apart)
         return dict(zip(self.columns, rates.tolist(), strict=True))
 
@@ -179,8 +187,7 @@ class Audit:
             return columns
         evidence = np.column_stack([each.evidence for each in columns])
         masked = self._masked(ids, columns)
-        ranks = (-evidence).argsort(axis=1, kind="stable").argsort(axis=1)
-        is_suspect = (ranks < MOST_SUSPECTS) & (evidence > SUSPECT) | (screened is None)
+        is_suspect = (_ranks(evidence) < MOST_SUSPECTS) & (evidence > SUSPECT) | (screened is None)
         for column, own in zip(columns, is_suspect.T, strict=True):
             rows = np.flatnonzero((own | column.is_odd_alone) & (column.ids != MISSING))
             chances = self.model.chances(column.target, ids[rows], masked[rows])

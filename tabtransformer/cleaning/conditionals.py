@@ -6,12 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
 
 from tabtransformer.backbone import objectives
 from tabtransformer.backbone.encoder import TabTransformer
-from tabtransformer.backbone.ids import FIRST_VALUE, ColumnSpec
+from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, ColumnSpec
 from tabtransformer.backbone.runtime import BATCH_ROWS, GPU_BATCH_CELLS, ROW_MULTIPLE
 from tabtransformer.errors import UserError
 from tabtransformer.features.kinds.categorical import Categorical
@@ -46,9 +45,11 @@ class Target:
 
     def chances(self, hidden: np.ndarray, factor: float = 1) -> np.ndarray:
         """Return (cells, classes) chances from the encoder's output, given that none is empty."""
-        logits = factor * (hidden @ self.weight + self.bias) + np.log(self.frequencies)
-        logits[:, self.classes[0]] = -np.inf
-        return softmax(logits, axis=1)
+        offsets = factor * self.bias + np.log(self.frequencies)
+        offsets[self.classes[MISSING]] = -np.inf
+        # By torch, since numpy's threads would spin while the other batches need the cores.
+        products = torch.from_numpy(hidden) @ torch.from_numpy(factor * self.weight).float()
+        return (products + torch.from_numpy(offsets)).softmax(dim=1).numpy()
 
 
 class Conditionals:

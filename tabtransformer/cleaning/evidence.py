@@ -102,7 +102,7 @@ class Column:
         outer[classes[FIRST_VALUE:][is_outlying]] = sides[FIRST_VALUE:][is_outlying]
         is_own = np.arange(len(outer)) == classes[ids, None]
         is_own |= outer * sides[ids, None] > 0
-        lifts = (chances * is_own).sum(axis=1) / (is_own @ self.target.frequencies)
+        lifts = (chances * is_own).sum(axis=1) / (is_own * self.target.frequencies).sum(axis=1)
         return ((lifts - SOME_LIFT) / SOME_LIFT).clip(0, 1) ** 2
 
     def _weigh_typos(self, pairs: pl.DataFrame, at: np.ndarray, chances: np.ndarray) -> None:

@@ -105,7 +105,7 @@ def best_guess(target: Target, chances: np.ndarray) -> np.ndarray:
     classes, shares = target.classes, target.shares
     if isinstance(target.feature, Numeric):
         scores = target.feature.normal_scores
-        means = chances @ np.bincount(classes, shares * scores)
+        means = np.einsum("rc,c->r", chances, np.bincount(classes, shares * scores))
         edges = (scores[FIRST_VALUE:-1] + scores[FIRST_VALUE + 1 :]) / 2
         # The outermost levels share one score. Of those, the inner one is the safer guess.
         levels = np.where(means < 0, edges.searchsorted(means, "right"), edges.searchsorted(means))

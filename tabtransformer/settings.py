@@ -162,6 +162,9 @@ class HeadSettings:
     learning_rate: float = described(1e-4, "Of the `mlp` head", gt=0)
     patience: int = described(15, "Epochs without gain that stop the `mlp` head", ge=1)
     max_epochs: int = described(200, "Of the `mlp` head", ge=1)
+    hints: dict[Any, Any] | None = described(
+        None, "[What you know beforehand](../guides/give-hints.md), as in `{tenure: down}`"
+    )
 
     def kind(self, recipe: Recipe) -> str:
         """Return the head to use on a backbone of this recipe."""

@@ -73,7 +73,7 @@ class Product:
     def __call__(
         self, events: EventSet, work: Path, label: str, labeled: np.ndarray, scored: np.ndarray
     ) -> np.ndarray:
-        backbone, ids = _prepared(self, events, work)
+        backbone, ids = prepared(self, events, work)
         labels = events.labels(label)[labeled]
         target = Target.infer(pl.Series(labels), label)
         model = fine_tune(backbone, target, Examples(ids[labeled], labels), HeadSettings(), 0)
@@ -81,7 +81,7 @@ class Product:
 
 
 @lru_cache(maxsize=1)
-def _prepared(product: Product, events: EventSet, work: Path) -> tuple[Backbone, np.ndarray]:
+def prepared(product: Product, events: EventSet, work: Path) -> tuple[Backbone, np.ndarray]:
     """Return a backbone, which is kept in `work`, and the ids of all the set's rows."""
     events, spec = replace(events, is_long=product.is_long), events.spec
     known, relations = events.unlabeled(product.unlabeled), None

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.accuracy.splits import Split
+from benchmarks.events.sets import EventSet
 from benchmarks.prior.loss import losses
 from benchmarks.prior.tasks import Source, draw_tasks
 from tabtransformer.heads.gp.prior import WEIGHTS, PriorNetwork
@@ -23,27 +25,32 @@ TABLES = {
     "blastchar": (1.0, 3000),
     "shrutime": (1.0, 3000),
     "htru2": (0.7, 3000),
-    "amazon_employee": (0.7, 600),
-    "attrition": (0.8, 600),
-    "hotel_bookings": (1.0, 600),
-    "jasmine": (0.6, 200),
+    "amazon_employee": (0.7, 3000),
+    "attrition": (0.8, 3000),
+    "hotel_bookings": (1.0, 3000),
+    "jasmine": (0.6, 600),
     "census_income_kdd": (0.7, 600),
-    "spambase": (0.7, 400),
+    "spambase": (0.7, 600),
     "diabetes130": (0.7, 500),
     "diamonds": (0.5, 600),
     "airbnb_nyc": (0.7, 600),
+    "open_payments": (0.4, 600),
     "rules_100": (1.5, 600),
 }
+EVENTS = {"retail": 0.5, "oulad": 0.5, "icu": 0.4}  # and their shares
 # The fewest and most labeled rows, the tasks that share them, and the share of the steps.
 SIZES = [(10, 35, 8, 0.12), (35, 90, 8, 0.5), (90, 280, 4, 0.3), (280, 800, 2, 0.08)]
-REGRESSIONS = 0.17
+REGRESSIONS, HINTED, CHOSEN = 0.17, 0.55, 0.22  # shares of the steps
+CHOSEN_TASKS, MOST_CHOSEN = 3, 200
 RATE, MATRIX_RATE, AVERAGING = 1.5e-3, 4e-3, 0.997
 
 
 def source_of(split: Split, steps: int) -> Source:
     if steps == 3000:  # the accuracy benchmark's own
         return Source.of(split, split.pretrain("default")[0])
-    return Source.of(split, split.pretrain_here("short", pretrain={"steps": steps}))
+    name = "text-short" if split.text_columns else "short"
+    split = replace(split, text_as="inferred") if split.text_columns else split
+    return Source.of(split, split.pretrain_here(name, pretrain={"steps": steps}))
 
 
 def _normalised(values: list[float]) -> np.ndarray:
@@ -53,12 +60,14 @@ def _normalised(values: list[float]) -> np.ndarray:
 def _gradient(network: PriorNetwork, sources: list[Source], random: np.random.Generator) -> float:
     """Leave the gradient of some random tasks in the network, and return their loss."""
     while True:
-        source = sources[
-            random.choice(len(sources), p=_normalised([s for s, _ in TABLES.values()]))
-        ]
+        shares = [*(share for share, _ in TABLES.values()), *EVENTS.values()]
+        source = sources[random.choice(len(sources), p=_normalised(shares))]
         fewest, most, count, _ = SIZES[random.choice(len(SIZES), p=[size[3] for size in SIZES])]
         rows = round(np.exp(random.uniform(np.log(fewest), np.log(most))))
-        if tasks := draw_tasks(source, rows, count, random.random() > REGRESSIONS, random):
+        signs, are_hinted = random.random() > REGRESSIONS, random.random() < HINTED
+        are_chosen = signs and rows <= MOST_CHOSEN and random.random() < CHOSEN
+        count = CHOSEN_TASKS if are_chosen else count
+        if tasks := draw_tasks(source, rows, count, signs, random, are_hinted, are_chosen):
             network.zero_grad()
             loss = losses(network, tasks) @ tasks.weights
             loss.backward()
@@ -106,6 +115,7 @@ def main() -> None:
         source_of(Split(table, options.data, options.work), steps)
         for table, (_, steps) in TABLES.items()
     ]
+    sources += [Source.of_events(EventSet(name, options.data), options.work) for name in EVENTS]
     network = PriorNetwork()
     if options.start:
         network.load_state_dict(safetensors.torch.load_file(options.start))

@@ -10,7 +10,9 @@ from tabtransformer.heads.gp.prior import PriorNetwork
 
 def losses(network: PriorNetwork, tasks: Tasks) -> Tensor:
     """Return one loss per task, on its query rows."""
-    posterior = adapt(network, tasks.basis, tasks.labeled, tasks.targets, tasks.signs)
+    posterior = adapt(
+        network, tasks.basis, tasks.labeled, tasks.targets, tasks.signs, tasks.directions
+    )
     mean, variance = posterior.at(tasks.query, tasks.labeled)
     if not tasks.signs:
         errors, prior = (tasks.answers - mean).square(), posterior.prior

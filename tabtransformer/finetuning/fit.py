@@ -25,6 +25,7 @@ from tabtransformer.finetuning.in_memory import settings_for
 from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.heads import fit_head
 from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.hints import hints_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import BY_ROW, Copies, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
@@ -72,6 +73,7 @@ def fine_tune(
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
     population = train.ids if population is None else population
+    hints = hints_of(settings.hints, backbone.vocabulary, target)
     fitted = FittedRows.of(backbone.vocabulary, train.ids)
     if copies := Copies.among(train):
         folds, split_by = copies.folds(folds, train.labels), split_by.take(copies.kept)
@@ -94,7 +96,7 @@ def fine_tune(
         if class_weights is not None:
             kept = kept.weighted(class_weights[kept.labels])
             held = held and held.weighted(class_weights[held.labels])
-        network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed)
+        network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed, hints)
         model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
         if base_rates and base_rates.apply_to(rows.labels):
             offsets = base_rates.offsets(model.predict_encoded)

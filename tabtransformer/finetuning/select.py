@@ -26,8 +26,9 @@ from tabtransformer.finetuning.in_memory import as_labels
 from tabtransformer.heads.base import Link
 from tabtransformer.heads.gp import fit as gp
 from tabtransformer.heads.gp.basis import Rows, basis_for, embedded
+from tabtransformer.heads.gp.leaning import Leaning
 from tabtransformer.heads.gp.posterior import Posterior, Sites
-from tabtransformer.heads.gp.prior import Prior, trained_network
+from tabtransformer.heads.gp.prior import Prior, first_prior
 from tabtransformer.heads.gp.process import Design
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples, Target, Task, is_quantity
@@ -261,8 +262,8 @@ class Selector:
 
     def _before_a_fit(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return `_uncertainty` under the starting prior, for no labels or labels of one value."""
-        basis, network = basis_for(self.backbone, rows), trained_network()
-        design, prior = basis.design(rows), network.prior(basis, network.start(basis, 1))
+        design = (basis := basis_for(self.backbone, rows)).design(rows)
+        prior = first_prior(basis, Leaning.of(basis, design, torch.zeros(1, 0)))
         covariance = prior.covariance(design, design)
         if len(self.labeled.ids):
             known = basis.design(embedded(self.backbone.encoders, self.labeled.ids))

@@ -5,6 +5,7 @@ To add one, subclass `base.EncoderHead` in a module here, list it in `HEADS`, an
 """
 
 import copy
+from collections.abc import Sequence
 
 from tabtransformer.errors import UserError
 from tabtransformer.heads.base import Head, Link, Pretrained, Training
@@ -12,6 +13,7 @@ from tabtransformer.heads.gp.head import GaussianProcessHead
 from tabtransformer.heads.linear import LinearHead
 from tabtransformer.heads.mlp import MlpHead
 from tabtransformer.heads.student import Student
+from tabtransformer.labels.hints import Hint
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
 
@@ -32,9 +34,10 @@ def fit_head(
     validation: Examples | None,
     settings: HeadSettings,
     seed: int,
+    hints: Sequence[Hint] = (),
 ) -> tuple[Head, Link]:
     """Fit the head that the settings name. It gets its own copy of the encoders."""
     encoders, objectives = copy.deepcopy(backbone.encoders), dict(backbone.objectives)
     own = Pretrained(backbone.vocabulary, encoders, backbone.recipe, objectives=objectives)
     head = head_named(settings.kind(backbone.recipe))
-    return head.fit(own, Training(classes, train, validation, settings, seed))
+    return head.fit(own, Training(classes, train, validation, settings, seed, hints))

@@ -14,6 +14,7 @@ from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.errors import UserError
 from tabtransformer.features.drift import FarCells
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.labels.hints import Hint
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings, ModelSettings, Recipe
 
@@ -51,6 +52,7 @@ class Training(NamedTuple):
     validation: Examples | None  # for a head that stops early
     settings: HeadSettings
     seed: int
+    hints: Sequence[Hint] = ()
 
 
 class Head(nn.Module, ABC):

@@ -32,7 +32,7 @@ class MlpHead(EncoderHead):
 
     @classmethod
     def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
-        classes, train, validation, settings, seed = training
+        classes, train, validation, settings, seed, _ = training
         link = Link.of(classes, train.labels, train.weights)
         head, held = cls(backbone, link.outputs, seed), validation and link.standardise(validation)
         train_network(

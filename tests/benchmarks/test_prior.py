@@ -29,8 +29,12 @@ def test_the_shipped_network_beats_its_starting_prior_on_a_table_that_it_never_s
 
 def test_training_writes_weights_that_have_moved(backbone, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "TABLES", {"customers": (1.0, 0)})
+    monkeypatch.setattr(training, "EVENTS", {})
+    monkeypatch.setattr(training, "HINTED", 1.0)
+    monkeypatch.setattr(training, "CHOSEN", 0.5)
     monkeypatch.setattr(training, "SIZES", [(30, 40, 2, 1.0)])
     training.train(PriorNetwork(), [source_of(backbone)], 3, 0, tmp_path / "weights")
     weights = safetensors.torch.load_file(tmp_path / "weights")
     assert weights["term_outputs"].abs().min() > 0
+    assert weights["hint_outputs"].abs().min() > 0
     assert all(tensor.isfinite().all() for tensor in weights.values())

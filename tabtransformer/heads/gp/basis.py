@@ -24,6 +24,7 @@ from tabtransformer.features.kinds.text import LEVELS, REACH, Text
 from tabtransformer.features.vocabulary import Ignored
 from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp.process import Design, FeatureMap, by_token
+from tabtransformer.labels.hints import Hint
 from tabtransformer.related.summaries import Output
 
 DETAILS = 6  # numbers that describe a term to the prior network
@@ -32,6 +33,7 @@ EMBEDDINGS, TRENDS, STEPS, EXTRAS = 0.5, 0.25, 0.1, 0.05
 # Where a table has text, it often says more than all other columns. The rounds take back the share
 # of a useless one. Its strongest directions get more than their part.
 TEXT, TEXT_POWER = 30.0, 3.0
+HINT = 0.06  # what each hint adds to it
 BANDS = (0, 1, 2, 4, 8, 16, 32)  # a token's principal directions, cut into terms
 WHITENING, SHRINKAGE = 0.15, 0.1  # 1 would make all of a token's directions equally strong
 LEAST_CHANCE = 1e-4
@@ -54,6 +56,7 @@ class Kind(IntEnum):
     CATEGORY = 5
     BLANK = 6  # a missing or an unseen cell
     RARE_CATEGORIES = 7
+    HINT = 8
 
 
 class Source(IntEnum):
@@ -131,6 +134,7 @@ class Basis:
         members: The number of encoders.
         surprise: (tokens, size), the weights of RTD's classifiers; zeros if there are none.
         summaries: The columns that summarise events. Those of one group count as one column.
+        hints: Each gets a term of its own.
     """
 
     def __init__(
@@ -141,8 +145,9 @@ class Basis:
         members: int,
         surprise: Tensor,
         summaries: Mapping[str, Output] = {},
+        hints: Sequence[Hint] = (),
     ) -> None:
-        self.members = members
+        self.members, self.hints = members, hints
         self.sizes = [len(feature.id_counts) for feature in features]
         # The features of a text column count as one column, here and in the terms.
         texts = {feature.column for feature in features if isinstance(feature, Text)}
@@ -164,8 +169,8 @@ class Basis:
         self.conditions = self.map.ranges[self.map.is_condition]
         self.occasions = max((output.occasions for output in own if output), default=0.0)
         sources = torch.tensor(list(map(_source, own)))[[term[1] for term in self._terms]]
-        are_directions = torch.isin(torch.arange(len(sources)), torch.tensor(self._directions))
-        self.sources = sources.where((sources != Source.MIX) | are_directions, Source.VALUES)
+        self.are_directions = torch.isin(torch.arange(len(sources)), torch.tensor(self._directions))
+        self.sources = sources.where((sources != Source.MIX) | self.are_directions, Source.VALUES)
 
     # Each of the next three returns its fields of the `FeatureMap`, and adds its terms.
 
@@ -212,6 +217,12 @@ class Basis:
             first = len(self._terms)
             self._add_bands(directions[0][0], parts.tolist(), TEXT * share)
             self._directions += range(first, len(self._terms))
+        for hint in self.hints:
+            counts = features[hint.place].id_counts + 1e-9
+            variance, cubes = (np.average(hint.per_id**n, weights=counts) for n in (2, 3))
+            found.append((hint.place, hint.per_id * HINT**0.5))
+            shape = hint.is_of_value, math.log(len(counts)) / 4, math.asinh(cubes), variance
+            self._terms.append((Kind.HINT, hint.place, 1, HINT * variance, shape))
         lookup = IdLookup([per_id.astype(np.float32) for _, per_id in found])
         return torch.tensor([column for column, _ in found]).long(), lookup.starts, lookup.values
 
@@ -307,12 +318,15 @@ def surprise_weights(backbone: Pretrained) -> Tensor:
     return weights.flatten(1)
 
 
-def basis_for(backbone: Pretrained, labeled: Rows) -> Basis:
+def summaries_of(backbone: Pretrained) -> dict[str, Output]:
+    outputs = relations.outputs if (relations := backbone.vocabulary.relations) else {}
+    return {name: output for name, output in outputs.items() if output.kind != "cell"}
+
+
+def basis_for(backbone: Pretrained, labeled: Rows, hints: Sequence[Hint] = ()) -> Basis:
     token_at, members = backbone.encoders.token_at.tolist(), len(backbone.encoders.members)
     features, surprise = backbone.vocabulary.features, surprise_weights(backbone)
-    outputs = relations.outputs if (relations := backbone.vocabulary.relations) else {}
-    summaries = {name: output for name, output in outputs.items() if output.kind != "cell"}
-    return Basis(features, labeled, token_at, members, surprise, summaries)
+    return Basis(features, labeled, token_at, members, surprise, summaries_of(backbone), hints)
 
 
 # What the head makes of each column kind

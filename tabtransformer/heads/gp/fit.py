@@ -9,6 +9,7 @@ only the predictions take them in full. For the prior and the intervals, a row i
 A regression tunes its prior without the `surplus` rows, or it would find that there is no noise.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -23,6 +24,7 @@ from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
 from tabtransformer.heads.gp.multiclass import blended, in_logits
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior, orientation
 from tabtransformer.heads.gp.process import Design, FittedProcess, Uncertainty
+from tabtransformer.labels.hints import Hint, directions
 from tabtransformer.labels.splits import draw_order, surplus, thinned
 from tabtransformer.labels.target import Examples
 
@@ -71,24 +73,33 @@ class Fit:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, backbone: Pretrained, train: Examples, classes: int, seed: int) -> Self:
+    def of(
+        cls,
+        backbone: Pretrained,
+        train: Examples,
+        classes: int,
+        seed: int,
+        hints: Sequence[Hint] = (),
+    ) -> Self:
         """Fit to class numbers or, if `classes` is 0, to standardised values."""
         if len(train.ids) > (rows := exact_rows(classes)):
             train = train.take(draw_order(train.labels, seed))
         targets = _targets(train.labels[:rows], classes)
         labeled, flips = embedded(backbone.encoders, train.ids[:rows]), orientation(targets)
-        basis = basis_for(backbone, labeled)
+        basis, ways = basis_for(backbone, labeled, hints), torch.tensor(directions(hints, classes))
         design = basis.design(labeled)
         part = train.take(slice(rows))
         tuning = np.ones(len(part.ids), bool) if classes else ~surplus(part.ids)
         if part.is_even and tuning.all():
-            posterior = fitted_posterior(basis, design, targets * flips, classes > 0)
+            posterior = fitted_posterior(basis, design, targets * flips, classes > 0, ways * flips)
         else:
             tuning[tuning] = thinned(part.take(tuning))
             kept, weights = torch.tensor(tuning), torch.tensor(part.relative_weights).float()
             flips = orientation(targets[:, kept])
             targets, signs = targets * flips, classes > 0
-            prior = fitted_posterior(basis, design[kept], targets[:, kept], signs).prior
+            prior = fitted_posterior(
+                basis, design[kept], targets[:, kept], signs, ways * flips
+            ).prior
             posterior = exact.weighted_posterior(prior, design, targets, signs, weights)
         return cls(backbone, classes, train, basis, design, posterior, flips)
 
@@ -151,9 +162,11 @@ class Fit:
 
 
 @torch.no_grad()
-def fit_classes(backbone: Pretrained, train: Examples, classes: int, seed: int) -> Solved:
+def fit_classes(
+    backbone: Pretrained, train: Examples, classes: int, seed: int, hints: Sequence[Hint] = ()
+) -> Solved:
     """Fit probits for two classes, and logits for more."""
-    fit = Fit.of(backbone, train, classes, seed)
+    fit = Fit.of(backbone, train, classes, seed, hints)
     tensors, left_out, uncertainty = fit.solved()
     if classes == 2:  # the first class's probit is minus the second's
         for name in FittedProcess.PER_OUTPUT:
@@ -175,7 +188,9 @@ class _Candidate(NamedTuple):
     surprise: float  # minus their mean log density, up to a constant
 
 
-def fit_values(backbone: Pretrained, train: Examples, seed: int) -> tuple[Link, Solved]:
+def fit_values(
+    backbone: Pretrained, train: Examples, seed: int, hints: Sequence[Hint] = ()
+) -> tuple[Link, Solved]:
     """Fit the values or, if they are skewed and left-out rows favour it, their logarithms."""
     if len(train.ids) > (rows := exact_rows(0)):
         train = train.take(draw_order(train.labels, seed))
@@ -183,12 +198,12 @@ def fit_values(backbone: Pretrained, train: Examples, seed: int) -> tuple[Link, 
     link, best = Link.of(0, train.labels, weights), None
     if _is_skewed(train):
         part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels, weights)
-        best, other = _candidate(backbone, part, link), _candidate(backbone, part, logarithmic)
+        best, other = (_candidate(backbone, part, each, hints) for each in (link, logarithmic))
         tolerance = TOLERANCE + PER_NAT * np.clip(best.surprise - other.surprise, 0, 1)
         if other.error < tolerance * best.error:
             link, best = logarithmic, other
     if best is None or len(train.ids) > rows:
-        best = _candidate(backbone, train, link)
+        best = _candidate(backbone, train, link, hints)
     return best.link, best.parts[0]._replace(tensors=_side_by_side(best.parts))
 
 
@@ -200,18 +215,20 @@ def _is_skewed(train: Examples) -> bool:
     return bool(train.mean(centred**3) > LEAST_SKEW * train.deviation(centred) ** 3)
 
 
-def _fit(backbone: Pretrained, train: Examples) -> Fit:
+def _fit(backbone: Pretrained, train: Examples, hints: Sequence[Hint] = ()) -> Fit:
     """Fit standardised labels in the rows' own order, so that every output uses the same rows."""
-    return replace(Fit.of(backbone, train.take(slice(exact_rows(0))), 0, 0), train=train)
+    return replace(Fit.of(backbone, train.take(slice(exact_rows(0))), 0, 0, hints), train=train)
 
 
-def _candidate(backbone: Pretrained, train: Examples, link: Link) -> _Candidate:
+def _candidate(
+    backbone: Pretrained, train: Examples, link: Link, hints: Sequence[Hint]
+) -> _Candidate:
     standardised, labels, mean = link.standardise(train), train.labels, train.mean
 
     def misses(part: Solved) -> np.ndarray:
         return link.spread * np.abs(part.left_out[:, 0].numpy() - standardised.labels) + 1e-300
 
-    parts = [(fit := _fit(backbone, standardised)).solved()]
+    parts = [(fit := _fit(backbone, standardised, hints)).solved()]
     surprise = np.log(mean(misses(parts[0])))
     if link.shift is not None:
         parts.append(_relative(backbone, train, misses(parts[0])))

@@ -40,9 +40,12 @@ class GaussianProcessHead(EncoderHead):
     def fit(cls, backbone: Pretrained, training: Training) -> tuple[Self, Link]:
         classes, train, seed = training.classes, training.train, training.seed
         if classes:
-            link, solved = Link(classes), fit_classes(backbone, train, classes, seed)
+            link, solved = (
+                Link(classes),
+                fit_classes(backbone, train, classes, seed, training.hints),
+            )
         else:
-            link, solved = fit_values(backbone, train, seed)
+            link, solved = fit_values(backbone, train, seed, training.hints)
         return cls(backbone, solved.tensors, classes == 2, solved.uncertainty), link
 
     @classmethod

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp.basis import Basis, Kind, embedded, trends_of
+from tabtransformer.heads.gp.leaning import Leaning
 from tabtransformer.heads.gp.low_rank import CHUNK_ROWS
-from tabtransformer.heads.gp.prior import Prior, trained_network
+from tabtransformer.heads.gp.prior import Prior, first_prior
 from tabtransformer.heads.gp.process import Design, Uncertainty
 from tabtransformer.labels.splits import thinned
 from tabtransformer.labels.target import Examples
@@ -190,8 +191,8 @@ def _groups(basis: Basis) -> Tensor:
 
 def _shared_prior(basis: Basis, rows: Design, labels: Tensor, classes: int) -> Prior:
     """Adapt one prior to the classes' indicators, by MacKay's evidence update."""
-    network, groups, met = trained_network(), _groups(basis), rows.met
-    prior = network.prior(basis, network.start(basis, 1))
+    groups, met = _groups(basis), rows.met
+    prior = first_prior(basis, Leaning.of(basis, rows, torch.zeros(1, len(basis.hints))))
     prior = replace(prior, bias=torch.zeros(1), noise=torch.full((1,), FIRST_NOISE))
     columns = basis.conditions[:, 0].unique(return_inverse=True)[1]
     targets = torch.eye(classes)[labels]

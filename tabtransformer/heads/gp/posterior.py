@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tabtransformer.heads.base import Weights
-from tabtransformer.heads.gp.basis import CONDITIONS, SIGNED, Basis, Source
+from tabtransformer.heads.gp.basis import CONDITIONS, Basis, Kind, Source
+from tabtransformer.heads.gp.leaning import Leaning
 from tabtransformer.heads.gp.prior import ROUNDS, Prior, PriorNetwork, trained_network
 from tabtransformer.heads.gp.process import Design
 
@@ -138,10 +139,17 @@ def orientation(targets: Tensor) -> Tensor:
     return torch.where(skew.abs() > 1e-9, skew, targets[:, :1] + 1e-9).sign().float()
 
 
-def fitted_posterior(basis: Basis, design: Design, targets: Tensor, signs: bool) -> Posterior:
-    """Return the posterior of all outputs. They share their rates, so that scoring is quick."""
+def fitted_posterior(
+    basis: Basis, design: Design, targets: Tensor, signs: bool, directions: Tensor | None = None
+) -> Posterior:
+    """Return the posterior of all outputs. They share their rates, so that scoring is quick.
+
+    `directions` says which way each of the basis's hints moves each output.
+    """
+    directions = torch.zeros(len(targets), len(basis.hints)) if directions is None else directions
     at_once = max(1, CELLS_AT_ONCE // design.features.numel())
-    parts = [adapt(trained_network(), basis, design, own, signs) for own in targets.split(at_once)]
+    pairs = zip(targets.split(at_once), directions.split(at_once), strict=True)
+    parts = [adapt(trained_network(), basis, design, own, signs, ways) for own, ways in pairs]
     if (basis.sources != Source.OWN).any():
         each = zip(parts, targets.split(at_once), strict=True)
         parts = [_with_rivals(basis, design, part.prior, own, signs) for part, own in each]
@@ -164,7 +172,7 @@ def _with_rivals(
     """Blend the network's prior with the `RIVALS`, by how likely each is given the labels."""
     terms, is_mix = basis.terms, basis.sources == Source.MIX
     priors, log_odds = [prior], [0.0]
-    is_own = basis.sources == Source.OWN
+    is_own, are_hints = basis.sources == Source.OWN, terms.spread(terms.are([Kind.HINT])[None])
     own_units = len(terms.columns[is_own].unique())
     balance = ((basis.width - own_units) / max(own_units, 1) / SUMMARIES_PER_OWN) ** BALANCE
     balance = min(max(balance, 1 / MOST_BALANCE), MOST_BALANCE)
@@ -176,6 +184,8 @@ def _with_rivals(
             variances += terms.spread(is_mix[None]) * rival.mixes / terms.variances[is_mix].sum()
             log_odds[-1] += OCCASIONS_POWER * math.log(max(basis.occasions, 1))
         means, interactions = rival.means * prior.means, rival.interactions * prior.interactions
+        means = means.where(~are_hints, prior.means)
+        variances = variances.where(~are_hints, prior.variances)
         priors.append(replace(prior, means=means, variances=variances, interactions=interactions))
     noise = prior.noise.unsqueeze(1).expand_as(targets)
     sites = Sites.of_signs(targets) if signs else Sites(targets, noise)
@@ -213,14 +223,20 @@ def _covariance(prior: Prior, design: Design) -> Tensor:
 
 
 def adapt(
-    network: PriorNetwork, basis: Basis, design: Design, targets: Tensor, signs: bool
+    network: PriorNetwork,
+    basis: Basis,
+    design: Design,
+    targets: Tensor,
+    signs: bool,
+    directions: Tensor,
 ) -> Posterior:
     """Let the prior network adapt a prior to the labels in rounds, and return the posterior.
 
-    `targets` are (outputs, rows) signs or standardised values, times their `orientation`.
+    `targets` are (outputs, rows) signs or standardised values, times their `orientation`, and so
+    are the hints' (outputs, hints) `directions`.
     """
-    state = network.start(basis, len(targets))
-    marginal = _marginal_statistics(basis, design, targets)
+    state = network.start(basis, leaning := Leaning.of(basis, design, directions))
+    marginal = _marginal_statistics(basis, design, targets, leaning)
     sites, met = Sites.of_signs(targets) if signs else None, design.met
     spread = (met.var(dim=0, correction=0) + 0.02).sqrt() if met.numel() else torch.ones(0)
     for turn in range(ROUNDS + 1):
@@ -239,11 +255,14 @@ def adapt(
         slopes = slopes * similarities
         of_terms = [
             marginal,
-            _weight_statistics(basis, design, posterior),
+            _weight_statistics(basis, design, posterior, leaning),
             _rate_statistics(basis, met, spread, prior.rates, slopes),
         ]
-        of_task = _task_statistics(basis, posterior, slopes, targets, signs, turn)
-        state = network(basis, state, torch.cat(of_terms, dim=2), of_task)
+        of_task = [
+            _task_statistics(basis, posterior, slopes, targets, signs, turn),
+            _hint_statistics(basis, posterior, targets, leaning),
+        ]
+        state = network(basis, state, torch.cat(of_terms, dim=2), torch.cat(of_task, dim=1))
     return Posterior.of(prior, design, covariance, sites) if sites else posterior
 
 
@@ -263,7 +282,7 @@ def head_tensors(basis: Basis, design: Design, posterior: Posterior, signs: bool
 # What the prior network sees of a round
 
 
-def _marginal_statistics(basis: Basis, design: Design, targets: Tensor) -> Tensor:
+def _marginal_statistics(basis: Basis, design: Design, targets: Tensor, leaning: Leaning) -> Tensor:
     """Measure how each term alone goes with the labels: (outputs, terms, 3)."""
     terms, rows = basis.terms, targets.shape[1]
     centred = targets - targets.mean(dim=1, keepdim=True)
@@ -271,11 +290,13 @@ def _marginal_statistics(basis: Basis, design: Design, targets: Tensor) -> Tenso
     spread = terms.summed(design.features.var(dim=0, correction=0).unsqueeze(0)) * rows
     spread = spread + 0.01 * terms.variances
     size = (terms.summed(pull.square()) / spread + 0.01).sqrt()
-    signed = terms.summed(pull) / spread.sqrt() * terms.are(SIGNED)
+    signed = terms.summed(pull) / spread.sqrt() * leaning.signs
     return torch.stack([(size / 2).asinh() * 2 - 1, (signed / 2).asinh(), 3 * size / rows**0.5], 2)
 
 
-def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Tensor:
+def _weight_statistics(
+    basis: Basis, design: Design, posterior: Posterior, leaning: Leaning
+) -> Tensor:
     """Measure what each term explains, beside all the others: (outputs, terms, 7)."""
     terms, features, prior = basis.terms, design.features, posterior.prior
     pull = posterior.dual @ features
@@ -286,7 +307,7 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
     # The z score that the term would have if its own variance were 0.
     left_out = information * (1 - determined / terms.sizes).clamp(min=0.02)
     size = (terms.summed(pull.square()) / left_out + 0.01).sqrt()
-    signed = terms.summed(pull) / left_out.sqrt() * terms.are(SIGNED)
+    signed = terms.summed(pull) / left_out.sqrt() * leaning.signs
     statistics = [
         (size / 2).asinh() * 4 - 1.5,
         (signed / 2).asinh() * 2,
@@ -294,7 +315,7 @@ def _weight_statistics(basis: Basis, design: Design, posterior: Posterior) -> Te
         (determined + 1e-5).log() / 3 + 1.5,
         (5 * (effect - determined)).asinh(),
         (terms.summed(prior.variances) / terms.sizes).log() / 3,
-        3 * terms.summed(prior.means * prior.variances.rsqrt()),
+        3 * terms.summed(prior.means * prior.variances.rsqrt()).clamp(-2, 2) * leaning.signs,
     ]
     return torch.stack(statistics, dim=2)
 
@@ -337,3 +358,24 @@ def _task_statistics(
     ]
     shared = torch.tensor(constant).expand(len(targets), -1)
     return torch.cat([shared, torch.stack(statistics, 1)], 1)
+
+
+def _hint_statistics(
+    basis: Basis, posterior: Posterior, targets: Tensor, leaning: Leaning
+) -> Tensor:
+    """Measure how well all of an output's hints together are borne out: (outputs, 6)."""
+    pooled, counts, terms = leaning.pooled, leaning.counts[:, 0], basis.terms
+    centred = targets - targets.mean(dim=1, keepdim=True)
+    alone = (centred * pooled).mean(dim=1) / (centred.square().mean(dim=1) + 1e-6).sqrt()
+    information = (pooled * (posterior.inverse @ pooled.unsqueeze(2))[..., 0]).sum(dim=1)
+    beyond = (posterior.dual * pooled).sum(dim=1) / (information + 1e-6).sqrt()
+    means = terms.summed(posterior.prior.means)[:, terms.are([Kind.HINT])]
+    statistics = [
+        counts.clamp(max=1),
+        counts.clamp(max=12).log1p() / 2,
+        3 * alone,
+        (alone * targets.shape[1] ** 0.5).asinh(),
+        beyond.asinh(),
+        (means * leaning.directions).sum(dim=1) / counts.clamp(min=1),
+    ]
+    return torch.stack(statistics, dim=1)

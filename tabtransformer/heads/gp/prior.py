@@ -4,7 +4,7 @@
 """
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,16 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from tabtransformer.backbone.encoder import Linear
-from tabtransformer.heads.gp.basis import CONDITIONS, DETAILS, SIGNED, Basis, Kind
+from tabtransformer.heads.gp.basis import CONDITIONS, DETAILS, SIGNED, Basis, Kind, Source
+from tabtransformer.heads.gp.leaning import LEANINGS, Leaning
 from tabtransformer.heads.gp.process import Design, similarity
 
 WEIGHTS = Path(__file__).with_name("prior.safetensors")
 ROUNDS = 5
 STATE, HIDDEN = 24, 48
-TERM_STATISTICS, TASK_STATISTICS = 16, 12
+TERM_STATISTICS, TASK_STATISTICS = 16, 18
 # Where the rounds start. There are two similarities: a broad one and a narrow one.
 BIAS_VARIANCE, INTERACTIONS, NOISE = 2.0, 0.15, 0.2
 RATE_FACTORS = (0.5, 1.5)
+HINT_MEAN, HINT_VARIANCE = 0.7, 0.5
+MANY_HINTS = 8  # more than these share their weight
 LEAST_NOISE, MOST_VARIANCE = 1e-3, 30.0
 
 
@@ -68,7 +71,8 @@ class Prior:
 class State:
     """What the network keeps between rounds."""
 
-    described: Tensor  # (terms, HIDDEN), all that is known without labels
+    leaning: Leaning
+    described: Tensor  # (outputs or 1, terms, HIDDEN), all that is known without labels
     terms: Tensor  # (outputs, terms, STATE)
     task: Tensor  # (outputs, STATE)
 
@@ -83,7 +87,8 @@ class PriorNetwork(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(0)
-        self.describe = Linear(len(Kind) * (1 + DETAILS) + 1, HIDDEN, generator)
+        self.describe = Linear(len(Kind) * (1 + DETAILS) + 1 + len(Source), HIDDEN, generator)
+        self.lean = nn.Parameter(torch.zeros(LEANINGS, HIDDEN))
         self.observe = Linear(TERM_STATISTICS + STATE, HIDDEN, generator)
         self.observe_task = Linear(TASK_STATISTICS, HIDDEN, generator)
         self.summarise = Linear(HIDDEN, STATE, generator)
@@ -94,17 +99,24 @@ class PriorNetwork(nn.Module):
         self.mix = Linear(HIDDEN, HIDDEN, generator)
         self.term_state = Linear(HIDDEN, STATE, generator)
         self.term_outputs = nn.Parameter(torch.zeros(STATE, 2 + len(RATE_FACTORS)))
+        self.hint_outputs = nn.Parameter(torch.zeros(STATE, 2))
         self.task_outputs = nn.Parameter(torch.zeros(STATE, 3 + len(RATE_FACTORS)))
 
-    def start(self, basis: Basis, outputs: int) -> State:
+    def start(self, basis: Basis, leaning: Leaning) -> State:
         """Return the state before any label is seen."""
         terms = basis.terms
         kinds = nn.functional.one_hot(terms.kinds, len(Kind)).float()
         details = nn.functional.pad(terms.details, (1, 0), value=1.0)
         share = (terms.variances * basis.width).log().unsqueeze(1) / 4 + 1
-        inputs = torch.cat([(kinds.unsqueeze(2) * details.unsqueeze(1)).flatten(1), share], dim=1)
+        sources = nn.functional.one_hot(basis.sources, len(Source)).float()
+        sources[:, Source.OWN] = basis.are_directions
+        inputs = [(kinds.unsqueeze(2) * details.unsqueeze(1)).flatten(1), share, sources]
+        described = self.describe(torch.cat(inputs, dim=1)).unsqueeze(0)
+        if basis.hints:
+            described = described + leaning.of_terms @ self.lean
+        outputs = len(leaning.signs)
         blank = torch.zeros(outputs, len(kinds), STATE)
-        return State(self.describe(inputs), blank, torch.zeros(outputs, STATE))
+        return State(leaning, described, blank, torch.zeros(outputs, STATE))
 
     def forward(self, basis: Basis, state: State, of_terms: Tensor, of_task: Tensor) -> State:
         """Update the state from (outputs, terms, TERM_STATISTICS), (outputs, TASK_STATISTICS)."""
@@ -112,17 +124,18 @@ class PriorNetwork(nn.Module):
         hidden = self.observe(torch.cat([of_terms, state.terms], dim=2)) + state.described
         hidden = act(hidden + self.observe_task(of_task).unsqueeze(1))
         # The log of a mean of exponentials lies between the mean and the maximum.
-        counts = columns.bincount()
-        exponentials = (6 * (self.summarise(hidden) / 3).tanh()).exp()
-        sums = hidden.new_zeros(len(hidden), len(counts), STATE).index_add(1, columns, exponentials)
-        by_column = sums / counts.unsqueeze(1)
+        is_used = state.leaning.is_used.unsqueeze(2)
+        exponentials = (6 * (self.summarise(hidden) / 3).tanh()).exp() * is_used
+        empty = hidden.new_zeros(len(hidden), int(columns.max()) + 1, STATE)
+        counts = empty[..., :1].index_add(1, columns, is_used)
+        by_column = empty.index_add(1, columns, exponentials) / counts
         overall = by_column.mean(dim=1).log() / 2
         task = act(self.update_task(torch.cat([of_task, overall, state.task], dim=1)))
         column = by_column.log() / 2
         column = self.from_column(torch.cat([column, column - overall.unsqueeze(1)], dim=2))
         column = act(column + self.to_terms(task).unsqueeze(1))
         change = self.term_state(act(self.mix(hidden) + column.index_select(1, columns)))
-        return State(state.described, state.terms + change, state.task + self.task_state(task))
+        return replace(state, terms=state.terms + change, task=state.task + self.task_state(task))
 
     def prior(self, basis: Basis, state: State) -> Prior:
         """Return the prior that a state stands for."""
@@ -131,6 +144,14 @@ class PriorNetwork(nn.Module):
         task = 6 * (state.task @ self.task_outputs / 12).tanh()
         factors = 1 / ((-own[..., 0]).exp() + terms.variances / MOST_VARIANCE)
         means = (own[..., 1] / 10).tanh() * factors.sqrt() * terms.are(SIGNED)
+        if basis.hints:
+            hinted, leaning = terms.are([Kind.HINT]), state.leaning
+            of_hints = 4 * (state.terms[:, hinted] @ self.hint_outputs / 4).tanh()
+            shared = (leaning.counts / MANY_HINTS).clamp(min=1).rsqrt() * leaning.directions
+            places = hinted.nonzero()[:, 0]
+            means = means.index_copy(1, places, shared * (HINT_MEAN + of_hints[..., 0]))
+            variances = shared.square() * HINT_VARIANCE * of_hints[..., 1].exp() + 1e-8
+            factors = factors.index_copy(1, places, variances)
         rates = own[:, terms.are(CONDITIONS), 2:].mT.exp() * basis.rates
         rates = rates * torch.tensor(RATE_FACTORS).unsqueeze(1)
         return Prior(
@@ -142,6 +163,12 @@ class PriorNetwork(nn.Module):
             noise=LEAST_NOISE + NOISE * task[:, 1].exp(),
             confidence=(task[:, 2] / 3).exp(),
         )
+
+
+def first_prior(basis: Basis, leaning: Leaning) -> Prior:
+    """Return the prior before any label is seen."""
+    network = trained_network()
+    return network.prior(basis, network.start(basis, leaning))
 
 
 def weights_digest() -> str:

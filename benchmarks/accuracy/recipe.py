@@ -55,7 +55,9 @@ CONSTANTS: dict[Family, tuple[str, ...]] = {
     "baseline": (*_COUNTING, "evaluation.baselines MANY_LABELS TREE_CATEGORIES"),
     "selection": (
         *_DEFAULT,
-        "finetuning.select SHORTLISTED MOST_COUNT MOST_CELLS BLIND_NOISE CHUNK_ROWS",
+        "finetuning.shortlist SHORTLISTED",
+        "finetuning.selector MOST_CELLS BLIND_NOISE PART_COUNT UNSEEN_PROBIT SCARCE_SHARE",
+        "finetuning.selector FIRST_SEARCH BLIND_SEARCH SCARCE_SEARCH",
     ),
 }
 # Those that only a label of several classes meets, or only a regression.

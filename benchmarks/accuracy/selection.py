@@ -1,5 +1,6 @@
 """Labels that are chosen in rounds, by `select`'s method or by the margin."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,14 +9,11 @@ import polars as pl
 
 from benchmarks.accuracy.draws import Draw, encoded
 from benchmarks.accuracy.splits import Split
-from tabtransformer.finetuning.select import (
-    Selector,
-    Shortlist,
-    first_distinct,
-    row_hashes,
-    size_for,
-)
+from tabtransformer.backbone.ids import row_hashes
+from tabtransformer.finetuning.selector import Selector
+from tabtransformer.finetuning.shortlist import Shortlist, first_distinct, size_for
 from tabtransformer.heads.gp.basis import Rows, embedded
+from tabtransformer.labels.hints import Hint
 from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.backbone import Backbone
 
@@ -38,16 +36,17 @@ def next_round(
     count: int,
     random: np.random.RandomState,
     by_margin: bool = False,
+    hints: Sequence[Hint] = (),
 ) -> list[int]:
     """Do what `select_rows` does, on a pool that is embedded already."""
-    selector = Selector.of(backbone, Examples(pool.ids[chosen], labels[chosen]), 0)
+    selector = Selector.of(backbone, Examples(pool.ids[chosen], labels[chosen]), 0, hints)
     hashes = row_hashes(pool.ids)
     left = np.flatnonzero(~np.isin(hashes, hashes[chosen]))
-    interest = (selector.interest_in(pool) if selector.scores_rows else np.ones(len(hashes)))[left]
+    interest = selector.interest_in(pool.ids, pool)[left]
     if by_margin and selector.scores_rows:
         return first_distinct(left[(-interest).argsort()], hashes, count).tolist()
     shortlist = Shortlist.of(size_for(count), left, pool.ids[left], interest, random)
-    picked = selector.pick(shortlist, pool[shortlist.positions], count, left[:0])
+    picked = selector.pick(shortlist, pool[shortlist.positions], count)
     return shortlist.positions[picked].tolist()
 
 

@@ -1,6 +1,7 @@
 """Random tasks: some rows and columns of a table, with several labels for them."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -114,7 +115,9 @@ def _shown(backbone: Backbone, rows: int, random: np.random.Generator) -> np.nda
 def _embedded(backbone: Backbone, ids: np.ndarray, shown: np.ndarray, tokens: np.ndarray) -> Rows:
     """The encoders see only the shown columns' tokens."""
     cells = backbone.encoders.token_ids(torch.tensor(ids).long())
-    members = backbone.encoders.each()
+    members = [copy.copy(member) for member in backbone.encoders.each()]
+    for member in members:  # a wide table's groups are made for all its tokens
+        member.settings = replace(member.settings, attention="full")
     each = [member.contextualise(member.embedding(cells)[:, tokens]) for member in members]
     return Rows(ids[:, shown], torch.cat(each, dim=2))
 

@@ -24,14 +24,13 @@ from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.select import (
-    Selector,
-    Shortlist,
     check_count,
     choose,
     numbered,
     shortlist_of,
-    size_for,
 )
+from tabtransformer.finetuning.selector import Selector
+from tabtransformer.finetuning.shortlist import Shortlist, size_for
 from tabtransformer.heads.gp.basis import embedded
 from tabtransformer.labels.cut_offs import (
     Events,

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss
 
 from tabtransformer import TabTransformerClassifier, select_rows
+from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.finetuning.select import Shortlist, row_hashes
+from tabtransformer.finetuning.shortlist import Shortlist
 from tests.support import customers, remarks
 
 POOL = customers(3000, seed=5).drop("churned")

@@ -17,7 +17,7 @@ from tabtransformer.errors import NonFiniteLossError, UserError
 from tabtransformer.features import builder
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.sentences import SentenceModel
-from tabtransformer.finetuning.select import Selector
+from tabtransformer.finetuning.selector import Selector
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.random_rows import PoolSplit
 from tabtransformer.labels.target import Examples

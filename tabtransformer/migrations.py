@@ -36,6 +36,7 @@ LATER_ESTIMATOR_PARAMETERS = {
     "class_weight": None,
     "related": None,
     "as_of": None,
+    "hints": None,
 }
 _LATER_KEYS: dict[formats.Format, dict[str, Any]] = {
     "vocabulary": {"unused": [], "null_values": [], "known_as": {}, "takes_marks": False},

@@ -15,6 +15,8 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 GpuOption = Literal["cuda_graphs", "fused_attention", "overlap"]
 MOST_FULL = 48  # tokens that all attend to each other
 Threshold = float | dict[str, float]  # a probability, or an aim
+Hints = dict[str, Any]  # by column, `up` or `down` or a map of those by value; or all that by class
+HINTS = "[What you know beforehand](../guides/give-hints.md), as in `{tenure: down}`"
 
 
 def as_threshold(given: Any) -> Threshold | None:
@@ -39,6 +41,30 @@ def as_threshold(given: Any) -> Threshold | None:
         "give a probability such as 0.3, or one aim: {recall: 0.8}, {precision: 0.7}, "
         f"{{share: 0.05}} or {{false_positive: 1, false_negative: 10}}, not {given!r}"
     )
+
+
+def as_hints(given: Any, above: tuple[str, ...] = ()) -> Hints | None:
+    """Validate hints, and return them with text for keys and with `up` and `down` in lower case.
+
+    No hints give None. The key None, which stands for an empty cell, becomes "". Anything but
+    maps that end in a direction raises a ValueError.
+    """
+    if not above and (given is None or (isinstance(given, Mapping) and not given)):
+        return None
+    if not (isinstance(given, Mapping) and given):
+        what = f"{': '.join(above)} is `up` or `down`" if above else "give a map"
+        raise ValueError(
+            f"{what}, as in {{tenure: down, plan: {{monthly: up}}}}, not "
+            f"{'empty' if given is None else repr(given)}"
+        )
+    hints: Hints = {}
+    for key, said in given.items():
+        name = "" if key is None else str(key)
+        if name in hints:
+            raise ValueError(f"{': '.join((*above, name))} appears twice")
+        way = said.strip().lower() if isinstance(said, str) else None
+        hints[name] = way if way in ("up", "down") else as_hints(said, (*above, name))
+    return hints
 
 
 def described(default: Any, description: str, **metadata: Any) -> Any:
@@ -162,15 +188,19 @@ class HeadSettings:
     learning_rate: float = described(1e-4, "Of the `mlp` head", gt=0)
     patience: int = described(15, "Epochs without gain that stop the `mlp` head", ge=1)
     max_epochs: int = described(200, "Of the `mlp` head", ge=1)
-    hints: dict[Any, Any] | None = described(
-        None, "[What you know beforehand](../guides/give-hints.md), as in `{tenure: down}`"
-    )
+    hints: dict[Any, Any] | None = described(None, HINTS)
 
     def kind(self, recipe: Recipe) -> str:
         """Return the head to use on a backbone of this recipe."""
         if self.head != "auto":
             return self.head
         return "mlp" if recipe == "paper" else "gp"
+
+    def unused_hints(self, recipe: Recipe) -> str | None:
+        """Return a message if there are hints, and the head would take no notice of them."""
+        if not self.hints or (head := self.kind(recipe)) == "gp":
+            return None
+        return f"Only the gp head takes hints, but the head is {head}. Set it to gp, or give none."
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,9 @@ class TermEmbedder:
         """Return a term's place in `terms`, or -1 if it is unknown."""
         return self._places.get(hash_of(term) if self.hashed else term, -1)
 
+    def knows(self, term: str) -> bool:
+        return self._place(term) >= 0
+
     def _spellings(self, found: Sequence[str]) -> sparse.csr_array:
         """Return a (found, terms) matrix of each word's known grams, scaled by their number."""
         values, indices, ends = [], [], [0]

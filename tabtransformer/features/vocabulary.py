@@ -23,6 +23,7 @@ from tabtransformer.features.kinds.lists import Length
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.summaries import Mix
 from tabtransformer.features.kinds.text import Sentence
+from tabtransformer.features.kinds.words import Member, Word
 from tabtransformer.related.relations import Relations
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
@@ -235,6 +236,8 @@ class Ignored(Feature):
 def _feature_from(stored: dict[str, Any], read: ReadFile) -> Feature:
     every: list[type[Feature]] = [
         Ignored,
+        Word,
+        Member,
         Sentence,
         Length,
         Mix,

@@ -23,24 +23,38 @@ from sklearn.utils.validation import check_is_fitted
 from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.data.arrays import column_names, covered, frame_columns, keys_of
 from tabtransformer.data.names import lacking
-from tabtransformer.data.values import ValueType, as_numbers, as_text, value_type_of
+from tabtransformer.data.values import Columns, ValueType, as_numbers, as_text, value_type_of
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.finetuning import base_rate, in_memory
 from tabtransformer.finetuning.base_rate import BaseRates
-from tabtransformer.finetuning.fit import fine_tune, refuse_leak, with_roles_from, without_columns
+from tabtransformer.finetuning.fit import (
+    fine_tune,
+    refuse_leak,
+    with_hinted_words,
+    with_roles_from,
+    without_columns,
+)
 from tabtransformer.finetuning.in_memory import as_labels, as_weights
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
+from tabtransformer.labels.hints import are_of_the_positive_class, hints_of, validated, with_words
 from tabtransformer.labels.splits import BY_ROW
-from tabtransformer.labels.target import ClassValue, Examples, Target
+from tabtransformer.labels.target import ClassValue, Examples, Target, evident_positive
 from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import array_names, as_matrix, named
 from tabtransformer.scoring.related import Related, with_related_columns
-from tabtransformer.settings import Head, HeadSettings, PretrainSettings, Threshold, as_threshold
+from tabtransformer.settings import (
+    Head,
+    HeadSettings,
+    Hints,
+    PretrainSettings,
+    Threshold,
+    as_threshold,
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -64,6 +78,7 @@ class _Estimator(BaseEstimator, ABC):
         "random_state": ["random_state"],
         "related": [Mapping, None],
         "as_of": [str, Real, date, np.datetime64, None],
+        "hints": [Mapping, None],
     }
 
     backbone: str | Path | Backbone | None = None
@@ -82,6 +97,7 @@ class _Estimator(BaseEstimator, ABC):
     text_model: str | None = None
     related: Related = None
     as_of: AsOf = None
+    hints: Mapping[Any, Any] | None = None
     # The classes as `y` had them, in the model's order, if the model has them in another type.
     _given_classes: np.ndarray | None = field(default=None, init=False)
 
@@ -157,6 +173,12 @@ class _Estimator(BaseEstimator, ABC):
         X, labels, weights = self._rows(X, y, sample_weight, source="The training data")
         target = self._target(labels, name or "y")
         given = self.get_params(deep=False)  # a regressor lacks some of the classifier's
+        given["hints"] = hints = self._hints(target)
+        settings = HeadSettings(
+            **{each.name: given.get(each.name, each.default) for each in fields(HeadSettings)}
+        )
+        if self.backbone is None and (message := settings.unused_hints("default")):
+            raise UserError(message)
         if (aim := as_threshold(given.get("threshold"))) is not None:
             target.require_two_classes("A threshold")
         rate = given.get("base_rate")
@@ -165,7 +187,7 @@ class _Estimator(BaseEstimator, ABC):
         if self.backbone is None:
             if name is None:
                 in_memory.refuse_unknown_label(self._names, events["related"])
-            backbone = self._new_backbone(X, unlabeled, name, seed, events)
+            backbone = self._new_backbone(X, unlabeled, name, seed, events, target)
         elif unlabeled is not None and shares is None:
             raise UserError("A backbone is pretrained already. Leave out either it or unlabeled.")
         else:
@@ -178,6 +200,12 @@ class _Estimator(BaseEstimator, ABC):
         def joined(rows: Any) -> Any:
             return with_related_columns(rows, backbone.vocabulary, **events)
 
+        def read(column: str) -> list[Columns]:
+            rows = X if unlabeled is None else self._named(unlabeled)
+            return [frame_columns(joined(rows), [column])]
+
+        backbone = with_hinted_words(backbone, hints, read)
+
         def examples(rows: Any, *rest: Any) -> Examples:
             return in_memory.examples_of(target, backbone.vocabulary, joined(rows), *rest)
 
@@ -187,18 +215,21 @@ class _Estimator(BaseEstimator, ABC):
             warnings.warn(remark, stacklevel=3)
         if copies := label_copies(backbone.vocabulary, train):
             warnings.warn(describe_copies(copies, target.name), stacklevel=3)
+        is_guess = given.get("positive") is None and are_of_the_positive_class(hints, target)
+        if is_guess and evident_positive(target.classes, np.bincount(train.labels)) is None:
+            message = f"The hints are taken to be about the class {target.positive_class!r}."
+            warnings.warn(f"{message} To be sure, name it in positive=.", stacklevel=3)
         population = base_rate.population_of(train, shares, seed)
         if shares is not None and unlabeled is not None:
             if not len(ids := frame_ids(joined(self._named(unlabeled)), backbone.vocabulary)):
                 raise UserError("unlabeled has no rows. Give some, or leave it out.")
             population = base_rate.population_of(Examples(ids, np.zeros(len(ids))), None, seed)
         rates = None if shares is None else BaseRates.of(train.labels, population, shares)
-        settings = {each.name: given.get(each.name, each.default) for each in fields(HeadSettings)}
         model = fine_tune(
             backbone,
             target,
             train,
-            HeadSettings(**settings),
+            settings,
             seed,
             validation=held,
             class_weights=base_rate.class_weights_of(target, given.get("class_weight"), train),
@@ -213,6 +244,21 @@ class _Estimator(BaseEstimator, ABC):
         self.model_, self.backbone_ = model, backbone
         self._given_classes = in_memory.own_classes(y, target) if target.classes else None
         return self
+
+    def _hints(self, target: Target) -> Hints | None:
+        """Return the hints with text for keys. For an array, the column 0 is `x0`."""
+
+        def by_column(hints: Any) -> Any:
+            if not (self._took_array and isinstance(hints, Mapping)):
+                return hints
+            named = dict(zip(self._listed(list(hints)), hints.values(), strict=True))
+            if len(named) < len(hints):
+                raise UserError("hints names a column twice: by its number, and by its name.")
+            return named
+
+        if target.task != "multiclass":
+            return validated(by_column(self.hints))
+        return validated({name: by_column(own) for name, own in (self.hints or {}).items()})
 
     def _named(self, X: Any) -> Any:
         return named(X, self._names, type(self).__name__)
@@ -256,7 +302,13 @@ class _Estimator(BaseEstimator, ABC):
         return {role: self._listed(getattr(self, role)) for role in ROLES}
 
     def _new_backbone(
-        self, X: Any, unlabeled: Any, label: str | None, seed: int, events: dict[str, Any]
+        self,
+        X: Any,
+        unlabeled: Any,
+        label: str | None,
+        seed: int,
+        events: dict[str, Any],
+        target: Target,
     ) -> Backbone:
         listed, ignore = self._roles(), self._listed(self.ignore)
         rows, source = (X, "X") if unlabeled is None else (self._named(unlabeled), "unlabeled")
@@ -284,6 +336,8 @@ class _Estimator(BaseEstimator, ABC):
                 columns, rows, relations, ignore, listed, **events
             )
         vocabulary = in_memory.vocabulary_of(columns, source, self.text_model, relations, **listed)
+        hints = self._hints(target)
+        hints_of(hints, with_words(vocabulary, hints, lambda _: [columns]), target)  # or refuses
         ids = None if unlabeled is None else frame_ids(columns, vocabulary)
         return in_memory.new_backbone(vocabulary, ids, self.pretrain_steps, seed)
 
@@ -414,6 +468,9 @@ class TabTransformerClassifier(ClassifierMixin, _Estimator):
             `{"purchases": {"rows": frame, "by": "id", "time": "at"}}`. With a backbone, a frame or
             a path is enough. A fitted estimator's pickle leaves the frames out.
         as_of: Only events before this time or number count. Text may name a column of `X`.
+        hints: What you know beforehand, as in `{"tenure": "down", "plan": {"monthly": "up"}}`.
+            They are about the positive class or the value. Over two classes, each begins with its
+            class: `{"gold": {"spend": "up"}}`.
 
     Attributes:
         model_: The fitted model. `model_.save(folder)` stores it for `load_model` and the commands.

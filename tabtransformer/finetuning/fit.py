@@ -3,6 +3,7 @@
 `with_roles` settles a backbone's columns. Rows are encoded for those, and `fine_tune` fits on them.
 """
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +26,15 @@ from tabtransformer.finetuning.in_memory import settings_for
 from tabtransformer.finetuning.threshold import with_threshold
 from tabtransformer.heads import fit_head
 from tabtransformer.labels.held_out import FittedRows
-from tabtransformer.labels.hints import hints_of
+from tabtransformer.labels.hints import (
+    Given,
+    Hint,
+    ReadCells,
+    hints_of,
+    validated,
+    with_words,
+    without_words,
+)
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import BY_ROW, Copies, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
@@ -54,6 +63,7 @@ def fine_tune(
     population: np.ndarray | None = None,
     folds: Sequence[Fold] = (),
     warn: Callable[[str], object] = log.warning,
+    hints: Sequence[Hint] | None = None,
 ) -> Model:
     """Fit a head on a copy of the backbone, correct it to the base rates, and set its threshold.
 
@@ -69,11 +79,17 @@ def fine_tune(
         population: The ids of rows like those that the model will score, for the threshold.
         folds: Folds of `train`, to check an aim on. Give none if `train` is no random sample.
         warn: Takes a message if the aim is out of reach.
+        hints: In place of those in the settings.
     """
     lineage = {"backbone": backbone.source, "vocabulary": backbone.vocabulary.digest}
     lineage["seed"] = str(seed)
     population = train.ids if population is None else population
-    hints = hints_of(settings.hints, backbone.vocabulary, target)
+    if message := settings.unused_hints(backbone.recipe):
+        raise UserError(message)
+    if hints is None:
+        hints = hints_of(settings.hints, backbone.vocabulary, target)
+    if hints:
+        lineage["hints"] = json.dumps(validated(settings.hints), ensure_ascii=False)
     fitted = FittedRows.of(backbone.vocabulary, train.ids)
     if copies := Copies.among(train):
         folds, split_by = copies.folds(folds, train.labels), split_by.take(copies.kept)
@@ -174,6 +190,22 @@ def with_roles_from(
         yield builder, builder.count(columns)
 
     return with_roles(backbone, roles, count)
+
+
+def with_hinted_words(backbone: Backbone, hints: Given, read: ReadCells) -> Backbone:
+    """Add a feature for the head for each word of a text, or value of a list, that a hint names."""
+    grown = with_words(backbone.vocabulary, hints, read)
+    return backbone if grown is backbone.vocabulary else backbone.with_vocabulary(grown)
+
+
+def with_hinted_words_from(backbone: Backbone, hints: Given, frame: Any) -> Backbone:
+    """Return `with_hinted_words`, with the words counted in a frame. Encode rows afterwards."""
+    return with_hinted_words(backbone, hints, lambda column: [frame_columns(frame, [column])])
+
+
+def without_hinted_words(backbone: Backbone) -> Backbone:
+    plain = without_words(backbone.vocabulary)
+    return backbone if plain is backbone.vocabulary else backbone.with_vocabulary(plain)
 
 
 def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Builder:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -24,15 +24,18 @@ from tabtransformer.features.builder import Builder
 from tabtransformer.pipeline.config_data import Data, InputKey, Related, Section, option
 from tabtransformer.related.relations import Relations
 from tabtransformer.settings import (
+    HINTS,
     PAPER,
     ComputeSettings,
     GpuOption,
     HeadSettings,
+    Hints,
     ModelSettings,
     PretrainSettings,
     Recipe,
     Threshold,
     VocabularySettings,
+    as_hints,
     as_threshold,
     described,
 )
@@ -88,6 +91,7 @@ class Pretrain(PretrainSettings):
 
 @dataclass(frozen=True)
 class Finetune(HeadSettings):
+    hints: Annotated[Hints | None, BeforeValidator(as_hints)] = described(None, HINTS)
     budgets: Annotated[tuple[Budget, ...], BeforeValidator(_as_budgets)] = described(
         (50, 200, 500), "Label counts, or `all`", shapes_result=False
     )
@@ -168,6 +172,12 @@ class Pipeline(Section):
                 if isinstance(section := given.get(key, {}), dict):
                     given[key] = defaults | section
         return given
+
+    @model_validator(mode="after")
+    def _hints_are_of_use(self) -> Self:
+        if message := self.finetune.unused_hints(self.recipe):
+            raise ValueError(f"finetune.hints: {message}")
+        return self
 
     @property
     def backbone_name(self) -> str:

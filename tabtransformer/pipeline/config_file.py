@@ -25,6 +25,7 @@ _PATH_KEYS = (
     "pretrain.continue_from",
     "finetune.backbone",
 )
+_HINTS = "finetune.hints."
 _URI = re.compile(r"[a-z][a-z0-9+.-]+:/")
 
 
@@ -95,8 +96,9 @@ def _apply(override: str, given: dict[str, Any]) -> None:
     override = re.sub("(?s)://.*", "://...", override)  # for messages: a URI may hold a password
     if not equals or "://" in dotted:
         raise UserError(f"Write an override as key=value, as in seed=1, not {override!r}.")
-    *parents, key = dotted.split(".")
+    (*parents, key), path = _keys_of(dotted, given), []
     for parent in parents:
+        path.append((given, parent))
         if given.get(parent) is None:
             given[parent] = {}
         given = given[parent]
@@ -105,6 +107,22 @@ def _apply(override: str, given: dict[str, Any]) -> None:
     # Only lists, maps, quoted text and null go through YAML, so `>50K` and `*.parquet` stay text.
     is_yaml = text in ("", "null") or text[0] in "[{'\""
     given[key] = _parse(text, override) if is_yaml else text
+    if dotted.startswith(_HINTS) and text == "null":
+        del given[key]  # that hint goes, and with it any map that it leaves empty
+        for section, parent in reversed(path[2:]):
+            if not section[parent]:
+                del section[parent]
+
+
+def _keys_of(dotted: str, given: Any) -> list[str]:
+    """Split an override's key at its dots, except within a name that the file's hints have."""
+    keys, rest, is_hint = [], dotted, dotted.startswith(_HINTS)
+    while rest:
+        held = given if isinstance(given, dict) else {}
+        names = [n for n in held if is_hint and n and f"{rest}.".startswith(f"{n}.")]
+        keys.append(key := max(names, key=len, default=rest.partition(".")[0]))
+        given, rest = held.get(key), rest[len(key) + 1 :]
+    return keys or [""]
 
 
 def _anchor_paths(given: dict[str, Any], base: Path) -> None:

@@ -11,12 +11,14 @@ from typing import Literal
 
 import numpy as np
 
+from tabtransformer.errors import UserError
 from tabtransformer.evaluation.champion import challenge_champion
 from tabtransformer.evaluation.comparison import Trials
 from tabtransformer.evaluation.metrics import TrialPredictions
 from tabtransformer.finetuning.fit import fine_tune
 from tabtransformer.heads.gp.prior import weights_digest
 from tabtransformer.labels.held_out import fitted_rows, with_hidden_group
+from tabtransformer.labels.hints import are_of_the_positive_class
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import Target
 from tabtransformer.migrations import old_threshold_aim
@@ -91,7 +93,13 @@ class BudgetPlan:
         self.fitted_rows = fitted_rows(table, vocabulary, data.group, data.time)
         if found := context.hidden_group:
             self.fitted_rows = with_hidden_group(self.fitted_rows, table, found.column)
+        hints = pipeline.finetune.hints
         self.target = _keeping_positive(labels.target, self.name, store, data.positive is not None)
+        if self.target != labels.target and are_of_the_positive_class(hints, self.target):
+            raise UserError(
+                f"The probability of {self.name} has been that of {self.target.positive_class!r}, "
+                "but another budget's is not. Say which the hints are about, in data.positive."
+            )
         self.aim = _aim(pipeline.finetune.threshold, self.name, self.target, store)
         is_checked = isinstance(self.aim, dict) and not labels.are_chosen
         self.folds = self.split_by.folds(self.drawn.labels, pipeline.seed) if is_checked else []

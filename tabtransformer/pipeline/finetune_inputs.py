@@ -10,7 +10,6 @@ from typing import Self
 
 import numpy as np
 
-from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
@@ -23,9 +22,11 @@ from tabtransformer.finetuning.fit import (
     Roles,
     builder_of,
     refuse_leak,
+    with_hinted_words,
     with_missing_marks,
     with_roles,
     without_columns,
+    without_hinted_words,
 )
 from tabtransformer.labels.cut_offs import entity_of
 from tabtransformer.labels.held_out import FittedRows, held_out, split_by_of, with_hidden_group
@@ -33,8 +34,9 @@ from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import SplitBy, drawn_rows
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment, scan_source
+from tabtransformer.pipeline.hints import refuse_wrong_hints, sample_of, unlabeled_table
 from tabtransformer.pipeline.labels import Labels
-from tabtransformer.pipeline.related import RelatedStage, refuse_other_relations
+from tabtransformer.pipeline.related import refuse_other_relations
 from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store, Version
@@ -59,7 +61,9 @@ class FinetuneInputs:
     @classmethod
     def open(cls, pipeline: Pipeline, labels: Labels, backbone_uri: str) -> Self:
         experiment, data = open_experiment(pipeline), pipeline.data
-        backbone = open_backbone(pipeline, backbone_uri, labels.target.name, labels.labeled)
+        backbone = open_backbone(
+            pipeline, backbone_uri, labels.target.name, labels.labeled, labels.target
+        )
         marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
         backbone = with_missing_marks(backbone, marks, labels.labeled)
         labels.check_features(backbone.vocabulary, backbone.lineage.get("as_of"))
@@ -68,7 +72,8 @@ class FinetuneInputs:
         # Random rows from `select` are a fair sample, whatever groups the others come in.
         is_exposed = labels.test or labels.validation or not labels.are_chosen
         if is_exposed and pipeline.report.find_groups:
-            methods = Methods(backbone, labels.target, HeadSettings(head="gp"), pipeline.seed)
+            plain = without_hinted_words(backbone)  # hints have no say in which rows may score
+            methods = Methods(plain, labels.target, HeadSettings(head="gp"), pipeline.seed)
             named = [*data.group, data.time or ""]
             if found := hidden_group_of(methods, labels.labeled, labels.split_by, named):
                 fitted = with_hidden_group(FittedRows(), labels.labeled, found.column)
@@ -155,10 +160,7 @@ class FinetuneInputs:
 
     def unlabeled(self, rows: int) -> np.ndarray:
         """Return the ids of a sample of about so many unlabeled rows."""
-        with RaySession(self.pipeline.workdir) as ray:
-            table = RelatedStage(self.pipeline).take_relations_of(self.backbone).build(ray).table
-        self.backbone.vocabulary.check(table)
-        return sample_ids(table, self.backbone.vocabulary, rows, self.pipeline.seed)
+        return unlabeled_ids(self.pipeline, self.backbone, rows)
 
     @cached_property
     def shard_rows(self) -> np.ndarray:
@@ -172,6 +174,12 @@ class FinetuneInputs:
             return self.shard_rows  # the labeled rows are unlike the table's
         random = self.random if are_chosen and shares is None else None
         return population_of(random or self.labeled, shares, self.pipeline.seed)
+
+
+def unlabeled_ids(pipeline: Pipeline, backbone: Backbone, rows: int) -> np.ndarray:
+    table = unlabeled_table(pipeline, backbone)
+    backbone.vocabulary.check(table)
+    return sample_ids(table, backbone.vocabulary, rows, pipeline.seed)
 
 
 def _apart(table: LabeledTable | None, fitted: FittedRows) -> LabeledTable | None:
@@ -203,7 +211,8 @@ def _positive(labels: Labels) -> int:
     Refuse if none of them settles it.
     """
     pipeline, target, positive = labels.pipeline, labels.target, labels.evident_positive()
-    if pipeline.data.positive is None and (positive is None or pipeline.finetune.base_rate):
+    shapes_the_model = pipeline.finetune.base_rate or pipeline.finetune.hints
+    if pipeline.data.positive is None and (positive is None or shapes_the_model):
         with suppress(OutageError):  # pretraining goes on without MLflow
             store = open_experiment(pipeline).store
             names = map(pipeline.model_name, pipeline.finetune.budgets)
@@ -239,8 +248,17 @@ def store_holding(pipeline: Pipeline, backbone_uri: str) -> str:
     return open_experiment(pipeline).store.holding(backbone_uri, pipeline.workdir)
 
 
-def open_backbone(pipeline: Pipeline, uri: str, label: str, rows: Table | LabeledTable) -> Backbone:
-    """Load a backbone, less the pipeline's ignored columns and with its newly listed ones."""
+def open_backbone(
+    pipeline: Pipeline,
+    uri: str,
+    label: str,
+    rows: Table | LabeledTable,
+    target: Target | None = None,
+) -> Backbone:
+    """Load a backbone, less the ignored columns, and with newly listed ones and hints' words.
+
+    It refuses a wrong hint, and with the labels' `target` also one that names a wrong class.
+    """
     backbone = load_backbone(uri, store_holding(pipeline, uri))
     if "recipe" in pipeline.model_fields_set and pipeline.recipe != backbone.recipe:
         raise UserError(
@@ -251,7 +269,13 @@ def open_backbone(pipeline: Pipeline, uri: str, label: str, rows: Table | Labele
     refuse_other_relations(pipeline.data, backbone)
     backbone = without_columns(backbone, pipeline.data.left_out, pipeline.data.ignore, rows.columns)
     count = partial(_count_new_columns, pipeline, backbone.source, rows)
-    return with_roles(backbone, pipeline.data.roles_among(backbone.vocabulary.columns), count)
+    backbone = with_roles(backbone, pipeline.data.roles_among(backbone.vocabulary.columns), count)
+    if message := pipeline.finetune.unused_hints(backbone.recipe):
+        raise UserError(message)
+    hints = pipeline.finetune.hints
+    backbone = with_hinted_words(backbone, hints, partial(sample_of, pipeline, backbone, rows))
+    refuse_wrong_hints(pipeline, backbone.vocabulary, target)
+    return backbone
 
 
 def _count_new_columns(

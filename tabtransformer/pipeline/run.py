@@ -20,6 +20,7 @@ from tabtransformer.pipeline.finetune import (
     registered_models,
 )
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, open_backbone, read_labels
+from tabtransformer.pipeline.hints import check_hints
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
 from tabtransformer.pipeline.related import RelatedStage
@@ -79,6 +80,7 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
             log.warning("%s\nTraining goes on. Registering its result will need MLflow.", error)
         with locking.hold(pipeline.lock("pretrain")) as lock:
             vocabulary = (stage := inputs.stage(ray)).build(ray)
+            check_hints(pipeline, vocabulary, stage.table, labels.target if labels else None)
             if labels:
                 labels.check_features(vocabulary)
                 labels.held_apart(vocabulary, quietly=True)
@@ -124,7 +126,9 @@ def check(pipeline: Pipeline, stage: str) -> bool:
     if pipeline.data.related:  # encoding the labels would read the events
         RelatedStage(pipeline)
         labels = read_labels(pipeline, pipeline.finetune.budgets)
-        open_backbone(pipeline, pipeline.backbone_uri, labels.target.name, labels.labeled)
+        open_backbone(
+            pipeline, pipeline.backbone_uri, labels.target.name, labels.labeled, labels.target
+        )
     else:
         _open_finetuning(pipeline)
     return True

@@ -270,9 +270,13 @@ def _list(cell: Any, feature: Json, encoding: Json) -> list[str] | None:
     return [_MOMENT.sub(r"\1 \2", text).replace("\x1f", " ") for text in texts]
 
 
+def _words(text: str, pattern: str) -> list[str]:
+    return re.findall(pattern, unicodedata.normalize("NFKC", text).casefold())
+
+
 def _terms(text: str, embedder: Json) -> list[str]:
     """Return a text's words, and its pairs of neighbouring words."""
-    words = re.findall(embedder["word"], unicodedata.normalize("NFKC", text).casefold())
+    words = _words(text, embedder["word"])
     return [*words, *map(" ".join, pairwise(words))]
 
 
@@ -313,6 +317,19 @@ def _parse(cell: Any, feature: Json, encoding: Json) -> Any:
     return _embed(_terms(_category(value, encoding), feature["embedder"]), feature["embedder"])
 
 
+def _term_id(cell: Any, feature: Json, encoding: Json) -> int:
+    """Return the id that says whether a text has some words in a row, or a list a value."""
+    if "list" in feature:
+        values = _list(cell, feature, encoding)
+        has = None if values is None else feature["has"] in values
+    elif (value := _plain(cell, feature)) is None:
+        has = None
+    else:
+        words = " ".join(_words(_category(value, encoding), feature["word"]))
+        has = f" {feature['has']} " in f" {words} "
+    return int(encoding["missing"] if has is None else encoding["first_level"] + has)
+
+
 # From columns to ids, and to scores
 
 
@@ -342,7 +359,7 @@ def _ids(columns: Mapping[str, Any], encoding: Json) -> Iterator[np.ndarray | in
         if (column := feature["column"]) is None:
             yield encoding["missing"]
             continue
-        kind = column, *sorted(feature.keys() & {"ids", "direction", "part", "list"})
+        kind = column, *sorted(feature.keys() & {"ids", "direction", "part", "list", "has"})
         if len(kind) == 1 and (numbers := _plain_numbers(columns[column])) is not None:
             yield _levels(numbers, feature["cuts"], encoding)
             continue
@@ -350,6 +367,9 @@ def _ids(columns: Mapping[str, Any], encoding: Json) -> Iterator[np.ndarray | in
         if "ids" in feature:
             ids = [_category_id(_plain(value, feature), feature, encoding) for value in values]
             yield np.array(ids, dtype=int)[places]
+            continue
+        if "has" in feature:
+            yield np.array([_term_id(value, feature, encoding) for value in values], int)[places]
             continue
         if kind not in parsed:
             parsed[kind] = [_parse(value, feature, encoding) for value in values]

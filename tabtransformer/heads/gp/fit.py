@@ -24,6 +24,7 @@ from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
 from tabtransformer.heads.gp.multiclass import blended, in_logits
 from tabtransformer.heads.gp.posterior import Posterior, Sites, fitted_posterior, orientation
 from tabtransformer.heads.gp.process import Design, FittedProcess, Uncertainty
+from tabtransformer.heads.gp.rules import with_rules
 from tabtransformer.labels.hints import Hint, directions
 from tabtransformer.labels.splits import draw_order, surplus, thinned
 from tabtransformer.labels.target import Examples
@@ -168,8 +169,10 @@ def fit_classes(
     """Fit probits for two classes, and logits for more."""
     fit = Fit.of(backbone, train, classes, seed, hints)
     tensors, left_out, uncertainty = fit.solved()
-    if classes == 2:  # the first class's probit is minus the second's
-        for name in FittedProcess.PER_OUTPUT:
+    if classes == 2:
+        tensors = with_rules(tensors, fit.train, left_out[:, 0], fit.posterior.left_out()[1][0])
+        # The first class's probit is minus the second's.
+        for name in tensors.keys() & {*FittedProcess.PER_OUTPUT, "rule_weight"}:
             tensors[name] = torch.cat([-tensors[name], tensors[name]], dim=-1)
         return Solved(tensors, left_out, uncertainty)
     tensors = blended(backbone, fit.basis, fit.design, fit.train, tensors, left_out)

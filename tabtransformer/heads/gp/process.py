@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Self
 
 import torch
@@ -22,6 +22,9 @@ class FittedProcess(nn.Module):
     similarity to each anchor under each sample of rates. With `has_probits`, as for two classes,
     that sum is a probit, and the output is the log of its probability. `sizes` has each column's
     number of ids.
+
+    Two classes may also have sampled sets of rules. They add the log odds that some rule causes
+    its class, times `rule_weight`.
     """
 
     PER_OUTPUT = "weight", "bias", "per_id", "coefficients"  # the outputs are linear in these
@@ -33,11 +36,14 @@ class FittedProcess(nn.Module):
     anchors: Tensor  # (anchors, conditions), true where a labeled row meets a condition
     rates: Tensor  # (samples, conditions)
     coefficients: Tensor  # (samples, anchors, outputs)
+    rules: Tensor  # (rules, literals), places among the `literals_of` a row
+    rule_escapes: Tensor  # (rules, sets): the log chance that a rule holds and causes nothing
+    rule_weight: Tensor  # (outputs,)
     starts: Tensor
 
     def __init__(self, sizes: Sequence[int], has_probits: bool, **tensors: Tensor) -> None:
         super().__init__()
-        self.has_probits = has_probits
+        self.has_probits, self.has_rules = has_probits, "rules" in tensors
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.contiguous())
         self.register_buffer("starts", torch.tensor([0, *sizes[:-1]]).cumsum(0), persistent=False)
@@ -50,7 +56,8 @@ class FittedProcess(nn.Module):
         if torch.compiler.is_compiling() or not ids.is_cpu or not self._compiled:
             return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
         by_id = nn.functional.embedding_bag(ids + self.starts, self.per_id, mode="sum")
-        return embeddings @ self.weight + self.bias + by_id + self._compiled(ids)
+        latent = embeddings @ self.weight + self.bias + by_id + self._compiled(ids)
+        return latent + self._by_rules(holds(self.conditions, ids)) if self.has_rules else latent
 
     @cached_property
     def _compiled(self) -> "Similarities | None":
@@ -71,7 +78,13 @@ class FittedProcess(nn.Module):
         anchors = self.anchors.float()
         for rates, coefficients in zip(self.rates, self.coefficients, strict=True):
             latent = latent + similarity(met, anchors, rates) @ coefficients
-        return latent
+        return latent + self._by_rules(met) if self.has_rules else latent
+
+    def _by_rules(self, met: Tensor) -> Tensor:
+        truths = literals_of(met).T.contiguous()
+        hits = reduce(torch.mul, (truths.index_select(0, each) for each in self.rules.unbind(1)))
+        escapes = (hits.T @ self.rule_escapes).exp().mean(dim=1, keepdim=True)
+        return ((1 - escapes) / escapes).log() * self.rule_weight
 
     def outputs(self, latent: Tensor) -> Tensor:
         return torch.special.log_ndtr(latent) if self.has_probits else latent
@@ -81,6 +94,11 @@ def holds(conditions: Tensor, ids: Tensor) -> Tensor:
     """Return (rows, conditions) ones where a row meets one: a column, a lowest and a highest id."""
     cells = ids.index_select(1, conditions[:, 0])
     return ((cells >= conditions[:, 1]) & (cells <= conditions[:, 2])).float()
+
+
+def literals_of(met: Tensor) -> Tensor:
+    """Return what rules are made of: each condition, each one's opposite, and a constant truth."""
+    return torch.cat([met, 1 - met, torch.ones_like(met[:, :1])], dim=1)
 
 
 def similarity(rows: Tensor, anchors: Tensor, rates: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class LabelMaker:
         """A number keeps its order, and each category gets a random value."""
         cells = self.ids[:, at]
         if trends := trends_of(self.features[at], with_values=True):
-            per_id = trends[0 if as_ranks else self.random.integers(2)]
+            per_id = trends[0 if as_ranks else self.random.integers(len(trends))]
         else:
             per_id = self.random.standard_t(5, len(self.features[at].id_counts))
         return _standardised(per_id[cells]) * self.random.choice([-1, 1])

@@ -1,4 +1,4 @@
-"""The random rows of `select`, which score a model: the part that they come from, and the draw."""
+"""The random rows of `select`, which score a model: their draw, and their two halves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,19 @@ from tabtransformer.labels.held_out import FittedRows, fitted_rows, held_out, va
 from tabtransformer.labels.labeled_table import LabeledTable
 
 PARTS = 5  # one of so many parts of the time, and of the groups, is kept for scoring
+
+
+def contest_half(random: LabeledTable) -> LabeledTable:
+    """Return the random rows that choose the champion, if there is no validation file.
+
+    A round has them in random order, and a row keeps its place there, so it never changes sides.
+    """
+    return random.take(np.flatnonzero(random.picks.orders % 2 == 1))
+
+
+def report_half(random: LabeledTable, has_validation: bool) -> LabeledTable:
+    """Return the random rows that the report scores on: all that the contest does not take."""
+    return random if has_validation else random.take(np.flatnonzero(random.picks.orders % 2 == 0))
 
 
 @dataclass(frozen=True)

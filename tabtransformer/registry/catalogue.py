@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlflow.exceptions import MlflowException
 
 from tabtransformer.registry.runs import INPUTS_TAG
-from tabtransformer.registry.store import Store, paged
+from tabtransformer.registry.store import Store, is_whole, paged
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,19 @@ class Family:
 
 def _entries(store: Store, pipeline: str | None) -> Iterator[Entry]:
     client = store.client
+    if pipeline and store.is_unity_catalog:  # it keeps names in lower case
+        pipeline = pipeline.lower()
     for model in paged(client.search_registered_models):
         if pipeline not in (None, model.name, model.name.rpartition("-")[0]):
             continue
-        aliases = client.get_registered_model(model.name).aliases
-        for version in paged(client.search_model_versions, f"name = {model.name!r}"):
+        try:
+            aliases = client.get_registered_model(model.name).aliases
+            versions = list(paged(client.search_model_versions, f"name = {model.name!r}"))
+        except MlflowException as error:
+            if pipeline or error.error_code != "PERMISSION_DENIED":
+                raise
+            continue  # Unity Catalog also lists other teams' models
+        for version in filter(is_whole, versions):
             if store.is_unity_catalog:  # its search gives no tags
                 version = client.get_model_version(model.name, version.version)
             tags, number, metrics = version.tags, str(version.version), {}

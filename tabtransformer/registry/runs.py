@@ -163,9 +163,10 @@ class Run:
             client.create_registered_model(name)
         if lock:
             lock.confirm()
-        version = client.create_model_version(
-            name, logged.artifact_location, self.id, tags, model_id=logged.model_id
-        )
+        with self.store.as_default():
+            version = client.create_model_version(
+                name, logged.artifact_location, self.id, tags, model_id=logged.model_id
+            )
         return self.store.version_of(version)
 
 

@@ -12,7 +12,7 @@ import sqlite3
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -34,7 +34,8 @@ from tabtransformer.storage import fs
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
 CHAMPION = "champion"
-REGISTRY, UNITY_CATALOG = "MLFLOW_REGISTRY_URI", "databricks-uc"
+TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
+UNITY_CATALOG = "databricks-uc"
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
 FOLDER = "mlartifacts"
 _PATH = re.compile(rf"(?P<home>/.*)/{FOLDER}(?P<own>/(?P<model>models/m-)?\w+/artifacts)?")
@@ -104,7 +105,8 @@ class Store:
         """Open the store that is set, or else that of the model's pipeline below runs/."""
         pipeline = _parse(model_uri)[0].rpartition("-")[0]
         local = Path("runs", pipeline, DATABASE).absolute()
-        registry = None if local.exists() else os.environ.get(REGISTRY)
+        registry = "" if local.exists() else os.environ.get(REGISTRY, "")
+        registry = registry.replace(UNITY_CATALOG, "databricks", 1)  # which tracks its runs
         return cls._existing(uri or _configured_uri() or registry or f"{SQLITE}{local}", model_uri)
 
     @classmethod
@@ -152,6 +154,11 @@ class Store:
 
     def check_names(self, experiment: str, model: str) -> None:
         """Refuse an experiment's or a model's name that Databricks would not take."""
+        if re.match(r"uc:|databricks(:|$)", self.registry_uri):
+            raise UserError(
+                f"The registry at {fs.without_credentials(self.registry_uri)} has no aliases, so "
+                f"no champion. Unset {REGISTRY}, or set it to {UNITY_CATALOG} or an MLflow server."
+            )
         if self.uri.startswith("databricks") and not experiment.startswith("/"):
             raise UserError("Databricks needs a path in `experiment`, as in /Users/YOU/churn.")
         if self.is_unity_catalog and model.count(".") != 2:
@@ -162,7 +169,20 @@ class Store:
     def tags_of(self, lineage: Mapping[str, str]) -> dict[str, str]:
         """Return the entries that are short enough for tags. The model's files keep them all."""
         longest = 1000 if self.is_unity_catalog else 5000
-        return {key: value for key, value in lineage.items() if len(value) <= longest}
+        tags = {key: value.strip() for key, value in lineage.items()}  # as Unity Catalog demands
+        return {key: value for key, value in tags.items() if len(value) <= longest}
+
+    @contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Be MLflow's default store in the block, unless the user has set one.
+
+        Unity Catalog's client opens the default store, which would create ./mlflow.db.
+        """
+        with ExitStack() as undo:
+            if self.is_unity_catalog and not mlflow.is_tracking_uri_set():
+                os.environ[TRACKING] = self.uri
+                undo.callback(os.environ.pop, TRACKING, None)
+            yield
 
     def correct_paths(self, recorded: str) -> None:
         """Rewrite an SQLite store's paths if an experiment's `recorded` path shows it has moved."""
@@ -222,7 +242,11 @@ class Store:
         return f"{found.experiment_id}-{found.creation_time}" if found else None
 
     def version_of(self, found: ModelVersion) -> Version:
-        artifacts = self.client.get_model_version_download_uri(found.name, found.version)
+        artifacts = f"models:/{found.name}/{found.version}"
+        if not is_whole(found):
+            raise UserError(f"The files of {artifacts} never arrived whole. Use another version.")
+        if not self.is_unity_catalog:  # which hands out credentials only for a version's own URI
+            artifacts = self.client.get_model_version_download_uri(found.name, found.version)
         if self.database:
             artifacts = located(artifacts, self.database)
         number, tags = int(found.version), dict(found.tags)
@@ -233,7 +257,7 @@ class Store:
             search, wanted = self.client.search_model_versions, f"name = {name!r}"
             if self.is_unity_catalog:  # it cannot sort, and takes a new name for an error
                 try:
-                    found = list(paged(search, wanted))
+                    found = list(filter(is_whole, paged(search, wanted)))
                 except MlflowException as error:
                     if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
                         raise
@@ -280,14 +304,13 @@ class Store:
 
     def tag(self, version: Version, key: str, value: str) -> None:
         with self.explaining():
-            self.client.set_model_version_tag(version.name, str(version.number), key, value)
+            for tag in self.tags_of({key: value}).items():
+                self.client.set_model_version_tag(version.name, str(version.number), *tag)
 
     def download(self, version: Version, folder: Path, only: str = "") -> None:
         """Fill an existing folder with a version's MLflow model, or `only` with that subfolder."""
-        with self.explaining(), naming_a_full_disk(folder):
-            # Unity Catalog hands out credentials only for a version's own URI.
-            source = version.uri if self.is_unity_catalog else version.artifacts
-            repository = get_artifact_repository(source, self.uri, self.registry_uri)
+        with self.explaining(), naming_a_full_disk(folder), self.as_default():
+            repository = get_artifact_repository(version.artifacts, self.uri, self.registry_uri)
             if not only or repository.list_artifacts(only):
                 repository.download_artifacts(only, str(folder))
 
@@ -320,6 +343,11 @@ def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
             "models:/churn-50/latest, models:/churn-50/3 or models:/churn-50@champion."
         )
     return match[1], match[2], match[3]
+
+
+def is_whole(version: ModelVersion) -> bool:
+    """Unity Catalog lists a version before its files are uploaded, and for good if that fails."""
+    return version.status == "READY"
 
 
 def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:

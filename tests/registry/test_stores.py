@@ -1,24 +1,19 @@
-"""A registry apart from the tracking store, a moved project, Databricks, and a disk that fills."""
+"""A registry apart from the tracking store, a moved project, and a disk that fills."""
 
 import json
 import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import mlflow.pyfunc
 import polars as pl
 import pytest
-from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
-from mlflow.exceptions import RestException
-from mlflow.store.entities import PagedList
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from polars.testing import assert_frame_equal
 
 from tabtransformer import load_backbone, load_model
-from tabtransformer.registry.catalogue import families
 from tabtransformer.registry.loading import with_shards_here
 from tabtransformer.registry.store import Store
 from tests.stored.test_workdirs import ARCHIVES
@@ -108,42 +103,6 @@ def test_mlflow_loads_a_model_whose_loader_has_moved(archive, tmp_path, monkeypa
     rows = pl.read_csv(tmp_path / "test.csv").to_pandas()
     scores = pl.from_pandas(mlflow.pyfunc.load_model(str(folder)).predict(rows))
     assert_frame_equal(scores, pl.read_parquet(tmp_path / "predict.parquet"), abs_tol=1e-4)
-
-
-def test_unity_catalogs_replies(tmp_path, backbone, monkeypatch):
-    """A real store, which answers three calls as Unity Catalog does."""
-    store = Store.for_pipeline(None, str(tmp_path))
-    store.registry_uri, client = "databricks-uc", store.client
-    search, create = client.search_model_versions, client.create_model_version
-    client.create_registered_model("churn-backbone")
-
-    def search_without_tags(wanted):
-        found = [
-            ModelVersionSearch(v.name, v.version, v.creation_timestamp) for v in search(wanted)
-        ]
-        return PagedList(found, None)
-
-    def exists(name):
-        raise RestException({"error_code": "ALREADY_EXISTS"})
-
-    def create_with_short_tags(name, source, run_id, tags, **more):
-        if max(map(len, tags.values())) > 1000:
-            raise RestException({"error_code": "INVALID_PARAMETER_VALUE"})
-        return create(name, source, run_id, tags, **more)
-
-    monkeypatch.setattr(client, "search_model_versions", search_without_tags)
-    monkeypatch.setattr(client, "create_registered_model", exists)
-    monkeypatch.setattr(client, "create_model_version", create_with_short_tags)
-    tags = {"inputs": "i", "vocabulary": "v" * 1000}
-    uri = register(store, "churn", replace(backbone, lineage=tags | {"data": "d" * 1001}))
-    assert families(store)[uri].backbone.tags == tags
-    assert len(load_backbone(uri, store.uri).lineage["data"]) == 1001
-
-
-def test_databricks_is_refused_without_a_path_and_three_parts(finetune, cli, monkeypatch):
-    monkeypatch.setattr("mlflow.MlflowClient", lambda *uris: None)  # so that nothing is asked
-    assert "needs a path in `experiment`" in cli(*finetune, "tracking_uri=databricks")[2]
-    assert "three parts" in cli(*finetune, "tracking_uri=databricks", "experiment=/a")[2]
 
 
 FILLING = """

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:  # each command imports only what it prints
-    from tabtransformer.evaluation.results import BudgetResult
+    from tabtransformer.evaluation.results import BudgetResult, HintCheck
     from tabtransformer.features.vocabulary import Vocabulary
     from tabtransformer.labels.target import Target
     from tabtransformer.pipeline.evaluate import Slice
@@ -119,10 +119,9 @@ def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
 
 def _print_scores(results: Sequence["BudgetResult"]) -> None:
     from tabtransformer.evaluation.comparison import title
-    from tabtransformer.evaluation.metrics import metrics_of
-    from tabtransformer.report.verdict import contests
+    from tabtransformer.report.verdict import by_metric, contests, hint_gains
 
-    task, methods = results[0].task, list(results[0].scores)
+    task, methods = results[0].task, list(results[-1].scores)
     budgets: dict[str, list[str]] = {}
     for result in results:
         draws = 1 if result.cross_validated else len(result.trials["pretrained"])
@@ -134,21 +133,39 @@ def _print_scores(results: Sequence["BudgetResult"]) -> None:
     print(f"\nScored on {'; '.join(hows)}. In brackets: 90% intervals.")
     if len({result.scored_rows for result in results}) > 1:
         print("The budgets were scored on different rows, so compare only within a column.")
-    for metric in metrics_of(task):
-        header = (metric.title, *(f"{result.labels:,} labels" for result in results))
+    for metric, own in by_metric(results).items():
+        header = (metric.title, *(result.heading for result in own))
         rows = [
-            (title(method, task), *(str(r.intervals[method][metric.key]) for r in results))
+            (
+                title(method, task),
+                *(str(r.intervals.get(method, {}).get(metric.key, "")) for r in own),
+            )
             for method in methods
         ]
         print()
         print_table(header, rows, range(1, len(header)))
     print()
-    for verdict in contests(results):
+    for verdict in (*contests(results), *hint_gains(results)):
         print(verdict.text)
     if random := results[0].random_labels:
         print(f"{random:,} random labels lie beyond the budget. No model was fitted on them.")
-    if beyond := results[0].labels_beyond_budget - random:
+    if beyond := results[-1].labels_beyond_budget - random:
         print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
+
+
+def _print_hints(checks: Sequence["HintCheck"]) -> None:
+    from tabtransformer.report.verdict import hint_note
+
+    print()
+    print_table(("Hint", "By the labels"), ((c.hint, c.support) for c in checks), range(0))
+    print(f"\n{hint_note(checks)}")
+
+
+def ranking(positive: object) -> str:
+    return (
+        f"`hint_score` ranks rows, and is highest for the likeliest {positive!r}. The model from "
+        "hints alone has no probabilities, unless it is given finetune.base_rate."
+    )
 
 
 def print_outcome(outcome: "Outcome") -> None:
@@ -157,6 +174,10 @@ def print_outcome(outcome: "Outcome") -> None:
             _print_scores(scored)
         else:
             print(f"\n{outcome.results[0].unscored}")
+        if outcome.hints:
+            _print_hints(outcome.hints)
+        if outcome.ranked is not None:
+            print(f"\n{ranking(outcome.ranked)}")
         print(f"\nModels:      {'  '.join(result.model for result in outcome.results)}")
     for name in (classes := dict.fromkeys(outcome.positive.values())):
         models = ", ".join(model for model, own in outcome.positive.items() if own == name)
@@ -168,11 +189,13 @@ def print_outcome(outcome: "Outcome") -> None:
     print(f"Open MLflow: {outcome.store.how_to_open}")
 
 
-def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None) -> None:
+def print_evaluation(
+    slices: Sequence["Slice"], target: "Target", by: str | None, only_ranks: bool
+) -> None:
     from tabtransformer.evaluation.metrics import metrics_of
     from tabtransformer.report.verdict import flagging
 
-    metrics, whole = metrics_of(target.task), slices[0]
+    metrics, whole = metrics_of(target.task, only_ranks), slices[0]
     counts = {"binary": ["Positives"], "multiclass": ["Rarest class"]}.get(target.task, [])
     header = [by or "", "Rows", *counts, *(metric.title for metric in metrics)]
     rows = []
@@ -186,6 +209,8 @@ def print_evaluation(slices: Sequence["Slice"], target: "Target", by: str | None
     header += ["Recall", "Precision"] if whole.flags and by else []
     print_table(header, rows, range(1, len(header)))
     print("\nIn brackets: 90% intervals.")
+    if only_ranks:
+        print("This model from hints alone has no probabilities, so only its ranking is scored.")
     if whole.flags and target.positive is not None:
         positive = target.classes[target.positive]
         print(f"The model expected {whole.expected:,.0f} rows of {positive!r}.")

@@ -99,6 +99,7 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
+    from tabtransformer.cli import display
     from tabtransformer.pipeline.predict import Request, backbone_to_audit
     from tabtransformer.scoring.cleaning import AuditedPredictor
     from tabtransformer.scoring.scorers import Predictor
@@ -111,7 +112,9 @@ def predict(
         found = backbone_to_audit(loaded, backbone, tracking_uri)
         scorer = AuditedPredictor(loaded, interval, explain, backbone=found)
     _score(scorer, request, ray, address)
-    if (positive := loaded.target.positive_class) is not None:
+    if loaded.only_ranks:
+        process.stderr.print(display.ranking(loaded.target.positive_class), soft_wrap=True)
+    elif (positive := loaded.target.positive_class) is not None:
         process.stderr.print(f"`probability` is that of {positive!r}.", soft_wrap=True)
 
 
@@ -144,7 +147,7 @@ def evaluate(
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     loaded = _load(model, tracking_uri, threshold)
     slices = evaluate.evaluate(loaded, source, label, by, group or [], tables, as_of)
-    display.print_evaluation(slices, loaded.target, by)
+    display.print_evaluation(slices, loaded.target, by, loaded.only_ranks)
 
 
 @with_csv_flags

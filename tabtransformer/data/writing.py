@@ -22,7 +22,7 @@ from tabtransformer.errors import UserError
 from tabtransformer.storage import fs
 
 TEXT_SUFFIXES, WORKBOOK = (".csv", ".tsv"), ".xlsx"
-FIRST_SCORES = {"prediction", "embedding", "embedding_0"}  # every output has one
+FIRST_SCORES = {"prediction", "hint_score", "embedding", "embedding_0"}  # every output has one
 _FORMULA = r"^(\s*[=+@\-＝＋＠－]|[\t\r])"  # noqa: RUF001  # spreadsheets take the wide signs too
 EXACT_DIGITS = 10**15  # a spreadsheet rounds longer numbers
 COLUMN_WIDTHS = 8, 60

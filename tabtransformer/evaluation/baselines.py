@@ -5,7 +5,7 @@ import copy
 import io
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,16 +22,20 @@ from torch.nn.utils import prune
 
 from tabtransformer.backbone.encoder import IdLookup, Linear
 from tabtransformer.backbone.ids import MISSING
+from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import Link
 from tabtransformer.heads.gp.basis import trends_of
 from tabtransformer.heads.mlp import BATCH_ROWS, mlp, train_network
+from tabtransformer.labels.hints import Hint, directions, ranks_of, summed
 from tabtransformer.labels.splits import for_early_stopping
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
 
 Predictor = Callable[[np.ndarray], np.ndarray]  # ids -> (rows, classes) probabilities, or values
 
+HINT_SCALE = 2.0  # of their standardised sum, beside a column's 1
+PRIOR_ROWS = 2  # with the mean label, in each category of a single column
 MANY_LABELS = 2000
 TREE_CATEGORIES = 255  # scikit-learn's limit; ids fall in frequency, so the rarest are pooled
 
@@ -56,21 +60,66 @@ def _fit(estimator: Any, features: Callable[[np.ndarray], Any], train: Examples)
     return lambda ids: predict(features(ids))
 
 
-def linear(vocabulary: Vocabulary, train: Examples) -> Predictor:
-    """Fit a logistic or ridge regression on one-hot categories and numbers' normal scores."""
-    by_id = []  # each column's matrix has one row per id: that id's features
-    for feature in vocabulary.features:
-        if trends := trends_of(feature, with_values=train.is_regression):
-            by_id.append(sparse.csr_array(np.stack(trends, axis=1)))
-        else:
-            by_id.append(sparse.eye_array(len(feature.id_counts), format="csr"))
+def linear_features(feature: Feature, with_values: bool = False) -> sparse.csr_array:
+    """Return a matrix with a row per id: a number's normal score, or a category one-hot."""
+    if trends := trends_of(feature, with_values):
+        return sparse.csr_array(np.stack(trends, axis=1))
+    return sparse.eye_array(len(feature.id_counts), format="csr")
+
+
+def linear(vocabulary: Vocabulary, train: Examples, hints: Sequence[Hint] = ()) -> Predictor:
+    """Fit a logistic or ridge regression on one-hot categories and numbers' normal scores.
+
+    The sum of each class's hints is one more feature, which is penalised less than the others.
+    """
+    by_id = [linear_features(feature, train.is_regression) for feature in vocabulary.features]
+    classes = 0 if train.is_regression else int(train.labels.max()) + 1
 
     def features(ids: np.ndarray) -> sparse.csr_array:
         parts = [matrix[column] for matrix, column in zip(by_id, ids.T, strict=True)]
+        if hints:
+            counts = np.abs(directions(hints, classes)).sum(axis=1).clip(min=1)
+            parts.append(sparse.csr_array(HINT_SCALE * summed(hints, classes, ids) / counts**0.5))
         return sparse.hstack(parts, format="csr", dtype=np.float64)
 
     estimator = Ridge() if train.is_regression else LogisticRegression(C=0.3, max_iter=2000)
     return _fit(estimator, features, train)
+
+
+def single_column(vocabulary: Vocabulary, train: Examples) -> Predictor:
+    """Fit a logistic or ridge regression on the `best_column` alone."""
+    place, by_id = best_column(vocabulary, train)
+    estimator = Ridge() if train.is_regression else LogisticRegression(max_iter=2000)
+    return _fit(estimator, lambda ids: by_id[ids[:, place]], train)
+
+
+def best_column(vocabulary: Vocabulary, train: Examples) -> tuple[int, Any]:
+    """Return the place of the feature that best predicts each label from the other rows.
+
+    Its matrix comes with it, with a row per id. Categories that have an order are tried both ways.
+    """
+    labels = train.labels
+    wanted = (labels[:, None] == np.unique(labels)) * 1.0
+    wanted = labels[:, None] if train.is_regression else wanted
+    wanted, tried = wanted - wanted.mean(axis=0), []
+    for place, feature in enumerate(vocabulary.features):
+        if feature.column in vocabulary.unused:
+            continue
+        cells, size = train.ids[:, place], len(feature.id_counts)
+        if not (trends := trends_of(feature, with_values=train.is_regression)):
+            one_hot = sparse.eye_array(size, format="csr")
+            sums, counts = one_hot[cells].T @ wanted, np.bincount(cells)[cells, None]
+            others = (sums[cells] - wanted) / (counts - 1 + PRIOR_ROWS)
+            tried.append((np.square(wanted - others).sum(), place, one_hot))
+            trends = [] if (ranks := ranks_of(feature)) is None else [ranks]
+        if trends:
+            by_id = np.stack([*trends, np.arange(size) == MISSING], axis=1).astype(np.float64)
+            own = by_id[cells] - by_id[cells].mean(axis=0)
+            solved = own @ np.linalg.inv(own.T @ own + np.eye(own.shape[1]))
+            unfitted = 1 - (solved * own).sum(axis=1, keepdims=True)
+            errors = (wanted - solved @ (own.T @ wanted)) / unfitted
+            tried.append((np.square(errors).sum(), place, by_id))
+    return min(tried, key=lambda each: each[0])[1:]
 
 
 def tree_features(vocabulary: Vocabulary, ids: np.ndarray, most: int | None = None) -> pd.DataFrame:

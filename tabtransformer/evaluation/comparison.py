@@ -1,9 +1,9 @@
 """Comparing the model with baselines: the trials that all share, and each method's scores."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Self
 
@@ -24,8 +24,9 @@ from tabtransformer.evaluation.metrics import (
 from tabtransformer.evaluation.results import BudgetResult, Doubling
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.base_rate import BaseRates, shifted
-from tabtransformer.finetuning.fit import fine_tune
+from tabtransformer.finetuning.fit import fine_tune, without_hinted_words
 from tabtransformer.labels.held_out import FittedRows
+from tabtransformer.labels.hints import Hint, hints_of
 from tabtransformer.labels.splits import BY_ROW, SplitBy, draw_order, drawn_rows, least_budget
 from tabtransformer.labels.target import Examples, Target, Task
 from tabtransformer.scoring.backbone import Backbone
@@ -51,7 +52,9 @@ REPEATED = (
 _TITLES = {
     "pretrained": "Pretrained",
     "untrained": "No pretraining",
+    "no_hints": "Without hints",
     "linear": "Logistic regression",
+    "single_column": "Best single column",
     "boosted_trees": "Boosted trees",
     "catboost": "CatBoost",
     "mlp": "MLP",
@@ -212,6 +215,13 @@ class Methods:
     validation: Examples | None = None  # labels beyond the budget, for networks to stop early on
     unlabeled: np.ndarray | None = None
     base_rates: BaseRates | None = None
+    own_hints: Sequence[Hint] | None = None  # in place of those in the settings
+
+    @cached_property
+    def hints(self) -> Sequence[Hint]:
+        if self.own_hints is not None:
+            return self.own_hints
+        return hints_of(self.settings.hints, self.backbone.vocabulary, self.target)
 
     def model(self, train: Examples, split_by: SplitBy = BY_ROW, pretrained: bool = True) -> Model:
         return fine_tune(
@@ -223,6 +233,7 @@ class Methods:
             validation=self.validation,
             split_by=split_by,
             base_rates=self.base_rates,
+            hints=self.hints,
         )
 
     def fit(self, method: str, train: Examples, split_by: SplitBy = BY_ROW) -> Predictor:
@@ -230,6 +241,8 @@ class Methods:
             return self._fit_some_classes(method, train, split_by)
         if method in ("pretrained", "untrained"):
             return self.model(train, split_by, method == "pretrained").predict_encoded
+        if method == "no_hints":
+            return self._fit_without_hints(train, split_by)
         predict = self._fit_baseline(method, train, split_by)
         if self.base_rates and self.base_rates.apply_to(train.labels):
             offsets = self.base_rates.offsets(predict)
@@ -261,7 +274,9 @@ class Methods:
         """Fit on a fold that lacks a class, and give that class half a label's probability."""
         held, numbers = np.unique(train.labels, return_inverse=True)
         target = Target(self.target.name, [self.target.classes[c] for c in held], None)
-        fewer = replace(self, target=target, validation=None, base_rates=None)
+        places = {number: place for place, number in enumerate(held.tolist()) if len(held) > 1}
+        hints = [replace(h, number=places[h.number]) for h in self.hints if h.number in places]
+        fewer = replace(self, target=target, validation=None, base_rates=None, own_hints=hints)
         predict = fewer.fit(method, Examples(train.ids, numbers), split_by)
 
         def predict_all(ids: np.ndarray) -> np.ndarray:
@@ -271,11 +286,26 @@ class Methods:
 
         return predict_all
 
+    def _fit_without_hints(self, train: Examples, split_by: SplitBy) -> Predictor:
+        """Fit the model with no hints, and without the features for the words that they name."""
+        backbone, rates = without_hinted_words(self.backbone), self.base_rates
+        kept = np.isin(self.backbone.vocabulary.names, backbone.vocabulary.names)
+
+        def narrow(ids: np.ndarray) -> np.ndarray:
+            return ids.compress(kept, axis=1)
+
+        rates = rates and replace(rates, ids=narrow(rates.ids))
+        plain = replace(self, backbone=backbone, base_rates=rates, own_hints=())
+        model = plain.model(replace(train, ids=narrow(train.ids)), split_by)
+        return lambda ids: model.predict_encoded(narrow(ids))
+
     def _fit_baseline(self, method: str, train: Examples, split_by: SplitBy) -> Predictor:
         vocabulary = self.backbone.vocabulary
         match method:
             case "linear":
-                return baselines.linear(vocabulary, train)
+                return baselines.linear(vocabulary, train, self.hints)
+            case "single_column":
+                return baselines.single_column(vocabulary, train)
             case "boosted_trees":
                 return baselines.boosted_trees(vocabulary, train, self.seed)
             case "catboost":
@@ -298,7 +328,7 @@ def with_scores(
 
     `ours` returns the pretrained model's predictions in the trials.
     """
-    metrics = metrics_of(result.task)
+    metrics = metrics_of(result.task, result.only_ranks)
     each, intervals, own, leads = {}, {}, {}, {}
     for method, inputs in result.inputs.items():
         if earlier and earlier.inputs.get(method) == inputs:
@@ -307,7 +337,8 @@ def with_scores(
             continue
         log.info("  scoring at %s labels: %s", result.budget, title(method, result.task))
         scored = ours() if method == "pretrained" else methods.scored(method, trials)
-        each[method] = [score(t.labels, t.predicted, t.given_weights) for t in scored.trials]
+        found = (score(t.labels, t.predicted, t.given_weights) for t in scored.trials)
+        each[method] = [{m.key: scores[m.key] for m in metrics} for scores in found]
         intervals[method] = {m.key: scored.estimate(m.key) for m in metrics}
         own[method] = {m.key: scored.own.estimate(m.key) for m in metrics}
         leads[method] = _lead(ours(), scored, result.task)

@@ -36,9 +36,9 @@ _CLASSIFICATION = Metric("auc", "AUC", 1), Metric("log_loss", "Log loss", -1)
 _REGRESSION = Metric("rmse", "RMSE", -1), Metric("mae", "Mean absolute error", -1)
 
 
-def metrics_of(task: Task) -> tuple[Metric, Metric]:
-    """Return the metric that ranks methods, and the one shown beside it."""
-    return _REGRESSION if task == "regression" else _CLASSIFICATION
+def metrics_of(task: Task, only_ranks: bool = False) -> tuple[Metric, ...]:
+    """Return the metric that ranks methods and, unless a model `only_ranks`, one more."""
+    return _REGRESSION if task == "regression" else _CLASSIFICATION[: 1 if only_ranks else 2]
 
 
 def score(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None) -> Scores:

@@ -1,6 +1,7 @@
 """The types of results.json. Their fields are its keys."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tabtransformer.evaluation.metrics import Calibration, Decisions, Difference, Estimate, Scores
 from tabtransformer.labels.target import ClassValue, Task
@@ -8,6 +9,7 @@ from tabtransformer.scoring.backbone import PretrainingRecord
 
 Estimates = dict[str, Estimate]  # by metric
 Curves = dict[str, list[float]]  # by method, a score for each point of an axis
+Support = Literal["borne out", "contradicted", "too few labels to tell"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class BudgetResult:
     independent_rows: int = 0  # or groups; of classes, only those outside the commonest
     scored_rows: str = ""  # a digest, equal where two budgets can be compared
     unscored: str = ""  # why there is no score
+    only_ranks: bool = False  # the model has no probabilities, and so no log loss
+    single_column: str = ""  # that this baseline took in the first trial
+
+    @property
+    def heading(self) -> str:
+        return f"{self.labels:,} labels" if self.labels else "Hints alone"
 
     @property
     def sample(self) -> str:
@@ -74,6 +82,17 @@ class Doubling:
 
 
 @dataclass(frozen=True)
+class HintCheck:
+    """What the labels say of one hint."""
+
+    hint: str
+    support: Support
+    z: float  # how far the labels go the hint's way, in standard errors
+    labels: int
+    is_adjusted: bool  # the labels were chosen, so the other columns are held equal
+
+
+@dataclass(frozen=True)
 class Findings:
     """What the report says about the model of the largest budget, besides its scores."""
 
@@ -84,6 +103,7 @@ class Findings:
     calibration: Calibration | None
     doubling: Doubling | None
     warnings: list[str]
+    hints: list[HintCheck] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tabtransformer.errors import UserError
 from tabtransformer.heads.base import Head, Link, Pretrained, Training
 from tabtransformer.heads.gp.head import GaussianProcessHead
+from tabtransformer.heads.hint_sum import HintSum
 from tabtransformer.heads.linear import LinearHead
 from tabtransformer.heads.mlp import MlpHead
 from tabtransformer.heads.student import Student
@@ -17,7 +18,7 @@ from tabtransformer.labels.hints import Hint
 from tabtransformer.labels.target import Examples
 from tabtransformer.settings import HeadSettings
 
-HEADS: list[type[Head]] = [GaussianProcessHead, LinearHead, MlpHead, Student]
+HEADS: list[type[Head]] = [GaussianProcessHead, LinearHead, MlpHead, Student, HintSum]
 
 
 def head_named(name: str) -> type[Head]:

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 def _as_budgets(value: Any) -> Any:
     budgets = as_items(value)
-    if not budgets or not all(re.fullmatch(r"all|[1-9][0-9]*", budget) for budget in budgets):
+    if not budgets or not all(re.fullmatch(r"all|0|[1-9][0-9]*", budget) for budget in budgets):
         raise ValueError(f"give label counts or `all`, as in [50, 200, all], not {value!r}")
     return list(dict.fromkeys(budgets))
 
@@ -68,6 +68,7 @@ Budget = int | Literal["all"]
 Baseline = Literal[
     "untrained",
     "linear",
+    "single_column",
     "boosted_trees",
     "catboost",
     "mlp",
@@ -93,7 +94,10 @@ class Pretrain(PretrainSettings):
 class Finetune(HeadSettings):
     hints: Annotated[Hints | None, BeforeValidator(as_hints)] = described(None, HINTS)
     budgets: Annotated[tuple[Budget, ...], BeforeValidator(_as_budgets)] = described(
-        (50, 200, 500), "Label counts, or `all`", shapes_result=False
+        (50, 200, 500),
+        "Label counts, or `all`. "
+        "[`0`](../guides/give-hints.md#start-with-no-labels) takes only the hints",
+        shapes_result=False,
     )
     backbone: str | None = described(
         None,
@@ -118,7 +122,7 @@ class Finetune(HeadSettings):
 class ReportSettings(Section):
     draws: int = option(5, "Draws of the labels per budget", ge=1)
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(as_items)] = option(
-        ("untrained", "linear", "boosted_trees", "mlp"),
+        ("untrained", "linear", "single_column", "boosted_trees", "mlp"),
         "What to [compare with](method.md#baselines); `[]` for nothing",
     )
     find_groups: bool = option(
@@ -177,6 +181,10 @@ class Pipeline(Section):
     def _hints_are_of_use(self) -> Self:
         if message := self.finetune.unused_hints(self.recipe):
             raise ValueError(f"finetune.hints: {message}")
+        if 0 in self.finetune.budgets and not self.finetune.hints:
+            raise ValueError(
+                "finetune.budgets: 0 is a model from hints alone, so give finetune.hints"
+            )
         return self
 
     @property

@@ -150,11 +150,11 @@ def _slice(model: Model, value: str | None, rows: Predictions) -> Slice:
     is_varied = len(np.unique(rows.labels)) > 1
     scores = {
         metric.key: rows.estimate(metric.key)
-        for metric in metrics_of(target.task)
+        for metric in metrics_of(target.task, model.only_ranks)
         if len(np.unique(rows.units)) > 1 and (is_varied or metric.key != "auc")
     }
     positives = target.positives_among(rows.labels)
-    if target.positive is None:
+    if target.positive is None or model.only_ranks:
         return Slice(value, count, positives, scores, None, None)
     flags = Flags.at(model.threshold, rows, target.positive)
     expected = float(rows.predicted[:, target.positive].sum())

@@ -7,35 +7,32 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Literal
 
 import numpy as np
 
-from tabtransformer.errors import UserError
 from tabtransformer.evaluation.champion import challenge_champion
 from tabtransformer.evaluation.comparison import Trials
 from tabtransformer.evaluation.metrics import TrialPredictions
 from tabtransformer.finetuning.fit import fine_tune
 from tabtransformer.heads.gp.prior import weights_digest
 from tabtransformer.labels.held_out import fitted_rows, with_hidden_group
-from tabtransformer.labels.hints import are_of_the_positive_class
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.target import Target
-from tabtransformer.migrations import old_threshold_aim
 from tabtransformer.pipeline.config import Budget
 from tabtransformer.pipeline.config_data import Data, as_given
 from tabtransformer.pipeline.finetune_inputs import (
+    AIM_TAG,
     TARGET_TAG,
     FinetuneInputs,
-    positive_of,
-    registered_positive,
+    keeping_positive,
+    threshold_aim,
 )
+from tabtransformer.pipeline.hints_alone import HintsAlone
 from tabtransformer.pipeline.identity import fingerprint, shaping_settings, snapshot_of
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.runs import INPUTS_TAG, Run
-from tabtransformer.registry.store import Store, Version
+from tabtransformer.registry.store import Version
 from tabtransformer.scoring.model import Model
-from tabtransformer.settings import Threshold
 from tabtransformer.storage import formats, locking
 from tabtransformer.storage.locking import HeldLock
 
@@ -43,7 +40,6 @@ log = logging.getLogger(__name__)
 
 METHOD = 3  # raise it when the same labels and settings would give another model
 LONGEST_TAG = 5000  # that every MLflow store takes
-AIM_TAG = "threshold_aim"
 # Names the rows on which a version challenged the champion. It does so once on them, so that a
 # rerun never undoes a user's choice of champion.
 CHALLENGED_TAG = "judged_on"
@@ -60,7 +56,7 @@ def registered_models(context: FinetuneInputs) -> Iterator[list["BudgetModel"]]:
         }
         models = []
         for budget in budgets:
-            models.append(new := BudgetPlan(context, budget).find_or_fit(locks[budget]))
+            models.append(new := plan_of(context, budget).find_or_fit(locks[budget]))
             if not has_challenged(new):
                 validation = context.labels.validation
                 challenge_champion(store, new.version, new.load, validation, context.units_of)
@@ -80,6 +76,8 @@ def _validation_digest(context: FinetuneInputs) -> str:
 class BudgetPlan:
     """One budget's drawn labels, and the digest and lineage of the model to be fitted on them."""
 
+    only_ranks = False
+
     def __init__(self, context: FinetuneInputs, budget: Budget) -> None:
         pipeline, vocabulary, labels = context.pipeline, context.backbone.vocabulary, context.labels
         data, store, stopping = pipeline.data, context.experiment.store, context.stopping_rows
@@ -93,14 +91,8 @@ class BudgetPlan:
         self.fitted_rows = fitted_rows(table, vocabulary, data.group, data.time)
         if found := context.hidden_group:
             self.fitted_rows = with_hidden_group(self.fitted_rows, table, found.column)
-        hints = pipeline.finetune.hints
-        self.target = _keeping_positive(labels.target, self.name, store, data.positive is not None)
-        if self.target != labels.target and are_of_the_positive_class(hints, self.target):
-            raise UserError(
-                f"The probability of {self.name} has been that of {self.target.positive_class!r}, "
-                "but another budget's is not. Say which the hints are about, in data.positive."
-            )
-        self.aim = _aim(pipeline.finetune.threshold, self.name, self.target, store)
+        self.target = keeping_positive(labels.target, self.name, store, pipeline)
+        self.aim = threshold_aim(pipeline.finetune.threshold, self.name, self.target, store)
         is_checked = isinstance(self.aim, dict) and not labels.are_chosen
         self.folds = self.split_by.folds(self.drawn.labels, pipeline.seed) if is_checked else []
 
@@ -211,6 +203,28 @@ class BudgetPlan:
         return BudgetModel(self, version, model)
 
 
+class HintsPlan(BudgetPlan):
+    """The budget 0, in a pipeline that has labels to score it on."""
+
+    def __init__(self, context: FinetuneInputs) -> None:
+        self.own = own = HintsAlone(context.pipeline, context.backbone, context.labels.target)
+        self.context, self.budget, self.count, self.name = context, 0, 0, own.name
+        self.target, self.inputs, self.lineage = own.target, own.inputs, own.lineage
+        self.params, self.only_ranks = dict(own.lineage), own.head.only_ranks
+        self.random_labels = self.beyond_budget = len(context.labels.random or ())
+
+    @cached_property
+    def trials(self) -> Trials:
+        return self.context.trials_without_training()
+
+    def _fit(self) -> Model:
+        return self.own.model()
+
+
+def plan_of(context: FinetuneInputs, budget: Budget) -> BudgetPlan:
+    return HintsPlan(context) if budget == 0 else BudgetPlan(context, budget)
+
+
 class BudgetModel:
     """A budget's registered version. If an earlier run fitted it, it is downloaded when needed."""
 
@@ -235,36 +249,6 @@ class BudgetModel:
         trials = self.plan.trials
         first = None if trials.cross_validated else self.model.predict_encoded
         return self.plan.context.methods.scored("pretrained", trials, first)
-
-
-def _keeping_positive(target: Target, name: str, store: Store, is_chosen: bool) -> Target:
-    """Return the target with the champion's positive class, unless the user has chosen another."""
-    kept = None if target.positive is None else registered_positive(name, target, store)
-    if kept in (None, target.positive):
-        return target
-    if not is_chosen:
-        return replace(target, positive=kept)
-    log.warning(
-        "data.positive is %r, but the probability of %s has been that of the other class. Whoever "
-        "uses its latest version now gets this one's.",
-        target.positive_class,
-        name,
-    )
-    return target
-
-
-def _aim(
-    given: Threshold | Literal["auto"] | None, name: str, target: Target, store: Store
-) -> Threshold | None:
-    """Return the given threshold aim, or else the last version's if it has this positive class."""
-    if target.positive is None or given is not None:
-        return None if given == "auto" else given
-    latest = store.latest(name)
-    if not latest or positive_of(latest, target, store) != target.positive:
-        return None
-    if AIM_TAG in latest.tags:
-        return json.loads(latest.tags[AIM_TAG])
-    return old_threshold_aim(latest.tags, partial(store.params_of, latest))
 
 
 def _sources(data: Data, drawn: LabeledTable, target: Target) -> dict[str, str]:

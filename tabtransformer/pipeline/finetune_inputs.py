@@ -6,15 +6,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
-from tabtransformer.evaluation.comparison import HeldOut, Methods, Trials, check_methods
+from tabtransformer.evaluation.comparison import (
+    CHOSEN,
+    HeldOut,
+    Methods,
+    Trial,
+    Trials,
+    check_methods,
+)
 from tabtransformer.evaluation.groups import HiddenGroup, hidden_group_of
+from tabtransformer.evaluation.hints import check_hints
+from tabtransformer.evaluation.results import HintCheck
 from tabtransformer.features.builder import Builder, Summary
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, population_of
@@ -30,9 +39,11 @@ from tabtransformer.finetuning.fit import (
 )
 from tabtransformer.labels.cut_offs import entity_of
 from tabtransformer.labels.held_out import FittedRows, held_out, split_by_of, with_hidden_group
+from tabtransformer.labels.hints import are_of_the_positive_class
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import SplitBy, drawn_rows
 from tabtransformer.labels.target import Examples, Target
+from tabtransformer.migrations import old_threshold_aim
 from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment, scan_source
 from tabtransformer.pipeline.hints import refuse_wrong_hints, sample_of, unlabeled_table
 from tabtransformer.pipeline.labels import Labels
@@ -41,11 +52,11 @@ from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.settings import HeadSettings
+from tabtransformer.settings import HeadSettings, Threshold
 
 log = logging.getLogger(__name__)
 
-TARGET_TAG = "target"
+TARGET_TAG, AIM_TAG = "target", "threshold_aim"
 
 
 @dataclass(frozen=True)
@@ -158,6 +169,27 @@ class FinetuneInputs:
             trials = trials.without_repeats(self.backbone.vocabulary)
         return replace(trials, shares=None if trials.kind == "random" else self.labels.shares)
 
+    def trials_without_training(self) -> Trials:
+        """Return the one trial of the budget 0. Any labeled rows that were not chosen can score."""
+        test, table = self.held_out, self.labels.labeled
+        if test is None and self.labels.are_chosen:
+            return Trials([], unscored=CHOSEN)
+        test = test or HeldOut(self.labeled, self.units_of(table), "labeled")
+        trial = Trial(self.labeled.take(slice(0)), test.rows, test.units)
+        return Trials(
+            [trial], test.kind, shares=None if test.kind == "random" else self.labels.shares
+        )
+
+    def hint_checks(self) -> list[HintCheck]:
+        """Judge each hint by the labeled and the random rows. Test rows have no say."""
+        tables = [table for table in (self.labels.labeled, self.labels.random) if table]
+        parts = [table.encode(self.backbone.vocabulary) for table in tables]
+        rows = Examples(*map(np.concatenate, zip(*parts, strict=True)))
+        units = [2 * self.units_of(table) + at for at, table in enumerate(tables)]
+        is_chosen = np.concatenate([table.picks.is_chosen for table in tables])
+        hints, vocabulary = self.methods.hints, self.backbone.vocabulary
+        return check_hints(hints, vocabulary, rows, np.concatenate(units), is_chosen)
+
     def unlabeled(self, rows: int) -> np.ndarray:
         """Return the ids of a sample of about so many unlabeled rows."""
         return unlabeled_ids(self.pipeline, self.backbone, rows)
@@ -200,22 +232,23 @@ def read_labels(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels:
     """Read and check the labels, and settle which of two classes is the positive one."""
     labels = Labels.read(pipeline, budgets)
     if labels.target.positive is not None:
-        labels = replace(labels, target=replace(labels.target, positive=_positive(labels)))
+        positive = settled_positive(pipeline, labels.target, labels.evident_positive())
+        labels = replace(labels, target=replace(labels.target, positive=positive))
     check_methods(pipeline.report.baselines, labels.target.task, pipeline.data.has_rows)
     return labels
 
 
-def _positive(labels: Labels) -> int:
-    """Return the positive class's number, from the pipeline, the labels or a registered model.
+def settled_positive(pipeline: Pipeline, target: Target, positive: int | None) -> int:
+    """Return the positive class's number: the given or evident one, or a registered model's.
 
     Refuse if none of them settles it.
     """
-    pipeline, target, positive = labels.pipeline, labels.target, labels.evident_positive()
     shapes_the_model = pipeline.finetune.base_rate or pipeline.finetune.hints
     if pipeline.data.positive is None and (positive is None or shapes_the_model):
         with suppress(OutageError):  # pretraining goes on without MLflow
             store = open_experiment(pipeline).store
-            names = map(pipeline.model_name, pipeline.finetune.budgets)
+            of_hints = [0] if pipeline.finetune.hints else []  # it may have come before any label
+            names = map(pipeline.model_name, [*pipeline.finetune.budgets, *of_hints])
             registered = (registered_positive(name, target, store) for name in names)
             positive = next((each for each in registered if each is not None), positive)
     if positive is None:
@@ -238,6 +271,41 @@ def positive_of(version: Version, target: Target, store: Store) -> int | None:
     tag = version.tags.get(TARGET_TAG)
     old = Target(**json.loads(tag)) if tag else load_model(version.uri, store.uri).target
     return None if old.positive_class is None else target.place_of(old.positive_class)
+
+
+def keeping_positive(target: Target, name: str, store: Store, pipeline: Pipeline) -> Target:
+    """Return the target with the champion's positive class, unless the user has chosen another."""
+    kept = None if target.positive is None else registered_positive(name, target, store)
+    if kept in (None, target.positive):
+        return target
+    if pipeline.data.positive is None:
+        if are_of_the_positive_class(pipeline.finetune.hints, target):
+            raise UserError(
+                f"The probability of {name} has been that of {target.classes[kept or 0]!r}, but "
+                "another budget's is not. Say which the hints are about, in data.positive."
+            )
+        return replace(target, positive=kept)
+    log.warning(
+        "data.positive is %r, but the probability of %s has been that of the other class. Whoever "
+        "uses its latest version now gets this one's.",
+        target.positive_class,
+        name,
+    )
+    return target
+
+
+def threshold_aim(
+    given: Threshold | Literal["auto"] | None, name: str, target: Target, store: Store
+) -> Threshold | None:
+    """Return the given threshold aim, or else the last version's if it has this positive class."""
+    if target.positive is None or given is not None:
+        return None if given == "auto" else given
+    latest = store.latest(name)
+    if not latest or positive_of(latest, target, store) != target.positive:
+        return None
+    if AIM_TAG in latest.tags:
+        return json.loads(latest.tags[AIM_TAG])
+    return old_threshold_aim(latest.tags, partial(store.params_of, latest))
 
 
 # The backbone and its columns

@@ -1,14 +1,20 @@
 """A pipeline's hints: counting the words that they name, and refusing a wrong one early."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import polars as pl
+import yaml
 
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
 from tabtransformer.data.values import Columns
+from tabtransformer.errors import UserError
+from tabtransformer.features.kinds.categorical import Categorical
+from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.hints import check_columns, hints_of, with_words
 from tabtransformer.labels.labeled_table import LabeledTable
@@ -46,6 +52,35 @@ def named_target(data: Data) -> Target | None:
     if (numbers := classes.cast(pl.Int64, strict=False)).cast(pl.String).equals(classes):
         classes = numbers
     return Target.of_classes(classes, data.label, data.positive)
+
+
+def hints_example(pipeline: Pipeline, vocabulary: Vocabulary, target: Target | None) -> str:
+    """Return the comment that `init` writes under `finetune`: a hint on a number and a category."""
+    if pipeline.finetune.hints or pipeline.finetune.kind(pipeline.recipe) != "gp":
+        return ""
+    found: dict[type, dict[str, Any]] = {}
+    for feature in vocabulary.features:
+        values = feature.values[:1] if isinstance(feature, Categorical) else []
+        hint = {feature.name: {values[0]: "down"} if values else "up"}
+        # A line break in a name would end the comment.
+        if type(feature) in (Numeric, Categorical) and "".join([*hint, *values]).isprintable():
+            with suppress(UserError):
+                check_columns(hint, vocabulary, pipeline.data.label)
+                found.setdefault(type(feature), hint)
+    hints, about = (
+        found.get(Numeric, {}) | found.get(Categorical, {}),
+        "the positive class likelier",
+    )
+    if target and target.task == "multiclass":
+        names = [name for name in map(str, target.classes) if name.isprintable()]
+        hints, about = {names[0]: hints} if names and hints else {}, "the class likelier"
+    elif target and target.task == "regression":
+        about = "the label larger"
+    if not hints:
+        return ""
+    lines = yaml.safe_dump({"hints": hints}, sort_keys=False, allow_unicode=True, width=10_000)
+    note = f"# What you know beforehand: `up` makes {about}. These directions are made up."
+    return f"  {note}\n" + "".join(f"  # {line}\n" for line in lines.splitlines())
 
 
 def unlabeled_table(pipeline: Pipeline, backbone: Backbone) -> Table:

@@ -30,6 +30,7 @@ from tabtransformer.labels.cut_offs import PLAIN_AS_OF
 from tabtransformer.labels.target import ClassValue
 from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for
 from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
+from tabtransformer.pipeline.hints import check_hints, hints_example, named_target
 from tabtransformer.pipeline.init_related import propose_links
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.related import PREVIEW_ROWS, RelatedStage
@@ -152,6 +153,9 @@ def write_pipeline(
     own_vocabulary, vocabulary = vocabulary, _with_related(vocabulary, stage)
     for part in labels.tables if labels else ():
         part.encode(vocabulary)  # or refuses
+    target = labels.target if labels else named_target(pipeline.data)
+    if not related and table.rows == sum(piece.rows for piece in table.sample()):
+        check_hints(pipeline, vocabulary, table, target)  # else a sample may lack what one names
     if relations := vocabulary.relations:
         given = (line.partition(": ")[2] for line in relations.describe().splitlines())
         joins = [f"{how}\n  {what}" for how, what in zip(joins, given, strict=True)]
@@ -172,7 +176,14 @@ def write_pipeline(
     positive = _positive_class(labels, fair) if labels else None
     # A path that was typed as absolute stays so.
     change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
-    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+    example = hints_example(
+        pipeline, own_vocabulary if own_vocabulary.features else vocabulary, target
+    )
+    text = "".join(
+        yaml.safe_dump({key: own}, sort_keys=False, allow_unicode=True)
+        + example * (key == "finetune")
+        for key, own in document.items()
+    )
     fs.write(str(output), (_HEADING + text).encode())
     written = load_pipeline(output)
     return Overview(

@@ -160,7 +160,7 @@ def label_files(pipeline: Pipeline, source: InputKey, next_round: str | None = N
             raise
         raise UserError(
             f"{error} If there are no labels yet, `tabtransformer pretrain` and then "
-            "`tabtransformer select` choose rows to label."
+            "`tabtransformer select` choose rows to label. With hints, the budget 0 needs none."
         ) from error
 
 
@@ -340,6 +340,9 @@ class Labels:
 
     def check(self, budgets: tuple[Budget, ...]) -> None:
         """Refuse a budget that these labels cannot fill."""
+        if 0 in budgets:
+            self.target.require_two_classes("The budget 0")
+        budgets = tuple(budget for budget in budgets if budget != 0)
         aside = ", apart from the random ones, which only score" if self.random else ""
         source = self.labeled.source + aside
         check_budgets(self.target, self.labeled.labels, budgets, source, self.are_chosen)

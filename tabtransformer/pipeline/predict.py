@@ -24,6 +24,7 @@ from tabtransformer.data.writing import check_name, confirming, writing
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.heads.hint_sum import HintSum
 from tabtransformer.pipeline import audit
 from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
@@ -292,6 +293,8 @@ def distilled(
     """Return a model's fast copy, taught on a sample of the named rows or of its own shards."""
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
+    if isinstance(model.network, HintSum):
+        raise UserError("A model from hints alone is as fast as can be. Export it without --fast.")
     refuse_related(model)
     source = files_with_flags(named, flags) if named else _shards_of(model, flags, tracking_uri)
     where = None if named else model.lineage.get("unlabeled_where")

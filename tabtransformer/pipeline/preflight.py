@@ -79,6 +79,8 @@ def _sources(pipeline: Pipeline, purpose: str, only_finetunes: bool) -> list[str
     """Return the paths and URIs of the rows that a job reads."""
     data, aim = pipeline.data, pipeline.finetune.threshold
     labeled = [path for own in LABELED for path in data.source(own).paths]
+    if pipeline.finetune.budgets == (0,):  # it needs no labels, but reads the shards' columns
+        labeled, only_finetunes = [], False
     flags_a_share = isinstance(aim, dict) and "share" in aim
     if only_finetunes and not (data.key or flags_a_share or pipeline.finetune.base_rate):
         return [*labeled, *data.related_paths]

@@ -12,11 +12,12 @@ from pydantic import TypeAdapter
 
 from tabtransformer.errors import UserError
 from tabtransformer.evaluation.analyses import analyse, column_effects
+from tabtransformer.evaluation.baselines import best_column
 from tabtransformer.evaluation.comparison import NEED_UNLABELED, Methods, doubling, with_scores
 from tabtransformer.evaluation.metrics import Calibration, Decisions, Predictions, independent_rows
 from tabtransformer.evaluation.results import Analyses, BudgetResult, Findings, Report
 from tabtransformer.pipeline.config import Budget
-from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan
+from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan, plan_of
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs
 from tabtransformer.pipeline.identity import fingerprint
 from tabtransformer.report import render
@@ -46,7 +47,8 @@ def write_report(context: FinetuneInputs, models: list[BudgetModel]) -> Report:
             if budget not in {model.plan.budget for model in results}:
                 log.warning("Left out the budget %s: it has no current model.", budget)
         ordered = sorted(results, key=lambda model: model.plan.count)
-        is_analysed = pipeline.report.analyses and ordered[0].plan.trials.each
+        fitted = [model for model in ordered if model.plan.count]
+        is_analysed = pipeline.report.analyses and fitted and fitted[0].plan.trials.each
         target = ordered[-1].plan.target
         report = Report(
             name=pipeline.name,
@@ -57,7 +59,7 @@ def write_report(context: FinetuneInputs, models: list[BudgetModel]) -> Report:
             backbone=backbone.source,
             budgets=[results[model] for model in ordered],
             pretraining=backbone.pretraining,
-            analyses=_analyses(ordered) if is_analysed else None,
+            analyses=_analyses(fitted) if is_analysed else None,
             findings=_findings(ordered[-1], results[ordered[-1]]),
             positive=target.positive_class,
         )
@@ -84,9 +86,11 @@ def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
     rows = [fingerprint(*trial.train, *trial.test, trial.units) for trial in plan.trials.each]
     rows = [f"{each} {plan.trials.kind}" for each in rows]
     unlabeled = "" if methods.unlabeled is None else fingerprint(methods.unlabeled)
+    pipeline = plan.context.pipeline
+    others = [*(["no_hints"] if pipeline.finetune.hints else []), *pipeline.report.baselines]
     return {
         method: formats.digest(plan.inputs, rows, unlabeled if method in NEED_UNLABELED else "")
-        for method in ("pretrained", *plan.context.pipeline.report.baselines)
+        for method in ("pretrained", *(others if plan.count else ()))
         if rows
     }
 
@@ -94,10 +98,13 @@ def scoring_inputs(plan: BudgetPlan, methods: Methods) -> dict[str, str]:
 def _other_models(context: FinetuneInputs, known: list[BudgetModel]) -> Iterator[BudgetModel]:
     """Yield the current model of each other budget that has a result file."""
     budgets = {model.plan.budget for model in known}
+    is_binary = context.labels.target.task == "binary"
     for name in fs.names_in(context.pipeline.path(FOLDER)):
         if match := re.fullmatch(r"(all|\d+)\.json", name):
             budget: Budget = "all" if match[1] == "all" else int(match[1])
-            if budget not in budgets and (model := BudgetPlan(context, budget).find()):
+            if budget == 0 and not (context.pipeline.finetune.hints and is_binary):
+                continue
+            if budget not in budgets and (model := plan_of(context, budget).find()):
                 yield model
 
 
@@ -117,7 +124,12 @@ def _compare(model: BudgetModel, methods: Methods) -> BudgetResult:
         inputs=scoring_inputs(plan, methods),
         random_labels=plan.random_labels,
         unscored=trials.unscored,
+        only_ranks=plan.only_ranks,
     )
+    if "single_column" in result.inputs:
+        vocabulary = methods.backbone.vocabulary
+        feature = vocabulary.features[best_column(vocabulary, trials.each[0].train)[0]]
+        result = replace(result, single_column=feature.heading or feature.column)
     if own := (trials.each if trials.cross_validated else trials.each[:1]):
         labels = np.concatenate([trial.test.labels for trial in own])
         result = replace(
@@ -153,12 +165,14 @@ def _findings(model: BudgetModel, result: BudgetResult) -> Findings:
         threshold, positive = model.model.threshold, plan.target.positive
         columns = column_effects(model.model, context.population, context.labeled.labels)
         decisions = calibration = gain = None
-        if plan.trials.each:
+        if plan.trials.each and not plan.only_ranks:
             rows = Predictions.joined(model.predictions.own.trials)
             decisions = None if positive is None else Decisions.of(rows, positive, threshold)
             calibration, in_order = Calibration.of(rows, positive), context.labels.are_chosen
-            gain = doubling(context.methods, plan.trials, model.predictions, in_order)
-        return Findings(plan.budget, threshold, columns, decisions, calibration, gain, notes)
+            if plan.count:
+                gain = doubling(context.methods, plan.trials, model.predictions, in_order)
+        hints = context.hint_checks() if context.pipeline.finetune.hints else []
+        return Findings(plan.budget, threshold, columns, decisions, calibration, gain, notes, hints)
 
     files = [table.fingerprint for table in context.labels.tables]
     scores, population = result.inputs.get("pretrained"), fingerprint(context.population)

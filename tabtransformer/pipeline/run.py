@@ -2,25 +2,27 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from tabtransformer.cluster.joblog import Answer, BudgetSummary
 from tabtransformer.cluster.session import RaySession
+from tabtransformer.data.listing import NoFilesError
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.evaluation.metrics import metrics_of
-from tabtransformer.evaluation.results import BudgetResult, Report
+from tabtransformer.evaluation.results import BudgetResult, HintCheck, Report
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.labels.target import ClassValue
-from tabtransformer.pipeline.config import Pipeline, open_experiment
+from tabtransformer.labels.target import ClassValue, Target
+from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment
 from tabtransformer.pipeline.finetune import (
     BudgetModel,
-    BudgetPlan,
     has_challenged,
+    plan_of,
     registered_models,
 )
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, open_backbone, read_labels
 from tabtransformer.pipeline.hints import check_hints
+from tabtransformer.pipeline.hints_alone import HintsAlone, target_without_labels
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
 from tabtransformer.pipeline.related import RelatedStage
@@ -48,12 +50,15 @@ class Outcome:
     results: list[BudgetResult] = field(default_factory=list)
     report: str | None = None
     positive: dict[str, ClassValue] = field(default_factory=dict)  # by each model's name
+    hints: list[HintCheck] = field(default_factory=list)
+    ranked: ClassValue | None = None  # the positive class of a model that has no probabilities
 
 
 def run(pipeline: Pipeline) -> Outcome:
     """Run every stage that is not up to date."""
     labels = _labels_of_a_run(pipeline)
-    return _finetune(FinetuneInputs.open(pipeline, labels, pretrain(pipeline, labels).backbone))
+    backbone = pretrain(pipeline, labels if isinstance(labels, Labels) else None).backbone
+    return _finetune(_opened(pipeline, labels, backbone))
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -107,8 +112,9 @@ def finetune(pipeline: Pipeline) -> Outcome:
 
 def report(pipeline: Pipeline) -> Outcome:
     """Write the report on the models that are registered."""
-    context = _open_finetuning(pipeline)
-    found = (BudgetPlan(context, budget).find() for budget in pipeline.finetune.budgets)
+    labels = read_labels(pipeline, pipeline.finetune.budgets)
+    context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
+    found = (plan_of(context, budget).find() for budget in pipeline.finetune.budgets)
     return _report(context, [model for model in found if model])
 
 
@@ -122,10 +128,12 @@ def check(pipeline: Pipeline, stage: str) -> bool:
         return not ready or ready.stored() is None
     if stage in ("run", "pretrain"):
         labels = _labels_of_a_run(pipeline) if stage == "run" else None
-        return PretrainingInputs(pipeline, labels).has_steps_left()
+        own = labels if isinstance(labels, Labels) else None
+        return PretrainingInputs(pipeline, own).has_steps_left()
     if pipeline.data.related:  # encoding the labels would read the events
         RelatedStage(pipeline)
-        labels = read_labels(pipeline, pipeline.finetune.budgets)
+        if isinstance(labels := _labels_or_target(pipeline, pipeline.finetune.budgets), Target):
+            return True
         open_backbone(
             pipeline, pipeline.backbone_uri, labels.target.name, labels.labeled, labels.target
         )
@@ -139,7 +147,9 @@ def plan_schedule(pipeline: Pipeline) -> Answer:
 
     A budget is done once it is registered, has met the champion, and is in the report.
     """
-    labels = read_labels(pipeline, budgets=())
+    if isinstance(labels := _labels_or_target(pipeline, budgets=()), Target):
+        alone = HintsAlone.without_labels(pipeline, labels, pipeline.backbone_uri)
+        return Answer(backbone=alone.lineage["backbone"], inputs={"0": alone.inputs})
     context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
     methods, written = methods_to_compare(context), read_result(pipeline.path(RESULTS), Report)
     reported = {result.model: result for result in written.budgets} if written else {}
@@ -147,7 +157,7 @@ def plan_schedule(pipeline: Pipeline) -> Answer:
     for budget in pipeline.finetune.budgets:
         with suppress(UserError):  # its job will fail with this message, and the others go on
             labels.check((budget,))
-            plan = BudgetPlan(context, budget)
+            plan = plan_of(context, budget)
             answer.inputs[str(budget)], model = plan.inputs, plan.find()
             result = reported.get(model.version.uri) if model and has_challenged(model) else None
             if result and result.inputs == scoring_inputs(plan, methods):
@@ -180,13 +190,38 @@ def _vocabulary_stage(pipeline: Pipeline) -> tuple[RelatedStage, VocabularyStage
     return related, VocabularyStage(pipeline, *rows) if rows else None
 
 
-def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs:
-    labels = read_labels(pipeline, pipeline.finetune.budgets)
-    return FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
+def _labels_or_target(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels | Target:
+    """Read the labels. The budget 0 alone goes on without, if they are not there or too few."""
+    data = pipeline.data
+    if pipeline.finetune.budgets != (0,):
+        return read_labels(pipeline, budgets)
+    try:
+        return read_labels(pipeline, budgets) if data.labeled else target_without_labels(pipeline)
+    except UserError as error:
+        is_absent = isinstance(error.__cause__, NoFilesError)
+        if not (data.labeled and (data.classes or is_absent)):
+            raise
+        target = target_without_labels(pipeline)
+        if not is_absent:
+            log.warning("The model from hints alone goes unscored. %s", error)
+        return target
 
 
-def _labels_of_a_run(pipeline: Pipeline) -> Labels:
-    labels = read_labels(pipeline, pipeline.finetune.budgets)
+def _opened(
+    pipeline: Pipeline, labels: Labels | Target, backbone: str
+) -> FinetuneInputs | HintsAlone:
+    if isinstance(labels, Target):
+        return HintsAlone.without_labels(pipeline, labels, backbone)
+    return FinetuneInputs.open(pipeline, labels, backbone)
+
+
+def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs | HintsAlone:
+    labels = _labels_or_target(pipeline, pipeline.finetune.budgets)
+    return _opened(pipeline, labels, pipeline.backbone_uri)
+
+
+def _labels_of_a_run(pipeline: Pipeline) -> Labels | Target:
+    labels = _labels_or_target(pipeline, pipeline.finetune.budgets)
     if pipeline.backbone_uri != f"models:/{pipeline.backbone_name}/latest":
         raise UserError(
             f"finetune.backbone is {pipeline.finetune.backbone}, so the backbone that `run` "
@@ -195,8 +230,12 @@ def _labels_of_a_run(pipeline: Pipeline) -> Labels:
     return labels
 
 
-def _finetune(context: FinetuneInputs) -> Outcome:
+def _finetune(context: FinetuneInputs | HintsAlone) -> Outcome:
     """Register every model before any comparison, so that a failure there loses none."""
+    if isinstance(context, HintsAlone):
+        result = context.register()
+        outcome = Outcome(context.experiment.store, result.backbone, [result])
+        return _with_class(outcome, context.name, context.target, result.only_ranks)
     with registered_models(context) as models:
         return _report(context, models)
 
@@ -205,7 +244,18 @@ def _report(context: FinetuneInputs, models: list[BudgetModel]) -> Outcome:
     written, page = write_report(context, models), context.pipeline.path(PAGE)
     for warning in written.findings.warnings if written.findings else ():
         log.warning("%s", warning)
-    classes = {model.plan.name: model.plan.target.positive_class for model in models}
-    positive = {name: own for name, own in classes.items() if own is not None}
     store, backbone = context.experiment.store, context.backbone.source
-    return Outcome(store, backbone, written.budgets, page, positive)
+    hints = written.findings.hints if written.findings else []
+    outcome = Outcome(store, backbone, written.budgets, page, hints=hints)
+    for plan in (model.plan for model in models):
+        outcome = _with_class(outcome, plan.name, plan.target, plan.only_ranks)
+    return outcome
+
+
+def _with_class(outcome: Outcome, name: str, target: Target, only_ranks: bool) -> Outcome:
+    """Note the class that a model's scores are about, if it has two."""
+    if (own := target.positive_class) is None:
+        return outcome
+    if only_ranks:
+        return replace(outcome, ranked=own)
+    return replace(outcome, positive=outcome.positive | {name: own})

@@ -20,8 +20,9 @@ def render(report: Report) -> str:
     metrics, pretraining = metrics_of(task), report.pretraining
     scored = [result for result in report.budgets if result.scores]
     are_comparable = len({result.scored_rows for result in scored}) == 1
+    by_metric = verdict.by_metric(scored)
     pictures = {
-        "budgets": [charts.budgets(scored, m, are_comparable) for m in metrics if scored],
+        "budgets": [charts.budgets(own, m, are_comparable) for m, own in by_metric.items()],
         "decisions": charts.decisions(found.decisions) if found.decisions else [],
         "shapes": [charts.shape(d.column, d.shape, task) for d in found.drivers if d.shape],
         "curves": charts.curves(pretraining) if pretraining else [],
@@ -35,7 +36,9 @@ def render(report: Report) -> str:
         scored=scored,
         are_comparable=are_comparable,
         metrics=metrics,
+        by_metric=by_metric,
         titles={method: title(method, task) for result in scored for method in result.scores},
+        hint_note=verdict.hint_note(found.hints) if found.hints else "",
         answers=verdict.answers(report),
         paid=verdict.pretraining(report.budgets),
         pictures=pictures,

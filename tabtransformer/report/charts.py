@@ -20,7 +20,9 @@ from tabtransformer.scoring.backbone import PretrainingRecord
 COLOURS = {
     "pretrained": "#0b5fc2",
     "untrained": "#7fb3e6",
+    "no_hints": "#3d4f66",
     "linear": "#e08a00",
+    "single_column": "#8fb339",
     "boosted_trees": "#00916e",
     "catboost": "#004d3a",
     "mlp": "#c2569b",
@@ -81,10 +83,11 @@ def _axis_title(metric: Metric) -> str:
 @_styled
 def budgets(results: list[BudgetResult], metric: Metric, are_comparable: bool) -> Picture:
     """Plot each method's score by budget. Lines join only scores on the same test rows."""
-    axes, methods = _panel(3.6), list(results[0].scores)
+    axes, methods = _panel(3.6), list(results[-1].scores)
     for index, method in enumerate(methods):
-        scores = [result.intervals[method][metric.key] for result in results]
-        x = np.arange(len(results)) + 0.4 * (index - (len(methods) - 1) / 2) / len(methods)
+        places = [at for at, result in enumerate(results) if method in result.intervals]
+        scores = [results[at].intervals[method][metric.key] for at in places]
+        x = np.array(places) + 0.4 * (index - (len(methods) - 1) / 2) / len(methods)
         colour, ours = COLOURS[method], method == "pretrained"
         axes.vlines(x, [s.low for s in scores], [s.high for s in scores], colour, alpha=0.55)
         axes.plot(

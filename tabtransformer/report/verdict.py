@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from tabtransformer.errors import listing
 from tabtransformer.evaluation.comparison import title
-from tabtransformer.evaluation.metrics import Decisions, Difference, Flags, metrics_of
-from tabtransformer.evaluation.results import BudgetResult, Findings, Report
+from tabtransformer.evaluation.hints import RISK as HINT_RISK
+from tabtransformer.evaluation.metrics import Decisions, Difference, Flags, Metric, metrics_of
+from tabtransformer.evaluation.results import BudgetResult, Findings, HintCheck, Report
 
 LEAST_ROWS = 10  # independent ones, outside the commonest class
 # The risk of naming a winner between equals: at one budget, and anywhere in a report.
 RISK, REPORT_RISK = 0.05, 0.1
 NAMED_DRIVERS = 3
+OURS = "pretrained", "untrained", "no_hints"  # the model and its variants, which are no rivals
 TOO_FEW = "too few labels to tell"
 
 
@@ -57,55 +59,105 @@ def _outcome(
 def contest(result: BudgetResult, budgets: int = 1) -> Verdict | None:
     """Say whether the model beats the baselines at one of a report's `budgets`, if any ran."""
     metric, leads = metrics_of(result.task)[0], result.leads
-    if not (rivals := [method for method in leads if method not in ("pretrained", "untrained")]):
+    if not (rivals := [method for method in leads if method not in OURS]):
         return None
     sides = {method: side(result, leads[method], budgets, len(rivals)) for method in rivals}
     best = min(rivals, key=lambda method: (sides[method], leads[method].value))
     ours, theirs = (result.intervals[m][metric.key].shown for m in ("pretrained", best))
     words = "the pretrained model wins", "a baseline wins"
     outcome, good = _outcome(result, leads[best], sides[best], *words)
+    rival = title(best, result.task)
+    if best == "single_column":
+        rival = f"the best single column, at first {result.single_column!r}"
+        rival = rival if len(result.trials[best]) > 1 else rival.replace(" at first", "", 1)
     return Verdict(
         f"At {result.labels:,} labels {outcome}: {metric.title} {ours} against {theirs} for "
-        f"{title(best, result.task)}. The model's lead is {_lead(leads[best], good is not None)}.",
+        f"{rival}. The model's lead is {_lead(leads[best], good is not None)}.",
         good,
     )
 
 
 def contests(results: Sequence[BudgetResult]) -> list[Verdict]:
-    return [verdict for result in results if (verdict := contest(result, len(results)))]
+    fitted = [result for result in results if result.labels]
+    return [verdict for result in fitted if (verdict := contest(result, len(fitted)))]
+
+
+def by_metric(scored: Sequence[BudgetResult]) -> dict[Metric, list[BudgetResult]]:
+    """Return the results that have each metric. A model that only ranks has just the first."""
+    found: dict[Metric, list[BudgetResult]] = {}
+    for result in scored:
+        for metric in metrics_of(result.task, result.only_ranks):
+            found.setdefault(metric, []).append(result)
+    return found
 
 
 def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
     """Say for each budget whether the pretrained backbone beat an untrained one."""
-    verdicts = []
-    for result in results:
-        if lead := result.leads.get("untrained"):
-            found = side(result, lead, len(results))
-            outcome, good = _outcome(result, lead, found, "it paid", "it did not pay")
-            text = f"The lead over no pretraining is {_lead(lead, good is not None)}."
+    return _against(results, "untrained", "no pretraining", "it paid", "it did not pay")
+
+
+def hint_gains(results: Sequence[BudgetResult]) -> list[Verdict]:
+    """Say for each budget whether the model beat the same one without hints."""
+    return _against(results, "no_hints", "no hints", "the hints helped", "the hints did harm")
+
+
+def _against(
+    results: Sequence[BudgetResult], method: str, name: str, won: str, lost: str
+) -> list[Verdict]:
+    verdicts, fitted = [], [result for result in results if result.labels]
+    for result in fitted:
+        if lead := result.leads.get(method):
+            outcome, good = _outcome(result, lead, side(result, lead, len(fitted)), won, lost)
+            text = f"The lead over {name} is {_lead(lead, good is not None)}."
             verdicts.append(Verdict(f"At {result.labels:,} labels {outcome}. {text}", good))
     return verdicts
+
+
+def hint_note(checks: Sequence[HintCheck]) -> str:
+    """Say how the hints were judged."""
+    how = ", with the other columns held equal, since `select` chose them" * checks[0].is_adjusted
+    return (
+        f"Each hint is judged by {checks[0].labels:,} labels{how}. One that says nothing gets a "
+        f"verdict by chance about once in {1 / HINT_RISK:.0f} times."
+    )
+
+
+def _hints(report: Report, checks: Sequence[HintCheck]) -> list[Verdict]:
+    if not checks:
+        return []
+    right = sum(check.support == "borne out" for check in checks)
+    verdicts = [Verdict(f"The labels bear out {right} of {len(checks)}.")]
+    if wrong := [check.hint for check in checks if check.support == "contradicted"]:
+        verdicts.append(Verdict(f"They contradict {listing(wrong)}.", False))
+    return [*verdicts, *hint_gains(report.budgets)]
 
 
 def answers(report: Report) -> dict[str, list[Verdict]]:
     """Answer the questions at the top of the page, for the model of the largest budget."""
     result, found = report.budgets[-1], report.findings
     assert found
+    hints = _hints(report, found.hints)
     if not result.scores:
-        return {"How good is it?": [Verdict(result.unscored)], "What drives it?": _drivers(found)}
+        unscored = {
+            "How good is it?": [Verdict(result.unscored)],
+            "What drives it?": _drivers(found),
+        }
+        return unscored | ({"Are the hints right?": hints} if hints else {})
     answered = {
         "How good is it?": _how_good(report, result),
         "How sure is that?": _how_sure(result),
         "Does it beat simpler methods?": contests(report.budgets),
         "What should we flag?": _flags(report, found.decisions) if found.decisions else [],
         "What drives it?": _drivers(found),
-        "What would more labels buy?": _more_labels(result, found),
+        "What would more labels buy?": _more_labels(result, found) if result.labels else [],
+        "Are the hints right?": hints,
     }
     return {question: answer for question, answer in answered.items() if answer}
 
 
 def _how_good(report: Report, result: BudgetResult) -> list[Verdict]:
     own, model = result.own_intervals["pretrained"], f"The model of {result.labels:,} labels"
+    model = model if result.labels else "The model from hints alone"
     if report.task == "regression":
         return [
             Verdict(f"{model} misses {report.label} by {own['mae'].shown} on average."),
@@ -119,6 +171,8 @@ def _how_good(report: Report, result: BudgetResult) -> list[Verdict]:
             f"{100 * auc.value:.0f} times in 100. That is an AUC of {auc.shown}. Guessing gets 50."
         )
     ]
+    if result.only_ranks:
+        verdicts.append(Verdict("It only ranks rows. For probabilities, set finetune.base_rate."))
     if auc.low <= 0.5:
         verdicts.append(Verdict("These labels do not show that it beats guessing.", False))
     return verdicts

@@ -23,7 +23,7 @@ from tabtransformer.features.kinds.datetime import MILLISECONDS
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.student import teach
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.model import Model
+from tabtransformer.scoring.model import HINT_SCORE, Model
 from tabtransformer.scoring.related import used_relations
 from tabtransformer.storage import formats
 
@@ -52,6 +52,7 @@ def export(source: Backbone | Model, folder: Path) -> None:
     else:
         network, target = _WithLink(source), source.target
         output = "probabilities" if target.classes else "prediction"
+        output = HINT_SCORE if source.only_ranks else output
         encoding |= {"label": target.name, "classes": target.classes, "positive": target.positive}
         encoding["threshold"] = source.threshold
     encoding |= {"output": output, "lineage": source.lineage}
@@ -113,6 +114,7 @@ def log_ndtr(x: Tensor) -> Tensor:
 class _WithLink(nn.Module):
     """A model as one graph, from ids to (rows, classes) probabilities or (rows,) values.
 
+    One that only ranks gives (rows,) scores.
     A model with a threshold also gives each row's class number.
     """
 
@@ -120,8 +122,11 @@ class _WithLink(nn.Module):
         super().__init__()
         self.network, self.link = model.network, model.link
         self.threshold, self.positive = model.threshold, model.target.positive
+        self.only_ranks = model.only_ranks
 
     def forward(self, ids: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if self.only_ranks:
+            return self.network(ids)[:, self.positive]
         expected = self.link.expected(self.network(ids))
         if self.threshold is None or self.positive is None:
             return expected

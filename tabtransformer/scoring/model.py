@@ -21,6 +21,7 @@ from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads import head_named
 from tabtransformer.heads.base import Bounds, Head, Link, pop_prefixed, prefixed
+from tabtransformer.heads.hint_sum import HintSum
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import ClassValue, Target
 from tabtransformer.related import AsOf
@@ -30,6 +31,7 @@ from tabtransformer.scoring.explanations import Explainer
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
 
+HINT_SCORE = "hint_score"  # the output of a model that has no probabilities
 _FITTED = "fitted."  # the prefix of the stored tensors of `FittedRows`
 _LABELED_IDS = "uncertainty.labeled"  # the only trace of its rows in a model without `fitted`
 
@@ -82,6 +84,45 @@ class Model:
         is_huge = any(isinstance(each, int) and each >= 2**63 for each in classes)
         return np.array(classes, np.uint64 if is_huge else None)  # or they would become floats
 
+    @property
+    def only_ranks(self) -> bool:
+        """Whether it comes from hints alone with no base rate, and so has no probabilities."""
+        return isinstance(self.network, HintSum) and self.network.only_ranks
+
+    def _refuse_if_only_ranks(self) -> None:
+        if self.only_ranks:
+            raise UserError(
+                "This model comes from hints alone. It ranks rows, but has no probabilities and "
+                f"predicts no class. Sort by `{HINT_SCORE}`, which is `decision_function` in "
+                "Python, or fine-tune again with finetune.base_rate."
+            )
+
+    @default_settings()
+    def decision_function(
+        self, frame: Any, *, related: Related = None, as_of: AsOf = None
+    ) -> np.ndarray:
+        """Return a score that ranks rows by the positive one of two classes.
+
+        It is that class's log odds or, for a model with no probabilities, the sum of its hints.
+
+        Args:
+            frame: A pandas, polars or Arrow frame. Columns are matched by name.
+            related: Its related tables, if it has any, by name: each a frame or a path.
+            as_of: Only events before this time or number count. Text may name a column.
+
+        Returns:
+            An array of (rows,).
+
+        Example:
+            likeliest_first = new[(-model.decision_function(new)).argsort()]
+        """
+        self.target.require_two_classes("decision_function")
+        frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
+        return self._scores(frame_ids(frame, self.vocabulary))
+
+    def _scores(self, ids: np.ndarray) -> np.ndarray:
+        return self.link.scores(self.network, ids, self.target.positive or 0)
+
     @default_settings()
     def predict_proba(
         self, frame: Any, *, related: Related = None, as_of: AsOf = None
@@ -101,6 +142,7 @@ class Model:
         """
         if not self.target.classes:
             raise UserError("A regression has no probabilities. Call predict.")
+        self._refuse_if_only_ranks()
         frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
         return self.predict_encoded(frame_ids(frame, self.vocabulary))
 
@@ -121,6 +163,7 @@ class Model:
         Example:
             leaving = new.filter(model.predict(new) == "yes")
         """
+        self._refuse_if_only_ranks()
         frame = with_related_columns(self._named(frame), self.vocabulary, related, as_of)
         predicted = self.predict_encoded(frame_ids(frame, self.vocabulary))
         return self.classes_[self.decide(predicted)] if self.target.classes else predicted
@@ -137,6 +180,7 @@ class Model:
     def with_threshold(self, threshold: float) -> Self:
         """Return the model, predicting the positive class from this probability on."""
         self.target.require_two_classes("A threshold")
+        self._refuse_if_only_ranks()
         if not 0 <= threshold <= 1:
             raise UserError(f"A threshold is a probability, from 0 to 1, not {threshold:g}.")
         return replace(self, threshold=threshold)
@@ -259,12 +303,17 @@ class Model:
         return parts
 
     def predict_encoded(self, ids: np.ndarray) -> np.ndarray:
-        """Return (rows, classes) probabilities, or (rows,) values."""
+        """Return (rows, classes) probabilities, or (rows,) values.
+
+        Those of a model that `only_ranks` have the right order, and mean nothing else.
+        """
         return self.link.predict(self.network, ids)
 
     @default_settings()
     def output_table(self, ids: np.ndarray) -> pa.Table:
         """Return what `predict` and MLflow give for encoded rows."""
+        if self.only_ranks:
+            return pa.table({HINT_SCORE: self._scores(ids)})
         predicted, classes = self.predict_encoded(ids), self.target.classes
         if not classes:
             return pa.table({"prediction": predicted})

@@ -38,7 +38,7 @@ _PART = r"part-\d+\.parquet"
 HEADER_BYTES = 1 << 22
 _SCORE = re.compile(
     r"(prediction|probability)(_low|_high)?|reason_\d+_(value|effect)|embedding(_\d+)?"
-    r"|audit_(chance|column)"
+    r"|hint_score|audit_(chance|column)"
 )
 
 

@@ -137,13 +137,15 @@ class Predictor(Scorer[Model]):
         return [self.source.target.name]
 
     def sums(self, columns: pa.Table) -> dict[str, float]:
-        if self.source.target.positive is None:
+        if self.source.target.positive is None or self.source.only_ranks:
             return {}
         chances = columns["probability"].to_numpy()
         return {"flagged": (chances > 0.5).sum(), "expected": chances.sum()}
 
     def warnings(self, rows: int, sums: Counter[str]) -> Iterator[str]:
         """Warn if a model with no threshold hardly ever predicts its positive class."""
+        if self.source.only_ranks:
+            return
         flagged, expected, target = sums["flagged"], sums["expected"], self.source.target
         is_silent = flagged <= expected / 50 and (expected >= 2 or rows >= 100)
         if is_silent and self.source.threshold is None and target.positive is not None:

@@ -402,7 +402,10 @@ def _load(folder: Path) -> tuple[Any, Any]:
 
 
 def score(rows: Any, folder: Path = Path(__file__).parent) -> np.ndarray:
-    """Return probabilities in the order of the encoding's `classes`, values, or embeddings."""
+    """Return probabilities in the order of the encoding's `classes`, values, or embeddings.
+
+    A model from hints alone may have no probabilities. Its scores only rank the rows.
+    """
     session, encoding = _load(folder)
     ids = encode(rows, encoding)
     batches = (ids[at : at + _BATCH_ROWS] for at in range(0, max(len(ids), 1), _BATCH_ROWS))
@@ -412,6 +415,8 @@ def score(rows: Any, folder: Path = Path(__file__).parent) -> np.ndarray:
 def predict(rows: Any, folder: Path = Path(__file__).parent) -> list[Any]:
     """Return each row's class, by the model's threshold if it has one; or its value."""
     scores, encoding = score(rows, folder), _load(folder)[1]
+    if encoding["output"] == "hint_score":
+        raise ValueError("This model has no probabilities and no classes. Rank rows by `score`.")
     if not (classes := encoding.get("classes")):
         return list(scores.tolist())
     numbers, positive = scores.argmax(axis=1), encoding["positive"]

@@ -54,9 +54,8 @@ def test_the_page_is_self_contained_logged_and_keeps_users_text_as_text(project,
     assert {"<script>alert(1)</scrip…", *names[1:]} <= texts
 
     (budget,), analyses = results["budgets"], results["analyses"]
-    assert (
-        " ".join(budget["trials"]) == "pretrained untrained linear single_column boosted_trees mlp"
-    )
+    baselines = ["untrained", "linear", "single_column", "boosted_trees", "mlp"]
+    assert list(budget["trials"]) == ["pretrained", *baselines]
     assert all(first != second for first, second in budget["trials"].values())
     assert Estimate(**budget["intervals"]["boosted_trees"]["log_loss"]).span in page
     whole = budget["own_scores"]["pretrained"]["auc"]

@@ -39,13 +39,27 @@ def models(
     display.print_models({store.shown: families(store, pipeline) for store in stores})
 
 
-def promote(model_uri: ModelUri, tracking_uri: TrackingUri = None) -> None:
+def promote(
+    model_uri: ModelUri,
+    tracking_uri: TrackingUri = None,
+    pin: Annotated[
+        bool | None,
+        typer.Option(help="Let no later version take the alias. Default: unless it is the latest."),
+    ] = None,
+) -> None:
     """Move the alias `champion` to a version."""
     from tabtransformer.registry.store import CHAMPION, Store
 
     store = Store.for_reading(tracking_uri, model_uri)
-    store.promote(version := store.resolve(model_uri))
+    version = store.resolve(model_uri)
+    if pin is None:
+        pin = bool(store.versions(version.name, after=version.number))
+    store.promote(version, pin)
     print(f"models:/{version.name}@{CHAMPION} is now {version.uri}")
+    if pin:
+        print("It is pinned: it keeps the alias until you promote again. --no-pin lifts that.")
+    else:
+        print("A later version takes the alias if it wins the contest. --pin prevents that.")
 
 
 def pull(model_uri: ModelUri, directory: NewFolder, tracking_uri: TrackingUri = None) -> None:

@@ -34,6 +34,8 @@ from tabtransformer.storage import fs
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
 CHAMPION = "champion"
+# A registered model's tag: the version that last got the alias from this package, and any pin.
+_PROMOTED_TAG, _PINNED = "promoted", " pinned"
 TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 UNITY_CATALOG = "databricks-uc"
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
@@ -252,22 +254,34 @@ class Store:
         number, tags = int(found.version), dict(found.tags)
         return Version(found.name, number, tags, artifacts, found.model_id, found.source or "")
 
+    def _numbers(self, name: str) -> list[int]:
+        """Return the numbers of a name's versions, rising."""
+        try:
+            found = list(paged(self.client.search_model_versions, f"name = {name!r}"))
+        except MlflowException as error:  # Unity Catalog takes a new name for an error
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                raise
+            found = []
+        return sorted(int(each.version) for each in found if is_whole(each))
+
+    def _numbered(self, name: str, number: int | str) -> Version:
+        return self.version_of(self.client.get_model_version(name, str(number)))
+
+    def versions(self, name: str, after: int = 0) -> list[Version]:
+        """Return a name's versions, or those after a number, oldest first."""
+        with self.explaining():
+            return [self._numbered(name, each) for each in self._numbers(name) if each > after]
+
     def latest(self, name: str) -> Version | None:
         with self.explaining():
-            search, wanted = self.client.search_model_versions, f"name = {name!r}"
-            if self.is_unity_catalog:  # it cannot sort, and takes a new name for an error
-                try:
-                    found = list(filter(is_whole, paged(search, wanted)))
-                except MlflowException as error:
-                    if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
-                        raise
-                    found = []
+            if self.is_unity_catalog:  # it cannot sort
+                numbers = self._numbers(name)
             else:
-                found = search(wanted, max_results=1, order_by=["version_number DESC"])
-            if not found:
-                return None
-            newest = max(int(each.version) for each in found)
-            return self.version_of(self.client.get_model_version(name, str(newest)))
+                found = self.client.search_model_versions(
+                    f"name = {name!r}", max_results=1, order_by=["version_number DESC"]
+                )
+                numbers = [int(each.version) for each in found]
+            return self._numbered(name, numbers[-1]) if numbers else None
 
     def resolve(self, model_uri: str) -> Version:
         """Return the version that a URI with a number, `latest` or an alias means now."""
@@ -285,7 +299,7 @@ class Store:
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))
             if number and number != "latest":
-                return self.version_of(self.client.get_model_version(name, number))
+                return self._numbered(name, number)
             return latest
 
     def params_of(self, version: Version) -> dict[str, str]:
@@ -296,11 +310,21 @@ class Store:
     def champion(self, name: str) -> Version | None:
         with self.explaining():
             number = self.client.get_registered_model(name).aliases.get(CHAMPION)
-            return self.version_of(self.client.get_model_version(name, number)) if number else None
+            return self._numbered(name, number) if number else None
 
-    def promote(self, version: Version) -> None:
+    def promote(self, version: Version, pin: bool = False) -> None:
+        """Give a version the alias. With `pin`, no contest takes it away."""
+        name, number = version.name, str(version.number)
         with self.explaining():
-            self.client.set_registered_model_alias(version.name, CHAMPION, str(version.number))
+            self.client.set_registered_model_alias(name, CHAMPION, number)
+            self.client.set_registered_model_tag(name, _PROMOTED_TAG, number + _PINNED * pin)
+
+    def is_pinned(self, champion: Version) -> bool:
+        """Say whether a user pinned the champion, or moved the alias back to it in MLflow."""
+        with self.explaining():
+            promoted = self.client.get_registered_model(champion.name).tags.get(_PROMOTED_TAG, "0")
+        number = int(promoted.removesuffix(_PINNED))
+        return promoted.endswith(_PINNED) if number == champion.number else number > champion.number
 
     def tag(self, version: Version, key: str, value: str) -> None:
         with self.explaining():
@@ -348,6 +372,10 @@ def _parse(model_uri: str) -> tuple[str, str | None, str | None]:
 def is_whole(version: ModelVersion) -> bool:
     """Unity Catalog lists a version before its files are uploaded, and for good if that fails."""
     return version.status == "READY"
+
+
+def name_in(model_uri: str) -> str:
+    return _parse(model_uri)[0]
 
 
 def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:

@@ -23,6 +23,10 @@ Count = Annotated[int, typer.Option(help="How many rows `select` chooses.", min=
 Random = Annotated[
     int, typer.Option(help="How many plain random rows it adds, to score the model on.", min=0)
 ]
+PoolRows = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="`select` chooses from a fair sample of N rows.", min=1),
+]
 TrackingUri = Annotated[
     str | None,
     typer.Option(help="The MLflow store. Default: MLFLOW_TRACKING_URI, else runs/NAME/mlflow.db."),

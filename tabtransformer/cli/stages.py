@@ -13,6 +13,7 @@ from tabtransformer.cli.arguments import (
     Count,
     Overrides,
     PipelineFile,
+    PoolRows,
     Query,
     Random,
     Related,
@@ -119,12 +120,13 @@ def select(
     overrides: Overrides = None,
     count: Count = 0,
     random: Random = 0,
+    pool: PoolRows = None,
 ) -> None:
     """Choose the rows whose labels would teach the most, and write them for an expert."""
     pipeline = load(file, overrides)
     from tabtransformer.pipeline import select as stage
 
-    display.print_round(stage.select(pipeline, count, random, output))
+    display.print_round(stage.select(pipeline, count, random, output, pool))
 
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:

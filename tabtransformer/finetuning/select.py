@@ -1,6 +1,7 @@
 """A round of choosing rows to label: a pool is cut to a shortlist, and rows are picked from it."""
 
 import warnings
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,15 +11,17 @@ from sklearn.utils import check_random_state
 
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.backbone.runtime import default_settings
-from tabtransformer.data.values import as_numbers, as_text
+from tabtransformer.data.values import as_text
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.finetuning.fit import refuse_leak
+from tabtransformer.finetuning.fit import refuse_leak, with_hinted_words_from
 from tabtransformer.finetuning.in_memory import as_labels
 from tabtransformer.finetuning.selector import Selector
 from tabtransformer.finetuning.shortlist import Shortlist, size_for
+from tabtransformer.finetuning.so_far import hints_for, numbered
 from tabtransformer.heads.gp.basis import embedded
-from tabtransformer.labels.target import Examples, Target, Task, is_quantity
+from tabtransformer.labels.hints import Given
+from tabtransformer.labels.target import ClassValue, Examples
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
@@ -26,7 +29,6 @@ from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.related import Related, with_related_columns
 
 MOST_COUNT = 2000
-FEW_NUMBERS = 5  # so few distinct numbers are taken for classes
 
 
 @default_settings()
@@ -37,6 +39,9 @@ def select_rows(
     labeled: tuple[Any, Any] | None = None,
     random_state: int | np.random.RandomState | None = 0,
     *,
+    hints: Given = None,
+    positive: ClassValue | None = None,
+    classes: Sequence[ClassValue] = (),
     related: Related = None,
     as_of: AsOf = None,
 ) -> np.ndarray:
@@ -49,6 +54,10 @@ def select_rows(
         labeled: `(X, y)`, all that is labeled so far. A null label marks a row that was skipped.
             Neither these rows nor their duplicates are chosen.
         random_state: The seed.
+        hints: What you know beforehand, as the estimators take it. They guide the search for a
+            class that has few labels or none.
+        positive: The class that the hints are about, unless the names tell, as yes and no do.
+        classes: All the classes. Only a hint on one that has no label yet may need them.
         related: The backbone's related tables, if it has any, by name: each a frame or a path.
         as_of: Only events before this time or number count. Text may name a column. A labeled row
             keeps an earlier cut-off if it has that in the column `_as_of`.
@@ -65,20 +74,34 @@ def select_rows(
         raise UserError("select_rows needs a backbone, not a model. Give it `model.backbone`.")
     if not isinstance(backbone, Backbone):
         backbone = load_backbone(backbone)
-    vocabulary, random = backbone.vocabulary, check_random_state(random_state)
-    ids = frame_ids(with_related_columns(pool, vocabulary, related, as_of), vocabulary)
-    seen, known = ids[:0], Examples(ids[:0], np.zeros(0, dtype=np.int64))
+    pool = with_related_columns(pool, backbone.vocabulary, related, as_of)
+    backbone, random = (
+        with_hinted_words_from(backbone, hints, pool),
+        check_random_state(random_state),
+    )
+    ids = frame_ids(pool, vocabulary := backbone.vocabulary)
+    seen, has_label, so_far = ids[:0], np.zeros(0, bool), numbered(pl.Series([]), "y")
     if labeled is not None and len(labels := as_labels(labeled[1])):
         refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
         cells = with_related_columns(labeled[0], vocabulary, related, as_of)
-        seen, has_label = frame_ids(cells, vocabulary), as_text(labels, name).is_not_null()
+        seen, has_label = (
+            frame_ids(cells, vocabulary),
+            as_text(labels, name).is_not_null().to_numpy(),
+        )
         if len(seen) != len(labels):
             raise UserError(f"labeled has {len(seen)} rows but {len(labels)} labels.")
-        numbers, _ = numbered(labels.filter(has_label), name or "y")
-        known = Examples(seen[has_label.to_numpy()], numbers)
+        so_far = numbered(
+            labels.filter(has_label), name or "y", "multiclass" if len(classes) else None
+        )
+
+    def warn(message: str) -> None:
+        warnings.warn(f"{message} To be sure, name it in positive=.", stacklevel=6)
+
+    directions = hints_for(hints, vocabulary, so_far, list(classes), positive, warn)
     # Each round gets a shortlist of its own.
     random = np.random.RandomState([random.randint(2**31), len(seen)])
-    selector = Selector.of(backbone, known, random.randint(2**31))
+    known = Examples(seen[has_label], so_far.labels)
+    selector = Selector.of(backbone, known, random.randint(2**31), directions)
     shortlist = shortlist_of(
         selector, ids, np.arange(len(ids)), row_hashes(seen), size_for(count), random
     )
@@ -94,24 +117,6 @@ def check_count(count: int, random: int = 0) -> None:
         raise UserError(f"The number of rows to choose must be 1 or more, not {count}.")
     if count + random > MOST_COUNT:
         raise UserError(f"A round has at most {MOST_COUNT:,} rows. Small rounds choose better.")
-
-
-def numbered(
-    labels: pl.Series, name: str, task: Task | None = None
-) -> tuple[np.ndarray, list[str]]:
-    """Return labels, none of which is null, as values or as numbers of the returned classes.
-
-    A few whole numbers of which most differ are a quantity, though so few could be classes.
-    """
-    text = as_text(labels, name)
-    is_numeric = not text.cast(pl.Float64, strict=False).has_nulls()
-    is_spread = is_numeric and text.n_unique() > max(FEW_NUMBERS, 0.6 * len(text))
-    if task == "regression" or (task is None and (is_spread or is_quantity(labels, name))):
-        return as_numbers(labels, name), []
-    classes, numbers = np.unique(np.array(text.to_list(), dtype=object), return_inverse=True)
-    if len(classes) > 1:
-        Target.of_classes(labels, name)  # refuses what `finetune` would, such as Yes beside yes
-    return numbers, classes.tolist()
 
 
 def shortlist_of(

@@ -93,11 +93,15 @@ class Selector:
 
     @property
     def _to_unseen(self) -> np.ndarray:
-        """Per hint: 1 if its class has no label yet, -1 if it has all of them, and else 0."""
+        """Per hint: 1 if its class is sought, -1 if its class has all the labels, and else 0.
+
+        The first hinted class that has no label yet is the one that is sought.
+        """
         if self.labeled.is_regression:
             return np.zeros(len(self.hints))
-        is_seen = np.isin([hint.number for hint in self.hints], self.labeled.labels)
-        return np.where(is_seen, 0.0 if self.fit else -1.0, 1.0)
+        numbers = np.array([hint.number for hint in self.hints])
+        is_seen = np.isin(numbers, self.labeled.labels)
+        return np.isin(numbers, numbers[~is_seen][:1]) - 1.0 * (is_seen & (self.fit is None))
 
     @torch.no_grad()
     def scores(self, rows: Rows) -> np.ndarray:
@@ -197,7 +201,8 @@ class Selector:
         """Return `_beliefs` under the starting prior, for no labels or labels of one value."""
         prior, design, known = self._blind(rows)
         if known is None:
-            covariance, share = prior.covariance(design, design), FIRST_SEARCH * bool(self.hints)
+            covariance = prior.covariance(design, design)
+            share = FIRST_SEARCH if self._to_unseen.any() else 0
         else:
             sites = Sites(*torch.full((2, 1, len(known.met)), BLIND_NOISE))
             inverse = Posterior.of(prior, known, prior.covariance(known, known), sites).inverse

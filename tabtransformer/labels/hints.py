@@ -108,6 +108,13 @@ def are_of_the_positive_class(given: Given, target: Target) -> bool:
     return target.task == "binary" and any(_number_of(name, target) is None for name in firsts)
 
 
+def classes_named(given: Given, vocabulary: Vocabulary) -> list[str | None]:
+    """Return the class that each hint begins with, or None where it begins with a column."""
+    columns = _Columns(vocabulary, None)
+    each = _each(validated(given))
+    return [None if columns.split(s) and not columns.split(s.rest) else s.keys[0] for s in each]
+
+
 class _Said(NamedTuple):
     """One hint as it is written: the keys down to its direction.
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, zip_longest
 from typing import Self
 
@@ -26,11 +26,11 @@ from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.select import (
     check_count,
     choose,
-    numbered,
     shortlist_of,
 )
 from tabtransformer.finetuning.selector import Selector
 from tabtransformer.finetuning.shortlist import Shortlist, size_for
+from tabtransformer.finetuning.so_far import Numbered, hints_for, numbered
 from tabtransformer.heads.gp.basis import embedded
 from tabtransformer.labels.cut_offs import (
     Events,
@@ -50,6 +50,7 @@ from tabtransformer.pipeline.finetune_inputs import open_backbone
 from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.related import AS_OF, Relations, latest_events
+from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs, locking
 
 log = logging.getLogger(__name__)
@@ -89,9 +90,8 @@ class EarlierRounds:
         ids, picks = table.encode(vocabulary).ids, table.picks
         at = np.flatnonzero(table.is_answered)
         task = "multiclass" if data.classes else data.task
-        numbers, classes = np.zeros(0, dtype=np.int64), []  # type: ignore[var-annotated]
+        numbers, classes, _ = numbered(table.answers.gather(at), table.label, task)
         if len(at):
-            numbers, classes = numbered(table.answers.gather(at), table.label, task)
             refuse_label_copies(vocabulary, Examples(ids[at], numbers), data)
         trains = ~picks.is_random[at]
         seen = [ids[~picks.is_random], *(each.encode(vocabulary).ids for each in others)]
@@ -120,11 +120,22 @@ class EarlierRounds:
             skipped=len(table) - len(at),
         )
 
+    def selector(self, pipeline: Pipeline, backbone: Backbone) -> Selector:
+        """Fit on the labels so far, with the pipeline's hints."""
+        data, given = pipeline.data, pipeline.finetune.hints
+        so_far = Numbered(self.known.labels, self.classes, self.training.label)
+        warn = partial(log.warning, "%s To be sure, set data.positive.")
+        hints = hints_for(
+            given, backbone.vocabulary, so_far, data.classes or (), data.positive, warn
+        )
+        return Selector.of(backbone, self.known, pipeline.seed, hints)
+
     def standing(self, selector: Selector, sample: np.ndarray, seed: int) -> Iterator[str]:
         """Say what is labeled, and how far the last rounds moved the scores of some rows."""
         labels = self.known.labels
         if not len(labels):
-            yield "No labels yet, so these rows are chosen to cover the table."
+            also = ", and some by the hints" if selector.hints else ""
+            yield f"No labels yet, so these rows are chosen to cover the table{also}."
         elif self.classes:
             counts = np.bincount(labels, minlength=len(self.classes))
             each = ", ".join(
@@ -138,7 +149,8 @@ class EarlierRounds:
         if self.skipped:
             yield f"{self.skipped:,} rows were handed out and have no label. They won't come again."
         if len(labels) and not selector.fit:
-            yield "All labels are the same, so these rows are chosen to be unlike them."
+            also = ", and by the hints" if selector.hints else ""
+            yield f"All labels are the same, so these rows are chosen to be unlike them{also}."
         if selector.fit:
             yield from self._changes(selector, sample, seed)
 
@@ -146,7 +158,8 @@ class EarlierRounds:
         rows = embedded(latest.backbone.encoders, sample)
         after = latest.scores(rows)
         for number in np.unique(self.rounds[self.rounds > 0])[::-1][:COMPARED_ROUNDS]:
-            earlier = Selector.of(latest.backbone, self.known.take(self.rounds < number), seed)
+            known = self.known.take(self.rounds < number)
+            earlier = Selector.of(latest.backbone, known, seed, latest.hints)
             if not earlier.fit:
                 yield f"Round {number} gave the first model."
                 return
@@ -173,7 +186,7 @@ class Pool:
     split: PoolSplit
     size: int
     seed: tuple[int, ...]
-    share: float  # of the rows that are looked at
+    sample: np.ndarray | None  # the positions of the rows that are looked at, unless all are
 
     def _shortlists(self, piece: Piece, start: int) -> Iterator[Shortlist]:
         vocabulary = self.selector.backbone.vocabulary
@@ -181,8 +194,9 @@ class Pool:
         batch_rows = max(BATCH_CELLS // len(vocabulary.features), 1)
         for batch in read_batches(piece, vocabulary, batch_rows, also=self.split.columns):
             rows = len(batch[vocabulary.columns[0]])
-            may_choose = self.split.of_rows(batch, start + np.arange(rows))[0]
-            at = np.flatnonzero((random.rand(rows) < self.share) & may_choose)
+            may_choose = self.split.of_rows(batch, positions := start + np.arange(rows))[0]
+            is_sampled = self.sample is None or np.isin(positions, self.sample)
+            at = np.flatnonzero(may_choose & is_sampled)
             ids = batch_ids({name: values.take(at) for name, values in batch.items()}, vocabulary)
             yield shortlist_of(self.selector, ids, start + at, self.handed_out, self.size, random)
             start += rows
@@ -201,24 +215,27 @@ def shortlist_table(
     size: int,
     seed: tuple[int, ...],
     ray: RaySession,
+    most_rows: int | None = None,
 ) -> Shortlist:
-    """Shortlist the whole table: here or, with the same result, on Ray if it is large."""
-    vocabulary = selector.backbone.vocabulary
-    share = SENTENCE_ROWS / table.rows if vocabulary.attachments else 1
-    pool, features = Pool(selector, handed_out, split, size, seed, share), len(vocabulary.features)
+    """Shortlist a table, or a fair sample of `most_rows`. Many rows go to Ray, to the same end."""
+    vocabulary, sample = selector.backbone.vocabulary, None
+    rows = min(most_rows or (SENTENCE_ROWS if vocabulary.attachments else table.rows), table.rows)
+    if rows < table.rows:
+        sample = np.random.default_rng(seed).choice(table.rows, rows, replace=False)
+    pool, features = Pool(selector, handed_out, split, size, seed, sample), len(vocabulary.features)
     tasks, start = [], 0
     for pieces in table.tasks(max(CELLS_PER_TASK // features, 1)):
         starts = start + np.cumsum([0, *(piece.rows for piece in pieces)])
         tasks.append(list(zip(pieces, starts.tolist(), strict=False)))
         start = int(starts[-1])
     parts: Iterator[Shortlist] = map(pool.shortlist, tasks)
-    if table.rows * features * min(share, 1) > MOST_CELLS_HERE:
+    if rows * features > MOST_CELLS_HERE:
         parts = ray.map(pool.shortlist, tasks)
-    with process.progress("Looking at rows", table.rows) as show:
+    with process.progress("Looking at rows", rows) as show:
         whole = next(parts)
         for part in parts:
             whole = whole.merge(part)
-            show(round(whole.pool_rows / min(share, 1)))
+            show(whole.pool_rows)
     return whole
 
 
@@ -301,9 +318,16 @@ def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
 
 
 @default_settings()
-def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
-    """Choose `count` rows, draw `random` more, and write them to `output` for labelling."""
+def select(
+    pipeline: Pipeline, count: int, random: int, output: str, pool_rows: int | None = None
+) -> Round:
+    """Choose `count` rows, draw `random` more, and write them to `output` for labelling.
+
+    With `pool_rows`, they are chosen from a fair sample of so many rows.
+    """
     label, data = check(pipeline, count, random, output), pipeline.data
+    if pool_rows is not None and pool_rows < (least := max(2 * count, 1)):
+        raise UserError(f"--pool must be at least {least:,}, or little is left to choose from.")
     related = RelatedStage(pipeline)
     related.schema.require(data.key, "data.key")
     backbone = open_backbone(pipeline, pipeline.backbone_uri, label, related.schema)
@@ -330,19 +354,20 @@ def select(pipeline: Pipeline, count: int, random: int, output: str) -> Round:
         # A key may come again at a later cut-off, but not so that a row to score on is lost.
         drawn_from = split.taking(history.trained) if count else split
         plain = drawn_from.draw(shards, random, np.random.RandomState(seed))
-        selector = Selector.of(backbone, history.known, pipeline.seed)
+        selector = history.selector(pipeline, backbone)
         if not count:
             chosen = plain[:0]
             sample = sample_ids(pool, backbone.vocabulary, size_for(0), pipeline.seed)
         else:
             rest = split.taking(np.append(plain, history.scored))
-            how = history.handed_out, rest, size_for(count), seed, ray
+            how = history.handed_out, rest, size_for(count), seed, ray, pool_rows
             shortlist = shortlist_table(selector, pool, *how)
             chosen, sample = choose(selector, shortlist, count), shortlist.ids[shortlist.plain]
         if not (rows := len(chosen) + len(plain)):
             raise UserError("No row is left to draw: each is labeled or handed out.")
         if rows < count + random:
-            log.warning("Only %d rows are left to hand out.", rows)
+            remedy = " A larger --pool may hold more." if pool_rows else ""
+            log.warning("Only %d rows are left to hand out.%s", rows, remedy)
         answer = AnswerColumn(
             label, history.label_type, data.classes or history.classes, bool(data.classes)
         )

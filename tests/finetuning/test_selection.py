@@ -20,11 +20,11 @@ POOL = customers(3000, seed=5).drop("churned")
 SPEND = POOL["spend"].to_numpy()
 
 
-def in_rounds(backbone, labels, counts, chosen=(), pool=POOL):
+def in_rounds(backbone, labels, counts, chosen=(), pool=POOL, **options):
     chosen = list(chosen)
     for count in counts:
         labeled = (pool[chosen], labels[chosen]) if chosen else None
-        chosen += select_rows(backbone, pool, count, labeled).tolist()
+        chosen += select_rows(backbone, pool, count, labeled, **options).tolist()
     return chosen
 
 
@@ -64,6 +64,43 @@ def test_a_class_of_one_in_500_is_found_once_two_are_known(backbone):
     assert (
         labels[in_rounds(backbone, labels, [20, 30, 50, 80], known, pool)[20:]].sum() >= 5
     )  # by chance, 0.3
+
+
+IS_RARE = np.quantile(SPEND, 0.995) < SPEND
+USUAL = np.flatnonzero(~IS_RARE)[:20].tolist()
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        ((0, 1), {"hints": {"spend": "up"}}),
+        (("no", "yes"), {"hints": {"spend": "up"}}),
+        (("yes", "no"), {"hints": {"spend": "down"}}),
+        (("fine", "bad"), {"hints": {"spend": "up"}, "positive": "bad"}),
+        (("fine", "bad"), {"hints": {"spend": "down"}, "positive": "fine"}),
+        (("fine", "bad"), {"hints": {"bad": {"spend": "up"}}}),
+        (("fine", "bad"), {"hints": {"fine": {"spend": "down"}}, "classes": ["bad", "fine"]}),
+    ],
+)
+def test_hints_lead_to_a_class_that_has_no_label(backbone, names, options):
+    labels = np.array(names)[IS_RARE * 1]
+    chosen = in_rounds(backbone, labels, [10], USUAL, **options)[20:]
+    assert np.median(SPEND[chosen]) > np.quantile(SPEND, 0.9)
+
+
+def test_the_first_round_follows_the_hints(backbone):
+    up, down = (select_rows(backbone, POOL, 20, hints={"spend": way}) for way in ("up", "down"))
+    assert np.median(SPEND[up[:5]]) > np.median(SPEND) > np.median(SPEND[down[:5]])
+
+
+def test_a_guess_of_the_hints_class_is_said_and_a_misspelt_class_refused(backbone):
+    labeled = POOL[USUAL], ["fine"] * 20
+    with pytest.warns(UserWarning, match="other than 'fine'.*positive="):
+        select_rows(backbone, POOL, 3, labeled, hints={"spend": "up"})
+    with pytest.raises(UserError, match="Did you mean 'fine'"):
+        select_rows(backbone, POOL, 3, labeled, hints={"fien": {"spend": "up"}})
+    with pytest.raises(UserError, match="nearest is 'spend'"):
+        select_rows(backbone, POOL, 3, hints={"spent": "up"})
 
 
 def test_a_model_is_no_backbone(backbone):

@@ -76,6 +76,20 @@ def assert_on_own_rows(labels, chosen, random, rows=ROWS):
         assert (ids == frame_ids(rows[numbers.astype(int)], vocabulary)).all()
 
 
+def test_a_round_takes_hints_and_a_sample_of_the_pool(handed_out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(handed_out / "key" / "shards", "shards")
+    text = PIPELINE.replace("task: regression%s", "key: id, classes: [yes, no]")
+    (tmp_path / "p.yaml").write_text(text)
+    overrides = [f"finetune.backbone={handed_out}/backbone", "finetune.hints.spend=down"]
+    pipeline = load_pipeline("p.yaml", overrides)
+    with pytest.raises(UserError, match="--pool must be at least 40"):
+        select(pipeline, 20, 0, "labels/1.csv", 39)
+    assert "hints" in select(pipeline, 20, 0, "labels/1.csv", 200).standing[0]
+    first = pl.read_csv("labels/1.csv").sort("_order")["spend"][:5]
+    assert first.median() < ROWS["spend"].median()
+
+
 def by_kind(*rounds):
     rows = answered(pl.concat(rounds))
     return [rows.filter(_chosen_by=kind)["y"].cast(int).to_list() for kind in ("model", "random")]

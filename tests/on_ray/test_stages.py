@@ -133,6 +133,12 @@ def test_a_shortlist_from_ray_is_the_one_from_this_process(project, backbone, ra
     monkeypatch.setattr(select, "MOST_CELLS_HERE", 0)
     assert (shortlist(), mapped, here[1]) == (here, [1], 2990)
 
+    sampled = select.shortlist_table(
+        selector, table, np.zeros(0, np.uint64), split, 500, (0, 1), ray, most_rows=300
+    )
+    assert 295 <= sampled.pool_rows <= 300
+    assert np.bincount(sampled.positions // 1000).min() > 70  # from all over the table
+
 
 def test_a_sentence_model_runs_in_tasks(minilm, ray):
     model, texts = SentenceModel.fetch(minilm), remarks(6)["remark"].to_list()

@@ -19,7 +19,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cu126
 COPY constraints.txt /tmp/
 RUN pip install --index-url "$TORCH_INDEX" "$(grep '^torch==' /tmp/constraints.txt)"
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --constraint /tmp/constraints.txt "$(echo /wheel/*.whl)[delta,iceberg,sql]" \
+    pip install --constraint /tmp/constraints.txt "$(echo /wheel/*.whl)[delta,iceberg,sql,text]" \
     boto3 'mlflow[auth]' 'psycopg2-binary>=2.9,<3'
 RUN python -c "import sys, torch; found = torch.cuda.get_arch_list(); \
 sys.exit(0 if 'sm_70' in found else f'torch {torch.__version__} has no V100 code, only {found}')"

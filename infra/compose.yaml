@@ -1,4 +1,4 @@
-# Ray, MLflow, PostgreSQL and MinIO on one machine. Needs the image and infra/.env:
+# Ray, MLflow, PostgreSQL and SeaweedFS (S3) on one machine. Needs the image and infra/.env:
 # see docs/guides/deploy.md.
 name: tabtransformer
 
@@ -8,10 +8,10 @@ x-image: &image
   init: true
 
 x-s3: &s3
-  AWS_ENDPOINT_URL: http://minio:9000
+  AWS_ENDPOINT_URL: http://s3:9000
   AWS_DEFAULT_REGION: us-east-1
   AWS_ACCESS_KEY_ID: tabtransformer
-  AWS_SECRET_ACCESS_KEY: ${MINIO_ROOT_PASSWORD:?set it in infra/.env}
+  AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?set it in infra/.env}
 
 x-node: &node
   <<: *image
@@ -66,7 +66,7 @@ services:
     ports: ["127.0.0.1:5000:5000"]
     depends_on:
       postgres: {condition: service_healthy}
-      minio: {condition: service_started}
+      buckets: {condition: service_completed_successfully}
     healthcheck:
       test: [CMD, wget, --quiet, --output-document=-, "http://127.0.0.1:5000/health"]
       start_period: 2m
@@ -82,18 +82,35 @@ services:
       interval: 5s
       start_period: 1m
 
-  minio:
-    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
-    # Each folder of /data is a bucket.
-    entrypoint: [sh, -c, "mkdir -p /data/mlflow /data/tabtransformer && exec minio server /data"]
-    environment:
-      MINIO_ROOT_USER: tabtransformer
-      MINIO_ROOT_PASSWORD: ${MINIO_ROOT_PASSWORD:?set it in infra/.env}
-      MINIO_BROWSER: "off"
-      MINIO_UPDATE: "off"
+  s3:
+    # Locks need conditional writes, so check those before you change the version.
+    image: chrislusf/seaweedfs:4.18
+    # Its filer asks for no key, so all but S3 stays on the container's loopback.
+    command: >-
+      server -dir=/data -ip=127.0.0.1 -master.volumeSizeLimitMB=256 -volume.max=0
+      -s3 -s3.ip.bind=0.0.0.0 -s3.port=9000 -s3.port.iceberg=0
+    environment: *s3
     ports: ["127.0.0.1:9000:9000"]
-    volumes: ["minio:/data"]
+    volumes: ["s3:/data"]
+    healthcheck:
+      test: [CMD, wget, -q, -O, "-", "http://127.0.0.1:9000/healthz"]
+      interval: 5s
+      start_period: 1m
+
+  buckets:
+    <<: *image
+    command:
+      - python
+      - -c
+      - |
+        import boto3
+        s3 = boto3.client("s3")
+        for name in {"mlflow", "tabtransformer"} - {b["Name"] for b in s3.list_buckets()["Buckets"]}:
+            s3.create_bucket(Bucket=name)
+    environment: *s3
+    depends_on:
+      s3: {condition: service_healthy}
 
 volumes:
   postgres:
-  minio:
+  s3:

@@ -194,6 +194,21 @@ def test_the_image_builds_only_with_v100_code(monkeypatch, codes, builds):
     assert (ending.value.code == 0) == builds
 
 
+def test_the_image_has_every_extra_but_those_for_benchmarks_and_development():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    installed = re.search(r"\.whl\)\[(.*?)\]", DOCKERFILE)[1].split(",")
+    assert project["optional-dependencies"].keys() - installed == {"benchmark", "dev", "tabnet"}
+
+
+def test_composes_s3_has_the_nodes_keys_and_shares_no_other_port():
+    """With no keys SeaweedFS lets anyone in, as its filer always does."""
+    s3, flags = COMPOSE["s3"], COMPOSE["s3"]["command"].split()
+    assert s3["environment"].items() <= COMPOSE["ray-head"]["environment"].items()
+    assert {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} <= s3["environment"].keys()
+    assert [flag for flag in flags if "ip" in flag] == ["-ip=127.0.0.1", "-s3.ip.bind=0.0.0.0"]
+    assert f"-s3.port={s3['environment']['AWS_ENDPOINT_URL'].rpartition(':')[2]}" in flags
+
+
 def test_every_file_names_the_image_and_the_ray_of_this_version():
     images = set(values("image", [RESOURCES, COMPOSE, LAUNCHER]))
     assert {i for i in images if "tabtransformer" in i} == {f"tabtransformer:{__version__}"}

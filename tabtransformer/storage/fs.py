@@ -122,7 +122,7 @@ def _move(partial: str, uri: str) -> None:
             os.fsync(written.fileno())
     elif filesystem.get_file_info(partial).size > LARGEST_S3_COPY:
         bucket, key = bucket_and_key(uri)
-        s3.client(bucket).copy({"Bucket": bucket, "Key": partial.partition("/")[2]}, bucket, key)
+        s3.copy_in_parts(bucket, partial.partition("/")[2], key)
         filesystem.delete_file(partial)
         return
     filesystem.move(partial, path)

@@ -121,6 +121,17 @@ def client(bucket: str, attempts: int = ATTEMPTS) -> Any:
     return _session().client("s3", region_of(bucket), endpoint_url=endpoint(), config=config)
 
 
+def copy_in_parts(bucket: str, source: str, key: str) -> None:
+    """Copy a large object that nobody else writes to."""
+    own = client(bucket)
+    # boto3 asks for each part only if the source's ETag still matches, which SeaweedFS denies.
+    own.meta.events.register(
+        "before-parameter-build.s3.UploadPartCopy",
+        lambda params, **_: params.pop("CopySourceIfMatch", None),
+    )
+    own.copy({"Bucket": bucket, "Key": source}, bucket, key)
+
+
 def options_for_delta(bucket: str) -> dict[str, str]:
     """Return the service and the credentials that pyarrow uses, as deltalake takes them."""
     options = {"AWS_REGION": region_of(bucket), "AWS_ENDPOINT_URL": endpoint()}

@@ -298,34 +298,62 @@ class PretrainingModel(nn.Module):
 
 
 @torch.no_grad()
-def carry_over(old: PretrainingModel, new: PretrainingModel, places: Sequence[int]) -> None:
-    """Copy a trained model's weights into a larger one, in which old token i is `places[i]`."""
-    at = list(places)
+def carry_over(
+    old: PretrainingModel,
+    new: PretrainingModel,
+    places: Sequence[int],
+    sources: Sequence[np.ndarray],
+) -> None:
+    """Copy a trained model's weights into one whose vocabulary has grown.
+
+    Old token i is `places[i]`, and `sources[i]` has the old id of each of its ids. So a new value
+    starts as the old network took it: a category as unseen, a number as the level that held it.
+    """
+    at, ids = list(places), [torch.from_numpy(own) for own in sources]
+    counts = [torch.from_numpy(new.encoders.token_columns[place].counts + 1e-6) for place in at]
     for theirs, ours in zip(old.encoders.each(), new.encoders.each(), strict=True):
         ours.layers.load_state_dict(theirs.layers.state_dict())
         ours.norm.load_state_dict(theirs.norm.state_dict())
-        _carry_embedding(theirs.embedding, ours.embedding, at)
+        _carry_embedding(theirs.embedding, ours.embedding, at, ids, counts)
     for name, before in old.objectives.items():
         after = new.objectives[name]
         if isinstance(before, MaskedLanguageModelling):
             assert isinstance(after, MaskedLanguageModelling)
             heads = dict(after.heads())
+            old_classes, new_classes = before.token_of.per_column(), after.token_of.per_column()
             for token, parts in before.heads():
                 for source, target in zip(parts, heads[at[token]], strict=True):
-                    classes = min(source.shape[1], target.shape[1])
-                    target[:, :classes] = source[:, :classes]
+                    by_id = source.T[old_classes[token][ids[token]]]
+                    _set_to_means(target.T, new_classes[at[token]], by_id, counts[token])
             continue
         for source, target in zip(before.parameters(), after.parameters(), strict=True):
             target[at if len(target) > 1 else [0]] = source
 
 
-def _carry_embedding(old: ColumnEmbedding, new: ColumnEmbedding, at: list[int]) -> None:
-    """Copy the vectors. A new value starts as an unseen one, as the old network took it."""
-    new_rows = new.row_of.per_column()
-    for rows, place in zip(old.row_of.per_column(), at, strict=True):
-        new.table[new_rows[place][len(rows) :]] = old.table[rows[UNSEEN]]
-        new.table[new_rows[place][: len(rows)]] = old.table[rows]
+def _carry_embedding(
+    old: ColumnEmbedding,
+    new: ColumnEmbedding,
+    at: list[int],
+    ids: Sequence[Tensor],
+    counts: Sequence[Tensor],
+) -> None:
+    """Copy the vectors. Where a number's ranks have moved, its bins' vectors make up for that."""
+    old_rows, new_rows = old.row_of.per_column(), new.row_of.per_column()
+    old_scores, new_scores = old.score_of.per_column(), new.score_of.per_column()
+    for token, place in enumerate(at):
+        by_id = old.table[old_rows[token][ids[token]]]
+        if old.direction is not None:
+            moved = old_scores[token][ids[token]] - new_scores[place]
+            by_id = by_id + moved.unsqueeze(1) * old.direction[token]
+        _set_to_means(new.table, new_rows[place], by_id, counts[token])
     new.table[new.mask_rows[at]] = old.table[old.mask_rows]
     for source, target in ((old.direction, new.direction), (old.identifier, new.identifier)):
         if source is not None and target is not None:
             target[at] = source
+
+
+def _set_to_means(table: Tensor, rows: Tensor, by_id: Tensor, counts: Tensor) -> None:
+    """Set each row of a table to the mean vector of the ids that share it, by their counts."""
+    rows, group = rows.unique(return_inverse=True)
+    sums = counts.new_zeros(len(rows), by_id.shape[1]).index_add_(0, group, counts[:, None] * by_id)
+    table[rows] = (sums / group.bincount(counts)[:, None]).to(table.dtype)

@@ -42,10 +42,11 @@ class RowOrder:
     table_rows: int
     seed: int
     settings: PretrainSettings
+    set_aside: int = 0  # if given, so many first rows of the table are the ones to hold out
 
     @property
     def held_out(self) -> range:
-        return range(held_out_rows(self.table_rows))
+        return range(self.set_aside or held_out_rows(self.table_rows))
 
     @property
     def pass_rows(self) -> int:
@@ -59,7 +60,11 @@ class RowOrder:
 
     def places_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the places of some rows, which are numbered through the whole table."""
-        return _permuted(rows, self.table_rows, _keys(ROUNDS, self.seed, _PLACES))
+        keys, first = _keys(ROUNDS, self.seed, _PLACES), self.set_aside
+        if not first:
+            return _permuted(rows, self.table_rows, keys)
+        others = first + _permuted((rows - first).clip(0), self.table_rows - first, keys)
+        return np.where(rows < first, rows, others)
 
     def windows(self, start: int, share: slice) -> Iterator[Window]:
         """Yield a worker's windows from step `start` on. `share` is its rows of each batch."""

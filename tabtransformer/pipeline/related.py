@@ -164,20 +164,25 @@ class RelatedStage:
 
     def build(self, ray: RaySession) -> Rows:
         """Return the stored result, or compute it: on Ray, if the tables are large."""
+        return self._build(ray.map)
+
+    def build_here(self) -> Rows:
+        """Return the stored result, or compute it in this process."""
+        return self._build(map)
+
+    def _build(self, run: Run) -> Rows:
         if not self.tables:
             return Rows(self.rows(map), None)
         with locking.hold(self.pipeline.lock(FOLDER)):
             if relations := self._done():
                 log.info("Related tables: up to date.", extra={"once": True})
-                return self._with(relations, ray.map)
+                return self._with(relations, run)
             sizes = (f"{table.rows:,} rows of {name}" for name, table in self.tables.items())
             log.info("Related tables: reading %s.", ", ".join(sizes))
-            relations = self.given or self._fit(
-                self.rows(ray.map), self.pipeline.path(FOLDER), ray.map
-            )
+            relations = self.given or self._fit(self.rows(run), self.pipeline.path(FOLDER), run)
             for line in () if self.given else relations.describe().splitlines():
                 log.info("  %s", line)
-            rows = self._with(relations, ray.map)
+            rows = self._with(relations, run)
             for note in {self._note(self.given), self._note(relations)}:
                 fs.write(note, json.dumps(relations.stored()).encode())
         return rows

@@ -24,7 +24,8 @@ from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, open_backbon
 from tabtransformer.pipeline.hints import check_hints
 from tabtransformer.pipeline.hints_alone import HintsAlone, target_without_labels
 from tabtransformer.pipeline.labels import Labels
-from tabtransformer.pipeline.pretrain.stage import Pretraining, PretrainingInputs
+from tabtransformer.pipeline.pretrain.continuation import News
+from tabtransformer.pipeline.pretrain.stage import PretrainingInputs
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.report import (
     PAGE,
@@ -72,9 +73,14 @@ def vocab(pipeline: Pipeline) -> Vocabulary:
     return vocabulary
 
 
-def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
-    """Build the vocabulary, pretrain and register. `labels` are checked to fit before training."""
-    inputs = PretrainingInputs(pipeline, labels)
+def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None = None) -> Outcome:
+    """Build the vocabulary, pretrain and register. `labels` are checked to fit before training.
+
+    With `news`, it is a refresh: it continues from the latest backbone, if anything is new.
+    """
+    if news is not None and not news:
+        return Outcome(open_experiment(pipeline).store, str(news.backbone))
+    inputs = news.inputs(pipeline, labels) if news else PretrainingInputs(pipeline, labels)
     experiment = cache(partial(open_experiment, pipeline))  # tried again until MLflow answers
     with RaySession(pipeline.workdir, pipeline.compute) as ray:
         if inputs.has_steps_left():
@@ -89,7 +95,7 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None) -> Outcome:
             if labels:
                 labels.check_features(vocabulary)
                 labels.held_apart(vocabulary, quietly=True)
-            pretraining = Pretraining(pipeline, stage.table, vocabulary, inputs.parent)
+            pretraining = inputs.pretraining(stage.table, vocabulary, ray)
             with suppress(OutageError):
                 stage.record(vocabulary, experiment())
                 if version := pretraining.up_to_date(experiment()):

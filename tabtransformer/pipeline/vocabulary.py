@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -19,15 +19,18 @@ from tabtransformer.data.schema import Table
 from tabtransformer.errors import listing
 from tabtransformer.features.builder import Builder, Summary, with_sentences
 from tabtransformer.features.kinds import ROLES
-from tabtransformer.features.kinds.base import Feature, LeftOut
+from tabtransformer.features.kinds.base import ColumnCounter, Feature, LeftOut
 from tabtransformer.features.kinds.categorical import Categorical, CategoricalCounter
+from tabtransformer.features.kinds.datetime import Datetime, DatetimeCounter
+from tabtransformer.features.kinds.levels import with_new_ranges
+from tabtransformer.features.kinds.numeric import Histogram, Numeric, NumericCounter
 from tabtransformer.features.sentences import SentenceModel, computing_on
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline import identity
 from tabtransformer.pipeline.config import Pipeline, builder_for
 from tabtransformer.pipeline.labels import refuse_unknown_ignored
 from tabtransformer.registry.runs import Experiment
-from tabtransformer.related.relations import Relations
+from tabtransformer.related.relations import AS_OF, Relations
 from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 FILE = "vocabulary.json"
 CELLS_PER_TASK = 25_000_000  # about a second's work
 TEXTS_PER_TASK = 1000  # of a sentence model
+PASSING = "constant", "always empty", "listed in data.ignore"  # reasons that a refresh tests again
 
 
 class VocabularyStage:
@@ -95,37 +99,34 @@ class VocabularyStage:
             run.log_text(vocabulary.shipped().to_json(), FILE)
 
     def _counted(self, ray: RaySession) -> Vocabulary:
-        rows, shards = f"{self.table.rows:,}", len(self.table.shards)
-        log.info("Vocabulary: counting %s rows in %d shard(s).", rows, shards)
         summary = count(self.builder, self.table, ray)
         return _with_text_model(self.builder.build(summary), summary, self.pipeline, ray)
 
 
 class Growth:
-    """The vocabulary stage of a run that continues from a backbone: it adds new values and columns.
+    """The vocabulary stage of a run that continues from a backbone.
 
-    Known categories keep their ids, and numbers and texts their encoding. A run that `has_begun`
-    with the earlier vocabulary keeps that, unless the pipeline lists a new column.
+    It adds new columns, new categories, and levels for numbers' new ranges. Texts keep their
+    encoding. A table that `is_whole` has all the rows that there are, so its counts replace the old
+    ones. A run that `has_begun` with the earlier vocabulary keeps that, unless the pipeline lists a
+    new column.
     """
 
     def __init__(
-        self, pipeline: Pipeline, table: Table, earlier: Vocabulary, has_begun: bool = False
+        self,
+        pipeline: Pipeline,
+        table: Table,
+        earlier: Vocabulary,
+        has_begun: bool = False,
+        is_whole: bool = False,
     ) -> None:
-        self.pipeline, self.table, self.earlier, data = pipeline, table, earlier, pipeline.data
-        known = set(match(earlier.columns, table.columns).values())
-        self.listed = {
-            role: [
-                n for n in table.require(names, f"listed in data.{role}").values() if n not in known
-            ]
-            for role, names in data.roles_among(table.columns).items()
-        }
-        unwanted = [*earlier.left_out, *data.ignore, *data.key, *filter(None, [data.label])]
-        new = table.columns.keys() - known - {*covered(unwanted, table.columns)}
-        self.columns = new.union(*self.listed.values())
-        self.categorical = [each for each in earlier.features if isinstance(each, Categorical)]
-        can_grow = bool(self.columns or self.categorical)
+        self.pipeline, self.table, self.earlier = pipeline, table, earlier
+        self.scale = None if is_whole else earlier.rows / table.rows
+        self.listed, self.columns = _unknown_columns(pipeline, table, earlier, is_whole)
+        self.growing = [each for each in earlier.features if _can_grow(each)]
+        can_grow = bool(self.columns or self.growing)
         self.grows = any(self.listed.values()) if has_begun else can_grow
-        asked = sorted(self.columns), self.listed, identity.vocabulary_settings(pipeline)
+        asked = sorted(self.columns), self.listed, identity.vocabulary_settings(pipeline), is_whole
         self.inputs = formats.digest("grown", earlier.digest, table.fingerprint, asked)
 
     def stored(self) -> Vocabulary | None:
@@ -143,38 +144,115 @@ class Growth:
         """Log nothing: a grown vocabulary has no MLflow run of its own."""
 
     def _grown(self, ray: RaySession) -> Vocabulary:
-        table, earlier, settings = self.table, self.earlier, self.pipeline.vocabulary
-        spelled = match([feature.column for feature in self.categorical], table.columns)
-        listed = self.listed | {"categorical": [*self.listed["categorical"], *spelled.values()]}
-        others = table.columns.keys() - self.columns - {*spelled.values()}
-        builder = Builder.for_table(table, settings, None, sorted(others), None, **listed)
+        table, earlier = self.table, self.earlier
+        spelled = match([feature.column for feature in self.growing], table.columns)
+        known = {spelled[own.column]: own for own in self.growing if own.column in spelled}
+        builder = _builder(self.pipeline, table, earlier, self.listed, self.columns, known)
+
         summary = count(builder, table, ray)
 
         features = {feature.name: feature for feature in earlier.features}
-        for feature in self.categorical:
-            counter = summary.counters.get(spelled.get(feature.column, ""))
-            if isinstance(counter, CategoricalCounter) and counter.counts is not None:
-                grown = feature.extended(counter.counts, earlier.rows / table.rows, settings)
-                if added := grown.values[len(feature.values) :]:
-                    log.info("  New in %s: %s", feature.name, listing(added))
-                features[feature.name] = grown
-
+        for feature in self.growing:
+            if counter := summary.counters.get(spelled.get(feature.column, "")):
+                features[feature.name] = self._extended(feature, counter)
+        parts = [  # of dates, such as the month, that had one value so far
+            replace(each, head_only=features[name].head_only)
+            for name, counter in summary.counters.items()
+            if isinstance(counter, DatetimeCounter) and name in earlier.columns
+            for each in counter.build().values()
+            if isinstance(each, Feature) and each.name not in features
+        ]
         new = replace(
             summary, counters={c: own for c, own in summary.counters.items() if c in self.columns}
         )
-        outcomes = {
-            name: each for own in new.counters.values() for name, each in own.build().items()
-        }
+        outcomes = replace(builder, left_out={}).outcomes(new)
         left_out = {name: why.reason for name, why in outcomes.items() if isinstance(why, LeftOut)}
         vocabulary = replace(
-            earlier, features=[*features.values()], left_out=earlier.left_out | left_out
+            earlier,
+            rows=table.rows if self.scale is None else earlier.rows,
+            features=[*features.values()],
+            left_out=earlier.left_out | left_out,
         )
-        vocabulary = vocabulary.adding(
-            each for each in outcomes.values() if isinstance(each, Feature)
-        )
+        added = (each for each in outcomes.values() if isinstance(each, Feature))
+        vocabulary = vocabulary.adding([*parts, *added])
         for column in sorted(vocabulary.roles.keys() & self.columns):
             log.info("  New column: %s (%s)", column, vocabulary.roles[column])
         return _with_text_model(vocabulary, new, self.pipeline, ray)
+
+    def _extended(self, feature: Feature, counter: ColumnCounter) -> Feature:
+        if isinstance(feature, Categorical):
+            assert isinstance(counter, CategoricalCounter)
+            return self._with_new_categories(feature, counter)
+        assert isinstance(feature, Numeric)
+        if isinstance(feature, Datetime):
+            assert isinstance(counter, DatetimeCounter)
+            found = counter.histograms.get(feature.calendar[1], Histogram())
+        else:
+            assert isinstance(counter, NumericCounter)
+            found = counter.histogram
+        grown = with_new_ranges(feature, found, self.scale)
+        if added := len({*grown.cuts} - {*feature.cuts}):
+            log.info("  New in %s: %d level(s)", feature.name, added)
+        return grown
+
+    def _with_new_categories(self, feature: Categorical, found: CategoricalCounter) -> Categorical:
+        if found.counts is None:
+            return feature
+        grown = feature.extended(found.counts, self.scale or 1, self.pipeline.vocabulary)
+        if added := grown.values[len(feature.values) :]:
+            log.info("  New in %s: %s", feature.name, listing(added))
+        return grown.recounted(found.counts, found.missing) if self.scale is None else grown
+
+
+def _can_grow(feature: Feature) -> bool:
+    if isinstance(feature, Datetime):
+        return not feature.is_clock
+    return type(feature) in (Categorical, Numeric)
+
+
+def _unknown_columns(
+    pipeline: Pipeline, table: Table, earlier: Vocabulary, is_whole: bool
+) -> tuple[dict[str, list[str]], set[str]]:
+    """Return the columns that may become new features: those that are listed, by role, and all."""
+    data, known = pipeline.data, set(match(earlier.columns, table.columns).values())
+    listed = {
+        role: [n for n in table.require(names, f"listed in data.{role}").values() if n not in known]
+        for role, names in data.roles_among(table.columns).items()
+    }
+    settled = [n for n, why in earlier.left_out.items() if not (is_whole and why in PASSING)]
+    unwanted = [*settled, *data.ignore, *data.key, *filter(None, [data.label])]
+    new = table.columns.keys() - known - {*covered(unwanted, table.columns)}
+    return listed, new.union(*listed.values())
+
+
+def _builder(
+    pipeline: Pipeline,
+    table: Table,
+    earlier: Vocabulary,
+    listed: Mapping[str, list[str]],
+    columns: set[str],
+    known: Mapping[str, Feature],
+) -> Builder:
+    """Return a builder of new columns, which also counts `known` ones as the kind that they are."""
+    settings, others = pipeline.vocabulary, table.columns.keys() - columns - known.keys()
+    roles = {
+        role: [*names, *(name for name, own in known.items() if own.role == role)]
+        for role, names in listed.items()
+    }
+    builder = Builder.for_table(table, settings, None, sorted(others), earlier.relations, **roles)
+    kinds = {Categorical: CategoricalCounter, Numeric: NumericCounter, Datetime: DatetimeCounter}
+    own = {n: kinds[type(each)].empty(table, n, True, settings) for n, each in known.items()}  # type: ignore[attr-defined]
+    return replace(builder, counters=builder.counters | own)
+
+
+def new_columns(pipeline: Pipeline, table: Table, earlier: Vocabulary) -> list[str]:
+    """Return the columns that, going by a sample, a refresh would add to a vocabulary."""
+    listed, columns = _unknown_columns(pipeline, table, earlier, is_whole=True)
+    columns &= {*table.flat_columns} - {AS_OF}
+    if not columns:
+        return []
+    builder = _builder(pipeline, table, earlier, listed, columns, {})
+    return builder.features_lacking_in([], table)
 
 
 def _stored(pipeline: Pipeline, inputs: str) -> Vocabulary | None:
@@ -199,6 +277,7 @@ def _current(pipeline: Pipeline, inputs: str, build: Callable[[], Vocabulary]) -
 
 def count(builder: Builder, table: Table, ray: RaySession) -> Summary:
     """Count a table's values: on Ray, or here if that is done sooner than Ray would start."""
+    log.info("Vocabulary: counting %s rows in %d shard(s).", f"{table.rows:,}", len(table.shards))
     groups, summary = table.row_groups, builder.screen(table)
     cells = sum(piece.effort for piece in groups) * len(builder.plan)
     if cells <= CELLS_PER_TASK:

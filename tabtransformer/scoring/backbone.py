@@ -41,10 +41,12 @@ from tabtransformer.related import AsOf
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.projection import MOST_ROWS, MOST_WIDTH, Projected, fit_projection
 from tabtransformer.scoring.related import Related, with_related_columns
+from tabtransformer.scoring.seen import Seen
 from tabtransformer.storage import formats
 
 CELLS_AT_ONCE = 1 << 20
 PROJECTION = "projection."  # the prefix of its stored weights
+SEEN = "seen."
 
 
 class PretrainingRecord(TypedDict, total=False):
@@ -70,6 +72,7 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     source: str = "memory"  # the registry version or the folder that it was loaded from
     pretraining: PretrainingRecord = field(default_factory=PretrainingRecord)
     projection: Weights = field(default_factory=dict)  # for compact embeddings
+    seen: Seen | None = None  # of its table, if a pipeline pretrained it
 
     def __post_init__(self) -> None:
         self.encoders.eval()
@@ -89,7 +92,8 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     @property
     def digest(self) -> str:
         """A hash of the vocabulary, the encoders' weights and the objectives' weights."""
-        content = safetensors.torch.save(replace(self, projection={})._to_bundle().weights)
+        bare = replace(self, projection={}, seen=None)
+        content = safetensors.torch.save(bare._to_bundle().weights)
         return formats.digest(hashlib.sha256(content).hexdigest(), self.vocabulary.digest)
 
     @default_settings()
@@ -275,6 +279,9 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         manifest = formats.stamp("backbone") | self.described()
         manifest |= {"lineage": self.lineage, "pretraining": self.pretraining}
         weights = self.encoders.state_dict() | prefixed(OBJECTIVES, self.objectives)
+        if self.seen:
+            manifest["seen"], arrays = self.seen.stored()
+            weights |= prefixed(SEEN, arrays)
         return Bundle(manifest, self.vocabulary, weights | prefixed(PROJECTION, self.projection))
 
     @classmethod
@@ -283,8 +290,10 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         manifest, vocabulary, weights = bundle.manifest, bundle.vocabulary, dict(bundle.weights)
         encoders, objectives = new_encoders(manifest, vocabulary), pop_prefixed(OBJECTIVES, weights)
         projection = pop_prefixed(PROJECTION, weights)
+        arrays = pop_prefixed(SEEN, weights)
         encoders.load_state_dict(weights)
         recorded = {key: manifest[key] for key in ("recipe", "lineage", "pretraining")}
+        recorded["seen"] = Seen.from_stored(manifest["seen"], arrays) if arrays else None
         return cls(vocabulary, encoders, objectives=objectives, projection=projection, **recorded)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -110,9 +110,11 @@ def test_a_grown_network_starts_with_all_that_the_old_one_had(tmp_path, recipe):
             ours.contextualise(ours.embedding(after)[:, kept]), theirs(before)
         )
     assert torch.equal(new.objectives["rtd"].weight[kept], old.objectives["rtd"].weight)
-    for theirs, ours in zip(old.objectives.values(), new.objectives.values(), strict=True):
-        totals = [sum(p.abs().sum() for p in each.parameters()) for each in (theirs, ours)]
-        assert totals[1] > 0.8 * totals[0]
+    if recipe == "default":
+        heads = dict(new.objectives["mlm"].heads())
+        for token, (weight, _) in old.objectives["mlm"].heads():
+            classes = old.objectives["mlm"].token_of.per_column()[token]
+            torch.testing.assert_close(heads[kept[token]][0][:, classes], weight[:, classes])
 
 
 def test_a_sentence_model_knows_new_words_and_travels_with_the_model(minilm, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabtransformer.backbone.ids import ColumnSpec
+from tabtransformer.backbone.ids import UNSEEN, ColumnSpec
 from tabtransformer.data.schema import Column, Table
 from tabtransformer.data.values import as_series
 from tabtransformer.errors import UserError
@@ -69,6 +69,11 @@ class Feature(ABC):
     @abstractmethod
     def spec(self, settings: ModelSettings) -> ColumnSpec:
         """Say how the ids are embedded. Stored weights depend on this, so it must never change."""
+
+    def earlier_ids(self, earlier: Self) -> np.ndarray:
+        """Return for each id the one that its cells had before the feature grew."""
+        ids = np.arange(len(self.id_counts))
+        return np.where(ids < len(earlier.id_counts), ids, UNSEEN)
 
     def stored(self) -> dict[str, Any]:
         """Return the feature's entry in vocabulary.json."""

@@ -86,6 +86,14 @@ class Categorical(Feature):
             self, distinct=distinct, values=self.values + values, counts=self.counts + scaled
         )
 
+    def recounted(self, counts: pl.DataFrame, missing: int) -> Self:
+        """Return the same values with the counts of other rows."""
+        ids = np.array(self._look_up(counts["value"]), int)
+        found = np.bincount(ids, counts["count"].to_numpy(), len(self.id_counts)).astype(int)
+        gaps, rare, *own = found.tolist()
+        distinct = len(self.values) + int((ids == UNSEEN).sum())
+        return replace(self, distinct=distinct, missing=missing + gaps, rare=rare, counts=own)
+
     @property
     def id_counts(self) -> np.ndarray:
         return np.array([self.missing, self.rare, *self.counts])

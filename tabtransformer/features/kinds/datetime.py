@@ -78,14 +78,14 @@ class Datetime(Numeric):
         return super().from_stored({**stored, "calendar": tuple(stored["calendar"])}, read)
 
     @property
-    def _is_clock(self) -> bool:
+    def is_clock(self) -> bool:
         """Cuts that all lie in the calendar's first day were counted from times like 09:30."""
         return (
             self.calendar[1] == "time" and bool(self.cuts) and self.cuts[-1] < _FIRST_DAY + 86_400
         )
 
     def parse(self, values: pl.Series | pa.Array, column: str) -> np.ndarray:
-        if self._is_clock:
+        if self.is_clock:
             seconds, held = read_numbers(as_series(values), column)
             if held.keys() == {ValueType.DURATION}:
                 return seconds + _FIRST_DAY
@@ -95,7 +95,7 @@ class Datetime(Numeric):
         return held is ValueType.TIME
 
     @property
-    def _is_in_seconds(self) -> bool:
+    def is_in_seconds(self) -> bool:
         return self.calendar[1] == "time"
 
     def encode(self, parsed: np.ndarray) -> np.ndarray:
@@ -111,7 +111,7 @@ class Datetime(Numeric):
 
     def exported(self) -> dict[str, Any]:
         entry = {"column": self.column, "part": self.calendar[1]} | super().exported()
-        return entry | ({"midnight": _FIRST_DAY} if self._is_clock else {})
+        return entry | ({"midnight": _FIRST_DAY} if self.is_clock else {})
 
 
 @dataclass(frozen=True)

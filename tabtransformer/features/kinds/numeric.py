@@ -122,10 +122,10 @@ class Numeric(Feature):
             return np.array(self.typical, np.float64)
         if not self.cuts:
             return np.full(len(self.counts), np.nan)
-        return values_between(np.array(self.cuts), self._is_in_seconds)
+        return values_between(np.array(self.cuts), self.is_in_seconds)
 
     @property
-    def _is_in_seconds(self) -> bool:
+    def is_in_seconds(self) -> bool:
         return _is_timed(self.holds) or (not self.holds and self._takes(ValueType.TIME))
 
     def stored(self) -> dict[str, Any]:
@@ -138,6 +138,11 @@ class Numeric(Feature):
             bins = np.unique(by_rank, return_inverse=True)[1]
         tokens = np.concatenate([[MISSING, MISSING], bins + 1])
         return ColumnSpec(self.id_counts, tokens, self.normal_scores)
+
+    def earlier_ids(self, earlier: Self) -> np.ndarray:
+        if (self.cuts, len(self.counts)) == (earlier.cuts, len(earlier.counts)):
+            return np.arange(len(self.id_counts))
+        return np.r_[:FIRST_VALUE, Numeric.encode(earlier, self.typical_values)]
 
     @property
     def mid_ranks(self) -> np.ndarray:

@@ -139,14 +139,15 @@ class Shuffle:
         vocabulary: Vocabulary,
         seed: int,
         settings: PretrainSettings,
+        set_aside: int = 0,
     ) -> Self:
-        """Plan the shuffle of the pretraining whose digest is `inputs`."""
+        """Plan the shuffle of the pretraining whose digest is `inputs`. See `RowOrder` too."""
         trained = vocabulary.for_pretraining()
         largest = max(len(feature.id_counts) for feature in trained.features) - 1
         row = np.dtype((np.min_scalar_type(largest).newbyteorder("<"), (len(trained.features),)))
         block_rows = max(1, BLOCK_BYTES // (row.itemsize + 16))
         uri = posixpath.join(workdir, FOLDER, formats.digest(inputs, FORMAT, block_rows))
-        rows = ShuffledRows(uri, RowOrder(table.rows, seed, settings), row, block_rows)
+        rows = ShuffledRows(uri, RowOrder(table.rows, seed, settings, set_aside), row, block_rows)
         return cls(workdir, rows, table.row_groups, trained)
 
     def write(self, on_ray: Map) -> None:
@@ -231,7 +232,7 @@ class Shuffle:
             for group in groups:
                 if len(picked := self._picked(group, wanted)):
                     due.append((self._first_rows[group], picked))
-                    yield self.row_groups[group].only(picked)
+                    yield _among(self.row_groups[group], picked)
 
         for ids in piece_ids(pieces(), self.vocabulary):
             numbers, lacking = [], len(ids)
@@ -277,6 +278,13 @@ class Shuffle:
             filled = sum(pool.map(fill_from, runs))
         assert filled == len(ids)
         _write(rows.path(block), ids)
+
+
+def _among(piece: Piece, rows: np.ndarray) -> Piece:
+    """Return some rows of a piece, which are counted among its own."""
+    if piece.picked is not None:
+        return piece.only(piece.picked[rows])
+    return piece.only(piece.start + rows.astype(np.int64) if piece.start else rows)
 
 
 def _up_to(rows: int, batches: Iterator[Placed]) -> list[Placed]:

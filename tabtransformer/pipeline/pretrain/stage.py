@@ -23,6 +23,7 @@ from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
+from tabtransformer.features.encoding import piece_ids
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.fit import refuse_leak
@@ -37,6 +38,8 @@ from tabtransformer.pipeline.config import Pipeline, open_experiment, own_featur
 from tabtransformer.pipeline.finetune_inputs import store_holding
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
+from tabtransformer.pipeline.pretrain.mix import Mix
+from tabtransformer.pipeline.pretrain.new_rows import MOST_HASHES, hashes_of, state_of
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.pipeline.related import RelatedStage, Rows
 from tabtransformer.pipeline.vocabulary import Growth, VocabularyStage
@@ -45,8 +48,9 @@ from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
 from tabtransformer.registry.store import Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
 from tabtransformer.scoring.projection import MOST_ROWS
+from tabtransformer.scoring.seen import Seen
 from tabtransformer.settings import ModelSettings
-from tabtransformer.storage import fs
+from tabtransformer.storage import formats, fs
 from tabtransformer.storage.locking import HeldLock
 
 log = logging.getLogger(__name__)
@@ -59,9 +63,18 @@ class Pretraining:
     """One pretraining, from scratch or from a `parent` backbone. Only registering needs MLflow."""
 
     def __init__(
-        self, pipeline: Pipeline, table: Table, vocabulary: Vocabulary, parent: Backbone | None
+        self,
+        pipeline: Pipeline,
+        table: Table,
+        vocabulary: Vocabulary,
+        parent: Backbone | None,
+        state: Seen | None = None,
+        mix: Mix | None = None,
     ) -> None:
+        """`state` is the table's, for the backbone to store. A refresh trains on a `mix` of it."""
         self.table, self.vocabulary, self.parent = table, vocabulary, parent
+        self.state, self.mix = state, mix
+        self.is_needless = False  # the parent has seen these very rows
         origin = {"continued_from": parent.source, PARENT_TAG: parent.digest} if parent else {}
         columns = vocabulary.for_pretraining().specs(pipeline.model)
         self.pipeline = pipeline = self._as_begun(pipeline, columns, origin)
@@ -74,6 +87,8 @@ class Pretraining:
             "seed": str(pipeline.seed),
         }
         self.lineage |= identity.table_lineage(table)
+        if mix:
+            self.lineage["new_rows"] = str(mix.new_rows)
         if pipeline.data.key:
             self.lineage["key"] = json.dumps(list(pipeline.data.key))
         if vocabulary.relations and pipeline.data.as_of:
@@ -81,16 +96,18 @@ class Pretraining:
         compute = {f"compute.{key}": value for key, value in asdict(pipeline.compute).items()}
         self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
-        self.shuffle = Shuffle.of(
-            pipeline.workdir, self.inputs, table, vocabulary, pipeline.seed, pipeline.pretrain
-        )
+        rows, set_aside = (mix.table, mix.held_out) if mix else (table, 0)
+        order = pipeline.seed, pipeline.pretrain, set_aside
+        self.shuffle = Shuffle.of(pipeline.workdir, self.inputs, rows, vocabulary, *order)
 
     def registered(self, experiment: Experiment) -> Version | None:
         """Return the latest version, if it is this stage's result."""
+        if self.parent and self.is_needless:
+            return experiment.store.resolve(self.parent.source)
         name = self.pipeline.backbone_name
         version = experiment.registered(name, self.inputs)
         # After a run that continues from `latest`, that URI means the run's own result.
-        if not version and self.parent and PARENT_TAG in self.parent.lineage:
+        if not version and self.parent and not self.mix and PARENT_TAG in self.parent.lineage:
             version = experiment.registered(name, self._inputs(self.parent.lineage))
             if version and version.uri != self.parent.source:
                 return None
@@ -146,7 +163,7 @@ class Pretraining:
         checkpoint = self.checkpoints.load(self.pipeline.pretrain.steps)
         self.model.load_state_dict(checkpoint.under("model/"))
         trained, sample = self.shuffle.vocabulary, self.shuffle.first(MOST_ROWS)
-        held_out = sample[: held_out_rows(self.table.rows)]
+        held_out = sample[: len(self.shuffle.rows.order.held_out)]
         record: PretrainingRecord = {
             "curves": {
                 key: [(step, metrics[key]) for step, metrics in checkpoint.history.items()]
@@ -162,6 +179,7 @@ class Pretraining:
             self.lineage,
             pretraining=record,
             objectives=self.model.objectives.state_dict(),
+            seen=self._seen(held_out),
         )
         backbone = backbone.finished(sample, len(held_out)).with_vocabulary(self.vocabulary)
         with experiment.run("pretrain", self.inputs, self.params) as run:
@@ -170,13 +188,27 @@ class Pretraining:
         self.shuffle.delete()
         return version
 
+    def _seen(self, held_out: np.ndarray) -> Seen | None:
+        """Return the table's state, with the hashes of all its rows or of a fair sample."""
+        if not self.state:
+            return None
+        table, rows = self.table, self.shuffle.rows
+        count = min(rows.order.used_rows, MOST_HASHES)
+        batches = piece_ids(table.sample(MOST_HASHES), self.shuffle.vocabulary)
+        if not self.mix and rows.are_written() and not count < table.rows <= MOST_HASHES:
+            starts = range(0, count, MOST_ROWS)
+            batches = (rows.read([range(at, min(at + MOST_ROWS, count))]) for at in starts)
+        hashes = np.sort(hashes_of(batches))
+        return replace(self.state, hashes=hashes, held_out=hashes_of([held_out]))
+
     # Identity. An earlier release gave the same inputs another digest.
 
     def _as_begun(
         self, pipeline: Pipeline, columns: list[ColumnSpec], origin: Mapping[str, str]
     ) -> Pipeline:
         """Return the pipeline with an earlier release's defaults, if that began this very run."""
-        for model, settings in earlier_defaults(pipeline.model, pipeline.pretrain):
+        defaults = [] if self.mix else earlier_defaults(pipeline.model, pipeline.pretrain)
+        for model, settings in defaults:
             earlier = pipeline.model_copy(update={"model": model, "pretrain": settings})
             own = self._with_attention(earlier, columns)
             for lineage in (origin, *([self.parent.lineage] if self.parent else [])):
@@ -214,12 +246,15 @@ class Pretraining:
         in one shuffle window.
         """
         pipeline, rows = pipeline or self.pipeline, self.table.rows
+        parent = lineage.get(PARENT_TAG)
+        inputs = identity.pretraining_inputs(pipeline, self.table, self.vocabulary.digest, parent)
+        if self.mix:
+            return formats.digest(inputs, self.mix.digest)
         old = self._old_inputs(lineage, pipeline)
         is_one_window = rows - held_out_rows(rows) <= pipeline.pretrain.shuffle_rows
         if is_one_window and fs.names_in(pipeline.path("checkpoints", old)):
             return old
-        parent = lineage.get(PARENT_TAG)
-        return identity.pretraining_inputs(pipeline, self.table, self.vocabulary.digest, parent)
+        return inputs
 
     def _old_inputs(self, lineage: Mapping[str, str], pipeline: Pipeline) -> str:
         parent, settings = lineage.get(PARENT_TAG), identity.pretraining_settings(pipeline)
@@ -243,7 +278,7 @@ class Pretraining:
             return checkpoint
         inputs = self._old_inputs(self.lineage, self.pipeline)
         earlier = CheckpointManager(self.pipeline.path("checkpoints", inputs), inputs)
-        if inputs == self.inputs or not (checkpoint := earlier.latest()):
+        if self.mix or inputs == self.inputs or not (checkpoint := earlier.latest()):
             return None
         if checkpoint := old_checkpoint(checkpoint, self.pipeline.pretrain.steps, self.inputs):
             self.checkpoints.save(checkpoint)
@@ -282,7 +317,9 @@ def first_weights(
     old.objectives.load_state_dict(heads, strict=False)
     tokens = [vocabulary.names[at] for at in new.encoders.token_at]
     places = [tokens.index(parent.vocabulary.names[at]) for at in old.encoders.token_at]
-    carry_over(old, new, places)
+    grown = dict(zip(vocabulary.names, vocabulary.features, strict=True))
+    earlier = (parent.vocabulary.features[at] for at in old.encoders.token_at)
+    carry_over(old, new, places, [grown[each.name].earlier_ids(each) for each in earlier])
     return new.state_dict()
 
 
@@ -305,20 +342,27 @@ class PretrainingInputs:
     """
 
     def __init__(self, pipeline: Pipeline, labels: Labels | None) -> None:
-        if pipeline.pretrain.batch_size < pipeline.compute.workers:
-            raise UserError(
-                "pretrain.batch_size is shared among compute.workers, so it is too small."
-            )
-        self.pipeline, uri = pipeline, pipeline.pretrain.continue_from
-        self.related = related = RelatedStage(pipeline)
-        self.parent = self._open_parent(uri) if uri else None
-        if self.parent:
-            related.take_relations_of(self.parent)
-        self._stage = self._stage_for(rows) if (rows := related.stored()) else None
+        related, uri = RelatedStage(pipeline), pipeline.pretrain.continue_from
+        self._open(pipeline, related, _open_parent(pipeline, uri) if uri else None)
         for part in labels.tables if labels and related.main and not self.parent else ():
             assert related.main
             lacking = own_features_lacking(pipeline, related.main, part.features)
             part.require(lacking, "a feature, unless in data.ignore")
+
+    def _open(self, pipeline: Pipeline, related: RelatedStage, parent: Backbone | None) -> None:
+        if pipeline.pretrain.batch_size < pipeline.compute.workers:
+            raise UserError(
+                "pretrain.batch_size is shared among compute.workers, so it is too small."
+            )
+        self.pipeline, self.related, self.parent = pipeline, related, parent
+        if parent:
+            related.take_relations_of(parent)
+        self._stage = self._stage_for(rows) if (rows := related.stored()) else None
+
+    def pretraining(self, table: Table, vocabulary: Vocabulary, ray: RaySession) -> Pretraining:
+        """Return the pretraining that follows the vocabulary stage."""
+        state = state_of(self.pipeline, table, self.related.tables)
+        return Pretraining(self.pipeline, table, vocabulary, self.parent, state)
 
     def stage(self, ray: RaySession) -> VocabularyStage | Growth:
         """Return the stage that gives the vocabulary, once the table has its related columns."""
@@ -348,32 +392,34 @@ class PretrainingInputs:
         checkpoint = pretraining.checkpoints.latest(quietly=True)
         return not checkpoint or checkpoint.step < self.pipeline.pretrain.steps
 
-    def _open_parent(self, uri: str) -> Backbone:
-        """Load the backbone to continue from, and refuse a pipeline that does not fit it."""
-        pipeline = self.pipeline
-        store = store_holding(pipeline, uri) if uri.startswith("models:") else None
-        parent = load_backbone(uri, store)
-        theirs, ours = asdict(parent.encoders.settings), asdict(pipeline.model)
-        if pipeline.model.output_bins == ModelSettings.output_bins:
-            del theirs["output_bins"]
-        if pipeline.model.attention == "auto":
-            del theirs["attention"]
-        differing = [f"model.{key}={value}" for key, value in theirs.items() if ours[key] != value]
-        members = list(parent.encoders.members)
-        if (objective := "both" if len(members) > 1 else members[0]) != pipeline.pretrain.objective:
-            differing.append(f"pretrain.objective={objective}")
-        if parent.recipe != pipeline.recipe:
-            differing = [f"recipe={parent.recipe}"]
-        if differing:
-            raise UserError(
-                f"To continue from {parent.source}, set {' '.join(differing)} as it has."
-            )
-        if pipeline.data.label:
-            refuse_leak(parent, pipeline.data.label)
-        return parent
-
     def _check_columns(self, parent: Backbone, table: Table) -> None:
         parent.vocabulary.check(table)
         names = match(parent.vocabulary.columns, table.columns).values()
         if ignored := sorted(with_fields(self.pipeline.data.ignore, names)):
             raise UserError(f"data.ignore lists {listing(ignored)}, a feature of {parent.source}.")
+
+
+def _open_parent(pipeline: Pipeline, uri: str) -> Backbone:
+    """Load the backbone to continue from, and refuse a pipeline that does not fit it."""
+    parent = load_backbone(uri, store_holding(pipeline, uri) if uri.startswith("models:") else None)
+    if differing := differing_settings(pipeline, parent):
+        raise UserError(f"To continue from {parent.source}, set {' '.join(differing)} as it has.")
+    if pipeline.data.label:
+        refuse_leak(parent, pipeline.data.label)
+    return parent
+
+
+def differing_settings(pipeline: Pipeline, parent: Backbone) -> list[str]:
+    """Return, as overrides, a backbone's settings that keep a pipeline from continuing it."""
+    if parent.recipe != pipeline.recipe:
+        return [f"recipe={parent.recipe}"]
+    theirs, ours = asdict(parent.encoders.settings), asdict(pipeline.model)
+    if pipeline.model.output_bins == ModelSettings.output_bins:
+        del theirs["output_bins"]
+    if pipeline.model.attention == "auto":
+        del theirs["attention"]
+    differing = [f"model.{key}={value}" for key, value in theirs.items() if ours[key] != value]
+    members = list(parent.encoders.members)
+    if (objective := "both" if len(members) > 1 else members[0]) != pipeline.pretrain.objective:
+        differing.append(f"pretrain.objective={objective}")
+    return differing

@@ -14,6 +14,7 @@ from benchmarks.trust import (
     explanations,
     groups,
     intervals,
+    noise,
     refusals,
     thresholds,
     verdicts,
@@ -24,6 +25,7 @@ PAGES = ROOT / "docs/reference/trust.md", ROOT / "benchmarks/trust/README.md"
 STUDIES = {
     "auc": intervals.auc,
     "values": intervals.values,
+    "noise": noise.noise,
     "probabilities": intervals.probabilities,
     "segments": amounts.segments,
     "skewed": amounts.skewed,

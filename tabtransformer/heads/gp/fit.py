@@ -1,8 +1,4 @@
-"""Fitting the `gp` head to classes or to values.
-
-Skewed values are fitted as logarithms. A mean logarithm says little of the mean where rows differ
-in their spread, or in how often they are zero. So two more processes follow, each fitted to what
-the earlier ones miss on left-out rows.
+"""Fitting a process of the `gp` head to classes or to standardised values.
 
 Weights say how much each row matters, not how much is known. So they are scaled to a mean of 1, and
 only the predictions take them in full. For the prior and the intervals, a row is one label at most.
@@ -10,14 +6,14 @@ A regression tunes its prior without the `surplus` rows, or it would find that t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tabtransformer.heads.base import Link, Pretrained, Weights
+from tabtransformer.heads.base import Pretrained, Weights
 from tabtransformer.heads.gp import low_rank
 from tabtransformer.heads.gp import posterior as exact
 from tabtransformer.heads.gp.basis import Basis, basis_for, embedded
@@ -31,11 +27,6 @@ from tabtransformer.labels.target import Examples
 
 # An exact fit's time and memory grow with outputs x rows**2.
 MOST_ROWS, MOST_CELLS = 1000, 2e7
-LEAST_SKEW, MOST_NEGATIVE = 0.75, 0.25  # for logarithms to be tried
-# A few large values decide a squared error. So the logarithm's may be somewhat larger, and more so
-# the more likely it makes the labels: then it gets small values and the intervals right.
-TOLERANCE, PER_NAT = 1.03, 0.3
-TILT_STEPS = 12
 
 
 def exact_rows(classes: int) -> int:
@@ -57,6 +48,7 @@ class Solved(NamedTuple):
 
     tensors: Weights  # of a `FittedProcess`
     left_out: Tensor  # (rows, outputs): each row's prediction, made without its own label
+    variances: Tensor  # (outputs, rows of the exact fit), of the function without the row's label
     uncertainty: Uncertainty
 
 
@@ -159,7 +151,7 @@ class Fit:
             factor=factor,
             stretch=stretch,
         )
-        return Solved(tensors, left_out * self.flips[:, 0], uncertainty)
+        return Solved(tensors, left_out * self.flips[:, 0], variances, uncertainty)
 
 
 @torch.no_grad()
@@ -168,133 +160,12 @@ def fit_classes(
 ) -> Solved:
     """Fit probits for two classes, and logits for more."""
     fit = Fit.of(backbone, train, classes, seed, hints)
-    tensors, left_out, uncertainty = fit.solved()
+    tensors, left_out, variances, uncertainty = fit.solved()
     if classes == 2:
-        tensors = with_rules(tensors, fit.train, left_out[:, 0], fit.posterior.left_out()[1][0])
+        tensors = with_rules(tensors, fit.train, left_out[:, 0], variances[0])
         # The first class's probit is minus the second's.
         for name in tensors.keys() & {*FittedProcess.PER_OUTPUT, "rule_weight"}:
             tensors[name] = torch.cat([-tensors[name], tensors[name]], dim=-1)
-        return Solved(tensors, left_out, uncertainty)
+        return Solved(tensors, left_out, variances, uncertainty)
     tensors = blended(backbone, fit.basis, fit.design, fit.train, tensors, left_out)
-    return Solved(tensors, left_out, in_logits(uncertainty))
-
-
-# Regression
-
-
-class _Candidate(NamedTuple):
-    """A regression under one link, with how well it predicts left-out rows."""
-
-    link: Link
-    parts: list[Solved]  # one per output
-    error: float  # the RMSE of left-out rows
-    surprise: float  # minus their mean log density, up to a constant
-
-
-def fit_values(
-    backbone: Pretrained, train: Examples, seed: int, hints: Sequence[Hint] = ()
-) -> tuple[Link, Solved]:
-    """Fit the values or, if they are skewed and left-out rows favour it, their logarithms."""
-    if len(train.ids) > (rows := exact_rows(0)):
-        train = train.take(draw_order(train.labels, seed))
-    weights = None if train.is_even else train.weights
-    link, best = Link.of(0, train.labels, weights), None
-    if _is_skewed(train):
-        part, logarithmic = train.take(slice(rows)), Link.logarithmic(train.labels, weights)
-        best, other = (_candidate(backbone, part, each, hints) for each in (link, logarithmic))
-        tolerance = TOLERANCE + PER_NAT * np.clip(best.surprise - other.surprise, 0, 1)
-        if other.error < tolerance * best.error:
-            link, best = logarithmic, other
-    if best is None or len(train.ids) > rows:
-        best = _candidate(backbone, train, link, hints)
-    return best.link, best.parts[0]._replace(tensors=_side_by_side(best.parts))
-
-
-def _is_skewed(train: Examples) -> bool:
-    amounts = train.labels.clip(min=0)
-    if train.mean(train.labels < 0) > MOST_NEGATIVE or not np.ptp(amounts):
-        return False
-    centred = (amounts - train.mean(amounts)) / amounts.max()
-    return bool(train.mean(centred**3) > LEAST_SKEW * train.deviation(centred) ** 3)
-
-
-def _fit(backbone: Pretrained, train: Examples, hints: Sequence[Hint] = ()) -> Fit:
-    """Fit standardised labels in the rows' own order, so that every output uses the same rows."""
-    return replace(Fit.of(backbone, train.take(slice(exact_rows(0))), 0, 0, hints), train=train)
-
-
-def _candidate(
-    backbone: Pretrained, train: Examples, link: Link, hints: Sequence[Hint]
-) -> _Candidate:
-    standardised, labels, mean = link.standardise(train), train.labels, train.mean
-
-    def misses(part: Solved) -> np.ndarray:
-        return link.spread * np.abs(part.left_out[:, 0].numpy() - standardised.labels) + 1e-300
-
-    parts = [(fit := _fit(backbone, standardised, hints)).solved()]
-    surprise = np.log(mean(misses(parts[0])))
-    if link.shift is not None:
-        parts.append(_relative(backbone, train, misses(parts[0])))
-        scales = Link.noise_scale(_left_out(parts)).numpy()
-        if np.ptp(scales):  # then the less noisy rows count for more
-            parts[0] = fit.solved(torch.tensor(scales).float())
-        logs, amounts = link.mean + link.spread * standardised.labels, labels + link.shift
-        surprise = np.log(mean(misses(parts[0]) / scales)) + mean(np.log(scales) + logs)
-        medians = (link.mean + link.spread * _left_out(parts)[:, 0]).exp().numpy()
-        tilt = _tilt(train, amounts / medians, scales, float(mean(np.square(misses(parts[0])))))
-        means = medians * np.exp(tilt * (scales - 1))
-        parts.append(_relative(backbone, train, amounts / means))
-        means *= _left_out(parts)[:, 2].numpy()
-        link = replace(link, tilt=tilt, gain=float(mean(amounts) / mean(means)))
-    link = link.floored(labels, link.expected(_left_out(parts)).numpy())
-    errors = link.expected(_left_out(parts)).numpy() - labels
-    return _Candidate(link, parts, float(np.sqrt(mean(np.square(errors)))), float(surprise))
-
-
-def _left_out(parts: list[Solved]) -> Tensor:
-    return torch.cat([part.left_out for part in parts], dim=1).double()
-
-
-def _relative(backbone: Pretrained, rows: Examples, values: np.ndarray) -> Solved:
-    """Fit a process that predicts each value divided by the values' mean.
-
-    Its predictions are shrunk towards 1, by a factor fitted on leave-one-out predictions.
-    """
-    values = values / (np.abs(rows.mean(values)) + 1e-300)
-    centred, spread = values - rows.mean(values), rows.deviation(values) + 1e-9
-    tensors, left_out, uncertainty = _fit(backbone, replace(rows, labels=centred / spread)).solved()
-    weights = rows.relative_weights
-    middle = (torch.tensor(weights).float().unsqueeze(1) * left_out).mean()
-    found = (left_out - middle)[:, 0].double().numpy()
-    factor = float(np.clip(weights * found @ centred / (weights * found @ found + 1e-9), 0, spread))
-    tensors = tensors | {"bias": tensors["bias"] - middle}
-    tensors |= {name: factor * tensors[name] for name in FittedProcess.PER_OUTPUT}
-    tensors["bias"] = 1 + tensors["bias"]
-    return Solved(tensors, 1 + factor * (left_out - middle), uncertainty)
-
-
-def _tilt(rows: Examples, ratios: np.ndarray, scales: np.ndarray, variance: float) -> float:
-    """Return the slope of log(mean ratio) against `scales`, by a penalised gamma regression.
-
-    Under log-normal noise the slope is about the noise's `variance`, so that sets the standard
-    deviation of the slope's prior.
-    """
-    tilt, centred = 0.0, scales - rows.mean(scales)
-    weighted = rows.relative_weights * centred
-    for _ in range(TILT_STEPS):
-        left = ratios * np.exp(-tilt * centred)
-        left = left / rows.mean(np.abs(left))
-        penalty = (rows.mean(np.square(left - rows.mean(left))) + 1e-9) / (variance + 0.05) ** 2
-        step = (weighted @ left - penalty * tilt) / (weighted @ centred + penalty)
-        tilt += float(np.clip(step, -0.5, 0.5))
-    return tilt
-
-
-def _side_by_side(parts: list[Solved]) -> Weights:
-    """Join processes of one output each into the tensors of one process."""
-    each, places = [part.tensors for part in parts], torch.eye(len(parts))
-    joined = {n: torch.cat([own[n] for own in each], dim=-1) for n in ("weight", "bias", "per_id")}
-    used = [at for at, own in enumerate(each) if not at or own["coefficients"].any()]
-    joined["rates"] = torch.cat([each[at]["rates"] for at in used])
-    joined["coefficients"] = torch.cat([each[at]["coefficients"] * places[at] for at in used])
-    return each[0] | joined
+    return Solved(tensors, left_out, variances, in_logits(uncertainty))

@@ -16,10 +16,14 @@ from tabtransformer.errors import UserError
 from tabtransformer.features.drift import FarCells
 from tabtransformer.heads import base
 from tabtransformer.heads.base import EncoderHead, Link, Manifest, Pretrained, Training, Weights
-from tabtransformer.heads.gp.fit import fit_classes, fit_values
+from tabtransformer.heads.gp.fit import fit_classes
+from tabtransformer.heads.gp.noise import FREEDOM
 from tabtransformer.heads.gp.process import FittedProcess, Uncertainty, holds
+from tabtransformer.heads.gp.values import fit_values
 
-FREEDOM = 10  # the prior network learned the size of a value's error under Student's t
+# Widths multiply a logarithm, so a few wild labels could lift a bound by orders of magnitude. They
+# lift it to this many times the link's ceiling at most.
+MOST_CEILINGS = 2.0
 UNCERTAINTY = "uncertainty."  # the prefix of its stored tensors
 
 
@@ -88,8 +92,8 @@ class Intervals:
 
     def __init__(self, network: GaussianProcessHead, link: Link, uncertainty: Uncertainty) -> None:
         self.network, self.head, self.link = network, network.head, link
-        self.stretch = uncertainty.stretch
-        self.deviation = cache(partial(uncertainty.deviation, network.encoders))
+        self.uncertainty, self.stretch = uncertainty, uncertainty.stretch
+        self.variance = cache(partial(uncertainty.variance, network.encoders))
 
     def __call__(
         self, ids: np.ndarray, number: int, level: float, far: Sequence[FarCells]
@@ -100,19 +104,25 @@ class Intervals:
 
     def _bounds(self, ids: np.ndarray, number: int, level: float) -> np.ndarray:
         output = number if self.link.classes > 2 else 0
-        deviation = self.deviation(output)
+        variance = self.variance(output)
 
         def with_deviation(batch: Tensor) -> Tensor:
             embeddings = self.network.encoders(batch)
             latent = self.head.latent(embeddings, batch)
             noise = 1.0 if self.link.tilt is None else self.link.noise_scale(latent)
-            return torch.cat([latent, deviation(embeddings, batch, noise).unsqueeze(1)], dim=1)
+            deviation = self.uncertainty.deviation(output, variance(embeddings, batch), noise)
+            return torch.cat([latent, deviation.unsqueeze(1)], dim=1)
 
         both = torch.from_numpy(in_batches(with_deviation, ids)).double()
         errors = norm() if self.link.classes else t(FREEDOM)
         latent, reach = both[:, :-1], float(errors.ppf((1 + level) / 2)) * both[:, -1]
         middle = latent[:, number] * self.stretch[output]
         low, high = (self._at(latent, number, middle + side * reach) for side in (-1, 1))
+        if (log_widths := self.uncertainty.log_widths) is not None:
+            reach = reach * log_widths[torch.tensor(ids) + self.head.starts].sum(dim=1).exp()
+            most = high.clamp(min=MOST_CEILINGS * (self.link.ceiling or np.inf))
+            low, high = (self.link.median(middle + side * reach) for side in (-1, 1))
+            high = high.minimum(most)
         # A mean can lie outside its quantiles, where the distribution is very skewed.
         expected = self.link.expected(self.head.outputs(latent))
         expected = expected[:, number] if self.link.classes else expected

@@ -224,10 +224,11 @@ class Uncertainty:
     noise: Tensor  # (outputs,), of a regression's new label; 0 for classes
     factor: Tensor  # (outputs,), on the whole variance
     stretch: Tensor  # (outputs,): the head's probit times this is the function's mean
+    # (ids of all columns,): what each adds to the log of an interval's width, if noise is uneven
+    log_widths: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        own = vars(self.features) | vars(self)
-        del own["features"]
+        own = {n: t for n, t in (vars(self.features) | vars(self)).items() if isinstance(t, Tensor)}
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in own.items()}
 
     @classmethod
@@ -240,24 +241,25 @@ class Uncertainty:
         linear = rows.features * self.variances[output] @ others.features.T + self.bias[output]
         return linear + torch.einsum("s,sro->ro", self.interactions[output], similar)
 
-    @torch.no_grad()
-    def deviation(self, encoders: Encoders, output: int) -> Callable[..., Tensor]:
-        """Return a function from embeddings and ids to one output's (rows,) standard deviations.
+    def deviation(self, output: int, variance: Tensor, noise_scale: Tensor | float) -> Tensor:
+        """Return rows' standard deviations, from their `variance` and a factor on their noise."""
+        variance = variance + self.noise[output] * noise_scale**2
+        return (self.factor[output] * variance).sqrt().float()
 
-        It also takes a factor on each row's noise.
-        """
+    @torch.no_grad()
+    def variance(self, encoders: Encoders, output: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return a function from embeddings and ids to the (rows,) variances of one output."""
         embedded = torch.from_numpy(in_batches(encoders, self.labeled.numpy()))
         labeled = self.features(by_token(encoders, embedded), self.labeled)
         covariance = self._covariance(output, labeled, labeled) + self.label_noise[output].diag()
         root = torch.linalg.cholesky(covariance.double())
         constant = self.bias[output] + self.interactions[output].sum()
 
-        def at(embeddings: Tensor, ids: Tensor, noise_scale: Tensor | float) -> Tensor:
+        def at(embeddings: Tensor, ids: Tensor) -> Tensor:
             rows = self.features(by_token(encoders, embeddings), ids)
             cross = self._covariance(output, labeled, rows).double()
             explained = torch.linalg.solve_triangular(root, cross, upper=False).square().sum(dim=0)
             prior = rows.features.square() @ self.variances[output] + constant
-            variance = (prior - explained).clamp(min=0) + self.noise[output] * noise_scale**2
-            return (self.factor[output] * variance).sqrt().float()
+            return (prior - explained).clamp(min=0)
 
         return at

@@ -42,6 +42,7 @@ data:
       learning_rate: 0.0001
       patience: 15
       max_epochs: 200
+      hints: null
       budgets:
       - 50
       - 200

@@ -218,10 +218,11 @@ def test_every_file_names_the_image_and_the_ray_of_this_version():
 
 def test_the_ray_jobs_share_a_pipeline_that_survives_a_retry():
     pipeline = job_pipeline("pretrain")
-    assert pipeline == job_pipeline("finetune")
+    assert pipeline == job_pipeline("finetune") == job_pipeline("refresh")
     for path in (pipeline.workdir, *pipeline.data.unlabeled, *pipeline.data.labeled):
         assert path.startswith("s3://")
-    assert fits(pipeline.compute, largest_size(CLUSTERS["jobs/rayjob-pretrain.yaml"]))
+    for stage in ("pretrain", "refresh"):
+        assert fits(pipeline.compute, largest_size(CLUSTERS[f"jobs/rayjob-{stage}.yaml"]))
 
 
 def test_each_cluster_fits_its_pipeline():

@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 for command in (
-    *(stages.init, stages.run, stages.vocab, stages.pretrain),
+    *(stages.init, stages.run, stages.refresh, stages.vocab, stages.pretrain),
     *(stages.select, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
     *(models.models, models.pull, models.promote),

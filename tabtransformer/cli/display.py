@@ -1,5 +1,6 @@
 """Printing the commands' results on stdout, as tables and sentences."""
 
+import json
 import math
 import re
 import shlex
@@ -96,14 +97,24 @@ def _logged_score(metrics: Mapping[str, float]) -> str:
     return ""
 
 
+def _logged_threshold(tags: Mapping[str, str]) -> str:
+    """Return the probability from which a model of two classes says yes, with any aim."""
+    if "threshold" not in tags and "threshold_aim" not in tags:
+        return ""
+    aim = json.loads(tags.get("threshold_aim", "null"))
+    aims = "".join(f" ({key} {own:g})" for key, own in aim.items()) if isinstance(aim, dict) else ""
+    return f"{float(tags.get('threshold', 0.5)):.3g}{aims}"
+
+
 def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
     def row(uri: str, entry: "Entry | None") -> tuple[str, ...]:
         if entry is None:
-            return uri, "", "", "", ""
+            return uri, *[""] * 6
         budget, labels = entry.tags.get("budget", ""), entry.tags.get("labels")
         budget += f" ({int(labels):,})" if labels and labels != budget else ""
         created = f"{datetime.fromtimestamp(entry.created_ms / 1000, UTC):%F %H:%M}"
-        return uri, budget, _logged_score(entry.metrics), ", ".join(entry.aliases), created
+        own = budget, _logged_score(entry.metrics), ", ".join(entry.aliases)
+        return uri, *own, _logged_threshold(entry.tags), created, entry.tags.get("contest", "")
 
     if not any(stores.values()):
         print(f"There are no such backbones or models in {', '.join(stores)}.")
@@ -112,12 +123,12 @@ def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
         for uri, family in families.items():
             rows += [row(uri, family.backbone), *(row(f"  {m.uri}", m) for m in family.models)]
         print(f"In {store}\n")
-        header = ("Backbone, and its models", "Budget", "Score", "Aliases", "Registered (UTC)")
-        print_table(header, rows, range(1, 2))
+        header = ("Backbone, and its models", "Budget", "Score", "Aliases", "Threshold")
+        print_table((*header, "Registered (UTC)", "In the contest"), rows, range(1, 2))
         print()
 
 
-def _print_scores(results: Sequence["BudgetResult"]) -> None:
+def _print_scores(results: Sequence["BudgetResult"], halves: bool) -> None:
     from tabtransformer.evaluation.comparison import title
     from tabtransformer.report.verdict import by_metric, contests, hint_gains
 
@@ -149,6 +160,8 @@ def _print_scores(results: Sequence["BudgetResult"]) -> None:
         print(verdict.text)
     if random := results[0].random_labels:
         print(f"{random:,} random labels lie beyond the budget. No model was fitted on them.")
+        if halves:
+            print("Half of them are kept for choosing the champion.")
     if beyond := results[-1].labels_beyond_budget - random:
         print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
 
@@ -169,9 +182,11 @@ def ranking(positive: object) -> str:
 
 
 def print_outcome(outcome: "Outcome") -> None:
+    if outcome.remark:
+        print(outcome.remark)
     if outcome.results:
         if scored := [result for result in outcome.results if result.scores]:
-            _print_scores(scored)
+            _print_scores(scored, outcome.halves)
         else:
             print(f"\n{outcome.results[0].unscored}")
         if outcome.hints:
@@ -182,6 +197,8 @@ def print_outcome(outcome: "Outcome") -> None:
     for name in (classes := dict.fromkeys(outcome.positive.values())):
         models = ", ".join(model for model, own in outcome.positive.items() if own == name)
         print(f"Probability: of {name!r}" + f", in {models}" * (len(classes) > 1))
+    for line in outcome.champions:
+        print(f"Champion:    {line}")
     print(f"Backbone:    {outcome.backbone}")
     if outcome.report:
         print(f"Report:      {outcome.report}")
@@ -249,3 +266,5 @@ def print_schedule(scheduled: Sequence["Scheduled"]) -> None:
     for each in scheduled:
         if each.failure:
             print(f"\nBudget {each.budget}: {each.failure}")
+        elif each.summary.standing:
+            print(f"\nChampion: {each.summary.standing}")

@@ -34,8 +34,8 @@ def submit(
     overrides: Overrides = None,
     address: Address = None,
     stage: Annotated[
-        Literal["run", "vocab", "pretrain", "select", "finetune", "report"],
-        typer.Option(help="One stage, or `run` for all."),
+        Literal["run", "refresh", "vocab", "pretrain", "select", "finetune", "report"],
+        typer.Option(help="One stage, `run` for all, or `refresh` for what is new."),
     ] = "run",
     wait: Wait = True,
     count: Count = 0,
@@ -76,6 +76,10 @@ def schedule(
         str | None,
         typer.Option(metavar="EXPR", help="Submit nothing: write a Kubernetes CronJob that does."),
     ] = None,
+    stage: Annotated[
+        Literal["finetune", "refresh"],
+        typer.Option(help="With --cron, `refresh` also pretrains on new rows."),
+    ] = "finetune",
     image: Annotated[str, typer.Option(help="The CronJob's.")] = f"tabtransformer:{__version__}",
     output: Annotated[Path | None, typer.Option(help="Its file. Default: stdout.")] = None,
 ) -> None:
@@ -86,13 +90,15 @@ def schedule(
     from tabtransformer.pipeline.submit import manifest, write_manifest
 
     if cron is not None:
-        text = manifest(pipeline, jobs_address(address), cron, image)
+        text = manifest(pipeline, jobs_address(address), cron, image, stage)
         if output:
             write_manifest(str(output), text)
         print(f"Wrote {output}" if output else text.rstrip())
         return
     if output:
         raise UserError("--output names the file for --cron.")
+    if stage == "refresh":
+        raise UserError("To refresh once, use `submit --stage refresh`. To repeat it, give --cron.")
     jobs = Jobs(address)
     scheduled = submit.schedule(jobs, pipeline)
     if not wait:

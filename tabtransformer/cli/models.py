@@ -24,7 +24,7 @@ def models(
     ] = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """List the backbones, and the models from each with their budget, score and aliases."""
+    """List the backbones, and the models from each with their score, threshold and contest."""
     from tabtransformer.cli import display
     from tabtransformer.pipeline.config_file import load_pipeline
     from tabtransformer.registry.catalogue import families

@@ -100,6 +100,11 @@ def run(file: PipelineFile, overrides: Overrides = None) -> None:
     display.print_outcome(run_stage("run", load(file, overrides)))
 
 
+def refresh(file: PipelineFile, overrides: Overrides = None) -> None:
+    """Take in new rows and labels: pretrain on, refit, choose the champion and report."""
+    display.print_outcome(run_stage("refresh", load(file, overrides)))
+
+
 def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
     """Build the vocabulary, and show each column's role."""
     pipeline = load(file, overrides)
@@ -147,7 +152,7 @@ def load(file: Path, overrides: list[str] | None = None) -> "Pipeline":
 
 
 def run_stage(name: str, pipeline: "Pipeline") -> Any:
-    """Call the function of this name in pipeline/run.py."""
-    from tabtransformer.pipeline import run as stages
+    """Call the function of this name in pipeline/run.py, or `refresh`."""
+    from tabtransformer.pipeline import refresh, run
 
-    return getattr(stages, name)(pipeline)
+    return getattr(refresh if name == "refresh" else run, name)(pipeline)

@@ -24,6 +24,7 @@ class BudgetSummary(BaseModel):
     model: str = ""
     score: str = ""
     champion: str = ""
+    standing: str = ""  # why that is the champion
 
 
 class Answer(BaseModel):

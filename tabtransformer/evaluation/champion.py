@@ -1,74 +1,156 @@
-"""The contest between a new model version and the one that holds the `champion` alias."""
+"""The contest between a new model version and the one that holds the `champion` alias.
+
+docs/guides/refresh.md#the-contest states the rules.
+"""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tabtransformer.data.names import match
-from tabtransformer.errors import UserError
-from tabtransformer.evaluation.metrics import Predictions, metrics_of
+from tabtransformer.errors import OutageError, UserError
+from tabtransformer.evaluation.metrics import (
+    Difference,
+    Predictions,
+    TrialPredictions,
+    independent_rows,
+    metrics_of,
+)
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.store import Store, Version
-from tabtransformer.related import AS_OF
+from tabtransformer.scoring.callers import breaks, other_target
 from tabtransformer.scoring.model import Model
 
 log = logging.getLogger(__name__)
 
+FATE_TAG = "contest"  # says in a line how a version fared
+STOPPED_TAG = "stopped_on_validation"  # names the validation rows on which a head stopped early
+LONGEST_FATE = 1000  # that every registry takes in a tag
+LEAST_ROWS = 5  # independent ones, outside the commonest class
+# One-sided levels of confidence: for any difference, and for one beyond the margin.
+SURE, LIKELY = 0.95, 0.8
+AUC_MARGIN, RMSE_MARGIN = 0.01, 0.02  # the second is a share of the champion's
+MOST_CHALLENGERS = 3
+_FIRST, _UNJUDGED = "was the first", "was not judged"
 
-def challenge_champion(
-    store: Store,
-    version: Version,
-    load: Callable[[Version], Model],
-    validation: LabeledTable | None,
-    units_of: Callable[[LabeledTable], np.ndarray],
-) -> None:
-    """Give a version the alias if none has it, or if it is no worse on the validation rows."""
-    champion = store.champion(version.name)
-    if champion and champion.number == version.number:
-        return
-    by_hand = f"`tabtransformer promote {version.uri}` moves the alias"
-    if champion is None:
-        wins, why = True, "it is the first"
-    elif not validation:
-        wins, why = False, f"there is no data.validation; {by_hand}"
-    else:
-        new, old = load(version), load(champion)
-        rows = _fair_rows(new, old, champion.uri, validation)
-        if isinstance(rows, str):
-            wins, why = False, f"{rows}; {by_hand}"
+
+def is_probably_worse(lead: Difference, margin: float) -> bool:
+    """Say whether a lead, of which more is better, is too likely below zero to pass for a tie."""
+    return lead.at(2 * (LIKELY if lead.value < -margin else SURE) - 1).high < 0
+
+
+def standing(store: Store, model_uri: str) -> str:
+    """Say which version of a model is the champion, and how this one fared; "" for the first."""
+    version = store.resolve(model_uri)
+    champion, fate = store.champion(version.name), version.tags.get(FATE_TAG, _FIRST)
+    if not champion or (champion.number, fate) == (version.number, _FIRST):
+        return ""
+    return f"{champion.uri}. Version {version.number} {fate}." if fate != _FIRST else champion.uri
+
+
+@dataclass(frozen=True)
+class Fate:
+    """How a version fared against the champion."""
+
+    wins: bool
+    text: str  # worded to follow "It"
+    remedy: str = ""  # besides moving the alias by hand
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The rows on which versions meet the champion. Each pair takes those that are new to both."""
+
+    store: Store
+    rows: LabeledTable | None = None
+    are_validation: bool = False  # or else they are random rows from `select`
+    units_of: Callable[[LabeledTable], np.ndarray] = lambda rows: np.arange(len(rows))
+
+    def hold(self, version: Version) -> None:
+        """Let the latest version challenge the champion, and note how it fared.
+
+        If the rows cannot judge it, they may judge an earlier one that has waited for later rows.
+        """
+        if not (champion := self.store.champion(version.name)):
+            self._settle(version, None, Fate(True, _FIRST))
+            return
+        later = self.store.versions(version.name, after=champion.number)
+        for each in [own for own in later if own.number <= version.number][::-1][:MOST_CHALLENGERS]:
+            has_waited = each.tags.get(FATE_TAG, "").startswith(_UNJUDGED)
+            if each.number < version.number and not has_waited:
+                return
+            fate = self._judge(each, champion)
+            is_judged = not fate.text.startswith(_UNJUDGED)
+            if is_judged or each.number == version.number:
+                self._settle(each, champion, fate)
+            if is_judged or not self.rows:
+                return
+
+    def _settle(self, version: Version, champion: Version | None, fate: Fate) -> None:
+        if fate.wins and (now := self.store.champion(version.name)):
+            has_moved = not champion or now.uri != champion.uri  # while this one was judged
+            if has_moved or self.store.is_pinned(now):
+                fate = Fate(False, f"{fate.text}, but a user has pinned version {now.number}")
+        if fate.wins:
+            self.store.promote(version)
+            log.info("  %s becomes the champion. It %s.", version.uri, fate.text)
         else:
-            metric, units = metrics_of(new.target.task)[0], units_of(rows)
-            both = (m.predict_encoded(rows.encode(m.vocabulary).ids) for m in (new, old))
-            ours, theirs = (Predictions(rows.labels, p, units).estimate(metric.key) for p in both)
-            wins = metric.sign * (ours.value - theirs.value) >= 0
-            why = (
-                f"{metric.title} {ours} against {theirs} for {champion.uri}, "
-                f"on {len(rows):,} validation labels beyond the budget"
+            by_hand = f"`tabtransformer promote {version.uri}` moves the alias."
+            why = " ".join(filter(None, (f"{fate.text}.", fate.remedy, by_hand)))
+            log.info("  %s does not become the champion. It %s", version.uri, why)
+        self.store.tag(version, FATE_TAG, fate.text[:LONGEST_FATE])
+
+    def _judge(self, version: Version, champion: Version) -> Fate:
+        if not self.rows:
+            remedy = "`select --random` draws rows for the contest, or set data.validation."
+            return Fate(False, f"{_UNJUDGED}, for want of labels to judge on", remedy)
+        new, old = (load_model(each.uri, self.store.uri) for each in (version, champion))
+        rival = f"version {champion.number}"
+        if other := other_target(new, old):
+            return Fate(False, f"cannot replace {rival}: {other}")
+        fate = self._compare(new, old, rival)
+        if not (faults := ", and ".join(breaks(new, old))):
+            return fate
+        remedy = (
+            "That would break the champion's callers. Change them first, or keep the model as it "
+            "was, as by listing a new column in data.ignore."
+        )
+        return Fate(False, f"{fate.text}, but {faults}", f"{remedy} {fate.remedy}".strip())
+
+    def _compare(self, new: Model, old: Model, rival: str) -> Fate:
+        stopped_on = new.lineage.get(STOPPED_TAG)
+        if self.are_validation and stopped_on not in (None, old.lineage.get(STOPPED_TAG)):
+            return Fate(False, f"{_UNJUDGED}: unlike {rival}, it stopped early on data.validation")
+        assert self.rows
+        rows, kind = self.rows, "validation labels" if self.are_validation else "random labels"
+        for model, name in ((new, "it"), (old, rival)):
+            try:
+                rows.encode(model.vocabulary)
+                rows = held_out(rows, model.fitted, model.vocabulary, quietly=True)[0]
+            except OutageError:
+                raise
+            except UserError as error:
+                return Fate(False, f"{_UNJUDGED}: {name} cannot score the {kind}", str(error))
+            if not rows:
+                break
+        if not rows or independent_rows(rows.labels, units := self.units_of(rows)) < LEAST_ROWS:
+            count = f"only {len(rows):,}" if rows else "no"
+            scarce = " outside the commonest class" * bool(new.target.classes)
+            return Fate(
+                False,
+                f"{_UNJUDGED}: {count} {kind} are new both to it and to {rival}",
+                f"The contest needs {LEAST_ROWS} independent ones{scarce}.",
             )
-    if wins:
-        store.promote(version)
-    log.info("  %s %s the champion: %s", version.uri, "becomes" if wins else "does not become", why)
-
-
-def _fair_rows(new: Model, old: Model, uri: str, validation: LabeledTable) -> LabeledTable | str:
-    """Return the validation rows that can compare the two models, or else why none can."""
-    if (new.target.name, new.target.classes) != (old.target.name, old.target.classes):
-        return f"{uri} predicts another label or other classes"
-    if new.target.positive != old.target.positive:
-        return f"{uri} gives the probability of the other class"
-    if old.vocabulary.relations:
-        try:
-            validation.encode(old.vocabulary)
-        except UserError as error:
-            return f"{uri} cannot score data.validation: {str(error).rstrip('.')}"
-    elif match(old.vocabulary.columns, validation.features).keys() < {*old.vocabulary.columns}:
-        return f"data.validation lacks a feature of {uri}"
-    needed = [*old.fitted.group, *filter(None, [old.fitted.time])]
-    if {*needed} - match(needed, validation.columns).keys() - {AS_OF}:
-        return f"data.validation lacks the group or the time of {uri}"
-    rows, _ = held_out(validation, old.fitted, old.vocabulary)
-    if len(np.unique(rows.labels)) < 2:
-        return f"too few rows of data.validation are new to {uri}"
-    return rows
+        metric = metrics_of(new.target.task)[0]
+        predicted = (m.predict_encoded(rows.encode(m.vocabulary).ids) for m in (new, old))
+        ours, theirs = (TrialPredictions([Predictions(rows.labels, p, units)]) for p in predicted)
+        difference = ours.minus(theirs, metric.key)
+        lead = replace(difference, value=metric.sign * difference.value)
+        margin = AUC_MARGIN if new.target.classes else RMSE_MARGIN * theirs.estimate("rmse").value
+        loses = is_probably_worse(lead, margin)
+        outcome = "lost to" if loses else "beat" if lead.at(2 * SURE - 1).low > 0 else "tied with"
+        shown = f"{metric.title} {'+' * (difference.value > 0)}{difference.at()}"
+        return Fate(not loses, f"{outcome} {rival}: {shown} on {len(rows):,} {kind}")

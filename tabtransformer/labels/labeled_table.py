@@ -369,11 +369,15 @@ class LabeledTable:
             log.warning(message, is_lost.sum(), first, new, extra={"once": True})
         return self.batches(names, added)
 
-    def refuse_many_lost(self, is_lost: np.ndarray, cause: str, remedy: str) -> None:
-        """Refuse if many labels, or many of one class, have lost their rows: the rest is biased."""
+    def are_many(self, is_lost: np.ndarray) -> bool:
+        """Say whether a mask takes so many labels, or so many of one class, as to bias the rest."""
         classes = as_text(self.answers, self.label).rank("dense").fill_null(0).to_numpy()
         lost = np.append(np.bincount(classes, is_lost), is_lost.sum())
-        if (lost > np.maximum(MOST_LOST * np.append(np.bincount(classes), len(self)), 1)).any():
+        most = np.maximum(MOST_LOST * np.append(np.bincount(classes), len(self)), 1)
+        return bool((lost > most).any())
+
+    def refuse_many_lost(self, is_lost: np.ndarray, cause: str, remedy: str) -> None:
+        if self.are_many(is_lost):
             raise UserError(
                 f"{is_lost.sum():,} of the {len(self):,} labeled rows of {self.source} {cause}. "
                 f"That is too many for a fair model. {remedy}"

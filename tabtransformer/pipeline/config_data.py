@@ -134,7 +134,7 @@ class Data(Section):
     validation: Input = option(
         (),
         "Labels beyond the budget, which choose the "
-        "[champion](../guides/update-models.md#choose-the-champion) and stop "
+        "[champion](../guides/refresh.md#the-contest) and stop "
         "the `mlp` head early",
     )
     label: str | None = option(None, "The column to predict")

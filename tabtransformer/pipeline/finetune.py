@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from tabtransformer.evaluation.champion import challenge_champion
+from tabtransformer.evaluation.champion import STOPPED_TAG, Contest
 from tabtransformer.evaluation.comparison import Trials
 from tabtransformer.evaluation.metrics import TrialPredictions
 from tabtransformer.finetuning.fit import fine_tune
@@ -40,9 +40,7 @@ log = logging.getLogger(__name__)
 
 METHOD = 3  # raise it when the same labels and settings would give another model
 LONGEST_TAG = 5000  # that every MLflow store takes
-# Names the rows on which a version challenged the champion. It does so once on them, so that a
-# rerun never undoes a user's choice of champion.
-CHALLENGED_TAG = "judged_on"
+CHALLENGED_TAG = "judged_on"  # names the rows on which a version challenged the champion, once
 
 
 @contextmanager
@@ -58,19 +56,20 @@ def registered_models(context: FinetuneInputs) -> Iterator[list["BudgetModel"]]:
         for budget in budgets:
             models.append(new := plan_of(context, budget).find_or_fit(locks[budget]))
             if not has_challenged(new):
-                validation = context.labels.validation
-                challenge_champion(store, new.version, new.load, validation, context.units_of)
-                store.tag(new.version, CHALLENGED_TAG, _validation_digest(context))
+                rows, are_validation = context.labels.for_the_contest, bool(context.validation)
+                Contest(store, rows, are_validation, context.units_of).hold(new.version)
+                store.tag(new.version, CHALLENGED_TAG, _contest_digest(context))
         yield models
 
 
 def has_challenged(model: "BudgetModel") -> bool:
-    """Say whether a version has already met the champion on today's validation rows."""
-    return model.version.tags.get(CHALLENGED_TAG) == _validation_digest(model.plan.context)
+    """Say whether a version has already met the champion on today's rows."""
+    return model.version.tags.get(CHALLENGED_TAG) == _contest_digest(model.plan.context)
 
 
-def _validation_digest(context: FinetuneInputs) -> str:
-    return fingerprint(*context.validation) if context.validation else "nothing"
+def _contest_digest(context: FinetuneInputs) -> str:
+    rows = context.labels.for_the_contest
+    return fingerprint(*rows.encode(context.backbone.vocabulary)) if rows else "nothing"
 
 
 class BudgetPlan:
@@ -114,6 +113,8 @@ class BudgetPlan:
             fingerprint(hashes["keys"].numpy(), hashes["groups"].numpy()),
         )
         self.lineage = lineage | {INPUTS_TAG: self.inputs} | _sources(data, table, self.target)
+        if stopping:
+            self.lineage[STOPPED_TAG] = fingerprint(stopping.labels)
         self.params = self.lineage | settings
 
     def _shaping_lineage(self, head: str) -> dict[str, str]:
@@ -230,18 +231,11 @@ class BudgetModel:
 
     def __init__(self, plan: BudgetPlan, version: Version, fitted: Model | None = None) -> None:
         self.plan, self.version = plan, version
-        self._loaded = {version.uri: fitted} if fitted else {}
+        self._fitted = fitted
 
-    def load(self, version: Version) -> Model:
-        """Return this or another version's model, downloading it at most once."""
-        if version.uri not in self._loaded:
-            store = self.plan.context.experiment.store
-            self._loaded[version.uri] = load_model(version.uri, store.uri)
-        return self._loaded[version.uri]
-
-    @property
+    @cached_property
     def model(self) -> Model:
-        return self.load(self.version)
+        return self._fitted or load_model(self.version.uri, self.plan.context.experiment.store.uri)
 
     @cached_property
     def predictions(self) -> TrialPredictions:

@@ -39,7 +39,7 @@ from tabtransformer.finetuning.fit import (
 )
 from tabtransformer.labels.cut_offs import entity_of
 from tabtransformer.labels.held_out import FittedRows, held_out, split_by_of, with_hidden_group
-from tabtransformer.labels.hints import are_of_the_positive_class
+from tabtransformer.labels.hints import are_of_the_positive_class, hints_of
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import SplitBy, drawn_rows
 from tabtransformer.labels.target import Examples, Target
@@ -76,7 +76,12 @@ class FinetuneInputs:
             pipeline, backbone_uri, labels.target.name, labels.labeled, labels.target
         )
         marks = {*data.csv.of("labeled").null_values, *data.csv.of("unlabeled").null_values}
+        backbone = replace(backbone, vocabulary=labels.without_lacking(backbone.vocabulary))
         backbone = with_missing_marks(backbone, marks, labels.labeled)
+        hints = hints_of(pipeline.finetune.hints, vocabulary := backbone.vocabulary, labels.target)
+        hinted = [vocabulary.features[hint.place].column for hint in hints]
+        vocabulary = labels.new_columns.without_empty(vocabulary, labels.labeled, kept=hinted)
+        backbone = replace(backbone, vocabulary=vocabulary)
         labels.check_features(backbone.vocabulary, backbone.lineage.get("as_of"))
         labels.labeled.check_likeness(backbone.vocabulary)
         labels, found = labels.held_apart(backbone.vocabulary), None
@@ -145,10 +150,10 @@ class FinetuneInputs:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """The test rows or, failing those, the random rows from `select`."""
-        table, kind = self.labels.test, "test"
-        if not table and self.random and len(np.unique(self.random.labels)) > 1:
-            table, kind = self.labels.random, "random"
+        """The test rows or, failing those, the report's half of the random rows from `select`."""
+        table, kind, random = self.labels.test, "test", self.labels.random_for_the_report
+        if not table and random and len(np.unique(random.labels)) > 1:
+            table, kind = random, "random"
         if not table:
             return None
         return HeldOut(table.encode(self.backbone.vocabulary), self.units_of(table), kind)

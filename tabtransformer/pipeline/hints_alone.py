@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from tabtransformer.errors import UserError
+from tabtransformer.evaluation.champion import FATE_TAG, Contest
 from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, class_shares
 from tabtransformer.finetuning.threshold import with_threshold
@@ -104,9 +105,11 @@ class HintsAlone:
         if model.only_ranks:
             return model
         warn = partial(log.warning, "%s: %s", self.name)
-        return with_threshold(
+        model = with_threshold(
             model, "auto" if self.aim is None else self.aim, self.population, (), warn
         )
+        own = {} if model.threshold is None else {"threshold": f"{model.threshold:.6g}"}
+        return replace(model, lineage=model.lineage | own)
 
     def register(self) -> BudgetResult:
         """Register the model unless it is up to date, and return a result with no scores."""
@@ -118,8 +121,8 @@ class HintsAlone:
                 with self.experiment.run("finetune-0", self.inputs, self.lineage) as run:
                     version = run.register(self.name, self.model(), lock=lock)
                 log.info("Registered %s, from hints alone.", version.uri)
-                if not store.champion(self.name):
-                    store.promote(version)
+            if FATE_TAG not in version.tags:
+                Contest(store).hold(version)
         return BudgetResult(
             budget=0,
             labels=0,

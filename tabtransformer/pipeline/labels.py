@@ -25,6 +25,7 @@ from tabtransformer.labels.diary import Diary
 from tabtransformer.labels.files import LabelFiles
 from tabtransformer.labels.held_out import fitted_rows, held_out, split_by_of
 from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.labels.random_rows import contest_half, report_half
 from tabtransformer.labels.reading import LabelReader, refuse_unused_rounds
 from tabtransformer.labels.records import Record
 from tabtransformer.labels.splits import SplitBy, draw_order, least_budget
@@ -37,6 +38,7 @@ from tabtransformer.pipeline.config import (
     scan_source,
 )
 from tabtransformer.pipeline.config_data import LABELED, Data, InputKey
+from tabtransformer.pipeline.new_columns import NewColumns
 from tabtransformer.storage import formats
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class LabelSources:
         shards: Table | None = None,
     ) -> None:
         """Read them all. `select` passes the file that it will write, and its scanned shards."""
-        self.pipeline, data = pipeline, pipeline.data
+        self.pipeline, data, self.new_columns = pipeline, pipeline.data, NewColumns(pipeline)
         self.shards = cache(
             lambda: shards or (scan_source(pipeline, "unlabeled") if data.unlabeled else None)
         )
@@ -104,7 +106,8 @@ class LabelSources:
         named = match([*data.key, data.label or ""], table.columns)
         if not shards or len(named) == len(table.columns):
             return False
-        return not own_features_lacking(self.pipeline, shards, table.columns)
+        lacking = own_features_lacking(self.pipeline, shards, table.columns)
+        return not self.new_columns.others_among(lacking)
 
     def remember(self) -> None:
         """Store the cut-offs of the labels that state none, so that they keep them."""
@@ -225,6 +228,8 @@ class Labels:
     test: LabeledTable | None
     validation: LabeledTable | None
     random: LabeledTable | None  # the rows of `select --random`, which no budget trains on
+    every_random: LabeledTable | None  # also those that `held_apart` drops, for earlier versions
+    new_columns: NewColumns
 
     @classmethod
     def read(cls, pipeline: Pipeline, budgets: tuple[Budget, ...], remembers: bool = True) -> Self:
@@ -243,7 +248,8 @@ class Labels:
             for each in (sources.test, sources.validation)
         )
         random = labeled.take(np.flatnonzero(labeled.picks.is_random)) or None
-        read = cls(pipeline, target, _for_budgets(labeled, pipeline.seed), test, validation, random)
+        labeled = _for_budgets(labeled, pipeline.seed)
+        read = cls(pipeline, target, labeled, test, validation, random, random, sources.new_columns)
         read.check(budgets)
         read.held_apart(None, quietly=True)  # or refuses, before any long work
         for part in read.tables:
@@ -256,6 +262,22 @@ class Labels:
     @property
     def tables(self) -> list[LabeledTable]:
         return [part for part in (self.labeled, self.test, self.validation, self.random) if part]
+
+    @property
+    def for_the_contest(self) -> LabeledTable | None:
+        """The rows that choose the champion: the validation rows, or half of the random ones."""
+        if self.pipeline.data.validation:
+            return self.validation
+        return (self.every_random and contest_half(self.every_random)) or None
+
+    @property
+    def random_for_the_report(self) -> LabeledTable | None:
+        has_validation = bool(self.pipeline.data.validation)
+        return (self.random and report_half(self.random, has_validation)) or None
+
+    def without_lacking(self, vocabulary: Vocabulary) -> Vocabulary:
+        """Return a vocabulary that does without the new columns that these labels predate."""
+        return self.new_columns.without_lacking(vocabulary, self.tables)
 
     @property
     def split_by(self) -> SplitBy:

@@ -24,7 +24,7 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
     """Refuse a job that would fail for want of a file, the MLflow store, or resources.
 
     Args:
-        purpose: A stage's name, or `schedule`.
+        purpose: A stage's name, `refresh` or `schedule`.
         store_uri: The client's MLFLOW_TRACKING_URI, or "" if the nodes need not find that store.
         store_identity: The `Store.identity` of that store.
     """
@@ -56,11 +56,13 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
     finally:
         fs.delete(marker)
 
-    from tabtransformer.pipeline import run
+    from tabtransformer.pipeline import refresh, run
 
     if purpose == "schedule":
         answer = run.plan_schedule(pipeline)
         has_work = len(answer.done) < len(pipeline.finetune.budgets)
+    elif purpose == "refresh":
+        answer, has_work = Answer(), refresh.will_pretrain(pipeline)
     else:  # `select` checks first thing, and is short
         answer, has_work = Answer(), purpose == "select" or run.check(pipeline, purpose)
     answer.tracking_uri = uri
@@ -68,7 +70,7 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
     if local and capacity.autoscales():
         answer.warnings.append(f"Nodes that the autoscaler adds must see {local[0]} too.")
     # These come last, because an autoscaler answers by starting nodes.
-    if has_work and purpose in ("run", "pretrain"):
+    if has_work and purpose in ("run", "pretrain", "refresh"):
         capacity.cluster_resources(pipeline.compute)
     elif has_work:
         capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)

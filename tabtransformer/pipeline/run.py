@@ -9,6 +9,7 @@ from tabtransformer.cluster.joblog import Answer, BudgetSummary
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.listing import NoFilesError
 from tabtransformer.errors import OutageError, UserError
+from tabtransformer.evaluation.champion import standing
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import BudgetResult, HintCheck, Report
 from tabtransformer.features.vocabulary import Vocabulary
@@ -53,13 +54,20 @@ class Outcome:
     positive: dict[str, ClassValue] = field(default_factory=dict)  # by each model's name
     hints: list[HintCheck] = field(default_factory=list)
     ranked: ClassValue | None = None  # the positive class of a model that has no probabilities
+    halves: bool = False  # whether the contest takes half of the random rows
+    remark: str = ""  # on what was left undone
+
+    @property
+    def champions(self) -> list[str]:
+        """For each model but a first one: which version is the champion, and why."""
+        return [line for each in self.results if (line := standing(self.store, each.model))]
 
 
 def run(pipeline: Pipeline) -> Outcome:
     """Run every stage that is not up to date."""
     labels = _labels_of_a_run(pipeline)
     backbone = pretrain(pipeline, labels if isinstance(labels, Labels) else None).backbone
-    return _finetune(_opened(pipeline, labels, backbone))
+    return finetune_on(pipeline, labels, backbone)
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -93,8 +101,8 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
             vocabulary = (stage := inputs.stage(ray)).build(ray)
             check_hints(pipeline, vocabulary, stage.table, labels.target if labels else None)
             if labels:
-                labels.check_features(vocabulary)
-                labels.held_apart(vocabulary, quietly=True)
+                labels.check_features(used := labels.without_lacking(vocabulary))
+                labels.held_apart(used, quietly=True)
             pretraining = inputs.pretraining(stage.table, vocabulary, ray)
             with suppress(OutageError):
                 stage.record(vocabulary, experiment())
@@ -114,6 +122,11 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
 def finetune(pipeline: Pipeline) -> Outcome:
     """Fine-tune and register a model for each budget, and write the report."""
     return _finetune(_open_finetuning(pipeline))
+
+
+def finetune_on(pipeline: Pipeline, labels: Labels | Target, backbone: str) -> Outcome:
+    """Run `finetune` on labels that are read already, and on one version of the backbone."""
+    return _finetune(_opened(pipeline, labels, backbone))
 
 
 def report(pipeline: Pipeline) -> Outcome:
@@ -138,7 +151,7 @@ def check(pipeline: Pipeline, stage: str) -> bool:
         return PretrainingInputs(pipeline, own).has_steps_left()
     if pipeline.data.related:  # encoding the labels would read the events
         RelatedStage(pipeline)
-        if isinstance(labels := _labels_or_target(pipeline, pipeline.finetune.budgets), Target):
+        if isinstance(labels := labels_or_target(pipeline, pipeline.finetune.budgets), Target):
             return True
         open_backbone(
             pipeline, pipeline.backbone_uri, labels.target.name, labels.labeled, labels.target
@@ -153,7 +166,7 @@ def plan_schedule(pipeline: Pipeline) -> Answer:
 
     A budget is done once it is registered, has met the champion, and is in the report.
     """
-    if isinstance(labels := _labels_or_target(pipeline, budgets=()), Target):
+    if isinstance(labels := labels_or_target(pipeline, budgets=()), Target):
         alone = HintsAlone.without_labels(pipeline, labels, pipeline.backbone_uri)
         return Answer(backbone=alone.lineage["backbone"], inputs={"0": alone.inputs})
     context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
@@ -180,6 +193,7 @@ def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
         model=result.model,
         score=f"{metric.title} {own[metric.key]}" if own else "not scored",
         champion=champion.uri if champion else "",
+        standing=standing(store, result.model),
     )
 
 
@@ -196,7 +210,7 @@ def _vocabulary_stage(pipeline: Pipeline) -> tuple[RelatedStage, VocabularyStage
     return related, VocabularyStage(pipeline, *rows) if rows else None
 
 
-def _labels_or_target(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels | Target:
+def labels_or_target(pipeline: Pipeline, budgets: tuple[Budget, ...]) -> Labels | Target:
     """Read the labels. The budget 0 alone goes on without, if they are not there or too few."""
     data = pipeline.data
     if pipeline.finetune.budgets != (0,):
@@ -222,12 +236,12 @@ def _opened(
 
 
 def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs | HintsAlone:
-    labels = _labels_or_target(pipeline, pipeline.finetune.budgets)
+    labels = labels_or_target(pipeline, pipeline.finetune.budgets)
     return _opened(pipeline, labels, pipeline.backbone_uri)
 
 
 def _labels_of_a_run(pipeline: Pipeline) -> Labels | Target:
-    labels = _labels_or_target(pipeline, pipeline.finetune.budgets)
+    labels = labels_or_target(pipeline, pipeline.finetune.budgets)
     if pipeline.backbone_uri != f"models:/{pipeline.backbone_name}/latest":
         raise UserError(
             f"finetune.backbone is {pipeline.finetune.backbone}, so the backbone that `run` "
@@ -252,7 +266,8 @@ def _report(context: FinetuneInputs, models: list[BudgetModel]) -> Outcome:
         log.warning("%s", warning)
     store, backbone = context.experiment.store, context.backbone.source
     hints = written.findings.hints if written.findings else []
-    outcome = Outcome(store, backbone, written.budgets, page, hints=hints)
+    halves = not context.pipeline.data.validation
+    outcome = Outcome(store, backbone, written.budgets, page, hints=hints, halves=halves)
     for plan in (model.plan for model in models):
         outcome = _with_class(outcome, plan.name, plan.target, plan.only_ranks)
     return outcome

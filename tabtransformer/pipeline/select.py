@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain, zip_longest
 from typing import Self
@@ -339,6 +339,8 @@ def select(
         pool, relations = related.take_relations_of(backbone).build(ray)
         backbone.vocabulary.check(pool)
         sources = LabelSources(pipeline, label, output, shards := related.rows(ray.map))
+        used = sources.new_columns.without_lacking(backbone.vocabulary, sources.tables)
+        backbone = replace(backbone, vocabulary=used)
         history = EarlierRounds.read(sources, data, backbone.vocabulary, draws=random > 0)
         if random and data.time == AS_OF and (now := fixed_cut_off(data.as_of)):
             given = seconds(pl.concat([history.training.cut_offs, pl.Series([now])]))

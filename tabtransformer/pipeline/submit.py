@@ -189,8 +189,8 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> str:
-    """Return a ConfigMap with the pipeline, and a CronJob that schedules it."""
+def manifest(pipeline: Pipeline, address: str, expression: str, image: str, stage: str) -> str:
+    """Return a ConfigMap with the pipeline, and a CronJob that schedules or refreshes it."""
     expression = checked(expression)
     refuse_credentials(pipeline)
     if urlsplit(address).hostname in ("localhost", "127.0.0.1", "::1"):
@@ -201,15 +201,19 @@ def manifest(pipeline: Pipeline, address: str, expression: str, image: str) -> s
         )
     data = pipeline.data
     labeled = [path for own in LABELED for path in data.source(own).paths]
-    for path in (pipeline.workdir, *labeled, *data.related_paths):
+    shards = data.source("unlabeled").paths if stage == "refresh" else ()
+    for path in dict.fromkeys((pipeline.workdir, *labeled, *shards, *data.related_paths)):
         if not fs.is_remote(path):
             log.warning("Every Ray node must have %s mounted. An s3:// URI needs no mount.", path)
     stem = re.sub(r"[^a-z0-9]+", "-", pipeline.name.lower())[:43].strip("-")
-    name = f"{stem}-schedule"  # a CronJob's name has at most 52 characters
+    title, command = "schedule", ["schedule", f"/pipeline/{PIPELINE_FILE}"]
+    if stage == "refresh":
+        title, command = stage, ["submit", *command[1:], f"--stage={stage}"]
+    name = f"{stem}-{title}"  # a CronJob's name has at most 52 characters
     container = {
-        "name": "schedule",
+        "name": title,
         "image": image,
-        "command": ["tabtransformer", "schedule", f"/pipeline/{PIPELINE_FILE}"],
+        "command": ["tabtransformer", *command],
         "args": ["--address", address.replace("$", "$$")],  # Kubernetes would expand $(NAME)
         "envFrom": [{"secretRef": {"name": SECRET}}],
         "volumeMounts": [{"name": "pipeline", "mountPath": "/pipeline"}],

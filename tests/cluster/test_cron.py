@@ -30,6 +30,17 @@ def test_the_manifest_carries_the_pipeline_and_no_credentials(project, cli, monk
     assert pod["containers"][0]["args"] == ["--address", HEAD]
 
 
+def test_a_refresh_has_a_cron_job_of_its_own(project, cli):
+    given = "schedule", project, "--stage=refresh", "--address", HEAD
+    status, output, errors = cli(*given, "--cron=@monthly")
+    assert (status, "shards mounted" in errors) == (0, True)
+    _, cron_job = yaml.safe_load_all(output)
+    (container,) = cron_job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    assert cron_job["metadata"]["name"] == "churn-refresh"
+    assert container["command"][1:] == ["submit", "/pipeline/pipeline.yaml", "--stage=refresh"]
+    assert "use `submit --stage refresh`" in cli(*given)[2]
+
+
 def test_only_an_earlier_manifest_is_replaced(project, cli, tmp_path):
     def schedule(output, cron="@daily"):
         return cli("schedule", project, f"--cron={cron}", "--address", HEAD, "--output", output)

@@ -92,7 +92,7 @@ def test_the_readme(reader):
     (new := customers(30, seed=2)).with_row_index("customer_id").write_csv("new.csv")
     reader.follow("README.md")
     expected = load_model("models:/churn-all/latest").predict_proba(new)[:, 1]
-    assert "Scored on 100 random rows" in reader.said
+    assert "Scored on 50 random rows" in reader.said
     np.testing.assert_allclose(pl.read_csv("scores.csv")["probability"], expected, atol=1e-6)
     assert '{"predictions": [{"prediction": "' in reader.said
 

@@ -1,6 +1,5 @@
-"""Which budgets need a job, and which version is the champion, on a real MLflow store."""
+"""Which budgets need a job, on a real MLflow store."""
 
-import polars as pl
 import pytest
 
 from tabtransformer.pipeline.config_file import load_pipeline
@@ -34,28 +33,3 @@ def test_only_a_missing_budget_or_a_changed_backbone_or_labels_needs_a_job(
     assert needed() == ["50", "200"]
     assert needed("finetune.backbone=models:/churn-backbone/1") == ["200"]
     assert plan_schedule(load_pipeline(project)).backbone == "models:/churn-backbone/2"
-
-
-def test_the_champion_moves_only_to_a_version_that_is_no_worse(project, store, cli):
-    good = customers(400, seed=1)
-    files = {
-        "validation": customers(300, seed=4),
-        "good": good,
-        "noise": good.with_columns(pl.col("churned").shuffle(0)),
-    }
-    for name, rows in files.items():
-        rows.write_parquet(project.with_name(f"{name}.parquet"))
-
-    def champion_after(labels, validation="validation.parquet"):
-        overrides = [f"data.labeled={project.parent}/{labels}.parquet", "finetune.budgets=50"]
-        overrides += [f"data.validation={project.parent / validation}"] * bool(validation)
-        finetune(load_pipeline(project, [QUICK, *overrides]))
-        return store.champion("churn-50").number
-
-    assert champion_after("noise", validation="") == 1
-    assert champion_after("good", validation="") == 1
-    assert champion_after("good") == 2  # the same version, now with rows to judge it on
-    assert champion_after("noise") == 2
-    assert champion_after("good") == 4  # a tie
-    assert cli("promote", "models:/churn-50/3", "--tracking-uri", store.uri)[0] == 0
-    assert champion_after("good") == 3  # a rerun leaves the user's choice

@@ -83,7 +83,7 @@ def test_rounds_in_three_formats_give_budgets_in_their_order(start, select, cli,
 
     status, output, errors = cli("finetune", "pipeline.yaml", QUICK, "finetune.budgets=[30,all]")
     assert status == 0, errors
-    assert "Scored on 60 random rows" in output
+    assert "Scored on 30 random rows" in output
     assert "unlike" not in errors
     budgets = json.loads(Path("runs/churn/results.json").read_text())["budgets"]
     assert [(b["labels"], b["labels_beyond_budget"]) for b in budgets] == [(30, 60), (45, 60)]

@@ -345,9 +345,12 @@ class PretrainingInputs:
         related, uri = RelatedStage(pipeline), pipeline.pretrain.continue_from
         self._open(pipeline, related, _open_parent(pipeline, uri) if uri else None)
         for part in labels.tables if labels and related.main and not self.parent else ():
+            assert labels
             assert related.main
             lacking = own_features_lacking(pipeline, related.main, part.features)
-            part.require(lacking, "a feature, unless in data.ignore")
+            part.require(
+                labels.new_columns.others_among(lacking), "a feature, unless in data.ignore"
+            )
 
     def _open(self, pipeline: Pipeline, related: RelatedStage, parent: Backbone | None) -> None:
         if pipeline.pretrain.batch_size < pipeline.compute.workers:

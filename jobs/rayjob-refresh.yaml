@@ -1,0 +1,33 @@
+# Takes in new rows and labels, on a one-GPU cluster of its own. Use the values of rayjob-pretrain.yaml.
+# Needs KubeRay 1.6 and the Secret `tabtransformer`: see docs/guides/deploy.md.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: tabtransformer-refresh
+spec:
+  entrypoint: >-
+    python jobs/refresh.py pipelines/single-v100.yaml
+    name=my-table
+    workdir=s3://BUCKET/runs/my-table
+    data.unlabeled=s3://BUCKET/shards/
+    data.labeled=s3://BUCKET/labeled.parquet
+    data.label=label
+  backoffLimit: 2  # a retry finishes what the last one began
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: tabtransformer}
+    headGroupSpec:
+      serviceType: ClusterIP
+      rayStartParams: {disable-usage-stats: "true"}
+      template:
+        spec:
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray
+              image: tabtransformer:0.2.0
+              envFrom:
+                - secretRef: {name: tabtransformer}
+              resources:
+                limits: {cpu: 7, memory: 48Gi, nvidia.com/gpu: 1}

@@ -262,3 +262,13 @@ def can_unshare():
         bool(shutil.which("unshare"))
         and not subprocess.run(command, capture_output=True).returncode
     )
+
+
+def till_log(weeks, rows_a_week, seed=0, lift=lambda week: 0 * week):
+    """Return sales in time order. `lift` gives what each week adds to the log odds of a return."""
+    week = np.repeat(weeks, rows_a_week)
+    rows, random = customers(len(week), seed).drop("churned"), np.random.RandomState(seed + 1)
+    odds = -1.5 + np.log(rows["spend"].to_numpy()) / 2 - (rows["plan"] == "pro").to_numpy()
+    is_returned = random.rand(len(week)) < 1 / (1 + np.exp(-odds - lift(week)))
+    days = np.datetime64("2025-12-29") + 7 * week + random.randint(7, size=len(week))
+    return rows.with_columns(week=week, sold_on=days, returned=is_returned)

@@ -14,6 +14,7 @@ from benchmarks.trust import (
     explanations,
     groups,
     intervals,
+    later_rows,
     noise,
     refusals,
     thresholds,
@@ -38,6 +39,7 @@ STUDIES = {
     "explanations": explanations.explanations,
     "drift": drift.drift,
     "far": drift.far,
+    "later-rows": later_rows.later_rows,
 }
 
 

@@ -1,18 +1,20 @@
 """How rows differ from those that a vocabulary was counted on.
 
 It finds unseen categories, columns whose spread has shifted, and numbers far beyond the known ones.
-It needs only a feature's counts per id, so any column kind works; numbers get finer checks.
+It needs only a feature's counts per id, so any column kind works; numbers get finer checks. A
+time, such as a week or a date, is expected to go on.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, UNSEEN
 from tabtransformer.data.values import Columns, as_series, as_text
+from tabtransformer.features.counting import furthest, goes_round, is_time, value_of, values_of
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.datetime import Datetime
@@ -23,6 +25,7 @@ DRIFT_BINS = 10
 NOTABLE_DISTANCE = 0.12  # the share of rows that would have to move, beyond what chance gives
 LEAST_EMPTY_ROWS = 10
 MOST_NAMED = 8
+HEAPED, HEAP_SAMPLE = 0.002, 15  # a surplus of rows at one end; how many of those are read
 EMPTY = "so it has gone empty"
 TAILS = (0.002, 0.01, 0.03)  # shares of the rows at each end of a column of numbers
 LEAST_SORTED = 0.03  # a surplus of this share of all rows is not made up for by a slight shift
@@ -34,11 +37,13 @@ TINY, MOST_EXCESS = 1e-300, 1e12  # they keep ratios finite
 
 @dataclass
 class Unseen:
-    """Per column, the cells with a rare or unseen category, and one such value."""
+    """What ids do not show: per column, the rare or unseen categories and the numbers at an end."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     marks: dict[str, str] = field(default_factory=dict)  # values that meant missing in training
+    # By name and level, where rows heap at an end of a number: how many, and their median.
+    ends: dict[tuple[str, int], tuple[int, float]] = field(default_factory=dict)
 
     def note(self, vocabulary: Vocabulary, columns: Columns, ids: np.ndarray) -> None:
         """Take in a batch of cells with their ids."""
@@ -52,11 +57,28 @@ class Unseen:
             if feature.name not in self.examples:
                 cell = as_series(columns[feature.column][rows[0] : rows[0] + 1])
                 self.examples[feature.name] = as_text(cell, feature.name).item()
+        for feature, cells in zip(vocabulary.features, ids.T, strict=True):
+            if isinstance(feature, Numeric) and values_of(feature) is not None:
+                self._note_ends(feature, columns, cells)
+
+    def _note_ends(self, feature: Numeric, columns: Columns, ids: np.ndarray) -> None:
+        for level in (0, len(feature.counts) - 1):
+            rows, key = np.flatnonzero(ids == FIRST_VALUE + level), (feature.name, level)
+            due = len(ids) * (feature.counts[level] / feature.id_counts.sum() + HEAPED)
+            if len(rows) > max(due, self.ends.get(key, (0, 0))[0]):
+                some = as_series(columns[feature.column])[rows[:: 1 + len(rows) // HEAP_SAMPLE]]
+                values = np.sort(feature.parse(some, feature.column))
+                self.ends[key] = len(rows), float(values[len(values) // 2])
 
     def add(self, later: "Unseen") -> None:
+        self.ends |= {k: own for k, own in later.ends.items() if own > self.ends.get(k, (0, 0))}
         self.counts += later.counts
         self.marks |= later.marks
         self.examples = later.examples | self.examples
+
+    def example(self, feature: Numeric, level: int) -> float:
+        """Return a number that the rows hold at a level, or one like it."""
+        return self.ends.get((feature.name, level), (0, feature.typical_values[level]))[1]
 
     def lines(self, vocabulary: Vocabulary) -> Iterator[str]:
         features = {feature.name: feature for feature in vocabulary.features}
@@ -88,31 +110,122 @@ def count_ids(vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
     return np.bincount((ids + starts[:-1]).ravel(), minlength=starts[-1])
 
 
+class Shift(NamedTuple):
+    """How a column has drifted."""
+
+    size: float  # the share of the rows that would have to change
+    words: str  # they follow the column's name, with a size and an example
+
+
 def differences(
-    vocabulary: Vocabulary, counts: np.ndarray, unseen: Unseen, are_new: bool = False
+    vocabulary: Vocabulary,
+    counts: np.ndarray,
+    unseen: Unseen,
+    are_new: bool = False,
+    counting: Container[str] = (),
 ) -> dict[str, str]:
     """Describe, by name, each column whose `count_ids` are spread much unlike the vocabulary's.
 
-    Rows that `are_new` are expected to have later times, so only a time's blanks are compared.
+    Rows that `are_new` are expected to have later times. Others may be of any stretch of the
+    `counting` columns.
     """
     read, found = set(vocabulary.columns), {}
     each = np.split(counts, _starts(vocabulary)[1:-1])
     for feature, own in zip(vocabulary.features, each, strict=True):
-        if feature.name not in read or not (rows := own.sum()):
-            continue
-        expected, observed = feature.id_counts / feature.id_counts.sum(), own / rows
-        only_blanks = are_new and isinstance(feature, Datetime)
-        blanks = f"is missing in {observed[MISSING]:.0%} of them, against {expected[MISSING]:.0%}"
-        if own[MISSING] == rows >= LEAST_EMPTY_ROWS and expected[MISSING] ** rows < 1e-4:
-            how = f"{blanks}, {EMPTY}"
-        elif not _is_shifted(feature, own, only_blanks):
-            continue
-        elif only_blanks or _blanks_shift_most(feature, observed - expected):
-            how = blanks
-        else:
-            how = _describe_shift(feature, expected, observed, unseen.examples.get(feature.name))
-        found[feature.name] = f"{feature.heading!r} {how}"
+        if feature.name in read and (
+            shift := shift_of(feature, feature.id_counts, own, unseen, are_new, counting)
+        ):
+            found[feature.name] = f"{feature.heading!r} {shift.words}"
     return found
+
+
+def shift_of(
+    feature: Feature,
+    known: np.ndarray,
+    own: np.ndarray,
+    unseen: Unseen,
+    are_new: bool,
+    counting: Container[str],
+) -> Shift | None:
+    """Compare some rows' counts of a feature's ids with the `known`; None if they are alike."""
+    if not ((rows := own.sum()) and known.sum()):
+        return None
+    expected, observed = known / known.sum(), own / rows
+    blanks = Shift(
+        abs(observed - expected)[MISSING],
+        f"is missing {_shares(observed[MISSING], expected[MISSING])}",
+    )
+    if own[MISSING] == rows >= LEAST_EMPTY_ROWS and expected[MISSING] ** rows < 1e-4:
+        return blanks._replace(words=f"{blanks.words}, {EMPTY}")
+    if _counts_up(feature, counting) if are_new else feature.column in counting:
+        if _are_far_apart(known, own, _bins(feature) > MISSING):
+            return blanks
+        if values_of(feature) is not None:
+            return _jump(feature, known, own, unseen, are_new and not goes_round(feature))
+    if are_new and isinstance(feature, Datetime):  # a time of day
+        return blanks if _are_far_apart(known, own, _bins(feature) > MISSING) else None
+    if not _is_shifted(feature, known, own):
+        return None
+    by_bin = np.abs(np.bincount(_bins(feature), observed - expected))
+    if by_bin.argmax() == MISSING:
+        return blanks
+    shift = _describe_shift(feature, expected, observed, unseen)
+    if (size := by_bin.sum() / 2) > 2 * shift.size:  # no one value says how far it goes
+        return Shift(size, f"{shift.words}, and {size:.0%} of them would have to change")
+    return shift._replace(size=max(size, shift.size))
+
+
+def _counts_up(feature: Feature, counting: Container[str]) -> bool:
+    return is_time(feature) or (feature.name in counting and values_of(feature) is not None)
+
+
+def _jump(
+    feature: Feature, known: np.ndarray, own: np.ndarray, unseen: Unseen, must_go_on: bool
+) -> Shift | None:
+    """Describe a time that has another unit or, if it `must_go_on`, that has gone back."""
+    values, rows = values_of(feature), own.sum()
+    assert values is not None
+    expected, observed = known / known.sum(), own / rows
+    by_chance = 1.6 * np.sqrt(1 / rows + 1 / known.sum())  # Kolmogorov's bound, at 99%
+    if isinstance(feature, Numeric):
+        last = int(np.nanargmax(values))
+        beyond = unseen.example(feature, last - FIRST_VALUE)
+    else:
+        assert isinstance(feature, Categorical)
+        last, example = UNSEEN, unseen.examples.get(feature.name)
+        values[UNSEEN] = beyond = value_of(example, feature.values[0]) if example else -np.inf
+    is_heaped = observed[last] - expected[last] > NOTABLE_DISTANCE + by_chance
+    if is_heaped and not beyond <= furthest(feature):
+        latest = _shown(feature, int(np.nanargmax(values[FIRST_VALUE:])) + FIRST_VALUE, Unseen())
+        return Shift(
+            observed[last] - expected[last],
+            f"has another unit or spelling in about {observed[last]:.0%} of them, such as "
+            f"{_shown(feature, last, unseen)} where it had reached {latest}",
+        )
+    order = np.flatnonzero(np.isfinite(values))
+    order = order[values[order].argsort(kind="stable")]
+    gaps = (observed - expected)[order].cumsum()
+    if not must_go_on or gaps.max() <= NOTABLE_DISTANCE + by_chance:
+        return None
+    early = order[: gaps.argmax() + 1]
+    middle = early[observed[early].cumsum().searchsorted(observed[early].sum() / 2)]
+    example = _shown(feature, middle, unseen)
+    until = _shown(feature, early[-1], unseen if early[-1] == UNSEEN else Unseen())
+    shares = _shares(observed[early].sum(), expected[early].sum())
+    return Shift(gaps.max(), f"has gone back: it is {until} or earlier {shares}, such as {example}")
+
+
+def _shown(feature: Feature, at: int, unseen: Unseen) -> str:
+    """Return a cell that has this id."""
+    if isinstance(feature, Numeric):
+        return feature.shown(unseen.example(feature, at - FIRST_VALUE))
+    cell = unseen.examples.get(feature.name) if at == UNSEEN else feature.decode(np.array([at]))[0]
+    return repr(str(cell)[:40])
+
+
+def _shares(observed: float, expected: float) -> str:
+    digits = int(abs(observed - expected) < 0.02)
+    return f"in {observed:.{digits}%} of them, against {expected:.{digits}%}"
 
 
 def _starts(vocabulary: Vocabulary) -> np.ndarray:
@@ -126,15 +239,8 @@ def _bins(feature: Feature) -> np.ndarray:
     return np.concatenate([[MISSING, UNSEEN], FIRST_VALUE + of_values])
 
 
-def _blanks_shift_most(feature: Feature, shift: np.ndarray) -> bool:
-    return bool(np.abs(np.bincount(_bins(feature), shift)).argmax() == MISSING)
-
-
-def _is_shifted(feature: Feature, own: np.ndarray, only_blanks: bool) -> bool:
-    counts, bins = feature.id_counts, _bins(feature)
-    if only_blanks:
-        return _are_far_apart(counts, own, bins > MISSING)
-    if _are_far_apart(counts, own, bins):
+def _is_shifted(feature: Feature, counts: np.ndarray, own: np.ndarray) -> bool:
+    if _are_far_apart(counts, own, _bins(feature)):
         return True
     # A column that is mostly zero or blank shows a new unit only in its other values.
     is_other = np.arange(len(counts)) != counts.argmax()
@@ -155,21 +261,35 @@ def _are_far_apart(
 
 
 def _describe_shift(
-    feature: Feature, expected: np.ndarray, observed: np.ndarray, unseen_example: str | None
-) -> str:
-    """Say how the observed shares of a feature's ids differ from the expected ones."""
-    if isinstance(feature, Numeric):
-        gap = (observed - expected)[FIRST_VALUE:].cumsum()
-        return "tends to be lower" if gap.max() > -gap.min() else "tends to be higher"
-    most = np.abs(observed - expected).argmax()
-    shares = f"in {observed[most]:.0%} of them, against {expected[most]:.0%}"
+    feature: Feature, expected: np.ndarray, observed: np.ndarray, unseen: Unseen
+) -> Shift:
+    """Say where the observed shares of a feature's ids differ most from the expected ones."""
+    if isinstance(feature, Numeric) and feature.cuts:
+        ours, theirs = (each[FIRST_VALUE:] for each in (observed, expected))
+        gaps = (ours / (ours.sum() or 1) - theirs / (theirs.sum() or 1)).cumsum()[:-1]
+        cut = int(np.abs(gaps).argmax())
+        is_lower, levels = gaps[cut] > 0, np.arange(len(ours))
+        levels = levels[: cut + 1] if is_lower else levels[cut + 1 :]
+        middle = levels[ours[levels].cumsum().searchsorted(ours[levels].sum() / 2)]
+        how = "lower: it is under" if is_lower else "higher: it is over"
+        return Shift(
+            abs(gaps[cut]),
+            f"tends to be {how} {feature.shown(feature.cuts[cut])} "
+            f"{_shares(ours[levels].sum(), theirs[levels].sum())}, "
+            f"such as {_shown(feature, FIRST_VALUE + middle, unseen)}",
+        )
+    gaps = np.abs(observed - expected)
+    most = UNSEEN if gaps[UNSEEN] >= gaps.max() - 1e-9 else int(gaps.argmax())
+    shares = _shares(observed[most], expected[most])
     if most == UNSEEN:
-        example = f", {_describe_unseen(feature, unseen_example)}" if unseen_example else ""
-        return f"is rare or unseen {shares}{example}"
+        example = unseen.examples.get(feature.name)
+        example = f", {_describe_unseen(feature, example)}" if example else ""
+        return Shift(gaps[most], f"is rare or unseen {shares}{example}")
     if most == MISSING:
-        return f"is missing {shares}"
+        return Shift(gaps[most], f"is missing {shares}")
     value = feature.decode(np.array([most])).item()
-    return f"has one value {shares}" if value is None else f"is {str(value)[:40]!r} {shares}"
+    what = "has one value" if value is None else f"is {str(value)[:40]!r}"
+    return Shift(gaps[most], f"{what} {shares}")
 
 
 @dataclass(frozen=True)
@@ -189,8 +309,8 @@ class FileDrift:
     out. That is not drift. A broken file's excess does not cancel, so it is reported.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, starts = vocabulary, _starts(vocabulary)
+    def __init__(self, vocabulary: Vocabulary, counting: Container[str] = ()) -> None:
+        self.vocabulary, self.counting, starts = vocabulary, counting, _starts(vocabulary)
         self.counts, self._files = np.zeros(starts[-1], np.int64), 0
         each = zip(vocabulary.features, starts, starts[1:], strict=False)
         self._features = {feature.name: (feature, slice(*ends)) for feature, *ends in each}
@@ -198,7 +318,7 @@ class FileDrift:
 
     def add(self, uri: str, counts: np.ndarray, unseen: Unseen, partition: Container[str]) -> None:
         """Take in a whole file's `count_ids`. The columns that it is partitioned by may differ."""
-        for name, how in differences(self.vocabulary, counts, unseen, are_new=True).items():
+        for name, how in differences(self.vocabulary, counts, unseen, True, self.counting).items():
             if name not in partition:
                 self._odd[name].append(_OddFile(uri, how, *_heap(*self._binned(name, counts))))
         self.counts += counts
@@ -211,7 +331,7 @@ class FileDrift:
         return np.bincount(bins, feature.id_counts), np.bincount(bins, counts[place])
 
     def differences(self, unseen: Unseen) -> dict[str, str]:
-        found = differences(self.vocabulary, self.counts, unseen, are_new=True)
+        found = differences(self.vocabulary, self.counts, unseen, True, self.counting)
         mostly_odd = {name for name, odd in self._odd.items() if len(odd) > self._files / 2}
         are_sorted = any(
             name in mostly_odd or _is_made_up_for(odd, *self._binned(name, self.counts))
@@ -378,11 +498,18 @@ class FarCells:
         return replace(self, rows=rows.searchsorted(self.rows[kept]), excess=self.excess[kept])
 
 
-def far_cells(vocabulary: Vocabulary, columns: Columns) -> Iterator[FarCells]:
-    """Yield the far cells of each numeric feature that has any in a batch."""
+def far_cells(
+    vocabulary: Vocabulary, columns: Columns, counting: Container[str] | None = None
+) -> Iterator[FarCells]:
+    """Yield the far cells of each numeric feature that has any in a batch.
+
+    If the `counting` columns are given, neither they nor other times are far when they go on.
+    """
     read = set(vocabulary.columns)
     for place, feature in enumerate(vocabulary.features):
         if feature.column in read and (known := KnownRange.of(feature)):
+            if counting is not None and _counts_up(feature, counting):
+                known = replace(known, fences=known.fences.clip(min=[-np.inf, furthest(feature)]))
             values = feature.parse(vocabulary.cells_of(columns, feature.column), feature.column)
             if len(rows := np.flatnonzero(excess := known.excess(values))):
                 yield FarCells(place, known, rows, excess[rows], float(values[rows[0]]))

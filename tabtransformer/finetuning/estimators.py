@@ -32,6 +32,7 @@ from tabtransformer.finetuning.base_rate import BaseRates
 from tabtransformer.finetuning.fit import (
     fine_tune,
     refuse_leak,
+    with_counting,
     with_hinted_words,
     with_roles_from,
     without_columns,
@@ -210,6 +211,7 @@ class _Estimator(BaseEstimator, ABC):
             return in_memory.examples_of(target, backbone.vocabulary, joined(rows), *rest)
 
         train, source = examples(X, labels, weights, "The training data"), "The validation data"
+        backbone = with_counting(backbone, train.ids)
         held = examples(*self._rows(*validation, source=source), source) if validation else None
         if remark := target.remark_on(train.labels, "the training data"):
             warnings.warn(remark, stacklevel=3)
@@ -339,7 +341,8 @@ class _Estimator(BaseEstimator, ABC):
         hints = self._hints(target)
         hints_of(hints, with_words(vocabulary, hints, lambda _: [columns]), target)  # or refuses
         ids = None if unlabeled is None else frame_ids(columns, vocabulary)
-        return in_memory.new_backbone(vocabulary, ids, self.pretrain_steps, seed)
+        backbone = in_memory.new_backbone(vocabulary, ids, self.pretrain_steps, seed)
+        return backbone if ids is None else with_counting(backbone, ids)
 
     def _listed(self, names: Sequence[str | int]) -> list[str]:
         """Return listed columns' names as text. For an array, the number 0 stands for `x0`."""

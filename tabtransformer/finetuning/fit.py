@@ -19,6 +19,7 @@ from tabtransformer.data.schema import Table, schema_of
 from tabtransformer.data.values import as_series, find_mark
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.features.builder import Builder, Summary, with_sentences
+from tabtransformer.features.counting import counting_among, tag_of, tagged_in
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.text import Text
 from tabtransformer.finetuning.base_rate import SAMPLED_ROWS, BaseRates, shifted
@@ -40,6 +41,7 @@ from tabtransformer.labels.splits import BY_ROW, Copies, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
 from tabtransformer.related import Relations
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.later_rows import StandIn
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings, Threshold, VocabularySettings
 
@@ -90,6 +92,8 @@ def fine_tune(
         hints = hints_of(settings.hints, backbone.vocabulary, target)
     if hints:
         lineage["hints"] = json.dumps(validated(settings.hints), ensure_ascii=False)
+    lineage |= tag_of(counting := set(tagged_in(backbone.lineage)))
+    counting -= {backbone.vocabulary.features[hint.place].column for hint in hints}
     fitted = FittedRows.of(backbone.vocabulary, train.ids)
     if copies := Copies.among(train):
         folds, split_by = copies.folds(folds, train.labels), split_by.take(copies.kept)
@@ -114,6 +118,8 @@ def fine_tune(
             held = held and held.weighted(class_weights[held.labels])
         network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed, hints)
         model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
+        stand_in = StandIn.chosen(backbone.vocabulary, counting, rows, model.predict_encoded)
+        model = replace(model, stand_in=stand_in)
         if base_rates and base_rates.apply_to(rows.labels):
             offsets = base_rates.offsets(model.predict_encoded)
             return replace(model, link=replace(link, offsets=offsets))
@@ -190,6 +196,16 @@ def with_roles_from(
         yield builder, builder.count(columns)
 
     return with_roles(backbone, roles, count)
+
+
+def with_counting(backbone: Backbone, ids: np.ndarray, time: str | None = None) -> Backbone:
+    """Add to the columns known to count up: those that do in these rows, and the named `time`."""
+    vocabulary = backbone.vocabulary
+    named = match([time] if time else [], vocabulary.columns).values()
+    columns = [*tagged_in(backbone.lineage), *counting_among(vocabulary, ids), *named]
+    if tag := tag_of(columns):
+        return replace(backbone, lineage=backbone.lineage | tag)
+    return backbone
 
 
 def with_hinted_words(backbone: Backbone, hints: Given, read: ReadCells) -> Backbone:

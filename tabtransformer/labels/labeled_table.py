@@ -383,7 +383,7 @@ class LabeledTable:
                 f"That is too many for a fair model. {remedy}"
             )
 
-    def check_likeness(self, vocabulary: Vocabulary) -> None:
+    def check_likeness(self, vocabulary: Vocabulary, counting: Sequence[str] = ()) -> None:
         """Warn if the labeled rows differ from the unlabeled ones; refuse respelled categories."""
         ids, unseen = self._read_once(vocabulary)
         for place, feature in enumerate(vocabulary.features):
@@ -398,7 +398,7 @@ class LabeledTable:
                         "the labels to the shards with data.key."
                     )
         counts = count_ids(vocabulary, ids[self.picks.rounds == 0])
-        if found := differences(vocabulary, counts, unseen):
+        if found := differences(vocabulary, counts, unseen, counting=counting):
             lines = indented(found.values())
             log.warning("The rows of %s look unlike the unlabeled ones:%s", self.source, lines)
 

@@ -132,11 +132,11 @@ def _new_to(model: Model, table: LabeledTable) -> LabeledTable:
 
 def _predicted(model: Model, table: LabeledTable) -> np.ndarray:
     vocabulary, places, parts = model.vocabulary, [], []
-    watch, ids = DriftWatch(vocabulary), table.encode(vocabulary).ids
+    watch, ids = DriftWatch(model), table.encode(vocabulary).ids
     with process.progress("Scoring rows", len(table), log_seconds=10) as show:
         for at, batch in table.feature_batches(vocabulary):
             file = table.lines.tables[table.lines.numbers[at[0]]].file_of(table.lines.rows[at[0]])
-            watch.add(BatchCounts.of(vocabulary, file, batch, ids[at]))
+            watch.add(BatchCounts.of(model, file, batch, ids[at]))
             places.append(at)
             parts.append(model.predict_encoded(ids[at]))
             show(sum(map(len, parts)))

@@ -13,6 +13,7 @@ import numpy as np
 from tabtransformer.evaluation.champion import STOPPED_TAG, Contest
 from tabtransformer.evaluation.comparison import Trials
 from tabtransformer.evaluation.metrics import TrialPredictions
+from tabtransformer.features.counting import tag_of, tagged_in
 from tabtransformer.finetuning.fit import fine_tune
 from tabtransformer.heads.gp.prior import weights_digest
 from tabtransformer.labels.held_out import fitted_rows, with_hidden_group
@@ -133,6 +134,7 @@ class BudgetPlan:
         # A registered version never changes. A folder may.
         if not (backbone.source.startswith("models:/") and lineage["backbone_inputs"]):
             lineage["backbone_digest"] = backbone.digest
+        lineage |= tag_of(tagged_in(backbone.lineage))
         if unused := backbone.vocabulary.unused:
             lineage["unused_columns"] = ", ".join(unused)
         if (rates := context.base_rates) and rates.apply_to(labels):

@@ -25,12 +25,14 @@ from tabtransformer.evaluation.groups import HiddenGroup, hidden_group_of
 from tabtransformer.evaluation.hints import check_hints
 from tabtransformer.evaluation.results import HintCheck
 from tabtransformer.features.builder import Builder, Summary
+from tabtransformer.features.counting import tagged_in
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, population_of
 from tabtransformer.finetuning.fit import (
     Roles,
     builder_of,
     refuse_leak,
+    with_counting,
     with_hinted_words,
     with_missing_marks,
     with_roles,
@@ -83,7 +85,10 @@ class FinetuneInputs:
         vocabulary = labels.new_columns.without_empty(vocabulary, labels.labeled, kept=hinted)
         backbone = replace(backbone, vocabulary=vocabulary)
         labels.check_features(backbone.vocabulary, backbone.lineage.get("as_of"))
-        labels.labeled.check_likeness(backbone.vocabulary)
+        backbone = with_counting(
+            backbone, labels.labeled.encode(backbone.vocabulary).ids, data.time
+        )
+        labels.labeled.check_likeness(backbone.vocabulary, tagged_in(backbone.lineage))
         labels, found = labels.held_apart(backbone.vocabulary), None
         # Random rows from `select` are a fair sample, whatever groups the others come in.
         is_exposed = labels.test or labels.validation or not labels.are_chosen

@@ -111,7 +111,7 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
         run = _ray_runner(ray, request.gpu) if ray else _run_here
         write = _write_parts if in_parts and kind is not OddCells else _write_file
         summaries = held.enter_context(closing(write(scoring, table, request, run)))
-        watch, sums, done = DriftWatch(vocabulary), Counter[str](), 0
+        watch, sums, done = DriftWatch(scorer.source), Counter[str](), 0
         with process.progress("Scoring rows", table.rows, log_seconds=10) as show:
             for summary in summaries:
                 watch.add(summary.counts)

@@ -26,6 +26,7 @@ from tabtransformer.cleaning.imputation import Imputation
 from tabtransformer.data.arrays import column_names, covered, frame_columns
 from tabtransformer.data.filling import filled_frame, frame_of_kind
 from tabtransformer.errors import UserError, suggestion
+from tabtransformer.features.counting import tag_of, tagged_in
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.vocabulary import Vocabulary
@@ -249,7 +250,8 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     def untrained(self, seed: int) -> Self:
         """Return the same network with the weights that pretraining starts from."""
         encoders = new_encoders(self.described(), self.vocabulary, seed)
-        return type(self)(self.vocabulary, encoders, self.recipe, source="untrained")
+        lineage = tag_of(tagged_in(self.lineage))
+        return type(self)(self.vocabulary, encoders, self.recipe, lineage, source="untrained")
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
         """Return the same encoders for a vocabulary that has the same tokens."""

@@ -123,10 +123,12 @@ class _WithLink(nn.Module):
         self.network, self.link = model.network, model.link
         self.threshold, self.positive = model.threshold, model.target.positive
         self.only_ranks = model.only_ranks
+        self.stand_in = model.stand_in
 
     def forward(self, ids: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self.only_ranks:
             return self.network(ids)[:, self.positive]
+        ids = self.stand_in.in_graph(ids) if self.stand_in else ids
         expected = self.link.expected(self.network(ids))
         if self.threshold is None or self.positive is None:
             return expected

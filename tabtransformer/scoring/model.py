@@ -28,6 +28,7 @@ from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
+from tabtransformer.scoring.later_rows import StandIn
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
 
@@ -58,6 +59,7 @@ class Model:
     fitted: FittedRows = field(default_factory=FittedRows)
     # If it was fitted on columns that have only numbers, as an array's do: their names, in order.
     array_columns: Sequence[str] = ()
+    stand_in: StandIn | None = None  # for rows that are later than the fitted ones
 
     def __post_init__(self) -> None:
         self.network.eval()
@@ -121,7 +123,7 @@ class Model:
         return self._scores(frame_ids(frame, self.vocabulary))
 
     def _scores(self, ids: np.ndarray) -> np.ndarray:
-        return self.link.scores(self.network, ids, self.target.positive or 0)
+        return self.link.scores(self.network, self._as_scored(ids), self.target.positive or 0)
 
     @default_settings()
     def predict_proba(
@@ -215,7 +217,7 @@ class Model:
         """Return `predict_interval` for ids. Their raw `cells` show which values lie far out."""
         if not 0 < level < 1:
             raise UserError(f"An interval's level lies between 0 and 1, as 0.9 does, not {level}.")
-        intervals, bounds = self._intervals, np.zeros((len(ids), 2))
+        intervals, bounds, ids = self._intervals, np.zeros((len(ids), 2)), self._as_scored(ids)
         far = list(far_cells(self.vocabulary, cells)) if cells and len(ids) else []
         for number, rows in self._by_class(ids).items():
             bounds[rows] = intervals(ids[rows], number, level, [each.among(rows) for each in far])
@@ -262,7 +264,7 @@ class Model:
         explainer = self.explainer(self._number_of(of_class))
         frame, given = self._named(frame), frame
         cells = with_related_columns(frame, self.vocabulary, related, as_of)
-        parts = explainer.contributions(frame_ids(cells, self.vocabulary))
+        parts = explainer.contributions(self._as_scored(frame_ids(cells, self.vocabulary)))
         columns = {name: np.zeros(len(parts)) for name in column_names(frame)}
         columns |= dict(zip(self.vocabulary.columns, parts.T, strict=True))
         if frame is not given and (keys := keys_of(given)):  # numbered columns keep their numbers
@@ -299,7 +301,7 @@ class Model:
         """Return (rows, columns) contributions; over two classes, to each row's predicted one."""
         parts = np.zeros((len(ids), len(self.vocabulary.columns)))
         for number, rows in self._by_class(ids).items():
-            parts[rows] = self.explainer(number).contributions(ids[rows])
+            parts[rows] = self.explainer(number).contributions(self._as_scored(ids[rows]))
         return parts
 
     def predict_encoded(self, ids: np.ndarray) -> np.ndarray:
@@ -307,7 +309,10 @@ class Model:
 
         Those of a model that `only_ranks` have the right order, and mean nothing else.
         """
-        return self.link.predict(self.network, ids)
+        return self.link.predict(self.network, self._as_scored(ids))
+
+    def _as_scored(self, ids: np.ndarray) -> np.ndarray:
+        return self.stand_in(ids) if self.stand_in else ids
 
     @default_settings()
     def output_table(self, ids: np.ndarray) -> pa.Table:
@@ -354,6 +359,8 @@ class Model:
         }
         if self.array_columns:
             manifest["array_columns"] = list(self.array_columns)
+        if self.stand_in:
+            manifest["stand_in"] = asdict(self.stand_in)
         return Bundle(manifest, self.vocabulary, weights | prefixed(_FITTED, hashes))
 
     @classmethod
@@ -367,7 +374,9 @@ class Model:
         target, link = Target(**manifest["target"]), Link(**manifest["link"])
         lineage, threshold = manifest["lineage"], manifest["threshold"]
         array_columns = manifest.get("array_columns", ())
-        return cls(vocabulary, head, target, link, lineage, threshold, fitted, array_columns)
+        stand_in = StandIn(**manifest["stand_in"]) if "stand_in" in manifest else None
+        own = lineage, threshold, fitted, array_columns, stand_in
+        return cls(vocabulary, head, target, link, *own)
 
     def __getstate__(self) -> dict[str, Any]:
         return self._to_bundle().pickled()

@@ -18,10 +18,12 @@ from tabtransformer.data.names import match
 from tabtransformer.data.schema import Column, File, Piece, Table, common_type, converted
 from tabtransformer.data.values import Columns, ValueType, as_written
 from tabtransformer.errors import UserError, listing, setting
+from tabtransformer.features.counting import tagged_in
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
 from tabtransformer.features.encoding import batch_ids, read_batches
 from tabtransformer.features.sentences import computing_on
-from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.scorers import Scorer
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
@@ -123,7 +125,7 @@ class Scoring:
             ids = batch_ids(batch, vocabulary)
         rows, sums = self._output(ids, batch, place)
         return rows, BatchSummary(
-            len(ids), BatchCounts.of(vocabulary, place.file, batch, ids), sums
+            len(ids), BatchCounts.of(self.scorer.source, place.file, batch, ids), sums
         )
 
     def _kept(self, batch: Columns) -> list[pa.Array]:
@@ -208,12 +210,13 @@ class BatchCounts:
     far: dict[str, tuple[int, str]]  # per column: how many cells lie far out, and one in words
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary, file: File, batch: Columns, ids: np.ndarray) -> Self:
+    def of(cls, source: Backbone | Model, file: File, batch: Columns, ids: np.ndarray) -> Self:
+        vocabulary = source.vocabulary
         unseen, counts = Unseen(), count_ids(vocabulary, ids)
         unseen.note(vocabulary, batch, ids)
         far = {
             each.known.feature.name: (len(each.rows), each.known.describe(each.example))
-            for each in far_cells(vocabulary, batch)
+            for each in far_cells(vocabulary, batch, tagged_in(source.lineage))
         }
         return cls(file, unseen, places := np.flatnonzero(counts), counts[places], far)
 
@@ -221,9 +224,9 @@ class BatchCounts:
 class DriftWatch:
     """Adds up batches' counts, file by file, to warn of rows unlike those that a model knows."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.unseen = vocabulary, Unseen()
-        self._drift = FileDrift(vocabulary)
+    def __init__(self, source: Backbone | Model) -> None:
+        self.unseen, self._own_unseen = Unseen(), Unseen()
+        self._drift = FileDrift(source.vocabulary, tagged_in(source.lineage))
         self._file: File | None = None
         self._own = np.zeros_like(self._drift.counts)
         self._far: Counter[str] = Counter()
@@ -235,14 +238,15 @@ class DriftWatch:
             self._file = seen.file
         self._own[seen.places] += seen.counts
         self.unseen.add(seen.unseen)
+        self._own_unseen.add(seen.unseen)
         for name, (count, example) in seen.far.items():
             self._far[name] += count
             self._far_examples.setdefault(name, example)
 
     def _close_file(self) -> None:
         if self._file is not None:
-            self._drift.add(self._file.uri, self._own, self.unseen, dict(self._file.partition))
-            self._own[:], self._file = 0, None
+            self._drift.add(self._file.uri, self._own, self._own_unseen, dict(self._file.partition))
+            self._own[:], self._own_unseen, self._file = 0, Unseen(), None
 
     def warnings(self, source: str) -> Iterator[str]:
         self._close_file()
@@ -257,7 +261,7 @@ class DriftWatch:
             )
             yield (
                 "Cells far outside the known range, which count as its nearer end. If one means "
-                "missing, make it null. If they are new, as later dates are, pretrain and "
+                "missing, make it null. If they are new, pretrain and "
                 f"fine-tune again:{indented(lines)}"
             )
         for name, mark in self.unseen.marks.items():

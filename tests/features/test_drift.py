@@ -32,8 +32,17 @@ MANY = Categorical("x", "", 200, 0, 0, list(map(str, range(200))), [5] * 200)
         (PLANS, [0, 0, 490, 510], None),
         (PLANS, [0, 100, 0, 900], "'x' is 'basic' in 0% of them, against 50%"),
         (PLANS, [0, 600, 200, 200], "'x' is rare or unseen in 60% of them, against 0%"),
-        (MANY, [100, 0, *[45] * 20, *[0] * 180], "'x' is missing in 10% of them, against 0%"),
-        (Numeric("x", "", 0, [1.0], [500, 500]), [0, 0, 100, 900], "'x' tends to be higher"),
+        (MANY, [400, 0, *[3] * 200], "'x' is missing in 40% of them, against 0%"),
+        (
+            MANY,
+            [0, 0, *[50] * 20, *[0] * 180],
+            "'x' is '0' in 5% of them, against 0%, and 90% of them would have to change",
+        ),
+        (
+            Numeric("x", "", 0, [1.0], [500, 500], typical=[0.0, 2.0]),
+            [0, 0, 100, 900],
+            "'x' tends to be higher: it is over 1 in 90% of them, against 50%, such as 2",
+        ),
         (Bare("x", ""), [0, 100, 0, 900], "'x' has one value in 0% of them, against 50%"),
     ],
 )

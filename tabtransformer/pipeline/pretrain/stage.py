@@ -23,6 +23,7 @@ from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
+from tabtransformer.features.counting import counting_in, tag_of, tagged_in
 from tabtransformer.features.encoding import piece_ids
 from tabtransformer.features.kinds.categorical import CategoricalCounter
 from tabtransformer.features.vocabulary import Vocabulary
@@ -172,11 +173,12 @@ class Pretraining:
             },
             "predictability": predictability(self.model, trained, held_out),
         }
+        known = tagged_in(self.parent.lineage) if self.parent else ()
         backbone = Backbone(
             trained,
             self.model.encoders,
             self.pipeline.recipe,
-            self.lineage,
+            self.lineage | tag_of([*known, *counting_in(self.vocabulary, self.table)]),
             pretraining=record,
             objectives=self.model.objectives.state_dict(),
             seen=self._seen(held_out),

@@ -114,6 +114,11 @@ def test_the_readme(reader):
         scores = [row["probability"] for row in answer.json()["predictions"]]
         np.testing.assert_allclose(scores, expected, atol=1e-6)
     assert post({"dataframe_records": [dict.fromkeys(new.columns)]}).ok
+    params = {"explain": 2, "interval": True, "threshold": 0}
+    answer = post({"dataframe_records": records[:1], "params": params}).json()["predictions"][0]
+    assert answer["probability_low"] < answer["probability"] < answer["probability_high"]
+    assert answer["reason_2"] in new.columns
+    assert post({"dataframe_records": records, "params": {"treshold": 0}}).status_code == 400
     for row, message in ((records[0] | {"spend": "lots"}, "holds 'lots'"), ({"a": 1}, "plan")):
         answer = post({"dataframe_records": [row]})
         assert (answer.status_code, message in answer.json()["message"]) == (400, True)

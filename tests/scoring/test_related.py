@@ -416,7 +416,17 @@ def test_every_form_of_request(model, served):
     signature = served.metadata.signature
     assert {*signature.inputs.required_input_names()} == {"age", "town", "purchases", "towns"}
     assert {*signature.inputs.optional_input_names()} == {"id", "products", "as_of", "_as_of"}
-    assert [each.name for each in signature.params.params] == ["as_of"]
+    assert "as_of" in [each.name for each in signature.params.params]
+
+
+def test_a_request_gets_the_reasons_and_bounds_of_predict(packaged, served, cli, tmp_path):
+    rows, flags = written(tmp_path, ROWS[:6])
+    flags += ["--as-of=2026-03-01", "--explain=5", "--interval", "--threshold=0.9"]
+    assert cli("predict", packaged, rows, output := tmp_path / "out.parquet", *flags)[0] == 0
+    params = {"as_of": "2026-03-01", "explain": 5, "interval": True, "threshold": 0.9}
+    answer = served.predict(pd.DataFrame(records(ROWS[:6])), params)
+    assert answer.to_dict("records") == pl.read_parquet(output).to_dicts()
+    assert answer["reason_1"].str.startswith("purchases.").any()
 
 
 def test_bad_requests_are_refused(served):

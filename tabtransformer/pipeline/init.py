@@ -31,6 +31,7 @@ from tabtransformer.labels.target import ClassValue
 from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for
 from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
 from tabtransformer.pipeline.hints import check_hints, hints_example, named_target
+from tabtransformer.pipeline.init_codes import Codes, find_codes
 from tabtransformer.pipeline.init_related import propose_links
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.related import PREVIEW_ROWS, RelatedStage
@@ -148,7 +149,9 @@ def write_pipeline(
     read = [table, *stage.tables.values(), *(labels.labeled.lines.tables[:1] if labels else ())]
     for sentence in dict.fromkeys(filter(None, map(Table.describe_reading, read))):
         log.info("%s", sentence)
-    vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
+    shared = match(table.columns, labels.labeled.features) if labels else table.columns
+    codes = find_codes(pipeline, table, shared)
+    vocabulary, ids = _with_codes(pipeline, table, labels, codes.categories)
     _fill_in(document, pipeline, table, labels, vocabulary)
     own_vocabulary, vocabulary = vocabulary, _with_related(vocabulary, stage)
     for part in labels.tables if labels else ():
@@ -167,6 +170,7 @@ def write_pipeline(
         stats |= {name: own[held] for name, held in match(extra, own).items()}
     if ids:
         log.warning("Left out as ids: %s.", listing(ids))
+    _warn_of_codes(codes, vocabulary, stats)
     _warn(pipeline, vocabulary, stats, labels)
     # A large table's summaries are counted in a few rows, which are no fair sample.
     fair = own_vocabulary if table.rows > PREVIEW_ROWS else vocabulary
@@ -231,6 +235,20 @@ def _size(
             "model"
         ]
     return steps * batch_size / rate(width) if is_here else None
+
+
+def _with_codes(
+    pipeline: Pipeline, table: Table, labels: Labels | None, codes: list[str]
+) -> tuple[Vocabulary, list[str]]:
+    """Return a sample's vocabulary, in which the codes are categories, and its id columns."""
+    data = pipeline.data.model_copy(update={"categorical": (*pipeline.data.categorical, *codes)})
+    pipeline = pipeline.model_copy(update={"data": data})
+    vocabulary, ids = _preview(pipeline, table, labels) if labels else _sample(pipeline, table)
+    features = [
+        replace(each, reason="a code, by its name") if each.column in codes else each
+        for each in vocabulary.features
+    ]
+    return replace(vocabulary, features=features), ids
 
 
 def _sample(pipeline: Pipeline, table: Table) -> tuple[Vocabulary, list[str]]:
@@ -350,6 +368,22 @@ def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None
         )
         log.warning(message, *target.classes)
     return None if positive is None else target.classes[positive]
+
+
+def _warn_of_codes(codes: Codes, vocabulary: Vocabulary, stats: dict[str, ColumnStats]) -> None:
+    if codes.categories:
+        log.warning(
+            "Listed as categories, since they seem to be codes: %s. Move any that is a quantity to "
+            "data.numeric.",
+            listing(codes.categories),
+        )
+    for name in codes.too_many:
+        if name in vocabulary.roles and not stats[name].like_an_id:
+            log.warning(
+                "%r seems to be a code, but has too many values for categories, so it counts as a "
+                "number. If it is an id, move it to data.ignore.",
+                name,
+            )
 
 
 def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:

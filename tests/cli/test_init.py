@@ -7,6 +7,7 @@ import pytest
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.init_codes import is_named_as_a_code
 from tabtransformer.pipeline.labels import Labels
 from tests.support import customers, vocabulary_of, write_shards
 
@@ -52,6 +53,41 @@ def test_it_warns_of_a_scattered_id_and_of_each_kind_of_giveaway(cli):
     errors = init(cli, rows)[2]
     assert "No value of 'account' repeats" in errors
     assert re.findall(r"'(\w+)' alone gives the label away", errors) == ["refund", "status"]
+
+
+def test_a_code_is_told_from_a_quantity_by_its_name():
+    codes = """store_id storeId StoreID STOREID zip ZipCode zip5 postcode billing.zip product_code
+        id_assessment diag_code_2 store store_nbr MGR_ID TrafficType sku"""
+    others = """age year paid valid humid Android bid amount store_count n_store stores zip_income
+        visits_per_store orders_by_zip lines_of_code week_number month_id date_key campaign price
+        products_number number_outpatient id_count distinct_sku code_length quantity 7"""
+    assert [name for name in codes.split() if not is_named_as_a_code(name)] == []
+    assert [name for name in others.split() if is_named_as_a_code(name)] == []
+
+
+def test_codes_that_look_like_numbers_are_listed_as_categories(cli):
+    n = pl.int_range(2000)
+    rows = ROWS.with_columns(
+        store_id=pl.when(n % 9 > 0).then(n % 40 + 300),
+        zip=(n % 23 * 1000 + 10_001).cast(pl.Float64),
+        customer_id=n // 2 * 7919,  # hardly repeats
+        shop_id=n // 10,  # with `visit`, the key
+        visit=n % 10,
+        size_code=n % 30,
+        risk_category=n % 20 / 4,
+        region_id=n % 3,
+    )
+    rows.drop("churned").write_parquet("all.parquet")
+    flags = "--unlabeled=all.parquet", "--key=shop_id", "--key=visit", "--preset=single-v100"
+    flags += ("data.numeric=Size_Code",)
+    status, output, errors = init(cli, rows[::7].select("shop_id", "visit", "churned"), *flags)
+    assert (status, "seem to be codes: 'store_id', 'zip'. " in errors) == (0, True), errors
+    assert re.findall(r"'(\w+)' seems to be a code, but", errors) == ["customer_id"]
+    assert re.search(r"store_id +number +categorical +40 +223 +a code", output), output
+    data = load_pipeline("pipeline.yaml").data
+    assert {"store_id", "zip", "region_id"} <= set(data.categorical)
+    assert {"customer_id", "size_code", "risk_category"} <= set(data.numeric)
+    assert "shop_id" not in (*data.categorical, *data.numeric)
 
 
 @pytest.mark.parametrize("typed", ["PRO", "pro.", "\uff50\uff52\uff4f"])

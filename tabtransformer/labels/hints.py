@@ -241,10 +241,12 @@ class _Columns:
         relations = self.vocabulary.relations
         if relations and name.partition(".")[0] in relations.tables:
             name = ".".join(said.keys)  # a summary of one value has it in its name
-        return UserError(
-            f"The hint {{{said}}} names {name!r}, which is no feature. The nearest is "
-            f"{nearest(name, self.names)!r}."
-        )
+        start = f"The hint {{{said}}} names {name!r}, which is no feature."
+        if below := [each for each in self.names if each.lower().startswith(f"{name.lower()}.")]:
+            if len(said.keys) == 1 or name != said.keys[0]:
+                return UserError(f"{start} Name one of {listing(below)}.")
+            name = ".".join(said.keys)  # a struct's field
+        return UserError(f"{start} The nearest is {nearest(name, self.names)!r}.")
 
     def _hint(self, said: _Said, number: int, of_class: tuple[str, ...] = ()) -> Hint:
         if not (found := self.split(said)):

@@ -37,7 +37,7 @@ from tabtransformer.storage import formats, locking
 
 log = logging.getLogger(__name__)
 
-UNSCORED = "There are no labels to score it on. Once there are, `evaluate` or `finetune` does that."
+UNSCORED = "It has no score yet. With labels of both classes, `evaluate` or `finetune` gives one."
 
 
 def target_without_labels(pipeline: Pipeline) -> Target:
@@ -102,9 +102,11 @@ class HintsAlone:
 
     def model(self) -> Model:
         model = Model(self.vocabulary, self.head, self.target, Link(2), self.lineage)
-        if model.only_ranks:
-            return model
         warn = partial(log.warning, "%s: %s", self.name)
+        if model.only_ranks:
+            if self.pipeline.finetune.threshold not in (None, "auto"):
+                warn("it has no probabilities, so finetune.threshold needs finetune.base_rate.")
+            return model
         model = with_threshold(
             model, "auto" if self.aim is None else self.aim, self.population, (), warn
         )

@@ -131,7 +131,8 @@ def finetune_on(pipeline: Pipeline, labels: Labels | Target, backbone: str) -> O
 
 def report(pipeline: Pipeline) -> Outcome:
     """Write the report on the models that are registered."""
-    labels = read_labels(pipeline, pipeline.finetune.budgets)
+    if isinstance(labels := labels_or_target(pipeline, pipeline.finetune.budgets), Target):
+        raise UserError("A report needs labels of both classes, also on a model from hints alone.")
     context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
     found = (plan_of(context, budget).find() for budget in pipeline.finetune.budgets)
     return _report(context, [model for model in found if model])

@@ -98,7 +98,8 @@ def pretraining(results: Sequence[BudgetResult]) -> list[Verdict]:
 
 def hint_gains(results: Sequence[BudgetResult]) -> list[Verdict]:
     """Say for each budget whether the model beat the same one without hints."""
-    return _against(results, "no_hints", "no hints", "the hints helped", "the hints did harm")
+    words = "the model without hints", "the hints helped", "the hints did harm"
+    return _against(results, "no_hints", *words)
 
 
 def _against(

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tabtransformer.evaluation.metrics import Difference, Estimate
-from tabtransformer.report.verdict import contest, contests, pretraining
+from tabtransformer.report.verdict import contest, contests, hint_gains, pretraining
 
 
 def result(error=0.01, positives=100, **leads):
@@ -11,6 +11,8 @@ def result(error=0.01, positives=100, **leads):
     return SimpleNamespace(  # as much of a BudgetResult as a verdict reads
         labels=50,
         task="binary",
+        single_column="old_score",
+        trials={method: [{}] for method in scores},
         independent_rows=positives,
         leads={method: Difference(lead, error, 1000) for method, lead in leads.items()},
         intervals={m: {"auc": Estimate(s, s - 0.03, s + 0.03)} for m, s in scores.items()},
@@ -24,6 +26,13 @@ def test_it_names_the_best_baseline_when_one_wins():
         "At 50 labels a baseline wins: AUC 0.80 against 0.85 for Logistic regression. The model's "
         "lead is -0.050, with a 90% interval of -0.066 to -0.034.",
     )
+
+
+def test_a_single_column_that_wins_is_named_and_the_model_without_hints_is_no_rival():
+    scores = result(linear=0.05, single_column=-0.05, no_hints=-0.1)
+    assert "a baseline wins: AUC 0.80 against 0.85" in contest(scores).text
+    assert "for the best single column, 'old_score'." in contest(scores).text
+    assert "the hints did harm" in hint_gains([scores])[0].text
 
 
 @pytest.mark.parametrize(

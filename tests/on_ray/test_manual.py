@@ -95,6 +95,9 @@ def test_the_readme(reader):
     assert "Scored on 50 random rows" in reader.said
     np.testing.assert_allclose(pl.read_csv("scores.csv")["probability"], expected, atol=1e-6)
     assert '{"predictions": [{"prediction": "' in reader.said
+    assert re.search(r"plan: \{plus: up\} +borne out", reader.said)
+    reader.follow("docs/guides/give-hints.md")
+    assert pl.read_csv("ranked.csv").columns == ["customer_id", "hint_score"]
 
     def post(body):
         return requests.post(f"http://127.0.0.1:{reader.port}/invocations", json=body, timeout=60)

@@ -33,9 +33,11 @@ def store(project, backbone, monkeypatch):
 
 
 def test_with_no_labels_the_budget_0_ranks_and_shows_no_probability(project, store, cli, test_rows):
-    status, output, errors = cli("finetune", project, HINTS, *NO_LABELS)
+    status, output, errors = cli("finetune", project, HINTS, *NO_LABELS, "finetune.threshold=0.3")
+    assert "finetune.threshold needs finetune.base_rate" in errors
     assert (status, "has no probabilities" in output, "Probability:" in output) == (0, True, False)
     assert "up to date" in cli("finetune", project, HINTS, *NO_LABELS, "data.labeled=labels")[2]
+    assert "A report needs labels" in cli("report", project, HINTS, *NO_LABELS)[2]
     pipeline = load_pipeline(project, [HINTS, *NO_LABELS])
     assert plan_schedule(pipeline).backbone == "models:/churn-backbone/1"
     (model := load_model("models:/churn-0@champion", store.uri)).save("model")

@@ -160,6 +160,24 @@ def test_related_columns_take_roles_and_can_be_ignored():
         built("data.ignore=purchases.amuont")
 
 
+def test_hints_name_summaries_with_and_without_labels(cli):
+    hints = "finetune.hints={purchases.count: down}", "data.classes=[yes,no]"
+    assert cli("finetune", "pipeline.yaml", *hints, "finetune.budgets=0")[0] == 0
+    events = "--related=purchases=purchases.parquet", f"--as-of={MARCH}"
+    assert cli("predict", "models:/shop-0/1", "keys:purchases", "ranked.csv", *events)[0] == 0
+    keys, scores = pl.read_csv("ranked.csv").sort("hint_score", descending=True)
+    counts = counted(keys, [MARCH] * len(keys))
+    assert (counts == sorted(counts), scores.n_unique() > 10) == (True, True)
+
+    answers = {"customer_id": keys[::3][:40], "churned": ["yes", "no"] + ["yes"] * 19 + ["no"] * 19}
+    pl.DataFrame(answers).write_csv("labels/march.csv")
+    (check,) = context(*hints).hint_checks()
+    assert (check.hint, check.support) == ("purchases.count: down", "borne out")
+    for name, message in (("cuont", "nearest is 'purchases.count'"), ("amount", "amount.mean")):
+        with pytest.raises(UserError, match=message):
+            context(f"finetune.hints.purchases.{name}=up")
+
+
 # Cut-offs
 
 

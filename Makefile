@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events cleaning trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events refresh cleaning trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
@@ -59,7 +59,11 @@ accuracy: .venv/.benchmark
 events: .venv/.benchmark
 	$(BIN)/python -m benchmarks.events $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-# The same for `impute` and `audit`. See docs/reference/cleaning.md.
+# A refreshed backbone against one that is pretrained afresh. See docs/reference/method.md.
+refresh: .venv/.installed
+	$(WORKER) $(BIN)/python -m benchmarks.refresh --data "$(DATA)" $(ARGS)
+
+# The same as `accuracy`, for `impute` and `audit`. See docs/reference/cleaning.md.
 cleaning: .venv/.benchmark
 	$(BIN)/python -m benchmarks.cleaning $(if $(DATA),--data "$(DATA)") $(ARGS)
 

@@ -11,6 +11,7 @@ import torch
 
 from tabtransformer import migrations
 from tabtransformer.backbone.devices import check_gpu
+from tabtransformer.backbone.ids import UNSEEN
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.arrays import covered
@@ -201,6 +202,17 @@ class Growth:
         grown = feature.extended(found.counts, self.scale or 1, self.pipeline.vocabulary)
         if added := grown.values[len(feature.values) :]:
             log.info("  New in %s: %s", feature.name, listing(added))
+        if len(grown.values) >= (most := self.pipeline.vocabulary.max_categories):
+            commonest = found.counts.top_k(most // 2, by=["count", "value"])
+            frequent = commonest.filter(commonest["count"] >= self.pipeline.vocabulary.min_count)
+            if lost := (grown.encode(frequent["value"]) == UNSEEN).sum():
+                log.warning(
+                    "%d frequent new values of %r stay unseen, because it has %s categories "
+                    "already. To learn them, raise vocabulary.max_categories.",
+                    lost,
+                    feature.name,
+                    f"{len(grown.values):,}",
+                )
         return grown.recounted(found.counts, found.missing) if self.scale is None else grown
 
 

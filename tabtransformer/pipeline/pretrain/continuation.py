@@ -230,5 +230,5 @@ class RefreshInputs(PretrainingInputs):
             fs.write(_note(pipeline, parent, state_of(pipeline, related.main, related.tables)), b"")
             pretraining.is_needless = True
         else:
-            log.info("Refresh: %s of %s rows are new.", f"{mix.new_rows:,}", f"{table.rows:,}")
+            log.info("Refresh: %s of %s rows count as new.", f"{mix.new_rows:,}", f"{table.rows:,}")
         return pretraining

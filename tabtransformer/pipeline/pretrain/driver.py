@@ -71,7 +71,7 @@ class TrainingDriver:
         group.wait_for_nodes()
         self.shuffle.write(on_ray=ray.map)
         try:
-            group.run(self._work())
+            group.run(self.work())
         finally:
             if group.stop_wanted:
                 self._find_step()
@@ -81,7 +81,7 @@ class TrainingDriver:
             return "A node is being drained."
         return "A worker got SIGTERM, or cannot see the work directory."
 
-    def _work(self) -> Callable[[Worker], None]:
+    def work(self) -> Callable[[Worker], None]:
         """Return the function that each worker runs. It takes only these variables along."""
         pipeline, checkpoints, start = self.pipeline, self.checkpoints, self.step
         columns, weights = self.shuffle.vocabulary.specs(pipeline.model), self.first_weights

@@ -1,0 +1,1 @@
+"""A refreshed backbone against one that is pretrained afresh."""

@@ -106,6 +106,15 @@ def test_a_network_starts_with_each_old_value_much_as_it_was():
     np.testing.assert_allclose(bias[0, classes[:, 0]].detach(), values, atol=1.5)
 
 
+def test_a_range_that_was_learned_by_mistake_goes_with_its_rows():
+    prices = np.random.RandomState(0).lognormal(size=2000)
+    mistaken = grown(feature := number(prices[:1000]), prices[:1000], 1000 * prices[1000:], True)
+    assert mistaken.cuts[-1] > 1000
+    corrected = with_new_ranges(mistaken, counted(prices), None)
+    assert corrected.cuts[-1] < prices.max()
+    assert (corrected.encode(prices[:1000]) == feature.encode(prices[:1000])).all()
+
+
 def test_a_column_that_was_empty_gets_its_first_levels():
     empty = replace(number([1]), counts=[], typical=[], missing=5)
     after = with_new_ranges(empty, counted([1, 2, np.nan]), None)

@@ -48,6 +48,8 @@ def with_new_ranges(feature: Number, found: Histogram, scale: float | None) -> N
     if scale is not None:
         rows = np.ceil(scale * rows)
         rows[old] = feature.counts
+    first, last = np.flatnonzero(rows)[[0, -1]]  # a range that no row reaches any more is dropped
+    edges, rows, commonest = edges[first:last], rows[first : last + 1], commonest[first : last + 1]
     kept = _merged(rows) if len(rows) > MOST_LEVELS else np.arange(len(rows))
     fullest = [at + own.argmax() for at, own in zip(kept, np.split(rows, kept[1:]), strict=True)]
     return replace(

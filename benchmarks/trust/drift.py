@@ -20,9 +20,14 @@ CHANGED_COLUMNS, CHANGED_ROWS = 4, 500  # of each role, in each table
 FILES = 12
 
 
+def _counted(vocabulary: Vocabulary, rows: pl.DataFrame) -> tuple[np.ndarray, Unseen]:
+    ids, unseen = frame_ids(rows, vocabulary), Unseen()
+    unseen.note(vocabulary, frame_columns(rows, vocabulary.columns), ids)
+    return count_ids(vocabulary, ids), unseen
+
+
 def _drifted(vocabulary: Vocabulary, rows: pl.DataFrame) -> set[str]:
-    counts = count_ids(vocabulary, frame_ids(rows, vocabulary))
-    return set(differences(vocabulary, counts, Unseen(), are_new=True))
+    return set(differences(vocabulary, *_counted(vocabulary, rows), are_new=True))
 
 
 def _other_mix(cells: pl.Series) -> pl.Series:
@@ -33,10 +38,12 @@ def _other_mix(cells: pl.Series) -> pl.Series:
 
 
 def _by_file(vocabulary: Vocabulary, files: list[pl.DataFrame]) -> dict[str, str]:
-    found = FileDrift(vocabulary)
+    found, unseen = FileDrift(vocabulary), Unseen()
     for number, rows in enumerate(files):
-        found.add(f"{number}.csv", count_ids(vocabulary, frame_ids(rows, vocabulary)), Unseen(), ())
-    return found.differences(Unseen())
+        counts, own = _counted(vocabulary, rows)
+        found.add(f"{number}.csv", counts, own, ())
+        unseen.add(own)
+    return found.differences(unseen)
 
 
 def _vocabularies(tables: Tables) -> Iterator[tuple[Split, dict[str, list[str]], Vocabulary]]:

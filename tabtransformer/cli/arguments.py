@@ -23,6 +23,9 @@ Count = Annotated[int, typer.Option(help="How many rows `select` chooses.", min=
 Random = Annotated[
     int, typer.Option(help="How many plain random rows it adds, to score the model on.", min=0)
 ]
+Newest = Annotated[
+    bool, typer.Option("--newest", help="`select` takes all rows from the latest month.")
+]
 PoolRows = Annotated[
     int | None,
     typer.Option(metavar="N", help="`select` chooses from a fair sample of N rows.", min=1),

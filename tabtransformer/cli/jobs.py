@@ -11,7 +11,7 @@ import typer
 
 from tabtransformer import __version__
 from tabtransformer.cli import display
-from tabtransformer.cli.arguments import Count, Overrides, PipelineFile, PoolRows, Random
+from tabtransformer.cli.arguments import Count, Newest, Overrides, PipelineFile, PoolRows, Random
 from tabtransformer.cli.stages import load, run_stage
 from tabtransformer.cluster import joblog, process
 from tabtransformer.errors import UserError
@@ -41,6 +41,7 @@ def submit(
     count: Count = 0,
     random: Random = 0,
     pool: PoolRows = None,
+    newest: Newest = False,
     output: Annotated[str | None, typer.Option(help="The file that `select` writes.")] = None,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
@@ -51,14 +52,15 @@ def submit(
 
     if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
         raise UserError("--stage select goes with --output, and with --count or --random.")
-    if pool and stage != "select":
-        raise UserError("--pool goes with --stage select.")
+    if (pool or newest) and stage != "select":
+        raise UserError(f"{'--pool' if pool else '--newest'} goes with --stage select.")
     jobs, of_select = Jobs(address), []
     if output:
         _, path = fs.locate(output)  # or refuses one with credentials
         output = output if fs.is_remote(output) else path
         of_select = [f"--count={count}", f"--random={random}", f"--output={output}"]
         of_select += [f"--pool={pool}"] if pool else []
+        of_select += ["--newest"] if newest else []
     job = submit.submit(jobs, pipeline, stage, *of_select)
     if wait:
         _say(f"Submitted {job}.")
@@ -206,11 +208,12 @@ def job(
     random: int = 0,
     output: str = "",
     pool: int | None = None,
+    newest: bool = False,
 ) -> None:
     from tabtransformer.pipeline import run, select
 
     if stage == "select":
-        chosen = select.select(load(file), count, random, output, pool)
+        chosen = select.select(load(file), count, random, output, pool, newest)
         joblog.start_results()
         display.print_round(chosen)
     elif stage == "vocab":

@@ -11,6 +11,7 @@ from tabtransformer.cli import display
 from tabtransformer.cli.arguments import (
     AsOf,
     Count,
+    Newest,
     Overrides,
     PipelineFile,
     PoolRows,
@@ -126,12 +127,13 @@ def select(
     count: Count = 0,
     random: Random = 0,
     pool: PoolRows = None,
+    newest: Newest = False,
 ) -> None:
     """Choose the rows whose labels would teach the most, and write them for an expert."""
     pipeline = load(file, overrides)
     from tabtransformer.pipeline import select as stage
 
-    display.print_round(stage.select(pipeline, count, random, output, pool))
+    display.print_round(stage.select(pipeline, count, random, output, pool, newest))
 
 
 def finetune(file: PipelineFile, overrides: Overrides = None) -> None:

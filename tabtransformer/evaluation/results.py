@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tabtransformer.evaluation.metrics import Calibration, Decisions, Difference, Estimate, Scores
+from tabtransformer.evaluation.metrics import (
+    Calibration,
+    Decisions,
+    Difference,
+    Estimate,
+    Flags,
+    Scores,
+)
 from tabtransformer.labels.target import ClassValue, Task
 from tabtransformer.scoring.backbone import PretrainingRecord
 
@@ -128,6 +135,58 @@ class Analyses:
 
 
 @dataclass(frozen=True)
+class AimCheck:
+    """How a version's threshold did on a month's labels, against its aim."""
+
+    measure: str  # recall, precision or share
+    wanted: float
+    found: Estimate
+    held: bool | None  # None with too few labels to tell
+    is_short: bool  # the value is well off the aim, by chance or not
+    threshold: float
+    remedy: Flags | None  # if it is short: a threshold that would have met the aim
+
+
+@dataclass(frozen=True)
+class MonthScore:
+    """A version's score on those of a month's labels that are later than its own."""
+
+    model: str
+    rows: int
+    positives: int | None
+    score: Estimate | None  # in the task's first metric; None if all labels are alike
+    aim: AimCheck | None
+
+
+@dataclass(frozen=True)
+class ColumnDrift:
+    """How a column differs in one month from all earlier ones."""
+
+    column: str
+    size: float  # the share of the rows that would have to change
+    words: str
+
+
+@dataclass(frozen=True)
+class Month:
+    title: str
+    drift: list[ColumnDrift]  # the largest first
+    scores: list[MonthScore]  # the newest version first
+
+
+@dataclass(frozen=True)
+class Months:
+    """The last months of a table that has a time."""
+
+    column: str
+    each: list[Month]  # the oldest first
+    has_drift: bool  # whether it was looked for, which takes the unlabeled rows
+    champion: str | None
+    labels_needed: int
+    to_tell: str  # what so many random labels would tell of the newest version
+
+
+@dataclass(frozen=True)
 class Report:
     """The whole of results.json."""
 
@@ -142,3 +201,4 @@ class Report:
     analyses: Analyses | None
     findings: Findings | None = None
     positive: ClassValue | None = None
+    months: Months | None = None

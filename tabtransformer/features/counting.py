@@ -148,11 +148,26 @@ def counting_in(vocabulary: Vocabulary, table: Table) -> list[str]:
     return counting_among(few, ids, files.repeat([piece.rows for piece in pieces]))
 
 
+def time_of(vocabulary: Vocabulary, counting: Sequence[str]) -> str | None:
+    """Return the counting column that tells a row's time best: a date, or else the finest."""
+    features = [
+        each
+        for each in vocabulary.features
+        if each.name in counting and each.name in vocabulary.own_columns
+        if values_of(each) is not None
+        if not isinstance(each, Categorical) or (each.values[0].isdecimal() and not each.rare)
+    ]
+    best = max(features, key=lambda f: (is_instant(f), len(f.id_counts)), default=None)
+    return best.name if best else None
+
+
 def furthest(feature: Feature) -> float:
     """Return the highest value that a time may go on to. Beyond it, its unit has changed."""
     values = values_of(feature)
     assert values is not None
     first, last = np.nanmin(values), np.nanmax(values)
+    if goes_round(feature):  # it may have reached 52 just now, and count on
+        return float(1.5 * last)
     return float(last + REACH * max(last - first, 3 * YEAR if is_instant(feature) else abs(last)))
 
 

@@ -70,11 +70,18 @@ class FittedRows:
     time: str | None = None
     latest: float | None = None  # of the rows' times
     last_cut_off: float | None = None  # of the labels, with related tables
+    # With no `time`: a column that counts up, and its highest value. They judge a month's rows.
+    counter: str | None = None
+    last_count: float | None = None
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, ids: np.ndarray) -> Self:
         chances = _shares(vocabulary, ids).prod(axis=0).astype(np.float32)
         return cls(row_hashes(ids).view(np.int64), chances)
+
+    def latest_in(self, column: str) -> float | None:
+        """Return the rows' highest value in a column of times, if that is on record."""
+        return {self.counter: self.last_count, self.time: self.latest}.get(column)
 
     def repeated_in(self, vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
         """Return a mask of the rows that repeat a training row, going by their features alone.
@@ -103,8 +110,9 @@ class FittedRows:
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the entry for a model's manifest, and the tensors for its weights file."""
         own = {_STORED_AS.get(f.name, f.name): getattr(self, f.name) for f in fields(self)}
-        if self.last_cut_off is None:
-            del own["last_cut_off"]
+        for name in ("last_cut_off", "counter", "last_count"):
+            if own[name] is None:
+                del own[name]
         tensors = {n: torch.tensor(a) for n, a in own.items() if isinstance(a, np.ndarray)}
         return {name: value for name, value in own.items() if name not in tensors}, tensors
 
@@ -178,9 +186,17 @@ def with_hidden_group(fitted: FittedRows, table: "LabeledTable", column: str) ->
 
 
 def fitted_rows(
-    table: "LabeledTable", vocabulary: Vocabulary | None, group: Sequence[str], time: str | None
+    table: "LabeledTable",
+    vocabulary: Vocabulary | None,
+    group: Sequence[str],
+    time: str | None,
+    counter: str | None = None,
 ) -> FittedRows:
-    """Record a table's rows as training rows. With no vocabulary, their features are left out."""
+    """Record a table's rows as training rows. With no vocabulary, their features are left out.
+
+    If `select --newest` chose any of them, the column that it went by is their `time`.
+    """
+    time = time or table.picks.take(table.picks.is_chosen).newest_time
     fitted = FittedRows.of(vocabulary, table.encode(vocabulary).ids) if vocabulary else FittedRows()
     if (table.picks.rounds > 0).any():
         fitted = replace(fitted, label_ids=text_hashes(table.picks.label_ids))
@@ -192,6 +208,8 @@ def fitted_rows(
         fitted = replace(fitted, group=tuple(group), groups=value_hashes(table.groups(group)))
     if time and not np.isnan(times := table.times(time)).all():
         fitted = replace(fitted, time=time, latest=float(np.nanmax(times)))
+    elif counter and not np.isnan(times := table.times(counter)).all():
+        fitted = replace(fitted, counter=counter, last_count=float(np.nanmax(times)))
     return fitted
 
 
@@ -210,6 +228,10 @@ def _unfit_to_score(
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if table.events:  # all keys with no events have the same summaries, so keys must decide
         is_known |= (keys != 0) & bool(len(fitted.keys) and fitted.keys.all())
+    # Later times may share the last known one's id, so rows that differ in it can look alike.
+    time = fitted.time or fitted.counter or ""
+    if vocabulary and time in vocabulary.own_columns and (last := fitted.latest_in(time)):
+        is_known |= table.times(time) > last
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
@@ -227,6 +249,9 @@ def _unfit_to_score(
     if fitted.time and fitted.latest is not None:
         is_early = ~(table.times(fitted.time) > fitted.latest)
         reasons[f"are no later in {fitted.time} than the latest fitted row"] = is_early
+    elif (column := table.picks.newest_time) and (last := fitted.latest_in(column)) is not None:
+        is_early = ~(table.times(column) > last) & (table.picks.newest_by == column)
+        reasons[f"are a month's, and no later in {column} than the latest fitted row"] = is_early
     return {reason: is_out for reason, is_out in reasons.items() if is_out.any()}
 
 

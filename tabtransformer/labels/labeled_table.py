@@ -100,15 +100,18 @@ class Picks:
     orders: np.ndarray  # within the round
     is_random: np.ndarray
     row_names: np.ndarray
+    was_drawn: np.ndarray  # at random, even if it is now trained on
+    newest_by: np.ndarray  # the column by which its round took the newest rows, or None
 
     @classmethod
     def none(cls, count: int) -> Self:
         blank, zeros = np.full(count, None), np.zeros(count, dtype=int)
-        return cls(blank, zeros, zeros, zeros > 0, blank)
+        return cls(blank, zeros, zeros, zeros > 0, blank, zeros > 0, blank)
 
     @classmethod
     def of(cls, lines: Sequence[Line]) -> Self:
         types = {"label_id": "O", "round": "i8", "order": "i8", "is_random": "?", "row_name": "O"}
+        types |= {"was_drawn": "?", "newest_by": "O"}
         return cls(*(np.array([getattr(each, n) for each in lines], t) for n, t in types.items()))
 
     @classmethod
@@ -122,6 +125,11 @@ class Picks:
     @property
     def is_chosen(self) -> np.ndarray:
         return (self.rounds > 0) & ~self.is_random
+
+    @property
+    def newest_time(self) -> str | None:
+        """The column by which any of these rows were taken as the newest."""
+        return next(filter(None, self.newest_by), None)
 
 
 def is_record(table: Table) -> bool:

@@ -8,10 +8,11 @@ import numpy as np
 
 from tabtransformer.data.keys import joined
 from tabtransformer.data.names import match
-from tabtransformer.data.reading import read_sample, read_table
+from tabtransformer.data.reading import read_table
 from tabtransformer.data.schema import Table
-from tabtransformer.data.values import Columns, ValueType, as_numbers, as_series, written_text
+from tabtransformer.data.values import Columns, written_text
 from tabtransformer.errors import UserError
+from tabtransformer.features.periods import Periods, holds_dates, sampled_times, times_in
 from tabtransformer.labels.held_out import FittedRows, fitted_rows, held_out, value_hashes
 from tabtransformer.labels.labeled_table import LabeledTable
 
@@ -45,6 +46,7 @@ class PoolSplit:
     first_scored: float  # of the rows that are there to score on already
     scored_groups: np.ndarray  # of those rows
     fitted: FittedRows  # the rows to train on so far
+    newest: tuple[float, str] | None = None  # with `--newest`, when the rows begin, and their month
 
     @classmethod
     def of(
@@ -70,8 +72,23 @@ class PoolSplit:
                 first_scored = min(first_scored, np.nan_to_num(rows.times(time), nan=np.inf).min())
             if group and len(rows):
                 groups = np.union1d(groups, value_hashes(rows.groups(group)))
-        first_late = _first_late(shards, time) if time else np.inf
+        first_late = _first_late(sampled_times(shards, time)) if time else np.inf
         return cls(taken, group, time, first_late, first_scored, groups[groups != 0], fitted)
+
+    def only_newest(self, shards: Table, chooses: bool, draws: bool) -> Self:
+        """Keep to the latest month. A round that does both draws from its end, and chooses before.
+
+        Earlier rows to score on set no limit, since only later ones will score the next model.
+        """
+        assert self.time
+        times = sampled_times(shards, self.time)
+        periods = Periods.of(self.time, times, holds_dates(shards, self.time))
+        first = periods.newest(times)
+        times, first_late, first_scored = times[times >= first], first, np.inf
+        if chooses and draws and np.ptp(times):
+            first_late = first_scored = _first_late(times)
+        newest = first, periods.title(first)
+        return replace(self, first_late=first_late, first_scored=first_scored, newest=newest)
 
     @property
     def columns(self) -> list[str]:
@@ -81,14 +98,15 @@ class PoolSplit:
         """Say which times are kept from the choice."""
         if not self.time:
             return None
+        if self.newest:
+            return f"The rows are from {self.newest[1]} on. Only later ones will score their model."
         cut = min(self.first_late, self.first_scored)
-        is_date = ValueType.TIME in shards.columns[self.time].value_types
-        shown = np.datetime64(int(cut), "s") if is_date else f"{cut:g}"
+        shown = np.datetime64(int(cut), "s") if holds_dates(shards, self.time) else f"{cut:g}"
         text = f"Rows are chosen from before {self.time} {shown}, so that later ones can score."
         if self.first_scored < self.first_late:
             text += (
-                " To choose later ones, train on the earlier random rows: change their _chosen_by "
-                "to model."
+                " To choose later ones, give --newest, or train on the earlier random rows: change "
+                "their _chosen_by to model."
             )
         return text
 
@@ -99,10 +117,11 @@ class PoolSplit:
         """Return which rows may be chosen, and which may be drawn."""
         may_choose = may_draw = ~np.isin(positions, self.taken)
         if self.time:
-            times = as_numbers(as_series(batch[self.time]), self.time)
+            times = times_in(batch, self.time)
             is_late = times >= self.first_late
             is_later = times > (-np.inf if self.fitted.latest is None else self.fitted.latest)
-            may_choose = may_choose & ~(is_late | (times >= self.first_scored))
+            is_open = times >= self.newest[0] if self.newest else ~is_late
+            may_choose = may_choose & is_open & ~(times >= self.first_scored)
             may_draw = may_draw & is_late & is_later
         if self.group:
             groups = value_hashes(joined([written_text(batch, name) for name in self.group]))
@@ -121,13 +140,13 @@ class PoolSplit:
             generator = np.random.default_rng(random.randint(2**31))
             positions = generator.choice(shards.rows, most, replace=False)
             return positions[~np.isin(positions, self.taken)][:count]
-        positions, keys, start = np.zeros(0, dtype=np.int64), np.zeros(0), 0
-        for batch in read_table(shards, list(dict.fromkeys(self.columns))):
-            own = np.arange(start, start := start + len(batch[self.columns[0]]))
-            own = own[self.of_rows(batch, own)[1]]
-            positions, keys = np.append(positions, own), np.append(keys, random.rand(len(own)))
-            lowest = keys.argsort()[:count]
-            positions, keys = positions[lowest], keys[lowest]
+        positions = self._sample(shards, count, random, to_score=True)
+        if not len(positions) and self.newest:
+            raise UserError(
+                f"No row can be drawn to score on: from {self.newest[1]} on, none is later than "
+                "all rows to train on and new to the labels. Leave out --random until the table "
+                "has later rows."
+            )
         if not len(positions):
             named = ["data.group"] * bool(self.group) + ["data.time"] * bool(self.time)
             raise UserError(
@@ -137,11 +156,22 @@ class PoolSplit:
             )
         return positions
 
+    def candidates(self, shards: Table, count: int, seed: Sequence[int]) -> np.ndarray:
+        """Return the positions of a plain sample of the rows that may be chosen."""
+        return self._sample(shards, count, np.random.RandomState([*seed, 1]), to_score=False)
 
-def _first_late(shards: Table, time: str) -> float:
-    shards.refuse_non_numbers(time)
-    batches = read_sample(shards.sample(), [time])
-    times = np.concatenate([as_numbers(as_series(batch[time]), time) for batch in batches])
-    if len(distinct := np.unique(known := times[~np.isnan(times)])) < 2:
-        raise UserError(f"data.time is {time!r}, which has under two values in {shards.source}.")
-    return float(max(np.quantile(known, 1 - 1 / PARTS, method="higher"), distinct[1]))
+    def _sample(
+        self, shards: Table, count: int, random: np.random.RandomState, to_score: bool
+    ) -> np.ndarray:
+        positions, keys, start = np.zeros(0, dtype=np.int64), np.zeros(0), 0
+        for batch in read_table(shards, list(dict.fromkeys(self.columns))):
+            own = np.arange(start, start := start + len(batch[self.columns[0]]))
+            own = own[self.of_rows(batch, own)[to_score]]
+            positions, keys = np.append(positions, own), np.append(keys, random.rand(len(own)))
+            lowest = keys.argsort()[:count]
+            positions, keys = positions[lowest], keys[lowest]
+        return positions
+
+
+def _first_late(times: np.ndarray) -> float:
+    return float(max(np.quantile(times, 1 - 1 / PARTS, method="higher"), np.unique(times)[1]))

@@ -49,6 +49,7 @@ class Record:
     chosen: int  # how many rows the model chose; the others are random
     label_ids: list[str]
     row_names: list[str]  # in the shards, as long as those stay the same
+    newest_by: str | None = None  # with `select --newest`, the column that told the time
 
     @property
     def uri(self) -> str:
@@ -83,6 +84,7 @@ def hand_out(
     uri: str,
     style: TextStyle,
     related: Mapping[str, pa.Array],
+    newest_by: str | None = None,
 ) -> None:
     """Write round `number` to `uri`: the shards' rows at the `chosen` and `random` positions.
 
@@ -122,6 +124,7 @@ def hand_out(
     record = posixpath.join(folder, FOLDER, f"{file}.{secrets.token_hex(2)}.parquet")
     footer = formats.stamp("round") | {"label": label, "number": number, "file": file}
     footer |= {"chosen": len(chosen), "label_ids": label_ids}
+    footer |= {"newest_by": newest_by} if newest_by else {}
     footer["row_names"] = names_of(shards, positions)
     with fs.writing(record) as sink:
         pq.write_table(rows.replace_schema_metadata({_FOOTER: json.dumps(footer)}), sink)

@@ -141,12 +141,14 @@ class Line:
     row_name: str | None = None
     table: Table | None = None  # that has its features, unless only the line itself has
     row: int = -1
+    was_drawn: bool = False
+    newest_by: str | None = None
 
 
 def line_of(record: Record, row: int, is_trained_on: bool = False) -> Line:
     is_random = row >= record.chosen and not is_trained_on
     own = record.label_ids[row], record.number, row + 1, is_random, record.row_names[row]
-    return Line(*own, record.rows, row)
+    return Line(*own, record.rows, row, row >= record.chosen, record.newest_by)
 
 
 def _text(table: Table, name: str) -> list[str | None]:

@@ -88,7 +88,7 @@ class BudgetPlan:
         rows = context.drawn_rows(self.count)
         table, self.drawn = labels.labeled.take(rows), context.labeled.take(rows)
         self.split_by = context.split_by.take(rows)
-        self.fitted_rows = fitted_rows(table, vocabulary, data.group, data.time)
+        self.fitted_rows = fitted_rows(table, vocabulary, data.group, data.time, context.time)
         if found := context.hidden_group:
             self.fitted_rows = with_hidden_group(self.fitted_rows, table, found.column)
         self.target = keeping_positive(labels.target, self.name, store, pipeline)

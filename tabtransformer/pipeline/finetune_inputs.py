@@ -25,7 +25,7 @@ from tabtransformer.evaluation.groups import HiddenGroup, hidden_group_of
 from tabtransformer.evaluation.hints import check_hints
 from tabtransformer.evaluation.results import HintCheck
 from tabtransformer.features.builder import Builder, Summary
-from tabtransformer.features.counting import tagged_in
+from tabtransformer.features.counting import tagged_in, time_of
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, population_of
 from tabtransformer.finetuning.fit import (
@@ -137,6 +137,12 @@ class FinetuneInputs:
         """The model and the baselines for the report, set up as the registered models are."""
         shared = self.backbone, self.labels.target, self.pipeline.finetune, self.pipeline.seed
         return Methods(*shared, self.stopping_rows, base_rates=self.base_rates)
+
+    @property
+    def time(self) -> str | None:
+        """The column that tells how late a row is: data.time, or else one that counts up."""
+        counting = tagged_in(self.backbone.lineage)
+        return self.pipeline.data.time or time_of(self.backbone.vocabulary, counting)
 
     @cached_property
     def split_by(self) -> SplitBy:

@@ -286,7 +286,8 @@ class Labels:
     def held_apart(self, vocabulary: Vocabulary | None, quietly: bool = False) -> Self:
         """Drop the test, validation and random rows that would flatter a model."""
         data = self.pipeline.data
-        fitted, kept = fitted_rows(self.labeled, vocabulary, data.group, data.time), {}
+        counter = self.random.picks.newest_time if self.random else None
+        fitted, kept = fitted_rows(self.labeled, vocabulary, data.group, data.time, counter), {}
         for name in ("test", "validation", "random"):
             if part := getattr(self, name):
                 rows, why_none = held_out(part, fitted, vocabulary, quietly)

@@ -15,17 +15,19 @@ from tabtransformer.evaluation.analyses import analyse, column_effects
 from tabtransformer.evaluation.baselines import best_column
 from tabtransformer.evaluation.comparison import NEED_UNLABELED, Methods, doubling, with_scores
 from tabtransformer.evaluation.metrics import Calibration, Decisions, Predictions, independent_rows
-from tabtransformer.evaluation.results import Analyses, BudgetResult, Findings, Report
+from tabtransformer.evaluation.results import Analyses, BudgetResult, Findings, Months, Report
 from tabtransformer.pipeline.config import Budget
 from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan, plan_of
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs
 from tabtransformer.pipeline.identity import fingerprint
+from tabtransformer.pipeline.months import MonthByMonth
 from tabtransformer.report import render
+from tabtransformer.report.months import shortfall
 from tabtransformer.storage import formats, fs, locking
 
 log = logging.getLogger(__name__)
 
-FOLDER = "results"  # a file per budget, one for the findings and one for the analyses
+FOLDER = "results"  # a file per budget, and one each for the findings, analyses and months
 RESULTS, PAGE = "results.json", "report.html"
 UNLABELED_ROWS, MOST_ANALYSED_LABELS = 50_000, 1000
 
@@ -62,6 +64,7 @@ def write_report(context: FinetuneInputs, models: list[BudgetModel]) -> Report:
             analyses=_analyses(fitted) if is_analysed else None,
             findings=_findings(ordered[-1], results[ordered[-1]]),
             positive=target.positive_class,
+            months=_months(fitted[-1]) if fitted else None,
         )
         page, inputs = render(report), formats.digest("report", asdict(report))
         fs.write(pipeline.path(PAGE), page.encode())
@@ -198,10 +201,21 @@ def _analyses(ordered: list[BudgetModel]) -> Analyses | None:
     return _cached(plan.context, Analyses, inputs, analysed)
 
 
+def _months(model: BudgetModel) -> Months | None:
+    """Follow the versions of a model's budget over the months, if the rows have a time."""
+    if not (time := (context := model.plan.context).time):
+        return None
+    follower = MonthByMonth(model, time)
+    months = _cached(context, Months, formats.digest(follower.inputs), follower.months)
+    if message := shortfall(months):
+        log.warning("%s", message)
+    return months if len(months.each) > 1 or any(each.scores for each in months.each) else None
+
+
 def _cached(
     context: FinetuneInputs, kind: type[Result], inputs: str, compute: Callable[[], Result]
 ) -> Result:
-    """Return the stored findings or analyses if they have these inputs; else compute and store."""
+    """Return a stored part of the report if it has these inputs; else compute and store it."""
     key = kind.__name__.lower()
     path = context.pipeline.path(FOLDER, f"{key}.json")
     if (earlier := read_result(path, dict)) and earlier["inputs"] == inputs:

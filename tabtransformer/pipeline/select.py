@@ -17,11 +17,14 @@ from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.listing import would_list
+from tabtransformer.data.names import match
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import as_series
 from tabtransformer.data.writing import TextStyle
 from tabtransformer.errors import UserError
+from tabtransformer.features.counting import counting_in, tagged_in, time_of
 from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
+from tabtransformer.features.periods import sampled_times
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.select import (
     check_count,
@@ -220,7 +223,9 @@ def shortlist_table(
     """Shortlist a table, or a fair sample of `most_rows`. Many rows go to Ray, to the same end."""
     vocabulary, sample = selector.backbone.vocabulary, None
     rows = min(most_rows or (SENTENCE_ROWS if vocabulary.attachments else table.rows), table.rows)
-    if rows < table.rows:
+    if rows < table.rows and split.newest:
+        sample = split.candidates(table, rows, seed)
+    elif rows < table.rows:
         sample = np.random.default_rng(seed).choice(table.rows, rows, replace=False)
     pool, features = Pool(selector, handed_out, split, size, seed, sample), len(vocabulary.features)
     tasks, start = [], 0
@@ -317,13 +322,44 @@ def check(pipeline: Pipeline, count: int, random: int, output: str) -> str:
     return pipeline.data.label
 
 
+def _time_for_newest(named: str | None, backbone: Backbone, shards: Table) -> str:
+    """Return the column that tells which rows are the newest, or refuse."""
+    vocabulary = backbone.vocabulary
+    time = named or time_of(vocabulary, tagged_in(backbone.lineage))
+    time = time or time_of(vocabulary, counting_in(vocabulary, shards))
+    if not (time and match([time], shards.columns)):
+        raise UserError(
+            f"--newest needs a column of {shards.source} that says how late each row is. Name one "
+            "in data.time."
+        )
+    return time
+
+
+def _refuse_overtaken(held_out: LabeledTable, split: PoolSplit, shards: Table) -> None:
+    """Refuse before anyone labels, if test or validation rows could not score the next model."""
+    assert split.time
+    times = sampled_times(shards, split.time)
+    if not (held_out.times(split.time) > times[times < split.first_scored].max()).any():
+        raise UserError(
+            f"Only later rows score a model of the newest ones, and {held_out.source} has none "
+            f"that is later in {split.time}. Take it out of the pipeline, and score on --random "
+            "rows. Or leave out --newest."
+        )
+
+
 @default_settings()
 def select(
-    pipeline: Pipeline, count: int, random: int, output: str, pool_rows: int | None = None
+    pipeline: Pipeline,
+    count: int,
+    random: int,
+    output: str,
+    pool_rows: int | None = None,
+    newest: bool = False,
 ) -> Round:
     """Choose `count` rows, draw `random` more, and write them to `output` for labelling.
 
-    With `pool_rows`, they are chosen from a fair sample of so many rows.
+    With `pool_rows`, they are chosen from a fair sample of so many rows. With `newest`, all are of
+    the latest month.
     """
     label, data = check(pipeline, count, random, output), pipeline.data
     if pool_rows is not None and pool_rows < (least := max(2 * count, 1)):
@@ -350,9 +386,15 @@ def select(
                     "than all training rows'. Draw them by themselves, at a later data.as_of."
                 )
         seed = pipeline.seed, history.last_round + 1
+        time = data.time or history.training.picks.newest_time
+        time = _time_for_newest(time, backbone, shards) if newest else time
         split = PoolSplit.of(
-            shards, data.group, data.time, history.training, history.scoring, history.taken
+            shards, data.group, time, history.training, history.scoring, history.taken
         )
+        if newest:
+            split = split.only_newest(shards, chooses=count > 0, draws=random > 0)
+            for table in history.scoring[1:] if count else ():
+                _refuse_overtaken(table, split, shards)
         # A key may come again at a later cut-off, but not so that a row to score on is lost.
         drawn_from = split.taking(history.trained) if count else split
         plain = drawn_from.draw(shards, random, np.random.RandomState(seed))
@@ -378,7 +420,8 @@ def select(
         if relations and (events := sources.reader.events):
             shown = _related_cells(pool, np.append(chosen, plain), backbone.vocabulary, events)
         number = history.last_round + 1
-        hand_out(shards, chosen, plain, number, data.key, answer, output, style, shown)
+        newest_by = time if newest else None
+        hand_out(shards, chosen, plain, number, data.key, answer, output, style, shown, newest_by)
         sources.remember()
     standing = [*history.standing(selector, sample, pipeline.seed)]
     if count and (cut := split.describe(shards)):

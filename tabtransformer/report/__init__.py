@@ -7,7 +7,7 @@ import jinja2
 from tabtransformer.evaluation.comparison import title
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import Report
-from tabtransformer.report import charts, verdict
+from tabtransformer.report import charts, months, verdict
 
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -42,6 +42,7 @@ def render(report: Report) -> str:
         answers=verdict.answers(report),
         paid=verdict.pretraining(report.budgets),
         pictures=pictures,
+        of_months=months,
     )
 
 

@@ -38,7 +38,7 @@ def refresh(pipeline: Pipeline) -> run.Outcome:
             backbone = pipeline.backbone_uri if news is None else str(news.backbone)
             return run.Outcome(store, backbone, remark="Nothing is new, so nothing was done.")
         if news is not None:
-            log.info("%s", news)
+            log.info("%s", news or f"No rows are new to {news.backbone}, so it stays.")
         if fs.exists(note):
             if changed:
                 log.info("Changed since the last refresh: %s.", ", ".join(changed))

@@ -79,8 +79,9 @@ def _of_related_tables(new: Vocabulary, old: Vocabulary) -> Iterator[str]:
         yield "it takes its cut-offs in another way"
     try:
         refuse_unknown(new, theirs.tables, None, "")
+        refuse_unknown(new, (), 0 if theirs.is_any_timed else None, "")
     except UserError:
-        yield f"it does not take all of the related tables {listing(theirs.tables)}"
+        yield f"it does not take all of the related tables {listing(theirs.tables)}, or a cut-off"
 
 
 def _has_intervals(model: Model) -> bool:

@@ -76,7 +76,6 @@ def test_three_months_lose_no_label_and_break_no_caller(store, cli, tmp_path, mo
                 patch.setattr(RaySession, "start", never)
             status, output, errors = cli("refresh", pipeline)
         assert status == 0, errors
-        print(errors, output)
         tags = store.latest("churn-all").tags
         assert tags["backbone"] == store.latest("churn-backbone").uri
         assert tags["backbone"] == f"models:/churn-backbone/{backbone}"

@@ -149,6 +149,15 @@ def test_a_submitted_round_is_written_to_s3(project, submitted, ask):
 
 
 @pytest.mark.slow
+def test_a_submitted_refresh_does_a_first_run_and_then_nothing(project, ask):
+    given = "--stage=refresh", "name=monthly", f"workdir=s3://{BUCKET}/runs/monthly"
+    given += "pretrain.steps=20", "finetune.budgets=50", "compute.workers=1"
+    status, output, errors = ask("submit", project, *given)
+    assert (status, "models:/monthly-50/1" in output) == (0, True), errors
+    assert ask("submit", project, *given)[1].startswith("Nothing is new")
+
+
+@pytest.mark.slow
 def test_a_job_is_found_by_its_id(project, submitted, ask):
     status, output, errors = ask("submit", project, "--stage=vocab", "--no-wait")
     assert status == 0, errors

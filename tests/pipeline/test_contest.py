@@ -1,7 +1,6 @@
 """Which version is the champion, and labels that predate a column, on a real MLflow store."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +148,7 @@ def test_random_rows_keep_their_sides_and_judge_only_versions_of_earlier_rows(
     assert re.match("beat version 1: .* on 5. random", store.champion("churn-all").tags["contest"])
 
 
+@pytest.mark.slow
 def test_a_network_that_stopped_early_on_the_validation_rows_has_no_edge(finetune):
     customers(100, seed=4).write_parquet("validation.parquet")
     give_labels(ROWS[:60], are_noise=True)
@@ -162,7 +162,7 @@ def test_a_network_that_stopped_early_on_the_validation_rows_has_no_edge(finetun
 def gain_a_column(store, wider_backbone, rows):
     write_shards(Path("shards"), [rows.drop("churned")])
     with Experiment(store, "churn").run("pretrain", "wider", {}) as run:
-        run.register("churn-backbone", replace(wider_backbone))
+        run.register("churn-backbone", wider_backbone)
 
 
 def test_a_version_that_needs_a_new_column_waits_for_the_user(

@@ -28,6 +28,13 @@ def require(condition, code):
         raise RestException({"error_code": code, "message": "refused"})
 
 
+def check_tags(tags):
+    require(len(tags) <= 50, "INVALID_PARAMETER_VALUE")
+    for key, value in ((tag["key"], tag["value"]) for tag in tags):
+        is_plain = re.fullmatch(r"\w{1,255}", key) and value == value.strip()
+        require(is_plain and len(value) <= 1000, "INVALID_PARAMETER_VALUE")
+
+
 class Catalog:
     """Names in lower case, strict tags, pages of one, and files that follow their version."""
 
@@ -40,15 +47,21 @@ class Catalog:
         name = (name or re.fullmatch("name = '(.*)'", request["filter"])[1]).lower()
         if call == "CreateRegisteredModel":
             require(name not in self.models, "ALREADY_EXISTS")
-            self.models[name] = {"versions": [], "aliases": {}}
+            self.models[name] = {"versions": [], "aliases": {}, "tags": {}}
         require(name in self.models, "RESOURCE_DOES_NOT_EXIST")
         require(not name.startswith("theirs."), "PERMISSION_DENIED")
-        versions, aliases = self.models[name].values()
+        versions, aliases, own_tags = self.models[name].values()
         if call == "SearchModelVersions":
             return self.page("model_versions", versions, request)
+        if call == "SetRegisteredModelTag":
+            own_tags[request["key"]] = request
+            check_tags(own_tags.values())
+            return {}
         if call.endswith("RegisteredModel"):
             listed = [{"alias": alias, "version": its} for alias, its in aliases.items()]
-            return {"registered_model": {"name": name, "aliases": listed}}
+            return {
+                "registered_model": {"name": name, "aliases": listed, "tags": [*own_tags.values()]}
+            }
         if call == "CreateModelVersion":
             version = len(versions) + 1
             new = {"name": name, "version": str(version), "status": "PENDING_REGISTRATION"}
@@ -61,10 +74,7 @@ class Catalog:
             aliases[request["alias"]] = version
         elif call == "SetModelVersionTag":
             found["tags"].append(request)
-        require(len(tags := found.get("tags", [])) <= 50, "INVALID_PARAMETER_VALUE")
-        for key, value in ((tag["key"], tag["value"]) for tag in tags):
-            is_plain = re.fullmatch(r"\w{1,255}", key) and value == value.strip()
-            require(is_plain and len(value) <= 1000, "INVALID_PARAMETER_VALUE")
+        check_tags(found.get("tags", []))
         return {"model_version": found}
 
     def page(self, field, items, request):

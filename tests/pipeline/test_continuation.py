@@ -13,6 +13,7 @@ from deltalake import write_deltalake
 from tabtransformer import load_backbone
 from tabtransformer.cluster import process
 from tabtransformer.data.reading import read_picked
+from tabtransformer.features.counting import tagged_in
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline.config_file import load_pipeline
@@ -247,3 +248,7 @@ def test_a_backbone_of_an_earlier_release_is_refreshed(archive, tmp_path, monkey
         shutil.copy(shards[0], added)
         assert refreshed("workdir=finished").lineage["continued_from"] == found.backbone
         assert not news("workdir=finished")
+
+
+def test_a_backbone_knows_which_columns_count_up(first):
+    assert tagged_in(refreshed().lineage) == ["day", "week"]

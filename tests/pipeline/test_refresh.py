@@ -1,4 +1,4 @@
-"""`refresh`, with one worker in this process. cluster/test_months.py has it on real servers."""
+"""`refresh`, with one worker in this process. test_three_months.py has it on real servers."""
 
 import runpy
 import shutil

@@ -11,6 +11,8 @@ from infra.stack import BUCKET
 from tabtransformer import load_backbone, load_model
 from tabtransformer.cluster.session import RaySession, embedded_ray
 from tabtransformer.pipeline import run
+from tabtransformer.pipeline.config_file import load_pipeline
+from tabtransformer.pipeline.finetune_inputs import read_labels
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import fs
 from tests.support import customers, fill_in, running_stack
@@ -19,7 +21,7 @@ HOME = f"s3://{BUCKET}"
 PIPELINE = f"""
 name: churn
 workdir: {HOME}/run
-data: {{unlabeled: {HOME}/shards, labeled: {HOME}/labels, label: churned, key: id}}
+data: {{unlabeled: {HOME}/shards, labeled: {HOME}/labels, label: churned, key: id, time: day}}
 model: {{width: 16, layers: 1, heads: 2}}
 pretrain: {{steps: 60, batch_size: 64}}
 finetune: {{budgets: [all]}}
@@ -31,6 +33,7 @@ ROWS = (
     .with_row_index("id")
     .with_columns(
         plan=pl.when(IS_GOLD).then(pl.lit("gold")).otherwise("plan"),
+        day=pl.date(2026, 1 + pl.col("id") // 1000, 1 + pl.col("id") % 1000 * 28 // 1000),
         channel=pl.format("c{}", pl.col("id") % 3),
     )
 )
@@ -79,7 +82,8 @@ def test_three_months_lose_no_label_and_break_no_caller(store, cli, tmp_path, mo
         tags = store.latest("churn-all").tags
         assert tags["backbone"] == store.latest("churn-backbone").uri
         assert tags["backbone"] == f"models:/churn-backbone/{backbone}"
-        assert (tags["labels"], tags["labels_beyond_budget"]) == (str(labels), str(random))
+        read = read_labels(load_pipeline(pipeline), ())
+        assert (tags["labels"], len(read.every_random)) == (str(labels), random)
         answers.append(mlflow.pyfunc.load_model("models:/churn-all@champion").predict(request))
         assert answers[-1].dtypes.equals(answers[0].dtypes)
         assert ((answers[-1]["prediction"] == "yes") == churned).mean() > 0.85
@@ -102,14 +106,15 @@ def test_three_months_lose_no_label_and_break_no_caller(store, cli, tmp_path, mo
     assert re.search("Version 2 (beat|tied with|lost to) version 1: .* on 50 random labels", said)
     assert champion == (1 if "lost to" in said else 2)
     assert "gold" in load_backbone("models:/churn-backbone/2").vocabulary.to_json()
-    label("2.csv", "--count=30", "--random=60")
-    said, champion = refresh(2, 60, 160, on_ray=False)
-    assert ("the labels" in said, "on 80 random labels" in said) == (True, True)
+    label("2.csv", "--newest", "--count=30", "--random=80")
+    said, champion = refresh(2, 60, 180, on_ray=False)
+    assert "Changed since the last refresh: the labels." in said
+    assert "on 40 random labels" in said  # those of the first month are now too early
 
     # The third has a new column, and the first month's shard loses the customers who left.
     write_shard(3, THIRD)
     write_shard(1, FIRST.drop("channel").filter(ROWS["churned"][:1000] == "no")[::-1])
-    said, champion = refresh(3, 60, 160)
+    said, champion = refresh(3, 60, 180)
     assert "do without the new column 'channel'" in said
     assert champion > 1
     assert "channel" in load_backbone("models:/churn-backbone/3").vocabulary.columns
@@ -117,7 +122,7 @@ def test_three_months_lose_no_label_and_break_no_caller(store, cli, tmp_path, mo
     # Once the column is filled in for all, the model takes it, and waits for the user.
     write_shard(1, FIRST)
     write_shard(2, SECOND)
-    said, now = refresh(4, 60, 160)
+    said, now = refresh(4, 60, 180)
     assert (now, "but it needs the column 'channel'" in said) == (champion, True)
     assert cli("promote", "models:/churn-all/latest")[0] == 0
     assert "Nothing is new, so" in cli("refresh", pipeline)[1]

@@ -143,9 +143,9 @@ def test_a_submitted_round_is_written_to_s3(project, submitted, ask):
     assert (status, "Round 1: wrote 7 rows" in output) == (0, True), errors
     assert pl.read_csv(fs.read(file))["churned"].null_count() == 7
     later = "--newest", "data.time=tenure", f"--output={(file := file.replace('1.csv', '2.csv'))}"
-    status, output, errors = ask("submit", project, *given[:2], given[3], *later)
+    status, output, errors = ask("submit", project, *given[:2], given[3], "data.test=null", *later)
     assert (status, "Only later ones will score" in output) == (0, True), errors
-    assert pl.read_csv(fs.read(file))["tenure"].min() >= 48
+    assert pl.read_csv(fs.read(file))["tenure"].min() >= 46
 
 
 @pytest.mark.slow

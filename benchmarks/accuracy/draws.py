@@ -16,6 +16,7 @@ from tabtransformer.evaluation.baselines import category_positions, tree_feature
 from tabtransformer.evaluation.comparison import Methods
 from tabtransformer.evaluation.metrics import Scores, score
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.labels.hints import Given
 from tabtransformer.labels.target import Examples, Target
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
@@ -82,7 +83,7 @@ class Draw:
             predicted = whole / whole.sum(axis=1, keepdims=True)
         return score(encoded(self.split, backbone, self.scored).labels, predicted)
 
-    def estimator(self, backbone: Backbone, validated: bool = False) -> Scores:
+    def estimator(self, backbone: Backbone, validated: bool = False, hints: Given = None) -> Scores:
         """Score the public estimator with default settings."""
         target, train = target_of(self.split), self.train
         if target.classes and train[target.name].n_unique() == 1:  # chosen labels may be
@@ -92,7 +93,7 @@ class Draw:
         kind = TabTransformerClassifier if target.classes else TabTransformerRegressor
         began = time.perf_counter()
         validation = None if held is None else (held, held[target.name])
-        model = kind(backbone).fit(train, train[target.name], validation).model_
+        model = kind(backbone, hints=hints).fit(train, train[target.name], validation).model_
         seconds = time.perf_counter() - began
         predicted = predictions(model, self.split, backbone, self.scored)
         return self._scores(backbone, predicted) | {"fit_seconds": seconds}

@@ -43,6 +43,8 @@ _DEFAULT = (
     "heads.gp.posterior ROUNDS DAMPING ROUNDING",
     "heads.gp.prior ROUNDS STATE HIDDEN TERM_STATISTICS TASK_STATISTICS BIAS_VARIANCE",
     "heads.gp.prior INTERACTIONS NOISE LEAST_NOISE MOST_VARIANCE",
+    "heads.gp.prior HINT_MEAN HINT_VARIANCE MANY_HINTS",
+    "labels.hints LEAST_VARIANCE",
 )
 Family = Literal["default", "paper", "baseline", "selection"]
 CONSTANTS: dict[Family, tuple[str, ...]] = {

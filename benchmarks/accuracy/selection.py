@@ -7,13 +7,13 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
-from benchmarks.accuracy.draws import Draw, encoded
+from benchmarks.accuracy.draws import Draw, encoded, target_of
 from benchmarks.accuracy.splits import Split
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.finetuning.selector import Selector
 from tabtransformer.finetuning.shortlist import Shortlist, first_distinct, size_for
 from tabtransformer.heads.gp.basis import Rows, embedded
-from tabtransformer.labels.hints import Hint
+from tabtransformer.labels.hints import Hint, hints_of
 from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.backbone import Backbone
 
@@ -62,26 +62,27 @@ def _chosen(split: Split, backbone: Backbone, seed: int, by_margin: bool, end: i
 
 
 @lru_cache(maxsize=1)
-def _thinned_pool(split: Split, backbone: Backbone) -> tuple[Rows, np.ndarray]:
-    """Return the negatives first, then the positives."""
+def _by_class(split: Split, backbone: Backbone) -> tuple[Rows, np.ndarray]:
+    """Return the negatives of a thinned pool, and then positives for many such pools."""
     ids, labels = encoded(split, backbone, "train")
     negatives = np.flatnonzero(labels == 0)[: RARE_POSITIVES * (RARITY - 1)]
-    rows = np.concatenate([negatives, np.flatnonzero(labels)[:RARE_POSITIVES]])
+    rows = np.concatenate([negatives, np.flatnonzero(labels)[: 25 * RARE_POSITIVES]])
     return embedded(backbone.encoders, ids[rows]), labels[rows]
 
 
-def rare_positives(draw: Draw, backbone: Backbone) -> dict[str, float]:
-    """Count the positives that are found beyond the two in a first round, with 1 in RARITY."""
-    pool, labels = _thinned_pool(draw.split, backbone)
+def rare_positives(draw: Draw, backbone: Backbone, are_hinted: bool) -> dict[str, float]:
+    """Count the positives among the chosen labels, with 1 in RARITY and none known at first."""
+    rows, labels = _by_class(draw.split, backbone)
     random = np.random.RandomState(draw.number)
-    sides = zip((0, 1), (ROUNDS[0] - 2, 2), strict=True)
-    chosen = [
-        i for c, n in sides for i in random.choice(np.flatnonzero(labels == c), n, replace=False)
-    ]
-    by_chance = (ROUNDS[-1] - len(chosen)) * (RARE_POSITIVES - 2) / (len(labels) - len(chosen))
-    for end in ROUNDS[1:]:
-        chosen += next_round(backbone, pool, labels, chosen, end - len(chosen), random)
-    return {"found": float(labels[chosen].sum() - 2), "by_chance": by_chance}
+    positives = random.choice(np.flatnonzero(labels), RARE_POSITIVES, replace=False)
+    kept = random.permutation(np.append(np.flatnonzero(labels == 0), positives))
+    pool, labels, given = rows[kept], labels[kept], draw.split.hints if are_hinted else None
+    hints = hints_of(given, backbone.vocabulary, target_of(draw.split))
+    chosen: list[int] = []
+    for end in ROUNDS:
+        count = end - len(chosen)
+        chosen += next_round(backbone, pool, labels, chosen, count, random, hints=hints)
+    return {"found": float(labels[chosen].sum()), "by_chance": len(chosen) * labels.mean()}
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,10 @@ class Split:
         )
 
     @cached_property
+    def hints(self) -> dict[str, Any]:
+        return json.loads((self.source / "hints.json").read_text())[self.table]
+
+    @cached_property
     def folder(self) -> Path:
         folder = self.work / self.table
         if not (folder / "data").exists():

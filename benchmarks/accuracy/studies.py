@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.accuracy import text_rivals
 from benchmarks.accuracy.draws import Draw
+from benchmarks.accuracy.hints import hints_alone, reversed_hints
 from benchmarks.accuracy.recipe import Family
 from benchmarks.accuracy.selection import chosen_draw, rare_positives
 from benchmarks.accuracy.splits import RULES, Split
@@ -14,11 +15,14 @@ from tabtransformer.evaluation.metrics import Scores
 from tabtransformer.scoring.backbone import Backbone
 
 CORE = ("adult", "bank_marketing", "online_shoppers", "blastchar", "shrutime")
-WIDER = ("htru2", "jasmine", "amazon_employee", "hotel_bookings", "attrition")
-SET_ASIDE = ("qsar_bio", "seismicbumps", "sylvine", "credit_default", "crash_deaths")
+WIDER: tuple[str, ...] = ("htru2", "jasmine", "amazon_employee", "hotel_bookings", "attrition")
+WIDER += ("credit_default", "crash_deaths")
+SET_ASIDE = ("qsar_bio", "seismicbumps", "sylvine")
 OTHERS = ("census_income_kdd", "spambase", "dota2games", "diabetes130", "diamonds")
 WITH_TEXT = ("airbnb_nyc", "clothing_reviews", "open_payments", "employee_salaries")
 LARGE = ("census_income_kdd", "hotel_bookings", "amazon_employee", "diabetes130")
+HINTED_LARGE = ("adult", "credit_default", "crash_deaths", "hotel_bookings")
+HINTED = (*HINTED_LARGE, "blastchar", "shrutime", "attrition")
 RULE_TABLES = tuple(f"{RULES}{seed}" for seed in range(4))
 FEW = ("50", "200", "500")
 # The widest tables get a shorter pretraining than the default, which would take an hour.
@@ -200,7 +204,32 @@ def _chosen(by_margin: bool) -> Method:
 
 
 SELECTION = {"chosen": _chosen(by_margin=False), "margin": _chosen(by_margin=True)}
-RARE = {"chosen": Method("selection", lambda d: rare_positives(d, default_backbone(d.split)[0]))}
+
+
+def _rare(are_hinted: bool) -> Method:
+    def measure(draw: Draw) -> Scores:
+        return rare_positives(draw, default_backbone(draw.split)[0], are_hinted)
+
+    return Method("selection", measure)
+
+
+def _hinted(reverse: int) -> Method:
+    """The estimator with the table's hints, of which so many columns' are reversed."""
+
+    def measure(draw: Draw) -> Scores:
+        hints = reversed_hints(draw.split.hints, reverse, draw.number)
+        return draw.estimator(default_backbone(draw.split)[0], hints=hints)
+
+    return Method("default", measure)
+
+
+RARE = {"chosen": _rare(are_hinted=False), "hinted": _rare(are_hinted=True)}
+HINTS = {
+    "alone": Method("default", lambda d: hints_alone(d, default_backbone(d.split)[0]), FEW[:1]),
+    "hinted": _hinted(0),
+    "one_reversed": _hinted(1),
+    "all_reversed": _hinted(5),
+}
 STUDIES = {
     study.name: study
     for study in (
@@ -208,6 +237,7 @@ STUDIES = {
         Study("wider", WIDER, FEW, 10, DEFAULT),
         Study("core", CORE, (*FEW, "all"), 10, DEFAULT),
         Study("rules", RULE_TABLES, FEW, 10, {m: DEFAULT[m] for m in ("pretrained", "catboost")}),
+        Study("hints", HINTED, FEW[:2], 10, HINTS),
         Study("others", OTHERS, FEW, 5, DEFAULT),
         Study("curves", LARGE, FEW[:2], 10, CURVES),
         Study("widths", LARGE[:3], FEW[:2], 10, WIDTHS),
@@ -217,7 +247,7 @@ STUDIES = {
         Study("random_words", CORE, FEW[:2], 10, RANDOM_WORDS),
         Study("selection", (*CORE, *WIDER, *SET_ASIDE), FEW[:2], 5, SELECTION),
         Study("selection_others", OTHERS[3:], FEW[:2], 5, {"chosen": SELECTION["chosen"]}),
-        Study("selection_rare", ("adult", "bank_marketing", "htru2"), ["200"], 5, RARE),
+        Study("selection_rare", HINTED_LARGE, ["200"], 5, RARE),
         Study("paper", CORE, (*FEW, "all"), 3, PAPER),
         Study("ablations", ABLATED, FEW[1:2], 3, ABLATION),
     )

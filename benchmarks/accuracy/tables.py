@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from benchmarks.accuracy.paired import with_error
 from benchmarks.accuracy.results import Results
-from benchmarks.accuracy.studies import ABLATIONS, FEW, STUDIES
+from benchmarks.accuracy.studies import ABLATIONS, CORE, FEW, HINTED, STUDIES
 from benchmarks.pages import ROOT, markdown, with_tables
 from tabtransformer.evaluation.comparison import title
 
 PAGES = ROOT / "README.md", ROOT / "docs/reference/accuracy.md"
 NOT_RUN = "not run"
 FORMATS = {"auc": (100, ".1f"), "log_loss": (1, ".3f"), "rmse": (1, ",.0f")}
-GROUPS = {"set_aside": "Five set aside", "core": "Five core", "wider": "Five wider"}
+GROUPS = {"set_aside": "Three set aside", "core": "Five core", "wider": "Seven wider"}
 DEFAULT = ("pretrained", "untrained", "linear", "catboost")
 TITLES = {
     "rtd": "RTD",
@@ -94,7 +94,7 @@ def _scores(methods: Sequence[str], rows: dict[str, Row]) -> str:
 def _headline() -> str:
     rows = []
     groups = {
-        "set_aside": "Five public tables that shaped no setting",
+        "set_aside": "Three public tables that shaped no setting",
         "core": "Five on which it was developed",
     }
     for study, name in groups.items():
@@ -153,9 +153,13 @@ def _selection() -> str:
         chosen = random._replace(study=study, tables=random.tables or STUDIES[random.study].tables)
         return [name, random.cell("pretrained"), chosen.cell("margin"), chosen.cell("chosen")]
 
+    study_of = {table: study for study in GROUPS for table in STUDIES[study].tables}
+    chosen = Row("selection").per_table("chosen", FEW[0])
+    at_random = {t: Row(s, [t]).per_table("pretrained", FEW[0])[t] for t, s in study_of.items()}
+    worst = min(chosen, key=lambda table: chosen[table] - at_random[table])
     rows = [
         *(cells(name, Row(study)) for study, name in GROUPS.items()),
-        *(cells(table, Row("set_aside", [table])) for table in ("credit_default", "crash_deaths")),
+        cells(f"{worst}, its worst at 50", Row(study_of[worst], [worst])),
         cells("diabetes130", Row("others", ["diabetes130"]), "selection_others"),
         cells("diamonds, RMSE", Row("others", ["diamonds"], "rmse"), "selection_others"),
     ]
@@ -163,14 +167,35 @@ def _selection() -> str:
 
 
 def _selection_rare() -> str:
-    def cell(table: str, count: str) -> str:
-        found = Row("selection_rare", [table], count).per_table("chosen", "200")
-        return f"{found[table]:.1f}" if found else NOT_RUN
+    def cells(method: str, count: str) -> list[str]:
+        found = Row("selection_rare", metric=count).per_table(method, "200")
+        values = [*found.values(), mean(found.values())] if found else []
+        return [f"{each:.1f}" for each in values] or [NOT_RUN] * (len(tables) + 1)
 
     tables = STUDIES["selection_rare"].tables
-    ways = {"Expected of random labels": "by_chance", "`select`": "found"}
-    rows = ([name, *(cell(table, count) for table in tables)] for name, count in ways.items())
-    return markdown(["", *tables], rows)
+    rows = [
+        ["Expected of random labels", *cells("chosen", "by_chance")],
+        ["`select`", *cells("chosen", "found")],
+        ["`select` with hints", *cells("hinted", "found")],
+    ]
+    return markdown(["", *tables, "Mean"], rows)
+
+
+def _hints() -> str:
+    def cells(name: str, tables: Sequence[str]) -> list[str]:
+        row = Row("hints", tables, budgets=FEW[:2])
+        plain = [Row("core" if table in CORE else "wider", [table]) for table in tables]
+        without = (
+            mean(own for each in plain for own in each.per_table("pretrained", budget).values())
+            for budget in row.budgets
+        )
+        others = map(row.cell, ("hinted", "one_reversed", "all_reversed"))
+        shown = _by_budget([f"{100 * each:.1f}" for each in without])
+        return [name, row.score("alone", FEW[0]), shown, *others]
+
+    rows = [*(cells(table, [table]) for table in HINTED), cells("**Mean**", HINTED)]
+    titles = ["", "Hints alone", "No hints", "With hints", "One of five reversed", "All reversed"]
+    return markdown(titles, rows)
 
 
 def _changes() -> str:
@@ -205,6 +230,7 @@ def tables() -> dict[str, str]:
         "other-tables": _other_tables(),
         "leads": _leads(),
         "text": _text(),
+        "hints": _hints(),
         "selection": _selection(),
         "selection-rare": _selection_rare(),
         "changes": _changes(),

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks.accuracy.studies import SET_ASIDE
 from benchmarks.cleaning import generated
-from benchmarks.cleaning.studies import CURVED, CURVES, DEVELOPED, Scores, stamp
+from benchmarks.cleaning.studies import CURVED, CURVES, DEVELOPED, UNSEEN, Scores, stamp
 from benchmarks.pages import ROOT, markdown
 from tabtransformer.storage import fs, locking
 
@@ -59,7 +58,7 @@ def tables() -> dict[str, str]:
         )
 
     rows: dict[str, Sequence[str]] = {}
-    for group, title in ((DEVELOPED, "**Mean**"), (SET_ASIDE, "**Mean, set aside**")):
+    for group, title in ((DEVELOPED, "**Mean**"), (UNSEEN, "**Mean of these five**")):
         rows |= {name: [name] for name in group} | {title: group}
     hospital = [
         mean(["hospital"], "default", each) for each in ("precision", "recall", "f1", "mended")

@@ -10,7 +10,6 @@ import polars as pl
 
 from benchmarks.accuracy import recipe
 from benchmarks.accuracy.splits import Split
-from benchmarks.accuracy.studies import SET_ASIDE
 from benchmarks.cleaning import generated, product
 from benchmarks.cleaning.tasks import SCORED_ROWS, Fault, Task
 from tabtransformer.data.arrays import frame_columns
@@ -25,6 +24,7 @@ from tabtransformer.storage import formats
 
 REVISION = 3  # raise it when the code of tabtransformer/cleaning changes the scores
 DEVELOPED = ("adult", "bank_marketing", "hotel_bookings", "diamonds")
+UNSEEN = ("qsar_bio", "seismicbumps", "sylvine", "credit_default", "crash_deaths")  # by these jobs
 CURVED = ("adult", "hotel_bookings")
 RIVALS = ("commonest", "neighbours", "iterative", "per_column", "rounded")
 # Each differs from the defaults in one thing, and is scored on validation rows.
@@ -108,10 +108,10 @@ def _clean(table: str, data: Path, work: Path) -> Scores:
 
 def studies() -> Iterator[tuple[str, str, Study]]:
     """Yield each table and method, with what measures it."""
-    for table in (*DEVELOPED, *SET_ASIDE):
+    for table in (*DEVELOPED, *UNSEEN):
         yield table, "default", partial(_default, table)
         yield from ((table, name, partial(_rival, table, name)) for name in RIVALS)
-    yield from ((table, "sized", partial(_sized, table)) for table in SET_ASIDE)
+    yield from ((table, "sized", partial(_sized, table)) for table in UNSEEN)
     yield "hospital", "default", _hospital
     yield from ((table, "default", partial(_clean, table)) for table in generated.TABLES)
     for table in CURVED:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli import benchmark, jobs, models, scoring, stages
+from tabtransformer.cli import benchmark, init, jobs, models, scoring, stages
 from tabtransformer.cli.arguments import Command
 from tabtransformer.cluster import process
 from tabtransformer.errors import REPORTED
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 for command in (
-    *(stages.init, stages.run, stages.refresh, stages.vocab, stages.pretrain),
+    *(init.init, stages.run, stages.refresh, stages.vocab, stages.pretrain),
     *(stages.select, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
     *(models.models, models.pull, models.promote),

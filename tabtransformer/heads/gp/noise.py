@@ -97,7 +97,7 @@ def _candidates(features: Sequence[Feature], ids: np.ndarray) -> list[Term]:
         own = np.arange(len(feature.id_counts))
         if isinstance(feature, Numeric):
             known = cells[cells >= FIRST_VALUE]
-            cuts = np.unique(np.quantile(known, CUTS, method="lower")) if len(known) else []
+            cuts = np.unique(np.quantile(known, CUTS, method="lower")) if len(known) else known
             steps = [own == MISSING, *(own > cut for cut in cuts)]
             kinds = [steps, [feature.normal_scores.clip(-TREND_REACH, TREND_REACH)]]
         else:

@@ -170,15 +170,15 @@ def _selection_rare() -> str:
     def cells(method: str, count: str) -> list[str]:
         found = Row("selection_rare", metric=count).per_table(method, "200")
         values = [*found.values(), mean(found.values())] if found else []
-        return [f"{each:.1f}" for each in values] or [NOT_RUN] * (len(tables) + 1)
+        return [f"{each:.1f}" for each in values] or [NOT_RUN] * (len(names) + 1)
 
-    tables = STUDIES["selection_rare"].tables
+    names = STUDIES["selection_rare"].tables
     rows = [
         ["Expected of random labels", *cells("chosen", "by_chance")],
         ["`select`", *cells("chosen", "found")],
         ["`select` with hints", *cells("hinted", "found")],
     ]
-    return markdown(["", *tables, "Mean"], rows)
+    return markdown(["", *names, "Mean"], rows)
 
 
 def _hints() -> str:

@@ -2,10 +2,13 @@
 
 import json
 import os
+from collections.abc import Collection
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import (
     AsOf,
     ModelArgument,
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 BackboneArgument = Annotated[
     str,
-    typer.Argument(metavar="BACKBONE", help="As in models:/churn-backbone/latest, or a folder."),
+    typer.Argument(metavar="BACKBONE", help="As in models:/churn-backbone@champion, or a folder."),
 ]
 Input = Annotated[
     str,
@@ -147,6 +150,8 @@ def evaluate(
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     loaded = _load(model, tracking_uri, threshold)
     slices = evaluate.evaluate(loaded, source, label, by, group or [], tables, as_of)
+    whole, *parts = map(asdict, slices)
+    answer(**{key: own for key, own in whole.items() if key != "value"}, by=by, slices=parts)
     display.print_evaluation(slices, loaded.target, by, loaded.only_ranks)
 
 
@@ -158,6 +163,10 @@ def embed(
     width: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Give N numbers per row, for search and clustering."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Mask these columns, such as a label, in every row."),
     ] = None,
     keep: Keep = None,
     ray: OnRay = False,
@@ -172,6 +181,7 @@ def embed(
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
+    from tabtransformer.data.writing import is_text
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
@@ -179,9 +189,16 @@ def embed(
 
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
-    loaded = load_either(model, tracking_uri)
-    backbone = loaded.backbone if isinstance(loaded, Model) else loaded
-    _score(Embeddings(backbone, width), request, ray, address)
+    loaded = load_either(pinned := _pinned(model, tracking_uri), tracking_uri)
+    if isinstance(loaded, Model):
+        origin = {"backbone": loaded.lineage.get("backbone", ""), "model": pinned}
+        loaded = replace(loaded.backbone, source=pinned)
+    else:
+        origin = {"backbone": pinned}
+    backbone = loaded.masking(_names(ignore, loaded.vocabulary.roles), "--ignore")
+    scorer = Embeddings(backbone, width, origin, in_each_row=bool(ignore) and is_text(output))
+    answer(**scorer.record)
+    _score(scorer, request, ray, address)
 
 
 @with_csv_flags
@@ -223,9 +240,9 @@ def impute(
 
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
-    loaded, names = load_backbone(backbone, tracking_uri), list[str]()
-    for each in columns or ():  # a column's own name may have a comma
-        names += [each] if each in loaded.vocabulary.columns else map(str.strip, each.split(","))
+    loaded = load_backbone(backbone, tracking_uri)
+    names = _names(columns, loaded.vocabulary.columns)
+    answer(backbone=loaded.source)
     _score(Filler(loaded, names, draws or 0, certainty), request, ray, address)
 
 
@@ -261,7 +278,24 @@ def audit(
 
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
-    _score(Auditor(load_backbone(backbone, tracking_uri), top), request, ray, address)
+    loaded = load_backbone(backbone, tracking_uri)
+    answer(backbone=loaded.source)
+    _score(Auditor(loaded, top), request, ray, address)
+
+
+def _names(given: list[str] | None, known: Collection[str]) -> list[str]:
+    """Split a flag's lists of columns at their commas, unless a column's own name has one."""
+    parts = ([each] if each in known else each.split(",") for each in given or ())
+    return [name if name in known else name.strip() for own in parts for name in own]
+
+
+def _pinned(source: str, tracking_uri: str | None) -> str:
+    """Return the version that a URI means now, or a folder's whole path."""
+    if os.path.isdir(source):
+        return os.path.abspath(source)
+    from tabtransformer.registry.store import Store
+
+    return Store.for_reading(tracking_uri, source).resolve(source).uri
 
 
 def _sources(
@@ -277,12 +311,16 @@ def _sources(
 def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":
     from tabtransformer.registry.loading import load_model
 
-    loaded = load_model(model, tracking_uri)
-    return loaded if threshold is None else loaded.with_threshold(threshold)
+    loaded = load_model(pinned := _pinned(model, tracking_uri), tracking_uri)
+    loaded = loaded if threshold is None else loaded.with_threshold(threshold)
+    answer(model=pinned, backbone=loaded.lineage.get("backbone"), label=loaded.target.name)
+    answer(positive=loaded.target.positive_class, threshold=loaded.threshold)
+    return loaded
 
 
 def _score(scorer: "Scorer", request: "Request", ray: bool, address: str | None) -> None:
     """Run a scorer here or, with an `address`, as a job of that cluster."""
+    answer(output=request.output)
     if address:
         _submit(scorer, request, address)
     else:
@@ -293,7 +331,8 @@ def _written(scorer: "Scorer", request: "Request", ray: bool) -> str:
     """Write the output, show the notes on it, and return the line that reports the result."""
     from tabtransformer.pipeline.predict import score_files
 
-    result, notes = score_files(scorer, request, ray)
+    result, notes, facts = score_files(scorer, request, ray)
+    answer(**facts)
     if notes:
         process.stderr.print("\n".join(notes), soft_wrap=True)
     return result

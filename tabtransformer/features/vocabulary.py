@@ -40,7 +40,7 @@ class Vocabulary:
     rows: int
     features: list[Feature]  # by name
     left_out: dict[str, str]  # column: reason
-    unused: tuple[str, ...] = ()  # a backbone's columns that a model takes as always missing
+    unused: tuple[str, ...] = ()  # a backbone's masked columns, which are always missing
     null_values: tuple[str, ...] = ()  # what meant missing in the files that a model was fitted on
     # Maps the digest of a `shipped` vocabulary's content to the digest that it had before.
     known_as: dict[str, str] = field(default_factory=dict)
@@ -65,6 +65,13 @@ class Vocabulary:
         outputs = self.relations.outputs
         own = (name for name in self.columns if name not in outputs)
         return list(dict.fromkeys([*own, *self.relations.needs]))
+
+    @cached_property
+    def used_relations(self) -> Relations | None:
+        """The relations without the tables that give no feature, and without masked columns."""
+        if not (self.relations and (used := self.relations.outputs.keys() & self.columns)):
+            return None
+        return (self.relations.reading_for(used) if self.unused else self.relations).only(used)
 
     @property
     def size(self) -> int:
@@ -106,9 +113,8 @@ class Vocabulary:
         if features == self.features:
             return self
         shipped = replace(self, features=features)
-        if self.relations and self.unused:
-            used = self.relations.outputs.keys() & self.columns
-            shipped = replace(shipped, relations=self.relations.only(used) if used else None)
+        if self.unused:
+            shipped = replace(shipped, relations=self.used_relations)
         return replace(shipped, known_as={shipped._content_digest: self.digest})
 
     def check(self, table: Table) -> None:

@@ -31,11 +31,10 @@ from tabtransformer.finetuning import base_rate, in_memory
 from tabtransformer.finetuning.base_rate import BaseRates
 from tabtransformer.finetuning.fit import (
     fine_tune,
-    refuse_leak,
     with_counting,
     with_hinted_words,
+    with_label_masked,
     with_roles_from,
-    without_columns,
 )
 from tabtransformer.finetuning.in_memory import as_labels, as_weights
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
@@ -46,6 +45,7 @@ from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import AsOf
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.masking import without_ignored
 from tabtransformer.scoring.model import array_names, as_matrix, named
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.settings import (
@@ -143,7 +143,7 @@ class _Estimator(BaseEstimator, ABC):
 
         Args:
             X: A pandas, polars or Arrow frame. With no backbone, an array will do.
-            y: One label per row. A column of `X` with its name is never a feature.
+            y: One label per row. A column of its name is never a feature: a backbone's is masked.
             validation: `(X, y)` or `(X, y, sample_weight)` for the `mlp` head to stop early on, in
                 place of a fifth of the rows.
             unlabeled: Rows with the columns of `X`, to pretrain a backbone on first, in this
@@ -193,7 +193,7 @@ class _Estimator(BaseEstimator, ABC):
             raise UserError("A backbone is pretrained already. Leave out either it or unlabeled.")
         else:
             backbone = self._given_backbone(self.backbone, X, name)
-        expected = {*backbone.vocabulary.own_columns, name}
+        expected = {*backbone.vocabulary.own_columns, *backbone.vocabulary.unused, name}
         offered = in_memory.own_names(X, self._offered(X), backbone.vocabulary.relations)
         if names := [each for each in offered if each not in expected]:
             warnings.warn(in_memory.describe_left_out(backbone.vocabulary, names), stacklevel=3)
@@ -277,18 +277,27 @@ class _Estimator(BaseEstimator, ABC):
 
     def _given_backbone(self, given: str | Path | Backbone, X: Any, label: str | None) -> Backbone:
         backbone = given if isinstance(given, Backbone) else load_backbone(given, self.tracking_uri)
-        refuse_leak(backbone, label or "")
         roles, ignore = self._roles(), self._listed(self.ignore)
         if twice := [name for names in roles.values() for name in names if name in ignore]:
             raise UserError(f"List {listing(twice)} either in ignore or as a feature, not in both.")
-        backbone = without_columns(backbone, ignore, ignore, column_names(X), "ignore")
+        source, held, relations = backbone.source, column_names(X), backbone.vocabulary.relations
+        own = [*backbone.vocabulary.own_columns, *held]
+        used = without_ignored(backbone.vocabulary, source, ignore, "ignore", held)
+        backbone, labels = replace(backbone, vocabulary=used), self._names_of(label, own)
+        for name in labels:
+            backbone = with_label_masked(backbone, name)
+        roles = {role: [n for n in names if n not in labels] for role, names in roles.items()}
         if self._took_array and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
-        if relations := backbone.vocabulary.relations:  # their columns' roles are settled
+        if relations:  # their columns' roles are settled
             roles = in_memory.unsettled(roles, relations, backbone.vocabulary.columns)
-        backbone = with_roles_from(backbone, roles, X, self.text_model)
-        refuse_leak(backbone, label or "")  # it may be among the listed columns
-        return backbone
+        return with_roles_from(backbone, roles, X, self.text_model)
+
+    def _names_of(self, label: str | None, columns: Sequence[str]) -> list[str]:
+        """Return the columns that `y` may be. Taken from a struct, it has only its field's name."""
+        if not label or label in self._names:
+            return [label] if label else []
+        return [label, *(n for n in columns if n not in self._names and n.endswith(f".{label}"))]
 
     @property
     def _took_array(self) -> bool:
@@ -321,11 +330,9 @@ class _Estimator(BaseEstimator, ABC):
         ]
         if absent := [name for name in ignore if not covered([name], held)]:
             raise UserError(lacking("X", absent, held, "listed in ignore"))
-        names = [
-            name for name in in_memory.own_names(X, self._offered(X), relations) if name != label
-        ]
-        if label and label not in self._names:  # taken from a struct, it has only its field's name
-            names = [n for n in names if n in self._names or not n.endswith(f".{label}")]
+        names = in_memory.own_names(X, self._offered(X), relations)
+        labels = self._names_of(label, names)
+        names = [name for name in names if name not in labels]
         columns = frame_columns(rows, names, source)
         if self._took_array:  # as everywhere in scikit-learn, an array's numbers are quantities
             types = {name: value_type_of(columns[name].type) for name in names}

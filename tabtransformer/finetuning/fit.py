@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.data.arrays import covered, frame_columns, with_fields
+from tabtransformer.data.arrays import frame_columns
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table, schema_of
 from tabtransformer.data.values import as_series, find_mark
-from tabtransformer.errors import UserError, listing, suggestion
+from tabtransformer.errors import UserError, listing
 from tabtransformer.features.builder import Builder, Summary, with_sentences
 from tabtransformer.features.counting import counting_among, tag_of, tagged_in
 from tabtransformer.features.kinds.base import Feature
@@ -39,9 +39,9 @@ from tabtransformer.labels.hints import (
 from tabtransformer.labels.labeled_table import LabeledTable
 from tabtransformer.labels.splits import BY_ROW, Copies, Fold, SplitBy
 from tabtransformer.labels.target import Examples, Target, are_mistakes
-from tabtransformer.related import Relations
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.later_rows import StandIn
+from tabtransformer.scoring.masking import revealing, without_label
 from tabtransformer.scoring.model import Model
 from tabtransformer.settings import HeadSettings, Threshold, VocabularySettings
 
@@ -231,50 +231,9 @@ def builder_of(table: Table, settings: VocabularySettings, roles: Roles) -> Buil
     return Builder.for_table(table, settings_for(table.rows, settings), None, others, None, **roles)
 
 
-def without_columns(
-    backbone: Backbone,
-    left_out: Sequence[str],
-    ignore: Sequence[str],
-    others: Iterable[str],
-    setting: str = "data.ignore",
-) -> Backbone:
-    """Stop using the `left_out` columns. Check `ignore` for typos, against `others` too."""
-    vocabulary, columns = backbone.vocabulary, backbone.vocabulary.columns
-    relations = vocabulary.relations
-    made = _made_from(relations, left_out) if relations else set()
-    if ignored := list(
-        dict.fromkeys([*covered(left_out, columns), *(n for n in columns if n in made)])
-    ):
-        if set(ignored) == set(columns):
-            raise UserError(f"{setting} leaves none of the columns of {backbone.source}.")
-        log.info("The model won't use %s, though the backbone has them.", listing(ignored))
-    known = {
-        *columns,
-        *vocabulary.left_out,
-        *others,
-        *(relations.source_columns if relations else ()),
-    }
-    for name in sorted(set(ignore) - with_fields(ignore, known).keys()):
-        if hint := suggestion(name, set(columns) - set(ignored)):  # a slip would let it through
-            raise UserError(f"{setting} lists {name!r}, which is no column here.{hint}")
-        log.warning("%s lists %r, which is no column here.", setting, name)
-    return replace(backbone, vocabulary=vocabulary.without(ignored))
-
-
-def _made_from(relations: Relations, names: Sequence[str]) -> set[str]:
-    """Return the summaries that read any of these related columns, as `products.brand` is one."""
-    made = set()
-    for table, own in relations.tables.items():
-        read = {
-            column if each == table else f"{each}.{column}"
-            for each in (table, *relations.lookups_of(table))
-            for column in relations.tables[each].types
-            if covered(names, relations.names_of(each, column))
-        }
-        for subject in own.summariser.subjects if own.summariser else ():
-            if read & {subject.column, subject.by}:
-                made |= {f"{table}.{subject.named(each)}" for each in subject.statistics}
-    return made
+def with_label_masked(backbone: Backbone, label: str) -> Backbone:
+    """Mask the label, if it is one of the backbone's columns. Call it after `with_roles`."""
+    return replace(backbone, vocabulary=without_label(backbone.vocabulary, backbone.source, label))
 
 
 def with_missing_marks(backbone: Backbone, marks: set[str], labeled: LabeledTable) -> Backbone:
@@ -291,13 +250,11 @@ def with_missing_marks(backbone: Backbone, marks: set[str], labeled: LabeledTabl
 
 
 def refuse_leak(backbone: Backbone, label: str) -> None:
-    """Refuse a backbone that has the label among its features, or reads it in a related table."""
-    relations = backbone.vocabulary.relations
-    tables = relations.tables if relations else {}
-    reading = [name for name, own in tables.items() if covered([label], own.types)]
-    if reading or label in backbone.vocabulary.columns:
-        how = f", by way of {listing(reading)}" * bool(reading)
+    """Refuse to go on pretraining a backbone that reads the label, which a pipeline leaves out."""
+    if columns := revealing(backbone.vocabulary, label):
+        how = f", by way of {listing(columns)}" * (columns != [label])
         raise UserError(
-            f"The label {label!r} is a feature of the backbone {backbone.source}{how}. "
-            "Pretrain again with data.label set, which leaves it out."
+            f"The label {label!r} is a feature of the backbone {backbone.source}{how}. To "
+            "fine-tune that backbone with the label masked, name it in finetune.backbone. To "
+            "pretrain it further, remove data.label."
         )

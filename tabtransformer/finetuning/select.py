@@ -14,8 +14,8 @@ from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.data.values import as_text
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.finetuning.fit import refuse_leak, with_hinted_words_from
-from tabtransformer.finetuning.in_memory import as_labels
+from tabtransformer.finetuning.fit import with_hinted_words_from, with_label_masked
+from tabtransformer.finetuning.in_memory import as_labels, label_name
 from tabtransformer.finetuning.selector import Selector
 from tabtransformer.finetuning.shortlist import Shortlist, size_for
 from tabtransformer.finetuning.so_far import hints_for, numbered
@@ -42,6 +42,7 @@ def select_rows(
     hints: Given = None,
     positive: ClassValue | None = None,
     classes: Sequence[ClassValue] = (),
+    ignore: Sequence[str] = (),
     related: Related = None,
     as_of: AsOf = None,
 ) -> np.ndarray:
@@ -58,6 +59,8 @@ def select_rows(
             class that has few labels or none.
         positive: The class that the hints are about, unless the names tell, as yes and no do.
         classes: All the classes. Only a hint on one that has no label yet may need them.
+        ignore: Columns of the backbone to mask. One with the name of `y` is masked anyway, so name
+            it here only while there are no labels.
         related: The backbone's related tables, if it has any, by name: each a frame or a path.
         as_of: Only events before this time or number count. Text may name a column. A labeled row
             keeps an earlier cut-off if it has that in the column `_as_of`.
@@ -74,6 +77,8 @@ def select_rows(
         raise UserError("select_rows needs a backbone, not a model. Give it `model.backbone`.")
     if not isinstance(backbone, Backbone):
         backbone = load_backbone(backbone)
+    name = (label_name(labeled[1]) if labeled is not None else None) or ""
+    backbone = with_label_masked(backbone.masking(ignore), name)
     pool = with_related_columns(pool, backbone.vocabulary, related, as_of)
     backbone, random = (
         with_hinted_words_from(backbone, hints, pool),
@@ -82,7 +87,6 @@ def select_rows(
     ids = frame_ids(pool, vocabulary := backbone.vocabulary)
     seen, has_label, so_far = ids[:0], np.zeros(0, bool), numbered(pl.Series([]), "y")
     if labeled is not None and len(labels := as_labels(labeled[1])):
-        refuse_leak(backbone, name := str(getattr(labeled[1], "name", None) or ""))
         cells = with_related_columns(labeled[0], vocabulary, related, as_of)
         seen, has_label = (
             frame_ids(cells, vocabulary),

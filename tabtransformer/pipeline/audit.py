@@ -14,6 +14,7 @@ from tabtransformer import report
 from tabtransformer.data import writing
 from tabtransformer.errors import UserError
 from tabtransformer.scoring.cleaning import OddCells
+from tabtransformer.scoring.outputs import Written
 from tabtransformer.scoring.streaming import BatchSummary, ScoredBatch
 from tabtransformer.storage import fs
 
@@ -109,8 +110,8 @@ def write_list(
     fs.write(uri, content)
 
 
-def outcome(scoring: OddCells, rows: int, sums: Counter[str], uri: str) -> tuple[str, list[str]]:
-    """Return the line that reports the result, and the notes for the user."""
+def outcome(scoring: OddCells, rows: int, sums: Counter[str], uri: str) -> Written:
+    """Return what the command reports of the list."""
     odd, judged = (
         sum(sums[f"{part} {name}"] for name in scoring.names.values()) for part in ("odd", "judged")
     )
@@ -120,4 +121,6 @@ def outcome(scoring: OddCells, rows: int, sums: Counter[str], uri: str) -> tuple
         )
     listed = min(scoring.limit, judged if scoring.scorer.top else odd)
     found = f"{odd:,} of {judged:,} cells in {rows:,} rows are more likely wrong than right."
-    return f"Wrote {listed:,} cells to {uri}, and a page to {page_of(uri)}", [*scoring.notes, found]
+    line = f"Wrote {listed:,} cells to {uri}, and a page to {page_of(uri)}"
+    facts = {"page": page_of(uri), "rows": rows, "cells": int(listed), "odd_cells": int(odd)}
+    return Written(line, [*scoring.notes, found], facts)

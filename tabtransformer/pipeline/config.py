@@ -14,13 +14,14 @@ from pydantic import (
     model_validator,
 )
 
-from tabtransformer.data.dialect import as_items
+from tabtransformer.data.dialect import as_items, as_list
 from tabtransformer.data.filters import scan_where
 from tabtransformer.data.names import match
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import UserError
 from tabtransformer.features.builder import Builder
+from tabtransformer.features.kinds import ROLES
 from tabtransformer.pipeline.config_data import Data, InputKey, Related, Section, option
 from tabtransformer.related.relations import Relations
 from tabtransformer.settings import (
@@ -53,6 +54,12 @@ def _as_budgets(value: Any) -> Any:
 
 def _as_aim(value: Any) -> Any:
     return value if value == "auto" else as_threshold(value)
+
+
+def _as_backbone(value: Any) -> Any:
+    """Take a registry URI that names no version for the champion's."""
+    is_bare = isinstance(value, str) and re.fullmatch("models:/[^/@]+/?", value)
+    return f"{value.rstrip('/')}@champion" if is_bare else value
 
 
 def _as_base_rate(value: Any) -> Any:
@@ -99,9 +106,9 @@ class Finetune(HeadSettings):
         "[`0`](../guides/give-hints.md#start-with-no-labels) takes only the hints",
         shapes_result=False,
     )
-    backbone: str | None = described(
+    backbone: Annotated[str | None, BeforeValidator(_as_backbone)] = described(
         None,
-        "A registry URI or a pulled folder; else `models:/NAME-backbone/latest`",
+        "A registry URI or a pulled folder, with which `run` does not pretrain; else its own",
         shapes_result=False,
     )
     threshold: Annotated[Threshold | Literal["auto"] | None, BeforeValidator(_as_aim)] = described(
@@ -177,6 +184,20 @@ class Pipeline(Section):
                     given[key] = defaults | section
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_given_backbone_may_have_the_label(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Take the label off the roles' lists, which may be those of the backbone's pipeline."""
+        with suppress(AttributeError, KeyError, TypeError):  # the fields' checks name what is wrong
+            if given["finetune"]["backbone"] and (label := (data := given["data"])["label"]):
+                roles = {
+                    role: [name for name in as_list(data[role]) if name != label]
+                    for role in ROLES
+                    if data.get(role)
+                }
+                return given | {"data": data | roles}
+        return given
+
     @model_validator(mode="after")
     def _hints_are_of_use(self) -> Self:
         if message := self.finetune.unused_hints(self.recipe):
@@ -202,6 +223,18 @@ class Pipeline(Section):
     def backbone_uri(self) -> str:
         """The backbone to fine-tune."""
         return self.finetune.backbone or f"models:/{self.backbone_name}/latest"
+
+    @property
+    def pretrains(self) -> bool:
+        """Whether the backbone is its own. If not, `run` starts at fine-tuning."""
+        return self.backbone_uri == f"models:/{self.backbone_name}/latest"
+
+    @property
+    def ends_at_backbone(self) -> bool:
+        """Whether it pretrains for others, and has nothing to fine-tune on."""
+        data = self.data
+        labeled = data.label or data.labeled or data.test or data.validation
+        return self.pretrains and not (labeled or self.finetune.hints)
 
     def path(self, *names: str) -> str:
         """Return a path or URI inside the work directory."""

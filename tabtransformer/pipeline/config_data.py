@@ -137,7 +137,9 @@ class Data(Section):
         "[champion](../guides/refresh.md#the-contest) and stop "
         "the `mlp` head early",
     )
-    label: str | None = option(None, "The column to predict")
+    label: str | None = option(
+        None, "The column to predict. With no labels, `run` ends at the backbone"
+    )
     key: Texts = option(
         (),
         "The columns that "
@@ -169,7 +171,7 @@ class Data(Section):
     categorical: Texts = option((), "Columns of categories. Unlisted columns' roles are inferred")
     numeric: Texts = option((), "Columns of numbers or times")
     text: Texts = option((), "Columns of [words](../guides/prepare-data.md#use-text)")
-    ignore: Texts = option((), "Columns to leave out")
+    ignore: Texts = option((), "Columns to leave out. Those of a given backbone are masked")
     allow_label_copy: Texts = option(
         (), "Features that may [match the label](data.md#a-copy-of-the-label) one to one"
     )
@@ -284,7 +286,10 @@ class Data(Section):
     def _each_column_has_one_role(self) -> Self:
         features = [name for names in self.roles.values() for name in set(names)]
         if self.label in features:
-            raise ValueError(f"the label {self.label!r} is listed as a feature; remove it there")
+            raise ValueError(
+                f"the label {self.label!r} is listed as a feature; remove it there or, to "
+                "fine-tune a backbone that has it, name that in finetune.backbone"
+            )
         if keys := set(self.key) & {self.label, *(features if len(self.key) == 1 else ())}:
             raise ValueError(f"the key {listing(keys)} cannot also be the label or a feature")
         if self.label is not None and self.label in (*self.group, self.time):

@@ -63,7 +63,7 @@ def load_pipeline(path: str | Path, overrides: Sequence[str] = ()) -> Pipeline:
 def settle(given: dict[str, Any], overrides: Sequence[str], folder: Path, source: str) -> Pipeline:
     """Apply the overrides to `given`, in place, make its paths absolute, and validate it."""
     for override in overrides:
-        _apply(override, given)
+        apply_override(override, given)
     if given.get("workdir") is None:
         given["workdir"] = str(folder / "runs" / str(given.get("name")))
     _anchor_paths(given, Path.cwd())
@@ -91,7 +91,7 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise UserError(f"{source} is not a YAML file in UTF-8.") from None
 
 
-def _apply(override: str, given: dict[str, Any]) -> None:
+def apply_override(override: str, given: dict[str, Any]) -> None:
     dotted, equals, text = override.partition("=")
     override = re.sub("(?s)://.*", "://...", override)  # for messages: a URI may hold a password
     if not equals or "://" in dotted:

@@ -31,12 +31,11 @@ from tabtransformer.finetuning.base_rate import POPULATION_ROWS, BaseRates, popu
 from tabtransformer.finetuning.fit import (
     Roles,
     builder_of,
-    refuse_leak,
     with_counting,
     with_hinted_words,
+    with_label_masked,
     with_missing_marks,
     with_roles,
-    without_columns,
     without_hinted_words,
 )
 from tabtransformer.labels.cut_offs import entity_of
@@ -54,6 +53,7 @@ from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.backbone import Backbone
+from tabtransformer.scoring.masking import without_ignored
 from tabtransformer.settings import HeadSettings, Threshold
 
 log = logging.getLogger(__name__)
@@ -339,21 +339,33 @@ def open_backbone(
     rows: Table | LabeledTable,
     target: Target | None = None,
 ) -> Backbone:
-    """Load a backbone, less the ignored columns, and with newly listed ones and hints' words.
+    """Load a backbone, and return it `as_used`."""
+    return as_used(pipeline, load_backbone(uri, store_holding(pipeline, uri)), label, rows, target)
+
+
+def as_used(
+    pipeline: Pipeline,
+    backbone: Backbone,
+    label: str,
+    rows: Table | LabeledTable,
+    target: Target | None,
+) -> Backbone:
+    """Mask a backbone's label and ignored columns, and add newly listed ones and hints' words.
 
     It refuses a wrong hint, and with the labels' `target` also one that names a wrong class.
     """
-    backbone = load_backbone(uri, store_holding(pipeline, uri))
     if "recipe" in pipeline.model_fields_set and pipeline.recipe != backbone.recipe:
         raise UserError(
             f"The pipeline says `recipe: {pipeline.recipe}`, but {backbone.source} was "
             f"pretrained with `recipe: {backbone.recipe}`. Change it, or pretrain again."
         )
-    refuse_leak(backbone, label)
     refuse_other_relations(pipeline.data, backbone)
-    backbone = without_columns(backbone, pipeline.data.left_out, pipeline.data.ignore, rows.columns)
+    data = pipeline.data
+    how = data.ignore, "data.ignore", rows.columns, data.left_out
+    used = without_ignored(backbone.vocabulary, backbone.source, *how)
     count = partial(_count_new_columns, pipeline, backbone.source, rows)
-    backbone = with_roles(backbone, pipeline.data.roles_among(backbone.vocabulary.columns), count)
+    backbone = with_roles(replace(backbone, vocabulary=used), data.roles_among(used.columns), count)
+    backbone = with_label_masked(backbone, label)
     if message := pipeline.finetune.unused_hints(backbone.recipe):
         raise UserError(message)
     hints = pipeline.finetune.hints

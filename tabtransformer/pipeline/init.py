@@ -21,6 +21,7 @@ from tabtransformer.data.schema import Table
 from tabtransformer.data.values import ValueType, as_numbers, as_series, written_text
 from tabtransformer.errors import UserError, listing, setting, suggestion
 from tabtransformer.features.builder import Builder, remarks, vocabulary_from
+from tabtransformer.features.counting import tagged_in
 from tabtransformer.features.kinds import ROLES
 from tabtransformer.features.kinds.base import LeftOut
 from tabtransformer.features.kinds.numeric import unknown_code
@@ -29,21 +30,25 @@ from tabtransformer.finetuning.label_checks import giveaways, label_copies
 from tabtransformer.labels.cut_offs import PLAIN_AS_OF
 from tabtransformer.labels.target import ClassValue
 from tabtransformer.pipeline.config import Budget, Finetune, Pipeline, builder_for
-from tabtransformer.pipeline.config_file import change_paths, load_pipeline, settle
+from tabtransformer.pipeline.config_file import apply_override, change_paths, load_pipeline, settle
+from tabtransformer.pipeline.finetune_inputs import as_used
 from tabtransformer.pipeline.hints import check_hints, hints_example, named_target
+from tabtransformer.pipeline.init_backbone import as_shown, named_backbone, take_links, take_roles
 from tabtransformer.pipeline.init_codes import Codes, find_codes
 from tabtransformer.pipeline.init_related import propose_links
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.related import PREVIEW_ROWS, RelatedStage
 from tabtransformer.pipeline.sizing import learning_rate_for, rows_per_second, size_for
 from tabtransformer.related import AS_OF
+from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.settings import output_bins_for
 from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
 ROUNDS = "labels"  # the folder for `select`, beside the pipeline file
-_HEADING = "# Paths are relative to this file. Check the column roles: they were inferred.\n"
+_HEADING = "# Paths are relative to this file. "
+_INFERRED = "Check the column roles: they were inferred."
 COLUMNS_AT_ONCE = 50
 LEAST_ID_ROWS = 100
 
@@ -93,11 +98,12 @@ class Overview:
     sampled_rows: int
     rows: int
     labels: int
-    models: list[str]
-    steps: int
-    batch_size: int
-    seconds: float | None  # of pretraining; None if another machine will do it
     positive: ClassValue | None
+    models: Sequence[str] = ()  # that `run` will register
+    steps: int = 0  # none on a given backbone
+    batch_size: int = 0
+    seconds: float | None = None  # of pretraining; None if another machine will do it
+    backbone: str | None = None  # the given one
 
 
 def stock_pipelines() -> dict[str, Path]:
@@ -109,9 +115,18 @@ def stock_pipelines() -> dict[str, Path]:
 
 
 def write_pipeline(
-    data: dict[str, Any], overrides: Sequence[str], output: Path, name: str | None, preset: str
+    data: dict[str, Any],
+    overrides: Sequence[str],
+    output: Path,
+    name: str | None,
+    preset: str,
+    backbone: str | None = None,
+    tracking_uri: str | None = None,
 ) -> Overview:
-    """Write a pipeline file. `data` has what the user gave: the label, and at least one table."""
+    """Write a pipeline file. `data` has what the user gave: any label, and at least one table.
+
+    With no label it only pretrains, and with a backbone it only fine-tunes.
+    """
     if output.exists():
         raise UserError(f"{output} exists already. Name another with --output, or delete it.")
     if preset not in (stock := stock_pipelines()):
@@ -119,29 +134,128 @@ def write_pipeline(
         raise UserError(f"There is no preset {preset!r}.{hint}")
     if data.get("key") and not data.keys() & {"unlabeled", "related"}:
         raise UserError("--key joins the labels to the shards, so give those with --unlabeled.")
-    is_labeled = "labeled" in data
+    typed, sizes = repr([data, overrides, backbone]), yaml.safe_load(stock[preset].read_bytes())
+    rounds = {"labeled": str(output.parent / ROUNDS)} if data.get("label") else {}
+    document: dict[str, Any] = {
+        "name": name or _name_for(data, backbone),
+        "workdir": None,
+        **({"tracking_uri": tracking_uri} if tracking_uri else {}),
+        "recipe": None,
+        "seed": 0,
+        "data": {"unlabeled": None} | rounds | data,
+        "model": {},
+        "pretrain": {},
+        "finetune": {"backbone": backbone} if backbone else {},
+        "compute": sizes["compute"],
+    }
+    for override in overrides:
+        apply_override(override, document)
+    if not isinstance(section := document["data"], dict):
+        raise UserError("data must hold keys and values, as in data.ignore=[zip].")
+    given, is_labeled = named_backbone(document, output.parent), "labeled" in data
+    if given and not section.get("label"):
+        raise UserError(f"{given.source} is pretrained already. Say what to predict: --label NAME.")
+    if given:
+        take_links(section, given, is_labeled)
+    elif is_labeled and section.get("unlabeled") is None:
+        section["unlabeled"] = data["labeled"]
+    if section.get("unlabeled") is None:
+        section.pop("unlabeled", None)
+    document["recipe"] = document["recipe"] or (given.recipe if given else "default")
+    if given:
+        overview, example = _on_backbone(document, given, output.parent, is_labeled)
+    else:
+        overview, example = _from_rows(document, sizes["pretrain"], output.parent, is_labeled)
+    # A path that was typed as absolute stays so.
+    change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
+    text = "".join(
+        yaml.safe_dump({key: own}, sort_keys=False, allow_unicode=True)
+        + example * (key == "finetune")
+        for key, own in document.items()
+        if own != {} or not (given or key == "finetune")
+    )
+    heading = _HEADING + ("The roles are the backbone's." if given else _INFERRED)
+    fs.write(str(output), f"{heading}\n{text}".encode())
+    written = load_pipeline(output)
+    models = [written.model_name(budget) for budget in written.finetune.budgets]
+    return replace(
+        overview,
+        models=[written.backbone_name] if written.ends_at_backbone else models,
+        steps=0 if given else written.pretrain.steps,
+        batch_size=written.pretrain.batch_size,
+        backbone=written.finetune.backbone if given else None,
+    )
+
+
+def _name_for(data: dict[str, Any], backbone: str | None) -> str:
+    """Name a pipeline after its first table and, if a backbone has that name, its label too."""
     related = [table["path"] for table in data.get("related", {}).values()]
     first = as_list(data.get("labeled") or data.get("unlabeled") or related[0])[0]
     if isinstance(first, dict):  # a database, or a table in a catalog
         first = first.get("uri", "").partition("?")[0] or next(iter(first.values())).split(".")[-1]
-    stem = Path(first).name.partition(".")[0]
-    typed = repr([data, overrides])
-    main = {"unlabeled": data["labeled"]} if is_labeled else {}
-    name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:100] or "table"
-    sizes = yaml.safe_load(stock[preset].read_bytes())
-    document: dict[str, Any] = {
-        "name": name,
-        "workdir": None,
-        "recipe": "default",
-        "seed": 0,
-        "data": main | {"labeled": str(output.parent / ROUNDS)} | data,
-        "model": {},
-        "pretrain": {},
-        "finetune": {},
-        "compute": sizes["compute"],
-    }
-    joins = propose_links(document, overrides, output.parent, is_labeled) if related else []
-    pipeline = settle(document, overrides, output.parent, "")
+
+    def plain(text: str) -> str:
+        return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")[:100]
+
+    name = plain(Path(first).name.partition(".")[0]) or "table"
+    is_taken = re.match(rf"models:/(.*\.)?{name}-backbone\b", backbone or "")
+    return plain(f"{name}-{data.get('label')}") if is_taken else name
+
+
+def _on_backbone(
+    document: dict[str, Any], backbone: Backbone, folder: Path, is_labeled: bool
+) -> tuple[Overview, str]:
+    """Fill in a pipeline that fine-tunes a given backbone. Also return an example of hints."""
+    pipeline = settle(document, (), folder, "")
+    labels = Labels.read(pipeline, (), remembers=False) if is_labeled else None
+    if labels and not pipeline.data.unlabeled:
+        table = labels.labeled.lines.tables[0]
+    else:
+        with RaySession(pipeline.workdir) as ray:
+            table = RelatedStage(pipeline).rows(ray.map)
+    held = labels.labeled.features if labels else table.columns
+    source = labels.labeled.source if labels else table.source
+    absent = take_roles(document["data"], pipeline.data, backbone, held, source)
+    _fill_in_labels(document, labels)
+    data = (pipeline := settle(document, (), folder, "")).data
+    target = labels.target if labels else named_target(data)
+    rows = labels.labeled if labels else table
+    used = as_used(pipeline, backbone, data.label or "", rows, target).vocabulary
+    stats, positive = column_stats(table), None
+    if labels:
+        for part in labels.tables:
+            part.encode(used)  # or refuses
+        _warn(pipeline, used, {}, labels)
+        labels.labeled.check_likeness(used, tagged_in(backbone.lineage))
+        positive = _positive_class(labels, used, backbone.lineage.get("as_of"))
+    joins = used.relations.describe().splitlines() if used.relations else []
+    shown = as_shown(used, data, target, held, absent)
+    example = hints_example(pipeline, used, target)
+    return _overview(shown, joins, stats, table, labels, positive), example
+
+
+def _overview(
+    vocabulary: Vocabulary,
+    joins: list[str],
+    stats: dict[str, ColumnStats],
+    table: Table,
+    labels: Labels | None,
+    positive: ClassValue | None,
+) -> Overview:
+    sampled, count = (
+        sum(piece.rows for piece in table.sample()),
+        len(labels.labeled) if labels else 0,
+    )
+    return Overview(vocabulary, joins, stats, sampled, table.rows, count, positive)
+
+
+def _from_rows(
+    document: dict[str, Any], preset: dict[str, Any], folder: Path, is_labeled: bool
+) -> tuple[Overview, str]:
+    """Fill in a pipeline that pretrains. Also return an example of hints."""
+    related = document["data"].get("related")
+    joins = propose_links(document, folder, is_labeled) if related else []
+    pipeline = settle(document, (), folder, "")
     labels = Labels.read(pipeline, (), remembers=False) if is_labeled else None
     stage = RelatedStage(pipeline, list(labels.labeled.columns) if labels else ())
     with RaySession(pipeline.workdir) as ray:
@@ -162,7 +276,7 @@ def write_pipeline(
     if relations := vocabulary.relations:
         given = (line.partition(": ")[2] for line in relations.describe().splitlines())
         joins = [f"{how}\n  {what}" for how, what in zip(joins, given, strict=True)]
-    seconds = _size(document, sizes["pretrain"], pipeline, table.rows, vocabulary)
+    seconds = _size(document, preset, pipeline, table.rows, vocabulary)
 
     stats = column_stats(table)
     if labels and not pipeline.data.key and (extra := vocabulary.left_out.keys() - stats.keys()):
@@ -178,31 +292,11 @@ def write_pipeline(
         labels.labeled.check_likeness(fair)
     _warn_of_markers(table, own_vocabulary)
     positive = _positive_class(labels, fair) if labels else None
-    # A path that was typed as absolute stays so.
-    change_paths(document, lambda path: path if path in typed else relpath(path, output.parent))
     example = hints_example(
         pipeline, own_vocabulary if own_vocabulary.features else vocabulary, target
     )
-    text = "".join(
-        yaml.safe_dump({key: own}, sort_keys=False, allow_unicode=True)
-        + example * (key == "finetune")
-        for key, own in document.items()
-    )
-    fs.write(str(output), (_HEADING + text).encode())
-    written = load_pipeline(output)
-    return Overview(
-        own_vocabulary,
-        joins,
-        stats,
-        sum(piece.rows for piece in table.sample()),
-        table.rows,
-        len(labels.labeled.labels) if labels else 0,
-        [pipeline.model_name(budget) for budget in written.finetune.budgets],
-        written.pretrain.steps,
-        written.pretrain.batch_size,
-        seconds,
-        positive,
-    )
+    overview = _overview(own_vocabulary, joins, stats, table, labels, positive)
+    return replace(overview, seconds=seconds), example
 
 
 def _size(
@@ -329,9 +423,8 @@ def _fill_in(
     vocabulary: Vocabulary,
 ) -> None:
     section, data = document["data"], pipeline.data
-    if labels:
-        target = labels.target
-        section["task"] = target.task
+    if data.label:
+        _fill_in_labels(document, labels)
     for role in ROLES:
         section[role] = [column for column, own in vocabulary.roles.items() if own == role]
         section[role] += [
@@ -342,6 +435,12 @@ def _fill_in(
     section["ignore"] += [
         n for n in data.ignore if data.related and not covered([n], table.columns)
     ]
+
+
+def _fill_in_labels(document: dict[str, Any], labels: Labels | None) -> None:
+    """Fill in the task, and the budgets that the labels allow."""
+    if labels:
+        document["data"]["task"] = labels.target.task
     if not labels or labels.are_chosen:
         document["finetune"].setdefault("budgets", ["all"])
         return
@@ -352,13 +451,15 @@ def _fill_in(
     document["finetune"].setdefault("budgets", budgets)
 
 
-def _positive_class(labels: Labels, vocabulary: Vocabulary) -> ClassValue | None:
+def _positive_class(
+    labels: Labels, vocabulary: Vocabulary, as_of: str | None = None
+) -> ClassValue | None:
     """Return the positive class for `init` to print; None if there is none or it is in doubt.
 
     It is not written to the pipeline file, where it would overrule a registered model's.
     """
     target = labels.target
-    if doubt := vocabulary.features and labels.doubt_of_shares(vocabulary):
+    if doubt := vocabulary.features and labels.doubt_of_shares(vocabulary, as_of):
         log.warning("%s", doubt)
     if target.positive is None or doubt:
         return None

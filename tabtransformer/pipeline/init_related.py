@@ -24,25 +24,21 @@ from tabtransformer.related import AS_OF, Link, match_rate, propose_link
 UNSET = "?"  # stands in a draft of the pipeline for what is yet to be proposed
 
 
-def propose_links(
-    document: dict[str, Any], overrides: Sequence[str], folder: Path, is_labeled: bool
-) -> list[str]:
+def propose_links(document: dict[str, Any], folder: Path, is_labeled: bool) -> list[str]:
     """Fill in what the user has not said of the related tables. Returns a sentence on each."""
     section, draft = document["data"], deepcopy(document)
     draft["data"] = {"unlabeled": UNSET, "as_of": UNSET} | draft["data"]
     for table in draft["data"]["related"].values():
-        table["by"] = UNSET
-    pipeline = settle(draft, overrides, folder, "")
+        if isinstance(table, dict):
+            table.setdefault("by", UNSET)
+    pipeline = settle(draft, (), folder, "")
     data, tables = pipeline.data, related_tables(pipeline)
     has_main = data.unlabeled != (str(Path.cwd() / UNSET),)
     main = scan_source(pipeline, "unlabeled") if has_main else None
     links = _links(data, main, tables)
     first, sentences = next(iter(links.values())), []
     for name, link in links.items():
-        by = link.by if set(link.by) != set(link.by.values()) else list(link.by)
-        own = {"by": by[0] if isinstance(by, list) and len(by) == 1 else by}
-        own |= {key: value for key, value in (("time", link.time), ("of", link.of)) if value}
-        section["related"][name] = section["related"].pop(name, {}) | own
+        section["related"][name] = section["related"].pop(name, {}) | keys_of_link(link)
         if link.time_column and data.as_of == UNSET:
             raise UserError(
                 f"{name} holds events, timed by {link.time!r}. Give --as-of: the time at which the "
@@ -59,6 +55,13 @@ def propose_links(
     if not data.key and (main is None or _is_unique(main, list(first.by))):
         section["key"] = list(first.by)
     return sentences
+
+
+def keys_of_link(link: Link) -> dict[str, Any]:
+    """Return a link as a pipeline file has it."""
+    by = list(link.by) if list(link.by) == list(link.by.values()) else dict(link.by)
+    own = {"by": by[0] if isinstance(by, list) and len(by) == 1 else by}
+    return own | {key: value for key, value in (("time", link.time), ("of", link.of)) if value}
 
 
 def _links(data: Data, main: Table | None, tables: dict[str, Table]) -> dict[str, Link]:

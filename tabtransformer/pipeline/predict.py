@@ -33,7 +33,7 @@ from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.cleaning import Auditor, FilledTable, Filler, OddCells
 from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil, refuse_related
 from tabtransformer.scoring.model import Model
-from tabtransformer.scoring.outputs import Parts, is_folder, refuse_loss, refuse_protected
+from tabtransformer.scoring.outputs import Parts, Written, is_folder, refuse_loss, refuse_protected
 from tabtransformer.scoring.related import doubts, refuse_unknown, used_relations
 from tabtransformer.scoring.scorers import Scorer
 from tabtransformer.scoring.streaming import BatchSummary, DriftWatch, ScoredBatch, Scoring
@@ -73,8 +73,8 @@ class Request:
         return next((p.removeprefix(KEYS) for p in self.rows.paths if p.startswith(KEYS)), None)
 
 
-def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple[str, list[str]]:
-    """Write a scorer's output. Return the line that reports it, and notes for the user."""
+def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> Written:
+    """Write a scorer's output, and return what there is to report of it."""
     output, vocabulary = request.output, scorer.source.vocabulary
     kind = _OUTPUTS.get(type(scorer), Scoring)
     (audit.check_name if kind is OddCells else check_name)(output)
@@ -126,7 +126,7 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> tuple
     if isinstance(scoring, FilledTable):
         rows *= max(scoring.scorer.draws, 1)
         notes += scoring.report(done, sums)
-    return f"Wrote {rows:,} rows to {output}", notes
+    return Written(f"Wrote {rows:,} rows to {output}", notes, {"rows": rows})
 
 
 def needed_relations(

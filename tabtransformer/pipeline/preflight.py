@@ -29,16 +29,12 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
         store_identity: The `Store.identity` of that store.
     """
     join_quietly()
-    on_any_node = purpose in (
-        "finetune",
-        "report",
-        "schedule",
-    )  # other jobs run on the head
+    on_any_node = purpose in ("finetune", "report", "schedule")  # other jobs run on the head
     sources = _sources(pipeline, purpose, on_any_node)
     if not fs.is_remote(pipeline.workdir) and not os.path.isdir(pipeline.workdir):
         raise UserError(f"The cluster cannot see the work directory {pipeline.workdir}. {_SHARE}")
     files = [_first_file(source) for source in sources]
-    if on_any_node and os.path.isdir(pipeline.backbone_uri):
+    if (on_any_node or purpose == "run") and os.path.isdir(pipeline.backbone_uri):
         files.append(pipeline.backbone_uri)
 
     name = pipeline.experiment_name
@@ -70,7 +66,9 @@ def preflight(pipeline: Pipeline, purpose: str, store_uri: str, store_identity: 
     if local and capacity.autoscales():
         answer.warnings.append(f"Nodes that the autoscaler adds must see {local[0]} too.")
     # These come last, because an autoscaler answers by starting nodes.
-    if has_work and purpose in ("run", "pretrain", "refresh"):
+    if has_work and (
+        purpose in ("pretrain", "refresh") or (purpose == "run" and pipeline.pretrains)
+    ):
         capacity.cluster_resources(pipeline.compute)
     elif has_work:
         capacity.require_cpus(pipeline.compute.cpus_per_finetune if on_any_node else 1)

@@ -281,7 +281,8 @@ def _related_cells(
             own = own.round(2).zip_with(own.abs() >= 1, own.round_sig_figs(3))
             own = own.cast(pl.Int64) if ((own % 1 == 0) & (own.abs() < 1e15)).all() else own
         cells[name] = own.to_arrow()
-    return cells | latest_events(rows, relations, events.tables(), None)
+    used = vocabulary.used_relations  # or the events would show a masked label
+    return cells | (latest_events(rows, used, events.tables(), None) if used else {})
 
 
 def check_output(pipeline: Pipeline, uri: str) -> None:

@@ -166,6 +166,20 @@ class Relations:
         fewer = replace(self, tables={n: own for n, own in self.tables.items() if n in kept})
         return fewer if fewer.is_any_timed else replace(fewer, as_of_column=None, clock=None)
 
+    def reading_for(self, outputs: Iterable[str]) -> Self:
+        """Return it without the value columns that none of these outputs is made from."""
+        wanted, tables = set(outputs), dict(self.tables)
+        read = wanted & self.cells(None).keys()
+        for name, own in self.tables.items():
+            if own.summariser:
+                tables[name] = replace(own, summariser=(fewer := own.summariser.only(wanted)))
+                looked_up = self.cells(name).keys() - own.types.keys()
+                read |= {each if each in looked_up else f"{name}.{each}" for each in fewer.columns}
+        for name, own in tables.items():
+            types = {each: held for each, held in own.types.items() if f"{name}.{each}" in read}
+            tables[name] = replace(own, types=types)
+        return replace(self, tables=tables)
+
     def describe(self) -> str:
         """Say in a line or two for each table how it joins, and what it gives."""
         lines = []

@@ -4,7 +4,7 @@
 `rows` have KEY and CUT_OFF. `planning` chooses the summaries, and `accumulators` computes them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, zip_longest
 from typing import Any, Literal, Self
@@ -105,6 +105,16 @@ class Summariser:
                 kind, group, len(found) < MOST_TOKENS, self.occasions * (kind == "mix")
             )
         return found
+
+    def only(self, outputs: Container[str]) -> Self:
+        """Return it without the subjects that give none of these outputs. The events stay."""
+        events, *others = self.subjects
+        kept = [
+            each
+            for each in others
+            if any(f"{self.name}.{each.named(own)}" in outputs for own in each.statistics)
+        ]
+        return replace(self, subjects=[events, *kept])
 
     def describe(self) -> str:
         """Say in a line or two what was inferred."""

@@ -40,6 +40,7 @@ from tabtransformer.heads.base import (
 )
 from tabtransformer.related import AsOf
 from tabtransformer.scoring.bundle import Bundle, naming_damage
+from tabtransformer.scoring.masking import without_ignored
 from tabtransformer.scoring.projection import MOST_ROWS, MOST_WIDTH, Projected, fit_projection
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.scoring.seen import Seen
@@ -99,7 +100,13 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
 
     @default_settings()
     def embed(
-        self, frame: Any, *, width: int | None = None, related: Related = None, as_of: AsOf = None
+        self,
+        frame: Any,
+        *,
+        width: int | None = None,
+        ignore: Sequence[str] = (),
+        related: Related = None,
+        as_of: AsOf = None,
     ) -> np.ndarray:
         """Return each row's embedding: every encoder's output for every column, end to end.
 
@@ -107,6 +114,7 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
             frame: A pandas, polars or Arrow frame. Columns are matched by name.
             width: Give only so many numbers, at most 256: the scores on the principal directions
                 of the unlabeled rows' embeddings.
+            ignore: Columns to mask in every row, such as a label. The frame may lack them.
             related: Its related tables, if it has any, by name: each a frame or a path.
             as_of: Only events before this time or number count. Text may name a column.
 
@@ -116,8 +124,16 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
         Example:
             embeddings = backbone.embed(polars.read_parquet("new.parquet"))
         """
-        cells = with_related_columns(frame, self.vocabulary, related, as_of)
-        return in_batches(self.embedder(width), frame_ids(cells, self.vocabulary))
+        vocabulary = (masked := self.masking(ignore)).vocabulary
+        cells = with_related_columns(frame, vocabulary, related, as_of)
+        return in_batches(masked.embedder(width), frame_ids(cells, vocabulary))
+
+    def masking(self, ignore: Sequence[str], setting: str = "ignore") -> Self:
+        """Return the backbone with these columns masked in every row."""
+        if not (names := [ignore] if isinstance(ignore, str) else list(map(str, ignore))):
+            return self
+        vocabulary = without_ignored(self.vocabulary, self.source, names, setting)
+        return replace(self, vocabulary=vocabulary)
 
     def embedder(self, width: int | None) -> nn.Module:
         """Return the network that gives embeddings of this width, or whole ones."""

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import polars as pl
 import pyarrow as pa
@@ -38,8 +38,16 @@ _PART = r"part-\d+\.parquet"
 HEADER_BYTES = 1 << 22
 _SCORE = re.compile(
     r"(prediction|probability)(_low|_high)?|reason_\d+_(value|effect)|embedding(_\d+)?"
-    r"|hint_score|audit_(chance|column)"
+    r"|hint_score|audit_(chance|column)|_(backbone|model|masked)"
 )
+
+
+class Written(NamedTuple):
+    """What a scoring command reports."""
+
+    line: str
+    notes: list[str]
+    facts: dict[str, Any]  # for scripts
 
 
 def is_folder(uri: str) -> bool:

@@ -36,9 +36,7 @@ _ROW, _PLACE, _OWNER = "_row", "_place", "_owner"  # keys that tie objects to wh
 
 def used_relations(vocabulary: Vocabulary) -> Relations | None:
     """Return the relations without the tables that no feature is read from."""
-    relations = vocabulary.relations
-    used = relations.outputs.keys() & vocabulary.columns if relations else ()
-    return relations.only(used) if relations and used else None
+    return vocabulary.used_relations
 
 
 def refuse_unknown(vocabulary: Vocabulary, names: Collection[str], as_of: AsOf, given: str) -> None:

@@ -5,6 +5,7 @@ here, write the command in cli/scoring.py, and list it in cli/__init__.py.
 """
 
 import copy
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,7 @@ from tabtransformer.scoring.model import Model
 
 LEVEL = 0.9  # of the intervals
 LONGEST_VALUE = 200  # characters of a cell that is given as a reason
+EMBEDDINGS = "tabtransformer.embeddings"  # the key of their record in a parquet footer
 
 Loaded = TypeVar("Loaded", bound=Backbone | Model)
 
@@ -63,6 +65,11 @@ class Scorer(ABC, Generic[Loaded]):
         """The columns in which people may have entered labels into an earlier output."""
         return []
 
+    @property
+    def footer(self) -> dict[str, str]:
+        """What a parquet output records of how it was made."""
+        return {}
+
     def sums(self, columns: pa.Table) -> dict[str, float]:
         """Return numbers about one batch's output, which are added up for `warnings`."""
         return {}
@@ -89,12 +96,24 @@ class Embeddings(Scorer[Backbone]):
     """Each row's embedding, as one column."""
 
     width: int | None = None  # None for the whole one
+    origin: Mapping[str, str] = field(default_factory=dict)  # its `backbone`, and any `model`
+    in_each_row: bool = False  # whether columns repeat the record, since text has no footer
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {**self.origin, "masked": list(self.source.vocabulary.unused)}
+
+    @property
+    def footer(self) -> dict[str, str]:
+        return {EMBEDDINGS: json.dumps(self.record, ensure_ascii=False)}
 
     def columns(self, ids: np.ndarray, cells: Columns) -> pa.Table:
         rows = in_batches(self.on_device.embedder(self.width), ids)
-        return pa.table(
-            {"embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])}
-        )
+        columns = {"embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])}
+        for key, own in self.record.items() if self.in_each_row else ():
+            text = own if isinstance(own, str) else json.dumps(own, ensure_ascii=False)
+            columns[f"_{key}"] = pa.repeat(text, len(ids))
+        return pa.table(columns)
 
 
 @dataclass(frozen=True)

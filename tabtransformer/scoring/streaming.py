@@ -152,7 +152,8 @@ class Scoring:
         opening: Any = writing.writing,
     ) -> Iterator[BatchSummary]:
         """Write the batches, and yield their summaries. The file appears after the last."""
-        with opening(uri, self.schema, style) as write:
+        schema, footer = self.schema, self.scorer.footer
+        with opening(uri, schema.with_metadata(footer) if footer else schema, style) as write:
             for rows, summary in scored:
                 write(rows)
                 yield summary

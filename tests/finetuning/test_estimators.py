@@ -128,8 +128,6 @@ def test_three_classes(backbone, test_rows):
 
 def test_mistakes_are_named(backbone):
     classifier = TabTransformerClassifier(backbone)
-    with pytest.raises(UserError, match="'autopay' is a feature of the backbone"):
-        classifier.fit(TRAIN, TRAIN["autopay"])
     with pytest.raises(UserError, match="120 rows but 100 labels"):
         classifier.fit(TRAIN, TRAIN["churned"][:100])
     with pytest.raises(UserError, match="matched by name"):

@@ -64,7 +64,7 @@ def encoded(backbone, ids):
 
 @pytest.mark.parametrize("key", [["--key=id"], []])
 def test_rounds_in_three_formats_give_budgets_in_their_order(start, select, cli, backbone, key):
-    assert "Then: tabtransformer select" in start(*key)
+    assert "Next: tabtransformer select" in start(*key)
     first = select("c.xlsx", "--count=20")[1]
     said, second = select("b.csv", "--count=15")
     assert "20 labels so far: " in said

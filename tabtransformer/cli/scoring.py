@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,6 +22,7 @@ from tabtransformer.cluster import joblog, process
 
 if TYPE_CHECKING:
     from tabtransformer.data.sources import Files
+    from tabtransformer.pipeline.evaluate import Slice
     from tabtransformer.pipeline.predict import Request
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Scorer
@@ -150,8 +151,8 @@ def evaluate(
     source, tables = _sources(*inputs_and_related([rows], related, query), csv)
     loaded = _load(model, tracking_uri, threshold)
     slices = evaluate.evaluate(loaded, source, label, by, group or [], tables, as_of)
-    whole, *parts = map(asdict, slices)
-    answer(**{key: own for key, own in whole.items() if key != "value"}, by=by, slices=parts)
+    whole, *parts = slices
+    answer(**_fields_of(whole), slices=[{"value": each.value} | _fields_of(each) for each in parts])
     display.print_evaluation(slices, loaded.target, by, loaded.only_ranks)
 
 
@@ -281,6 +282,17 @@ def audit(
     loaded = load_backbone(backbone, tracking_uri)
     answer(backbone=loaded.source)
     _score(Auditor(loaded, top), request, ray, address)
+
+
+def _fields_of(part: "Slice") -> dict[str, Any]:
+    scores = {key: own.value for key, own in part.scores.items()}
+    intervals = {key: [own.low, own.high] for key, own in part.scores.items()}
+    return {
+        "rows": part.rows,
+        "positives": part.positives,
+        "scores": scores,
+        "intervals": intervals,
+    }
 
 
 def _names(given: list[str] | None, known: Collection[str]) -> list[str]:

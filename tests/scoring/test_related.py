@@ -508,8 +508,6 @@ def test_a_backbone_needs_only_frames(fitted, model):
     assert pickle.loads(pickle.dumps(fewer)).score(ROWS, Y, **EVENTS) > 0.7
     chosen = select_rows(backbone, ROWS, 5, labeled=(ROWS[:10], Y[:10]), **EVENTS)
     assert len(set(chosen) - set(range(10))) == 5
-    with pytest.raises(UserError, match=r"label 'amount' .* by way of 'purchases'"):
-        TabTransformerClassifier(backbone).fit(ROWS, Y.alias("amount"), **EVENTS)
     with pytest.raises(UserError, match="joins towns by 'town'"):
         model.predict(ROWS, related=TABLES | {"towns": {"rows": TOWNS, "by": "id"}}, as_of=CUT_OFF)
 

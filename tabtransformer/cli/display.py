@@ -77,6 +77,8 @@ def print_overview(overview: "Overview") -> None:
         print(line)
     if overview.positive is not None:
         print(f"`probability` will be that of {overview.positive!r}. data.positive names another.")
+    if not overview.steps:
+        return
     passes = overview.steps * overview.batch_size / overview.rows
     length = f"{overview.steps:,} steps of {overview.batch_size:,} rows ({passes:,.1f} passes)"
     if overview.seconds is None:

@@ -58,6 +58,7 @@ def will_pretrain(pipeline: Pipeline) -> bool:
 def _take_in(pipeline: Pipeline, store: Store, news: News | None, has_labels: bool) -> run.Outcome:
     if news is not None and _awaits_labels(pipeline, store, has_labels):
         remark = "There are no labels yet. `tabtransformer select` chooses rows to label."
+        remark = run.NO_LABEL if pipeline.ends_at_backbone else remark
         return replace(run.pretrain(pipeline, None, news), remark=remark)
     labels, backbone = (
         run.labels_or_target(pipeline, pipeline.finetune.budgets),
@@ -72,18 +73,16 @@ def _take_in(pipeline: Pipeline, store: Store, news: News | None, has_labels: bo
 def _awaits_labels(pipeline: Pipeline, store: Store, has_labels: bool) -> bool:
     """Say whether labels are still to come. Once a model exists, their absence is a mistake."""
     budgets = pipeline.finetune.budgets
+    if pipeline.ends_at_backbone:
+        return True
     if has_labels or budgets == (0,):
         return False
     return not any(store.latest(pipeline.model_name(each)) for each in budgets if each != 0)
 
 
-def _has_own_backbone(pipeline: Pipeline) -> bool:
-    return pipeline.backbone_uri == f"models:/{pipeline.backbone_name}/latest"
-
-
 def _news(pipeline: Pipeline) -> News | None:
     """Return what the backbone has not learned yet; None if finetune.backbone names another."""
-    return what_is_new(pipeline) if _has_own_backbone(pipeline) else None
+    return what_is_new(pipeline) if pipeline.pretrains else None
 
 
 def _labels(pipeline: Pipeline) -> list[object]:
@@ -108,7 +107,7 @@ def _state(pipeline: Pipeline) -> State:
         "the settings": formats.digest(settings),
         "the release": __version__,
     }
-    if not _has_own_backbone(pipeline):
+    if not pipeline.pretrains:
         uri = pipeline.backbone_uri
         backbone = load_backbone(uri, store_holding(pipeline, uri))
         state["the backbone"] = formats.digest(backbone.source, backbone.digest)

@@ -42,6 +42,8 @@ from tabtransformer.storage import locking
 
 log = logging.getLogger(__name__)
 
+NO_LABEL = "There is no data.label, so the pipeline ends at the backbone."
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -64,8 +66,12 @@ class Outcome:
 
 
 def run(pipeline: Pipeline) -> Outcome:
-    """Run every stage that is not up to date."""
-    labels = _labels_of_a_run(pipeline)
+    """Run every stage that the pipeline has, unless it is up to date."""
+    if not pipeline.pretrains:
+        return finetune(pipeline)
+    if pipeline.ends_at_backbone:
+        return replace(pretrain(pipeline), remark=NO_LABEL)
+    labels = labels_or_target(pipeline, pipeline.finetune.budgets)
     backbone = pretrain(pipeline, labels if isinstance(labels, Labels) else None).backbone
     return finetune_on(pipeline, labels, backbone)
 
@@ -143,11 +149,13 @@ def report(pipeline: Pipeline) -> Outcome:
 
 def check(pipeline: Pipeline, stage: str) -> bool:
     """Check a stage's inputs without running it, and say whether it has work to do."""
+    if stage == "run" and (pipeline.ends_at_backbone or not pipeline.pretrains):
+        stage = "pretrain" if pipeline.pretrains else "finetune"
     if stage == "vocab":
         ready = _vocabulary_stage(pipeline)[1]
         return not ready or ready.stored() is None
     if stage in ("run", "pretrain"):
-        labels = _labels_of_a_run(pipeline) if stage == "run" else None
+        labels = labels_or_target(pipeline, pipeline.finetune.budgets) if stage == "run" else None
         own = labels if isinstance(labels, Labels) else None
         return PretrainingInputs(pipeline, own).has_steps_left()
     if pipeline.data.related:  # encoding the labels would read the events
@@ -239,16 +247,6 @@ def _opened(
 def _open_finetuning(pipeline: Pipeline) -> FinetuneInputs | HintsAlone:
     labels = labels_or_target(pipeline, pipeline.finetune.budgets)
     return _opened(pipeline, labels, pipeline.backbone_uri)
-
-
-def _labels_of_a_run(pipeline: Pipeline) -> Labels | Target:
-    labels = labels_or_target(pipeline, pipeline.finetune.budgets)
-    if pipeline.backbone_uri != f"models:/{pipeline.backbone_name}/latest":
-        raise UserError(
-            f"finetune.backbone is {pipeline.finetune.backbone}, so the backbone that `run` "
-            "pretrains would go unused. Remove that key, or use `tabtransformer finetune`."
-        )
-    return labels
 
 
 def _finetune(context: FinetuneInputs | HintsAlone) -> Outcome:

@@ -26,6 +26,8 @@ PIPELINE_FILE = "pipeline.yaml"
 
 def submit(jobs: Jobs, pipeline: Pipeline, stage: str, *arguments: str) -> str:
     """Check the pipeline on the cluster, start a job for one stage or all, and return its id."""
+    if stage == "run" and not pipeline.pretrains:
+        stage = "finetune"
     pipeline, _ = preflight(jobs, pipeline, stage)
     cpus = pipeline.compute.cpus_per_finetune if stage in ("finetune", "report") else 0
     return start_job(jobs, pipeline, stage, ["job", stage, *arguments], cpus)

@@ -51,7 +51,6 @@ def assert_one_message(result, message):
         ("data.task=multiclass", "has 2 classes"),
         ("finetune.budgets=[50,401]", "The budget 401 is above the 400 labels"),
         ("finetune.budgets=3", "too small for 2 classes"),
-        ("finetune.backbone=models:/other/1", "would go unused"),
         ("pretrain.stepz=3", "Did you mean 'pretrain.steps'?"),
         ("seed", "key=value"),
         ("compute.workers=9999 pretrain.batch_size=9999", "this machine has"),

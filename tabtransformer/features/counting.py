@@ -19,14 +19,14 @@ from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.datetime import Datetime
-from tabtransformer.features.kinds.numeric import FEW_WHOLE_NUMBERS, Numeric
+from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.vocabulary import Vocabulary
 
 TAG = "counts_up"  # in a backbone's or a model's lineage: such columns, as a list in JSON
 SAMPLED_ROWS, LEAST_ROWS = 20_000, 20
 LEAST_CORRELATION = 0.8  # with the rows' order. Two months, each shuffled, give 0.87
 LEAST_RISES = 0.9  # of the changes from row to row, where each shop's weeks follow each other
-EVEN_STEPS = 0.7  # of the gaps between values. Working days give 0.8
+LEAST_AGREED, PAIRED_ROWS = 0.9, 500  # of the pairs of rows, which two times put in one order
 LEAST_LATE = 0.05  # of the rows, in the last tenth of the range. An amount has a thinner tail
 FIRST_YEARS = -6e10  # a time of day is counted as one in the year 1
 REACH, YEAR = 4, 365 * 86_400
@@ -36,6 +36,7 @@ _WHOLE_NAME = re.compile(
     rf"(?:iso|calendar|fiscal|year)? ?({_UNITS}) ?(?:no|nr|num|number|index|id|of year)?"
 )
 _IN_NAME = re.compile(rf"(?<!per )(?<!last )\b({_UNITS}|at)\b")
+_OF_A_SPAN = re.compile(r"\b(tenure|age|since|until|duration)\b")
 _LAST_OF_CYCLE = {"day": (31, 365, 366), "week": (52, 53), "month": (12,), "quarter": (4,)}
 
 
@@ -97,10 +98,8 @@ def _may_count(feature: Feature) -> bool:
     values, counts = values[FIRST_VALUE:], feature.id_counts[FIRST_VALUE:]
     if counts[values >= values.max() - np.ptp(values) / 10].sum() < LEAST_LATE * counts.sum():
         return False
-    if unit_in(feature.name):
-        return True
-    gaps = np.diff(np.sort(values))
-    return len(values) > FEW_WHOLE_NUMBERS and np.mean(gaps == np.median(gaps)) >= EVEN_STEPS
+    words = _words(feature.name)
+    return words == "t" or bool(unit_in(feature.name) and not _OF_A_SPAN.search(words))
 
 
 def _rises(values: np.ndarray, parts: np.ndarray | None) -> bool:
@@ -124,16 +123,34 @@ def _rises(values: np.ndarray, parts: np.ndarray | None) -> bool:
 def counting_among(
     vocabulary: Vocabulary, ids: np.ndarray, parts: np.ndarray | None = None
 ) -> list[str]:
-    """Return the columns that count up in these rows. `parts` numbers each row's file."""
+    """Return the columns that count up in these rows. `parts` numbers each row's file.
+
+    Of two that disagree, as a week and a date of birth do, only a plain name tells the time.
+    """
     rows, used = slice(None, None, 1 + len(ids) // (10 * SAMPLED_ROWS)), set(vocabulary.columns)
-    return [
-        feature.column
+    rising = {
+        feature.column: values[cells]
         for feature, cells in zip(vocabulary.features, ids[rows].T, strict=True)
         if feature.column in used
         and _may_count(feature)
         and (values := values_of(feature)) is not None
         and _rises(values[cells], None if parts is None else parts[rows])
+    }
+    plain = [name for name in rising if _WHOLE_NAME.fullmatch(_words(name))]
+    return [
+        name
+        for name, own in rising.items()
+        if all(_agree(own, rising[other]) for other in (plain if name in plain else rising))
     ]
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether two columns put rows in one order, where neither has a tie."""
+    rows = np.random.RandomState(0).permutation(len(first))[:PAIRED_ROWS]
+    ways = np.subtract.outer(first[rows], first[rows]) * np.subtract.outer(
+        second[rows], second[rows]
+    )
+    return bool((ways > 0).sum() >= LEAST_AGREED * (np.abs(ways) > 0).sum())
 
 
 def counting_in(vocabulary: Vocabulary, table: Table) -> list[str]:
@@ -154,7 +171,7 @@ def time_of(vocabulary: Vocabulary, counting: Sequence[str]) -> str | None:
         each
         for each in vocabulary.features
         if each.name in counting and each.name in vocabulary.own_columns
-        if values_of(each) is not None
+        if values_of(each) is not None and not goes_round(each)
         if not isinstance(each, Categorical) or (each.values[0].isdecimal() and not each.rare)
     ]
     best = max(features, key=lambda f: (is_instant(f), len(f.id_counts)), default=None)

@@ -93,7 +93,7 @@ def fine_tune(
     if hints:
         lineage["hints"] = json.dumps(validated(settings.hints), ensure_ascii=False)
     lineage |= tag_of(counting := set(tagged_in(backbone.lineage)))
-    counting -= {backbone.vocabulary.features[hint.place].column for hint in hints}
+    hinted = {hint.place for hint in hints}
     fitted = FittedRows.of(backbone.vocabulary, train.ids)
     if copies := Copies.among(train):
         folds, split_by = copies.folds(folds, train.labels), split_by.take(copies.kept)
@@ -118,7 +118,9 @@ def fine_tune(
             held = held and held.weighted(class_weights[held.labels])
         network, link = fit_head(backbone, len(target.classes), kept, held, settings, seed, hints)
         model = Model(backbone.vocabulary, network, target, link, lineage, fitted=fitted)
-        stand_in = StandIn.chosen(backbone.vocabulary, counting, rows, model.predict_encoded)
+        stand_in = StandIn.chosen(
+            backbone.vocabulary, counting, rows, model.predict_encoded, hinted
+        )
         model = replace(model, stand_in=stand_in)
         if base_rates and base_rates.apply_to(rows.labels):
             offsets = base_rates.offsets(model.predict_encoded)

@@ -22,7 +22,7 @@ from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import as_series
 from tabtransformer.data.writing import TextStyle
 from tabtransformer.errors import UserError
-from tabtransformer.features.counting import counting_in, tagged_in, time_of
+from tabtransformer.features.counting import counting_in, goes_round, tagged_in, time_of
 from tabtransformer.features.encoding import batch_ids, read_batches, sample_ids
 from tabtransformer.features.periods import sampled_times
 from tabtransformer.features.vocabulary import Vocabulary
@@ -336,6 +336,15 @@ def _time_for_newest(named: str | None, backbone: Backbone, shards: Table) -> st
     return time
 
 
+def _refuse_cycle(time: str, vocabulary: Vocabulary) -> None:
+    """Refuse the column of earlier rounds once it may have started again, as a week does."""
+    if any(each.name == time and goes_round(each) for each in vocabulary.features):
+        raise UserError(
+            f"{time!r} has reached the end of its cycle, so its highest values need not be the "
+            "newest rows. Name a column that goes on, such as a date, in data.time."
+        )
+
+
 def _refuse_overtaken(held_out: LabeledTable, split: PoolSplit, shards: Table) -> None:
     """Refuse before anyone labels, if test or validation rows could not score the next model."""
     assert split.time
@@ -388,7 +397,10 @@ def select(
                 )
         seed = pipeline.seed, history.last_round + 1
         time = data.time or history.training.picks.newest_time
-        time = _time_for_newest(time, backbone, shards) if newest else time
+        if newest:
+            time = _time_for_newest(time, backbone, shards)
+            if not data.time:
+                _refuse_cycle(time, backbone.vocabulary)
         split = PoolSplit.of(
             shards, data.group, time, history.training, history.scoring, history.taken
         )

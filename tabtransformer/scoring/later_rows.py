@@ -4,7 +4,7 @@ Within the labeled times, a column that counts up is a feature like any other: i
 was special about each week. Beyond them it would carry the last weeks' luck on for ever.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -33,25 +33,29 @@ class StandIn:
     """The ids that later rows get in the features that count up. Each list has one per feature."""
 
     places: list[int]
-    later: list[list[int]]  # the ids that show a row to be later
+    clocks: list[int]  # its own place or, for a calendar part, that of its date
+    later: list[list[int]]  # the ids there that show a row to be later
     ids: list[int]
 
+    @property
+    def _each(self) -> Iterator[tuple[int, int, list[int], int]]:
+        return zip(self.places, self.clocks, self.later, self.ids, strict=True)
+
     def __call__(self, ids: np.ndarray) -> np.ndarray:
-        is_later = np.zeros(len(ids), dtype=bool)
-        for place, later in zip(self.places, self.later, strict=True):
-            is_later |= np.isin(ids[:, place], later)
-        ids = ids.copy()
-        ids[np.flatnonzero(is_later)[:, None], self.places] = self.ids
-        return ids
+        scored = ids.copy()
+        for place, clock, later, own in self._each:
+            scored[np.isin(ids[:, clock], later), place] = own
+        return scored
 
     def in_graph(self, ids: Tensor) -> Tensor:
         """Do the same in torch, for an export."""
-        each = zip(self.places, self.later, strict=True)
-        hits = [ids[:, at : at + 1] == torch.tensor(later) for at, later in each if later]
-        is_later = torch.cat(hits, dim=1).long().sum(dim=1, keepdim=True) > 0
-        own = dict(zip(self.places, self.ids, strict=True))
-        row = torch.tensor([own.get(place, -1) for place in range(ids.shape[1])])
-        return torch.where(is_later & (row >= 0), row, ids)
+        scored, places = ids, torch.arange(ids.shape[1])
+        for place, clock, later, own in self._each:
+            hits = (
+                (ids[:, clock : clock + 1] == torch.tensor(later)).long().sum(dim=1, keepdim=True)
+            )
+            scored = torch.where((hits > 0) & (places == place), torch.tensor(own), scored)
+        return scored
 
     @classmethod
     def chosen(
@@ -60,16 +64,17 @@ class StandIn:
         columns: Collection[str],
         train: Examples,
         predict: Callable[[np.ndarray], np.ndarray],
+        hinted: Collection[int] = (),
     ) -> Self | None:
         """Choose the labeled time that stands in for later ones; None if no feature counts up.
 
         It is the one that the model scores most ordinarily. As far as the labels show a lasting
-        trend, it is nearer to the latest.
+        trend, it is nearer to the latest. The features at the `hinted` places keep their ids.
         """
-        later, times = _later_ids(vocabulary, columns, train.ids)
-        if not later:
+        clocks, later, times = _later_ids(vocabulary, columns, train.ids, hinted)
+        if not clocks:
             return None
-        places, dated = list(later), np.flatnonzero(~np.isnan(times))
+        places, dated = list(clocks), np.flatnonzero(~np.isnan(times))
         dated = dated[times[dated].argsort(kind="stable")]
         options = train.ids[_spread(dated, TIMES)][:, places]
 
@@ -89,16 +94,21 @@ class StandIn:
         truth = labels[:, None] if train.is_regression else np.eye(rise.shape[1])[labels]
         misses = (truth - at(nearest(usual), rows)) @ rise.mean(axis=0)
         stand_in = nearest(usual + _lasting(times[rows], misses) * rise)
-        return cls(places, list(later.values()), stand_in.tolist())
+        own = list(clocks.values())
+        return cls(places, own, [later[clock] for clock in own], stand_in.tolist())
 
 
 def _later_ids(
-    vocabulary: Vocabulary, columns: Collection[str], labeled: np.ndarray
-) -> tuple[dict[int, list[int]], np.ndarray]:
-    """Return by feature the ids that are later than the labeled rows, and those rows' times."""
+    vocabulary: Vocabulary, columns: Collection[str], labeled: np.ndarray, hinted: Collection[int]
+) -> tuple[dict[int, int], dict[int, list[int]], np.ndarray]:
+    """Return each feature's clock, each clock's ids beyond the labeled rows, and those rows' times.
+
+    Each column is its own clock: a row of a later week may have any date of birth.
+    """
     later: dict[int, list[int]] = {}
-    clocks: dict[str, np.ndarray] = {}
-    for place, feature in enumerate(vocabulary.features):
+    times: dict[str, tuple[int, np.ndarray]] = {}
+    features = {at: each for at, each in enumerate(vocabulary.features) if at not in hinted}
+    for place, feature in features.items():
         values = values_of(feature) if feature.column in columns else None
         if values is None or goes_round(feature):
             continue
@@ -107,13 +117,15 @@ def _later_ids(
         # A number's highest level holds all later numbers too, and a later category is unseen.
         beyond = int(np.nanargmax(values)) if isinstance(feature, Numeric) else UNSEEN
         later[place] = sorted({beyond, *np.flatnonzero(values > np.nanmax(own)).tolist()})
-        clocks[feature.column] = own
-    for place, feature in enumerate(vocabulary.features):
-        if isinstance(feature, Datetime) and feature.column in clocks and place not in later:
-            own = clocks[feature.column]
+        times[feature.column] = place, own
+    clocks = {place: place for place in later}
+    for place, feature in features.items():
+        if isinstance(feature, Datetime) and feature.column in times and place not in later:
+            clock, own = times[feature.column]
             if np.nanmax(own) - np.nanmin(own) < CYCLES[feature.calendar[1]]:
-                later[place] = []
-    return later, max(clocks.values(), key=lambda own: len(np.unique(own)), default=labeled[:0])
+                clocks[place] = clock
+    each = (own for _, own in times.values())
+    return clocks, later, max(each, key=lambda own: len(np.unique(own)), default=labeled[:0])
 
 
 def _spread(rows: np.ndarray, most: int) -> np.ndarray:

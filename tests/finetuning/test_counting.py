@@ -12,14 +12,14 @@ import torch
 from sklearn.metrics import log_loss
 
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
-from tabtransformer.features.counting import counting_among, counting_in
+from tabtransformer.features.counting import counting_among, counting_in, tag_of, time_of
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.scoring.export import _WithLink
 from tests.support import scan_files, till_log, vocabulary_of, write_shards
 
 WEEKS, LATER = np.arange(1, 40), till_log(np.arange(40, 45), 100, seed=5)
 ROWS = till_log(WEEKS, 40).with_columns(month=(pl.col("week") + 4) // 5)
-OTHERS = "plan", "spend", "tenure"
+OTHERS, MONTH = ("plan", "spend", "tenure"), "sold_on (month)"
 
 
 def counting(rows):
@@ -50,7 +50,9 @@ def test_a_log_counts_up_in_any_usual_order():
     assert counting(named.sample(fraction=1, shuffle=True, seed=0)) == []
 
 
-@pytest.mark.parametrize("name", ["income", "age", "rating", "response_time", "month"])
+@pytest.mark.parametrize(
+    "name", ["income", "age", "rating", "response_time", "month", "store", "tenure_month"]
+)
 def test_a_table_sorted_by_an_ordinary_column_has_none(name):
     random = np.random.RandomState(0)
     rows = pl.DataFrame(
@@ -60,9 +62,35 @@ def test_a_table_sorted_by_an_ordinary_column_has_none(name):
             "rating": random.randint(1, 6, 2000),
             "response_time": random.exponential(3, 2000),
             "month": random.randint(1, 13, 2000),  # it has gone round
+            "store": random.randint(1, 41, 2000),
+            "tenure_month": random.randint(1, 73, 2000),
         }
     )
     assert counting(rows.sort(name)) == []
+
+
+def test_of_two_times_that_disagree_only_a_plain_name_counts():
+    rows = ROWS.with_columns(joined=pl.date(2020, 1, 1) + pl.duration(days=pl.col("tenure")))
+    rows = rows.drop("month").sort("week", "joined")
+    assert counting(rows.drop("sold_on")) == ["week"]
+    assert counting(rows.drop("week")) == []
+
+
+def test_a_week_that_has_gone_round_no_longer_tells_the_time():
+    rows = ROWS.with_columns(week=(pl.col("week") + 20) % 52 + 1)
+    assert time_of(vocabulary_of(ROWS), ["week"]) == "week"
+    assert time_of(vocabulary_of(rows), ["week"]) is None
+
+
+def test_a_later_week_changes_no_other_time_and_no_hinted_part():
+    joined = pl.date(2020, 1, 1) + pl.duration(days=pl.col("tenure"))
+    rows, later = (each.with_columns(joined=joined) for each in (ROWS[::8], LATER))
+    backbone = fitted(rows, "sold_on", "joined").model_.backbone
+    backbone = replace(backbone, lineage=tag_of(["sold_on", "joined"]))
+    model = fitted(rows, "sold_on", "joined", backbone=backbone, hints={MONTH: "up"}).model_
+    ids = frame_ids(later.filter(pl.col("tenure") < 40), model.vocabulary)
+    is_changed = (model.stand_in(ids) != ids).any(axis=0)
+    assert np.array(model.vocabulary.names)[is_changed].tolist() == ["sold_on"]
 
 
 def test_files_may_be_named_in_any_order(tmp_path):

@@ -11,6 +11,7 @@ from tabtransformer.evaluation.baselines import linear_features
 from tabtransformer.evaluation.results import HintCheck, Support
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.hints import Hint
+from tabtransformer.labels.splits import Copies
 from tabtransformer.labels.target import Examples
 
 RISK = 0.05  # that a hint on a column which says nothing gets a verdict
@@ -35,6 +36,8 @@ def check_hints(
     Args:
         units: Each row's group, or its own number.
     """
+    if copies := Copies.among(rows):  # they are no further evidence
+        rows, units, is_chosen = rows.take(copies.kept), units[copies.kept], is_chosen[copies.kept]
     is_adjusted = bool((~is_chosen).sum() < min(is_chosen.sum(), ENOUGH_PLAIN_ROWS))
     kept = np.flatnonzero(~is_chosen)
     if is_adjusted:

@@ -30,8 +30,10 @@ Given = Mapping[Any, Any] | None  # hints as a user writes them
 ReadCells = Callable[[str], Iterable[Columns]]  # yields a sample of a column, in batches
 
 SIGNS = {"up": 1, "down": -1}
+FLAGS = dict.fromkeys([*NO, "off"], "0") | dict.fromkeys([*YES, "on"], "1")
 # Added to a hint's variance before it is standardised, so that a rare value gets no huge effect.
 LEAST_VARIANCE = 0.04
+_UNUSED = "ignored, or lacking in the labels"
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,10 +189,11 @@ class _Columns:
         if len(said.keys) < 2 or (number := _number_of(said.keys[0], target)) is None:
             likeliest = nearest(said.keys[0], map(str, target.classes))
             keys = said.keys if self.split(said) else said.keys[1:] or ("COLUMN",)
+            are_numbers = all(str(each).lstrip("-").isdecimal() for each in target.classes)
             raise UserError(
                 f"The label has the classes {listing(target.classes)}, so a hint begins with one "
                 f"of them. For {{{said}}}, write {{{_written((likeliest, *keys), said.way)}}} or "
-                "the like."
+                f"the like.{' For a quantity, set data.task: regression.' * are_numbers}"
             )
         return self._hint(said.rest, number, said.keys[:1])
 
@@ -221,7 +224,11 @@ class _Columns:
         return self._hint(said.rest, number, (first,))
 
     def _why_left_out(self, said: _Said) -> str | None:
-        reasons = self.vocabulary.left_out | dict.fromkeys(self.vocabulary.unused, "ignored")
+        reasons = {
+            name: "the key, or ignored" if why == "listed in data.ignore" else why
+            for name, why in self.vocabulary.left_out.items()
+        }
+        reasons |= dict.fromkeys(self.vocabulary.unused, _UNUSED)
         reasons |= {self.label: "the label"} if self.label else {}
         names = [".".join(said.keys[:count]) for count in range(len(said.keys), 0, -1)]
         return next((reasons[own] for own in match(names, reasons).values()), None)
@@ -234,9 +241,11 @@ class _Columns:
                 f"such as {self.names[0]!r}."
             )
         if why:
+            remedy = "list the column as categorical, numeric or text"
+            remedy = "have the column in all labeled rows" if why == _UNUSED else remedy
             return UserError(
                 f"The hint {{{said}}} names a column that the model leaves out ({why}). Drop the "
-                "hint, or list the column as categorical, numeric or text, and not as ignored."
+                f"hint, or {remedy}, and do not ignore it."
             )
         relations = self.vocabulary.relations
         if relations and name.partition(".")[0] in relations.tables:
@@ -297,8 +306,7 @@ def ranks_of(feature: Feature) -> np.ndarray | None:
         return feature.normal_scores
     if not (isinstance(feature, Categorical) and feature.values):
         return None
-    flags = dict.fromkeys(NO, "0") | dict.fromkeys(YES, "1")
-    values = pl.Series(feature.values).str.to_lowercase().replace(flags)
+    values = pl.Series(feature.values).str.to_lowercase().replace(FLAGS)
     numbers = values.cast(pl.Float64, strict=False)
     if numbers.has_nulls() or numbers.is_duplicated().any():
         return None
@@ -309,7 +317,12 @@ def ranks_of(feature: Feature) -> np.ndarray | None:
 
 
 def _category_id(value: str, feature: Categorical) -> int:
-    return int(feature.encode(pl.Series([match([value], feature.values).get(value, value)]))[0])
+    """Return a value's id. In a column of two flags, `no` stands for `false` or 0, and so on."""
+    spelled = match([value], feature.values).get(value, value)
+    flags = {FLAGS.get(each.lower()): each for each in feature.values}
+    if len(feature.values) == 2 and flags.keys() == {"0", "1"}:
+        spelled = flags.get(FLAGS.get(value.lower()), spelled)
+    return int(feature.encode(pl.Series([spelled]))[0])
 
 
 def _id_of(value: str, feature: Feature) -> int:

@@ -12,14 +12,17 @@ from tabtransformer.labels.target import Examples, Target
 TARGET = Target("y", [0, 1], 1)
 
 
-@pytest.mark.parametrize(("rate", "copies"), [(0.5, 1), (0.05, 1), (0.5, 10)])
-def test_an_idle_hint_seldom_gets_a_verdict(backbone, test_rows, rate, copies):
+@pytest.mark.parametrize(
+    ("rate", "copies", "is_grouped"), [(0.5, 1, 0), (0.05, 1, 0), (0.5, 10, 1), (0.5, 4, 0)]
+)
+def test_an_idle_hint_seldom_gets_a_verdict(backbone, test_rows, rate, copies, is_grouped):
     vocabulary, random, found = backbone.vocabulary, np.random.RandomState(0), []
     hints = hints_of({"spend": "up", "plan": {"pro": "down"}}, vocabulary, TARGET)
-    ids, units = frame_ids(test_rows, vocabulary), np.arange(60).repeat(copies)
+    ids, taken = frame_ids(test_rows, vocabulary), np.arange(60).repeat(copies)
+    units = taken if is_grouped else np.arange(len(taken))
     for _ in range(200):
         rows = Examples(ids[random.permutation(len(ids))[:60]], 1 * (random.rand(60) < rate))
-        checks = check_hints(hints, vocabulary, rows.take(units), units, units < 0)
+        checks = check_hints(hints, vocabulary, rows.take(taken), units, units < 0)
         found += [check.support != "too few labels to tell" for check in checks]
     assert np.mean(found) < 0.07
 

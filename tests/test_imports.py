@@ -8,7 +8,10 @@ BEYOND_TORCH = (
 
 def test_help_imports_nothing_heavy():
     code = "from tabtransformer.cli import main; main(['--help'])"
-    assert "pretrain" in python(code, blocked=("ray", "mlflow", "torch", "polars", "sklearn"))
+    code = f"import tabtransformer; tabtransformer.stages.finetune; {code}"
+    assert "pretrain" in python(
+        code, blocked=("ray", "mlflow", "torch", "polars", "sklearn", "pyarrow")
+    )
 
 
 def test_gpu_check_rehearses_with_only_torch_numpy_and_safetensors():

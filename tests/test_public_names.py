@@ -16,9 +16,11 @@ READING = f"--related --as-of {CSV_FLAGS}"
 SCORING = f"model rows output --keep --ray --address --tracking-uri --gpu --overwrite {READING}"
 COMMANDS = {  # the arguments in their order, and the flags
     "init": f"data overrides --label --unlabeled --key --output --name --preset {CSV_FLAGS}",
-    **dict.fromkeys(("run", "vocab", "pretrain", "finetune", "report"), "file overrides"),
+    **dict.fromkeys(("vocab", "pretrain"), "file overrides"),
+    **dict.fromkeys(("run", "refresh", "finetune", "report"), "file overrides --run-id"),
     "select": "file overrides --output --count --random",
-    "submit": "file overrides --address --stage --wait --no-wait --count --random --output",
+    "submit": """file overrides --address --stage --wait --no-wait --count --random --output
+        --run-id""",
     "schedule": "file overrides --address --wait --no-wait --cron --image --output",
     "status": "job --address",
     "logs": "job --address --follow",
@@ -63,6 +65,11 @@ CHOICES = {
         pseudo_labelling denoising_autoencoder""",
     "compute.precision": "auto fp32 bf16 fp16",
     "compute.gpu_options": "cuda_graphs fused_attention overlap",
+}
+STAGES = {  # the keywords of each. tests/cli/test_json.py has the keys of their results
+    **dict.fromkeys(("vocab", "pretrain"), ""),
+    **dict.fromkeys(("run", "refresh", "finetune", "report"), "run_id"),
+    "select": "output count random pool newest",
 }
 ESTIMATOR_KEYWORDS = """head learning_rate patience max_epochs pretrain_steps categorical numeric
     ignore random_state tracking_uri text text_model related as_of"""
@@ -122,9 +129,15 @@ def test_the_package_keeps_its_functions_and_classes():
     assert_callable_as_before(
         tabtransformer.TabTransformerRegressor, "backbone", ESTIMATOR_KEYWORDS
     )
-    from tabtransformer.errors import UserError
+    from tabtransformer.errors import TemporaryError, UserError
 
     assert issubclass(UserError, ValueError)
+    assert issubclass(TemporaryError, UserError)
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_a_stage_keeps_its_function(name):
+    assert_callable_as_before(getattr(tabtransformer.stages, name), "file overrides", STAGES[name])
 
 
 @pytest.mark.parametrize("owner", MEMBERS)

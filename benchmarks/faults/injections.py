@@ -13,6 +13,7 @@ from benchmarks.faults.runs import Run, expect
 from infra.stack import NODES
 from infra.stack.processes import is_alive, wait_for_end
 from tabtransformer.cluster import process
+from tabtransformer.errors import TEMPORARY
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.storage import fs
 
@@ -114,7 +115,7 @@ def mlflow_down(run: Run, random: Random) -> None:
     run.stack.servers["mlflow"].kill()
     job, steps = run.started[-1], run.pipeline.pretrain.steps
     try:
-        expect(run.status(job) == 1, "the job did not report the outage")
+        expect(run.status(job) == TEMPORARY, "the job did not report the outage")
     finally:
         run.stack.up("mlflow")
     expect(f"step {steps}/{steps}" in run.log(job), "training did not go on")

@@ -2,21 +2,26 @@
 
 import atexit
 import gc
-import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
-from typing import Annotated
+from contextlib import nullcontext
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli import benchmark, init, jobs, models, scoring, stages
+from tabtransformer.cli import answer, benchmark, init, jobs, models, scoring, stages
 from tabtransformer.cli.arguments import Command
 from tabtransformer.cluster import process
-from tabtransformer.errors import REPORTED
+from tabtransformer.errors import BUG, INTERRUPTED, USAGE, Failure, JobError
+
+_UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
+_EPILOG = f"With {answer.FLAG}, stdout gets one JSON object: the results, or the error."
 
 app = typer.Typer(
+    epilog=_EPILOG,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -32,7 +37,7 @@ for command in (
     *(scoring.impute, scoring.audit),
     benchmark.benchmark,
 ):
-    app.command(cls=Command)(command)
+    app.command(cls=Command, epilog=_EPILOG)(command)
 for command in (jobs.preflight, jobs.job, scoring.score_job):
     app.command(hidden=True)(command)
 
@@ -44,21 +49,59 @@ def _options(
     """Pretrain a TabTransformer on unlabeled rows, then fine-tune it on a few labels."""
     if version:
         print(__version__)
+        answer.answer(version=__version__)
         raise typer.Exit
     process.keep_to_quota()
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command, and turn a user's mistake into one message and exit status 1."""
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command, and turn a failure into one message and the exit status of its kind."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    flags = given[: given.index("--")] if "--" in given else given
+    wants_json = answer.FLAG in flags
+    given = [each for each in flags if each != answer.FLAG] + given[len(flags) :]
     process.show_logs()
     # Otherwise the collector spends seconds on torch's and MLflow's modules, loading and leaving.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    # MLflow's own seven retries would take minutes to report a server that is down.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+    answer.forget()
+    # A signal that comes once the command has ended must not cut its answer short.
+    with process.handling(signal.SIGTERM, _ignore), process.handling(signal.SIGINT, _ignore) as own:
+        with answer.stdout_reserved() if wants_json else nullcontext():
+            failure = _run(given, on_interrupt=own)
+        if wants_json:
+            print(answer.as_json(failure), flush=True)
+    sys.exit(failure.exit_code if failure else 0)
+
+
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, child processes do not inherit this."""
+
+
+def _run(arguments: list[str], on_interrupt: Any) -> Failure | None:
     try:
-        with process.handling(signal.SIGTERM, process.terminate):
-            app(arguments, prog_name="tabtransformer")
-    except REPORTED as error:
-        process.stderr.print(f"Error: {error}", style="red", soft_wrap=True)
-        sys.exit(1)
+        with (
+            process.handling(signal.SIGTERM, process.terminate),
+            process.handling(signal.SIGINT, on_interrupt),
+            process.brief_retries(),
+        ):
+            status = app(arguments, prog_name="tabtransformer", standalone_mode=False)
+    except _UsageError as error:
+        error.show()
+        return Failure.with_status(
+            USAGE, error.format_message() if arguments else "Give a command."
+        )
+    except (KeyboardInterrupt, process.Terminated) as error:
+        return Failure.of(error)
+    except Exception as error:
+        failure = Failure.of(error)
+        if failure.kind == "bug" and not isinstance(error, JobError):
+            traceback.print_exc()
+        elif not (isinstance(error, JobError) and error.is_shown):
+            process.stderr.print(f"Error: {failure.message}", style="red", soft_wrap=True)
+        return failure
+    except SystemExit as error:  # a library's, or typer's on a closed pipe
+        status = error.code if isinstance(error.code, int) else BUG
+    if status == INTERRUPTED:  # typer has caught it
+        return Failure.of(KeyboardInterrupt())
+    return Failure.with_status(status, f"It ended with status {status}.") if status else None

@@ -12,12 +12,16 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from tabtransformer.cli.answer import answer
 from tabtransformer.errors import UserError
 
 PipelineFile = Annotated[Path, typer.Argument(metavar="PIPELINE.yaml", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[dotted.key=value ...]", help="Overrides, such as pretrain.steps=500."),
+]
+RunId = Annotated[
+    str | None, typer.Option(metavar="ID", help="What results.json calls this run; else a new id.")
 ]
 Count = Annotated[int, typer.Option(help="How many rows `select` chooses.", min=0)]
 Random = Annotated[
@@ -109,6 +113,7 @@ class Command(TyperCommand):
     """Refuses a repeated flag that takes no list. Typer would keep only its last value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        answer(command=self.name)
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for flag, count in Counter(given).items():
             if count > 1 and not flag.multiple:

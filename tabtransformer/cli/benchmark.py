@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import Overrides
 from tabtransformer.cli.display import print_table
-from tabtransformer.cli.stages import load
 from tabtransformer.errors import REPORTED, UserError, listing, suggestion
 from tabtransformer.settings import Precision
 
@@ -47,7 +47,9 @@ def benchmark(
                 "sweeps. Override compute.gpu, compute.precision or compute.cpus_per_worker "
                 "instead."
             )
-        return _estimate(load(file, overrides), output, warm_ups, repeats)
+        from tabtransformer.pipeline.config_file import load_pipeline
+
+        return _estimate(load_pipeline(file, overrides or ()), output, warm_ups, repeats)
     import torch
 
     from tabtransformer.backbone import timing
@@ -68,6 +70,8 @@ def benchmark(
     swept = {name: speed.measure_sweep(name, timer, precision) for name in sweep or speed.SWEEPS}
     hardware = timing.hardware(timer.device)
     speed.SpeedReport(hardware, timing.software(), basics, swept).write(output)
+    answer(hardware=hardware, measurements=basics)
+    answer(report=f"{output}/benchmark.md", results=f"{output}/benchmark.json")
     print(f"{hardware}\n")
     print_table(speed.HEADER, [each.cells() for each in basics], range(2, len(speed.HEADER)))
     print(f"\nThe report, with the sweeps: {output}/benchmark.md")
@@ -80,6 +84,7 @@ def _estimate(pipeline: "Pipeline", output: str | None, warm_ups: int, repeats: 
     from tabtransformer.storage import formats, fs
 
     found = estimate_time(pipeline, warm_ups, repeats)
+    answer(estimate=found, results=output and f"{output}/estimate.json")
     for title, text in found.lines():
         print(f"{title + ':':18}{text}")
     if output:

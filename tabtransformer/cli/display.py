@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -186,6 +187,8 @@ def ranking(positive: object) -> str:
 def print_outcome(outcome: "Outcome") -> None:
     if outcome.remark:
         print(outcome.remark)
+    if outcome.is_earlier:
+        outcome = replace(outcome, results=[], positive={}, pretrains=False)
     if outcome.results:
         if scored := [result for result in outcome.results if result.scores]:
             _print_scores(scored, outcome.halves)
@@ -261,12 +264,11 @@ def print_round(chosen: "Round") -> None:
 def print_schedule(scheduled: Sequence["Scheduled"]) -> None:
     rows = []
     for each in scheduled:
-        outcome = "failed" if each.failure else "done" if each.job else "up to date"
         model = each.summary.model, each.summary.score, each.summary.champion
-        rows.append((str(each.budget), outcome, *model, each.job or ""))
+        rows.append((str(each.budget), each.outcome, *model, each.job or ""))
     print_table(("Budget", "Outcome", "Model", "Score", "Champion", "Job"), rows, range(1))
     for each in scheduled:
         if each.failure:
-            print(f"\nBudget {each.budget}: {each.failure}")
+            print(f"\nBudget {each.budget}: {each.failure.message}")
         elif each.summary.standing:
             print(f"\nChampion: {each.summary.standing}")

@@ -5,19 +5,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from tabtransformer import __version__
 from tabtransformer.cli import display
-from tabtransformer.cli.arguments import Count, Newest, Overrides, PipelineFile, PoolRows, Random
-from tabtransformer.cli.stages import load, run_stage
+from tabtransformer.cli.answer import answer
+from tabtransformer.cli.arguments import (
+    Count,
+    Newest,
+    Overrides,
+    PipelineFile,
+    PoolRows,
+    Random,
+    RunId,
+)
+from tabtransformer.cli.stages import named_run
 from tabtransformer.cluster import joblog, process
-from tabtransformer.errors import UserError
+from tabtransformer.errors import TEMPORARY, JobError, UserError
+from tabtransformer.pipeline import stages
 
 if TYPE_CHECKING:
     from tabtransformer.cluster.jobs import Jobs
+    from tabtransformer.pipeline.config import Pipeline
+    from tabtransformer.pipeline.submit import Scheduled
 
 Address = Annotated[
     str | None,
@@ -43,30 +55,36 @@ def submit(
     pool: PoolRows = None,
     newest: Newest = False,
     output: Annotated[str | None, typer.Option(help="The file that `select` writes.")] = None,
+    run_id: RunId = None,
 ) -> None:
     """Run a pipeline on a Ray cluster, follow its log, and exit with its status."""
-    pipeline = load(file, overrides)
-    from tabtransformer.cluster.jobs import Jobs
-    from tabtransformer.pipeline import submit
-    from tabtransformer.storage import fs
+    from tabtransformer.pipeline.run_record import RunRecord, failure_recorded
 
-    if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
-        raise UserError("--stage select goes with --output, and with --count or --random.")
-    if (pool or newest) and stage != "select":
-        raise UserError(f"{'--pool' if pool else '--newest'} goes with --stage select.")
-    jobs, of_select = Jobs(address), []
-    if output:
-        _, path = fs.locate(output)  # or refuses one with credentials
-        output = output if fs.is_remote(output) else path
-        of_select = [f"--count={count}", f"--random={random}", f"--output={output}"]
-        of_select += [f"--pool={pool}"] if pool else []
-        of_select += ["--newest"] if newest else []
-    job = submit.submit(jobs, pipeline, stage, *of_select)
-    if wait:
-        _say(f"Submitted {job}.")
-        follow(jobs, job)
-    else:
-        print(job)
+    answer(stage=stage)
+    record = RunRecord(named_run(run_id), stage)
+    with failure_recorded(record, file, overrides or (), is_client=True) as pipeline:
+        from tabtransformer.cluster.jobs import Jobs
+        from tabtransformer.pipeline import submit
+        from tabtransformer.storage import fs
+
+        if (stage == "select") != bool(output) or (stage == "select") != bool(count + random):
+            raise UserError("--stage select goes with --output, and with --count or --random.")
+        if (pool or newest) and stage != "select":
+            raise UserError(f"{'--pool' if pool else '--newest'} goes with --stage select.")
+        jobs, of_select = Jobs(address), []
+        if output:
+            _, path = fs.locate(output)  # or refuses one with credentials
+            output = output if fs.is_remote(output) else path
+            of_select = [f"--count={count}", f"--random={random}", f"--output={output}"]
+            of_select += [f"--pool={pool}"] if pool else []
+            of_select += ["--newest"] if newest else []
+        job = submit.submit(jobs, pipeline, stage, *of_select, run_id=record.id)
+        answer(job=job)
+        if wait:
+            _say(f"Submitted {job}.")
+            follow(jobs, job)
+        else:
+            print(job)
 
 
 def schedule(
@@ -86,23 +104,36 @@ def schedule(
     output: Annotated[Path | None, typer.Option(help="Its file. Default: stdout.")] = None,
 ) -> None:
     """Fine-tune one backbone version on a Ray cluster, with a job for each budget that needs it."""
-    pipeline = load(file, overrides)
-    from tabtransformer.cluster.jobs import Jobs, jobs_address
-    from tabtransformer.pipeline import submit
-    from tabtransformer.pipeline.submit import manifest, write_manifest
+    from tabtransformer.pipeline.config_file import load_pipeline
+    from tabtransformer.pipeline.run_record import RunRecord, failure_recorded, new_run_id
 
     if cron is not None:
+        pipeline = load_pipeline(file, overrides or ())
+        from tabtransformer.cluster.jobs import jobs_address
+        from tabtransformer.pipeline.submit import manifest, write_manifest
+
         text = manifest(pipeline, jobs_address(address), cron, image, stage)
         if output:
             write_manifest(str(output), text)
+        answer(manifest=text, output=output)
         print(f"Wrote {output}" if output else text.rstrip())
         return
     if output:
         raise UserError("--output names the file for --cron.")
     if stage == "refresh":
         raise UserError("To refresh once, use `submit --stage refresh`. To repeat it, give --cron.")
+    record = RunRecord(new_run_id(), "schedule")
+    with failure_recorded(record, file, overrides or (), is_client=True) as pipeline:
+        _schedule(pipeline, address, wait, record.id)
+
+
+def _schedule(pipeline: "Pipeline", address: str | None, wait: bool, run_id: str) -> None:
+    from tabtransformer.cluster.jobs import Jobs
+    from tabtransformer.pipeline import submit
+
     jobs = Jobs(address)
-    scheduled = submit.schedule(jobs, pipeline)
+    scheduled = submit.schedule(jobs, pipeline, run_id)
+    answer(models=[_budget(each, has_ended=False) for each in scheduled])
     if not wait:
         for each in scheduled:
             if each.job:
@@ -112,10 +143,28 @@ def schedule(
         return
     with _leaving(jobs, "JOB"):
         submit.wait_for_all(jobs, scheduled)
+    answer(models=[_budget(each, has_ended=True) for each in scheduled])
     display.print_schedule(scheduled)
-    if not all(each.failure for each in scheduled):
-        print(f"\nReport: {pipeline.path('report.html')}")
-    raise typer.Exit(any(each.failure for each in scheduled))
+    failures = {each.budget: each.failure for each in scheduled if each.failure}
+    if len(failures) < len(scheduled):
+        answer(report=(report := pipeline.path("report.html")))
+        print(f"\nReport: {report}")
+    if failures:  # a retry is of use only if it may cure them all
+        lasting = (each.exit_code for each in failures.values() if not each.retry)
+        message = "\n".join(f"Budget {budget}: {own.message}" for budget, own in failures.items())
+        raise JobError(message, next(lasting, TEMPORARY), is_shown=True)
+
+
+def _budget(each: "Scheduled", has_ended: bool) -> dict[str, Any]:
+    return {
+        "budget": each.budget,
+        "outcome": each.outcome if has_ended or not each.job else "submitted",
+        "job": each.job,
+        "uri": each.summary.model or None,
+        "champion": each.summary.champion or None,
+        "scores": each.summary.scores,
+        "error": each.failure,
+    }
 
 
 def status(
@@ -125,15 +174,22 @@ def status(
     """Show the state of a job, or list the jobs."""
     from tabtransformer.cluster.jobs import Jobs, exit_status, failure
 
-    def when(milliseconds: int | None) -> str:
-        return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%F %T}" if milliseconds else ""
+    def when(milliseconds: int | None) -> datetime | None:
+        return datetime.fromtimestamp(milliseconds // 1000, UTC) if milliseconds else None
 
-    jobs = Jobs(address)
-    found = [jobs.details(job)] if job else jobs.all()
-    rows = [(j.submission_id or "", j.status, when(j.start_time), when(j.end_time)) for j in found]
+    jobs, rows, listed = Jobs(address), [], []
+    for each in (found := [jobs.details(job)] if job else jobs.all()):
+        times = {"started": when(each.start_time), "ended": when(each.end_time)}
+        shown = (f"{time:%F %T}" if time else "" for time in times.values())
+        rows.append((each.submission_id or "", each.status, *shown))
+        code = exit_status(each) if each.status.is_terminal() else None
+        about = {"job": each.submission_id, "status": each.status.value, "exit_code": code}
+        listed.append(about | {key: time and time.isoformat() for key, time in times.items()})
     display.print_table(("Job", "Status", "Started (UTC)", "Ended"), rows, range(0))
     if job and exit_status(found[0]):
-        print(f"\n{failure(found[0], jobs.last_log(job))}")
+        listed[0]["message"] = message = failure(found[0], jobs.last_log(job))
+        print(f"\n{message}")
+    answer(jobs=listed)
 
 
 def logs(
@@ -149,7 +205,8 @@ def logs(
         follow(jobs, job)
     else:
         so_far = jobs.log(job)
-        if lines := [*so_far.progress, *so_far.results]:
+        answer(job=job, log=(lines := [*so_far.progress, *so_far.results]))
+        if lines:
             print(*lines, sep="\n")
         else:
             _say(f"{job} is {jobs.details(job).status}, and has logged nothing. --follow waits.")
@@ -159,7 +216,8 @@ def stop(job: JobId, address: Address = None) -> None:
     """Stop a job. Pretraining saves a checkpoint first, and resumes when it is submitted again."""
     from tabtransformer.cluster.jobs import Jobs
 
-    print(f"{job}: {Jobs(address).stop(job).status}")
+    answer(job=job, status=(ended := Jobs(address).stop(job).status).value)
+    print(f"{job}: {ended}")
 
 
 def _say(text: str) -> None:
@@ -181,23 +239,36 @@ def follow(jobs: "Jobs", job: str) -> None:
     """Show a job's log until it ends, and exit with its status."""
     from tabtransformer.cluster.jobs import exit_status, failure
 
+    answer(job=job)
     with _leaving(jobs, job):
         details, its_log = jobs.follow(job, _say)
     for line in its_log.results:
         print(line)
-    if exit_status(details) and not its_log.error:
-        _say(f"Error: {job} did not finish. {failure(details, its_log)}\nSubmit again to resume.")
-    raise typer.Exit(exit_status(details))
+    if its_log.answer:
+        answer(**{key: own for key, own in its_log.answer.fields.items() if key != "command"})
+    if not (status := exit_status(details)):
+        return
+    if its_log.error:
+        raise JobError(its_log.error, status, is_shown=True)
+    message = f"{job} did not finish. {failure(details, its_log)}\nSubmit again to resume."
+    raise JobError(message, status)
 
 
 # The hidden commands that a job runs on the cluster
 
 
 @joblog.recording_errors()
-def preflight(file: PipelineFile, purpose: str, store: str = "", identity: str = "") -> None:
+def preflight(
+    file: PipelineFile, purpose: str, store: str = "", identity: str = "", run_id: str = ""
+) -> None:
     from tabtransformer.pipeline.preflight import preflight
+    from tabtransformer.pipeline.run_record import RunRecord, failure_recorded, sign
 
-    joblog.print_answer(preflight(load(file), purpose, store, identity))
+    with failure_recorded(record := RunRecord(run_id, purpose), file, ()) as pipeline:
+        found = preflight(pipeline, purpose, store, identity)
+        if purpose != "schedule":  # whose jobs are runs of their own
+            sign(pipeline, record)
+    joblog.print_answer(found)
 
 
 @joblog.recording_errors()
@@ -209,20 +280,23 @@ def job(
     output: str = "",
     pool: int | None = None,
     newest: bool = False,
+    run_id: str = "",
 ) -> None:
-    from tabtransformer.pipeline import run, select
+    from tabtransformer.pipeline.run import Outcome, summarise
+    from tabtransformer.pipeline.run_record import REPORTING
 
+    printers: dict[str, Any] = {"select": display.print_round, "vocab": display.print_roles}
+    options: dict[str, Any] = {"run_id": run_id} if stage in REPORTING else {}
     if stage == "select":
-        chosen = select.select(load(file), count, random, output, pool, newest)
+        options = {"count": count, "random": random, "pool": pool, "newest": newest}
+        options["output"] = output
+    done: dict[str, joblog.BudgetSummary] = {}
+
+    def show(outcome: Any) -> None:
+        if isinstance(outcome, Outcome):
+            done.update({str(r.budget): summarise(r, outcome.store) for r in outcome.results})
         joblog.start_results()
-        display.print_round(chosen)
-    elif stage == "vocab":
-        vocabulary = run.vocab(load(file))
-        joblog.start_results()
-        display.print_roles(vocabulary)
-    else:
-        outcome = run_stage(stage, load(file))
-        done = {str(each.budget): run.summarise(each, outcome.store) for each in outcome.results}
-        joblog.start_results()
-        display.print_outcome(outcome)
-        joblog.print_answer(joblog.Answer(done=done))
+        printers.get(stage, display.print_outcome)(outcome)
+
+    result = getattr(stages, stage)(file, **options, show=show)
+    joblog.print_answer(joblog.Answer(done=done, fields=result))

@@ -1,11 +1,13 @@
 """The commands that run a pipeline's stages here."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tabtransformer.cli import display
+from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import (
     Count,
     Newest,
@@ -13,34 +15,30 @@ from tabtransformer.cli.arguments import (
     PipelineFile,
     PoolRows,
     Random,
+    RunId,
 )
-
-if TYPE_CHECKING:
-    from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline import stages
 
 
-def run(file: PipelineFile, overrides: Overrides = None) -> None:
+def run(file: PipelineFile, overrides: Overrides = None, run_id: RunId = None) -> None:
     """Run every stage. Finished stages are skipped, and pretraining resumes."""
-    display.print_outcome(run_stage("run", load(file, overrides)))
+    _reporting(stages.run, file, overrides, run_id)
 
 
-def refresh(file: PipelineFile, overrides: Overrides = None) -> None:
+def refresh(file: PipelineFile, overrides: Overrides = None, run_id: RunId = None) -> None:
     """Take in new rows and labels: pretrain on, refit, choose the champion and report."""
-    display.print_outcome(run_stage("refresh", load(file, overrides)))
+    _reporting(stages.refresh, file, overrides, run_id)
 
 
 def vocab(file: PipelineFile, overrides: Overrides = None) -> None:
     """Build the vocabulary, and show each column's role."""
-    pipeline = load(file, overrides)
-    from tabtransformer.pipeline.vocabulary import FILE
-
-    display.print_roles(run_stage("vocab", pipeline))
-    print(f"\nVocabulary: {pipeline.path(FILE)}")
+    answer(**(result := stages.vocab(file, overrides, show=display.print_roles)))
+    print(f"\nVocabulary: {result['vocabulary']}")
 
 
 def pretrain(file: PipelineFile, overrides: Overrides = None) -> None:
     """Pretrain and register NAME-backbone, building the vocabulary if need be."""
-    display.print_outcome(run_stage("pretrain", load(file, overrides)))
+    answer(**stages.pretrain(file, overrides, show=display.print_outcome))
 
 
 def select(
@@ -53,31 +51,29 @@ def select(
     newest: Newest = False,
 ) -> None:
     """Choose the rows whose labels would teach the most, and write them for an expert."""
-    pipeline = load(file, overrides)
-    from tabtransformer.pipeline import select as stage
-
-    display.print_round(stage.select(pipeline, count, random, output, pool, newest))
+    rows: dict[str, Any] = {"count": count, "random": random, "pool": pool, "newest": newest}
+    answer(**stages.select(file, overrides, output=output, **rows, show=display.print_round))
 
 
-def finetune(file: PipelineFile, overrides: Overrides = None) -> None:
+def finetune(file: PipelineFile, overrides: Overrides = None, run_id: RunId = None) -> None:
     """Fine-tune a registered backbone, register NAME-BUDGET for each budget, and report."""
-    display.print_outcome(run_stage("finetune", load(file, overrides)))
+    _reporting(stages.finetune, file, overrides, run_id)
 
 
-def report(file: PipelineFile, overrides: Overrides = None) -> None:
+def report(file: PipelineFile, overrides: Overrides = None, run_id: RunId = None) -> None:
     """Compare the registered models with the baselines, into results.json and report.html."""
-    display.print_outcome(run_stage("report", load(file, overrides)))
+    _reporting(stages.report, file, overrides, run_id)
 
 
-def load(file: Path, overrides: list[str] | None = None) -> "Pipeline":
-    """Read a pipeline file. Call it before torch or Ray loads, so a mistake shows at once."""
-    from tabtransformer.pipeline.config_file import load_pipeline
+def _reporting(
+    stage: Callable[..., stages.Result], file: Path, overrides: list[str] | None, run_id: str | None
+) -> None:
+    answer(**stage(file, overrides, run_id=named_run(run_id), show=display.print_outcome))
 
-    return load_pipeline(file, overrides or ())
 
+def named_run(run_id: str | None) -> str:
+    """Settle the run's id before it starts, so that the answer has it after a failure too."""
+    from tabtransformer.pipeline.run_record import new_run_id
 
-def run_stage(name: str, pipeline: "Pipeline") -> Any:
-    """Call the function of this name in pipeline/run.py, or `refresh`."""
-    from tabtransformer.pipeline import refresh, run
-
-    return getattr(refresh if name == "refresh" else run, name)(pipeline)
+    answer(run_id=(run_id := run_id or new_run_id()))
+    return run_id

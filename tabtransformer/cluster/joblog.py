@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from tabtransformer.errors import REPORTED
+from tabtransformer.errors import Failure
 
 _RECORD = re.compile(r"tabtransformer-(results|answer|error) (.*)")
 _FROM_RAY = re.compile(r"Running entrypoint for job |.*-- Runtime env is setting up")
@@ -25,6 +25,7 @@ class BudgetSummary(BaseModel):
     score: str = ""
     champion: str = ""
     standing: str = ""  # why that is the champion
+    scores: dict[str, float | None] = {}
 
 
 class Answer(BaseModel):
@@ -35,6 +36,7 @@ class Answer(BaseModel):
     backbone: str = ""  # the URI to fine-tune, pinned to one version
     inputs: dict[str, str] = {}  # the digest of each budget's inputs
     done: dict[str, BudgetSummary] = {}  # the budgets that need no more work
+    fields: dict[str, Any] = {}  # what the job's command would print with --json
 
 
 def _print_record(kind: Literal["results", "answer", "error"], text: str) -> None:
@@ -52,11 +54,11 @@ def print_answer(answer: Answer) -> None:
 
 @contextmanager
 def recording_errors() -> Iterator[None]:
-    """Record the message of a user's mistake for the client, and let the error go on."""
+    """Record an error's message for the client, and let the error go on."""
     try:
         yield
-    except REPORTED as error:
-        _print_record("error", str(error))
+    except Exception as error:
+        _print_record("error", Failure.of(error).message)
         raise
 
 

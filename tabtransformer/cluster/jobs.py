@@ -16,7 +16,7 @@ from ray.job_submission import JobDetails, JobStatus
 
 from tabtransformer.cluster import process, ray_internals
 from tabtransformer.cluster.joblog import JobLog
-from tabtransformer.errors import OutageError, UserError
+from tabtransformer.errors import TEMPORARY, OutageError, UserError
 
 CHECK = "check"  # the title of a job that only checks, which `status` does not list
 STOP_SECONDS = 60  # Ray's default of 3 is too short for a checkpoint
@@ -47,7 +47,8 @@ def exit_status(job: JobDetails) -> int:
     """Return a job's exit status as a shell would give it, or 0 if it has not ended."""
     if job.status == JobStatus.STOPPED:
         return process.STATUS
-    code = job.driver_exit_code or int(job.status == JobStatus.FAILED)
+    # With no status of its own, a job has lost its node, or has waited too long for one.
+    code = job.driver_exit_code or TEMPORARY * (job.status == JobStatus.FAILED)
     return code if code >= 0 else 128 - code
 
 

@@ -8,14 +8,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import joblib
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-STATUS = 128 + signal.SIGTERM  # the exit status after SIGTERM
+from tabtransformer.errors import TERMINATED
+
+STATUS = TERMINATED
 
 # Users' text is never read as markup.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -124,14 +126,17 @@ def terminate(*_: Any) -> NoReturn:
 
 
 @contextmanager
-def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[None]:
-    """Use this handler for a signal within the block. Outside the main thread, do nothing."""
+def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[Any]:
+    """Use this handler for a signal within the block, and yield the one that it replaces.
+
+    Outside the main thread, do nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield None
         return
     before = signal.signal(number, handler)
     try:
-        yield
+        yield before
     finally:
         signal.signal(number, before)
 
@@ -147,6 +152,12 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
         for key in values.keys() - before.keys():
             del os.environ[key]
         os.environ.update(before)
+
+
+def brief_retries() -> AbstractContextManager[None]:
+    """MLflow's own seven retries would take minutes to report a server that is down."""
+    variable = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
+    return environment({variable: os.environ.get(variable, "3")})
 
 
 def local_cores() -> int:

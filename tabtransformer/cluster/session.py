@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from tabtransformer.cluster import capacity, process, ray_internals
-from tabtransformer.errors import UserError
+from tabtransformer.errors import TemporaryError, UserError
 from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import fs
 
@@ -195,7 +195,7 @@ def _start_node(**options: Any) -> None:
         ray.init(address="local", labels=labels, include_dashboard=False, **options)
     except Exception as error:  # Ray raises a bare Exception when a node is slow to start
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(
+        raise TemporaryError(
             f"Ray did not start: {cause}\nIf the machine is busy, or short of memory or of disk in "
             f"{tempfile.gettempdir()}, free some and run the command again."
         ) from error

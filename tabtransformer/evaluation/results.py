@@ -188,7 +188,7 @@ class Months:
 
 @dataclass(frozen=True)
 class Report:
-    """The whole of results.json."""
+    """All of results.json, but for its record of the run."""
 
     name: str
     label: str

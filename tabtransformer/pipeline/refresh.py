@@ -36,7 +36,9 @@ def refresh(pipeline: Pipeline) -> run.Outcome:
         changed = _changed(pipeline, state | _results(pipeline, store))
         if not news and not changed:
             backbone = pipeline.backbone_uri if news is None else str(news.backbone)
-            return run.Outcome(store, backbone, remark="Nothing is new, so nothing was done.")
+            remark = "Nothing is new, so nothing was done."
+            earlier = run.as_reported(pipeline, store, backbone)
+            return replace(earlier, remark=remark, pretrains=news is not None)
         if news is not None:
             log.info("%s", news or f"No rows are new to {news.backbone}, so it stays.")
         if fs.exists(note):
@@ -67,7 +69,7 @@ def _take_in(pipeline: Pipeline, store: Store, news: News | None, has_labels: bo
     if news is not None:
         own = labels if isinstance(labels, Labels) else None
         backbone = run.pretrain(pipeline, own, news).backbone
-    return run.finetune_on(pipeline, labels, backbone)
+    return replace(run.finetune_on(pipeline, labels, backbone), pretrains=news is not None)
 
 
 def _awaits_labels(pipeline: Pipeline, store: Store, has_labels: bool) -> bool:

@@ -21,6 +21,7 @@ from tabtransformer.pipeline.finetune import BudgetModel, BudgetPlan, plan_of
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs
 from tabtransformer.pipeline.identity import fingerprint
 from tabtransformer.pipeline.months import MonthByMonth
+from tabtransformer.pipeline.run_record import RESULTS, write_results
 from tabtransformer.report import render
 from tabtransformer.report.months import shortfall
 from tabtransformer.storage import formats, fs, locking
@@ -28,7 +29,7 @@ from tabtransformer.storage import formats, fs, locking
 log = logging.getLogger(__name__)
 
 FOLDER = "results"  # a file per budget, and one each for the findings, analyses and months
-RESULTS, PAGE = "results.json", "report.html"
+PAGE = "report.html"
 UNLABELED_ROWS, MOST_ANALYSED_LABELS = 50_000, 1000
 
 Result = TypeVar("Result")
@@ -68,11 +69,11 @@ def write_report(context: FinetuneInputs, models: list[BudgetModel]) -> Report:
         )
         page, inputs = render(report), formats.digest("report", asdict(report))
         fs.write(pipeline.path(PAGE), page.encode())
-        text = _write_result(pipeline.path(RESULTS), asdict(report))
+        write_results(pipeline, asdict(report))
         if not context.experiment.has_finished(inputs):
             params = {"backbone": backbone.source, "models": [r.model for r in report.budgets]}
             with context.experiment.run("report", inputs, params) as run:
-                run.log_text(text, RESULTS)
+                run.log_text(_as_text(asdict(report)), RESULTS)
                 run.log_text(page, PAGE)
     return report
 
@@ -232,8 +233,9 @@ def read_result(path: str, kind: type[Result]) -> Result | None:
     return TypeAdapter(kind).validate_python(formats.parse(fs.read(path), "result", path))
 
 
-def _write_result(path: str, result: dict[str, Any]) -> str:
-    """Write a result file, and return its text."""
-    text = json.dumps(formats.stamp("result") | result, indent=2, ensure_ascii=False) + "\n"
-    fs.write(path, text.encode())
-    return text
+def _write_result(path: str, result: dict[str, Any]) -> None:
+    fs.write(path, _as_text(result).encode())
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    return json.dumps(formats.stamp("result") | result, indent=2, ensure_ascii=False) + "\n"

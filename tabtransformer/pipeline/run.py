@@ -30,15 +30,15 @@ from tabtransformer.pipeline.pretrain.stage import PretrainingInputs
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.report import (
     PAGE,
-    RESULTS,
     methods_to_compare,
     read_result,
     scoring_inputs,
     write_report,
 )
+from tabtransformer.pipeline.run_record import RESULTS
 from tabtransformer.pipeline.vocabulary import VocabularyStage
 from tabtransformer.registry.store import Store
-from tabtransformer.storage import locking
+from tabtransformer.storage import formats, locking
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,14 @@ class Outcome:
     ranked: ClassValue | None = None  # the positive class of a model that has no probabilities
     halves: bool = False  # whether the contest takes half of the random rows
     remark: str = ""  # on what was left undone
+    pretrains: bool = False  # the command took in the backbone, and not only the models
+    is_earlier: bool = False  # the results are those of an earlier run, which still hold
 
     @property
     def champions(self) -> list[str]:
-        """For each model but a first one: which version is the champion, and why."""
-        return [line for each in self.results if (line := standing(self.store, each.model))]
+        """For each backbone or model but a first one: which version is the champion, and why."""
+        uris = [self.backbone] * self.pretrains + [each.model for each in self.results]
+        return [line for uri in uris if (line := standing(self.store, uri))]
 
 
 def run(pipeline: Pipeline) -> Outcome:
@@ -73,7 +76,7 @@ def run(pipeline: Pipeline) -> Outcome:
         return replace(pretrain(pipeline), remark=NO_LABEL)
     labels = labels_or_target(pipeline, pipeline.finetune.budgets)
     backbone = pretrain(pipeline, labels if isinstance(labels, Labels) else None).backbone
-    return finetune_on(pipeline, labels, backbone)
+    return replace(finetune_on(pipeline, labels, backbone), pretrains=True)
 
 
 def vocab(pipeline: Pipeline) -> Vocabulary:
@@ -93,7 +96,7 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
     With `news`, it is a refresh: it continues from the latest backbone, if anything is new.
     """
     if news is not None and not news:
-        return Outcome(open_experiment(pipeline).store, str(news.backbone))
+        return Outcome(open_experiment(pipeline).store, str(news.backbone), pretrains=True)
     inputs = news.inputs(pipeline, labels) if news else PretrainingInputs(pipeline, labels)
     experiment = cache(partial(open_experiment, pipeline))  # tried again until MLflow answers
     with RaySession(pipeline.workdir, pipeline.compute) as ray:
@@ -113,11 +116,12 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
             with suppress(OutageError):
                 stage.record(vocabulary, experiment())
                 if version := pretraining.up_to_date(experiment()):
-                    return Outcome(experiment().store, version.uri)
+                    return Outcome(experiment().store, version.uri, pretrains=True)
             pretraining.train(ray, experiment)
             try:
                 stage.record(vocabulary, experiment())
-                return Outcome(experiment().store, pretraining.register(experiment(), lock).uri)
+                version = pretraining.register(experiment(), lock)
+                return Outcome(experiment().store, version.uri, pretrains=True)
             except OutageError as error:
                 raise OutageError(
                     f"{error}\nThe trained weights are safe in {pipeline.workdir}. When MLflow is "
@@ -142,6 +146,19 @@ def report(pipeline: Pipeline) -> Outcome:
     context = FinetuneInputs.open(pipeline, labels, pipeline.backbone_uri)
     found = (plan_of(context, budget).find() for budget in pipeline.finetune.budgets)
     return _report(context, [model for model in found if model])
+
+
+def as_reported(pipeline: Pipeline, store: Store, backbone: str) -> Outcome:
+    """Return the models and scores of the last report, if there is one."""
+    written = None if pipeline.ends_at_backbone else read_result(pipeline.path(RESULTS), Report)
+    if not written:
+        return Outcome(store, backbone, is_earlier=True)
+    results, positive = written.budgets, written.positive
+    outcome = Outcome(store, written.backbone, results, pipeline.path(PAGE), is_earlier=True)
+    if positive is None:
+        return outcome
+    names = [pipeline.model_name(result.budget) for result in results]
+    return replace(outcome, positive=dict.fromkeys(names, positive), ranked=positive)
 
 
 # What a job on a cluster would have to do
@@ -203,6 +220,7 @@ def summarise(result: BudgetResult, store: Store) -> BudgetSummary:
         score=f"{metric.title} {own[metric.key]}" if own else "not scored",
         champion=champion.uri if champion else "",
         standing=standing(store, result.model),
+        scores=formats.plain(result.own_scores.get("pretrained", {})),
     )
 
 

@@ -14,7 +14,7 @@ import yaml
 
 from tabtransformer.cluster.joblog import Answer, BudgetSummary
 from tabtransformer.cluster.jobs import CHECK, Jobs, exit_status, failure
-from tabtransformer.errors import OutageError, UserError
+from tabtransformer.errors import INPUT, Failure, JobError, OutageError, UserError
 from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment
 from tabtransformer.pipeline.config_data import LABELED
 from tabtransformer.storage import formats, fs
@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 PIPELINE_FILE = "pipeline.yaml"
 
 
-def submit(jobs: Jobs, pipeline: Pipeline, stage: str, *arguments: str) -> str:
+def submit(jobs: Jobs, pipeline: Pipeline, stage: str, *arguments: str, run_id: str = "") -> str:
     """Check the pipeline on the cluster, start a job for one stage or all, and return its id."""
     if stage == "run" and not pipeline.pretrains:
         stage = "finetune"
-    pipeline, _ = preflight(jobs, pipeline, stage)
+    pipeline, _ = preflight(jobs, pipeline, stage, run_id)
     cpus = pipeline.compute.cpus_per_finetune if stage in ("finetune", "report") else 0
-    return start_job(jobs, pipeline, stage, ["job", stage, *arguments], cpus)
+    return start_job(jobs, pipeline, stage, ["job", stage, f"--run-id={run_id}", *arguments], cpus)
 
 
 @dataclass
@@ -40,12 +40,16 @@ class Scheduled:
     budget: Budget
     job: str | None = None  # none if the budget is up to date
     summary: BudgetSummary = field(default_factory=BudgetSummary)
-    failure: str | None = None
+    failure: Failure | None = None
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.failure else "done" if self.job else "up to date"
 
 
-def schedule(jobs: Jobs, pipeline: Pipeline) -> list[Scheduled]:
+def schedule(jobs: Jobs, pipeline: Pipeline, run_id: str = "") -> list[Scheduled]:
     """Start a job for each budget that lacks a current model, unless one is at work on it."""
-    pipeline, plan = preflight(jobs, pipeline, "schedule")
+    pipeline, plan = preflight(jobs, pipeline, "schedule", run_id)
     log.info("Backbone: %s", plan.backbone)
     at_work = {
         (job.metadata or {}).get("inputs"): job.submission_id
@@ -79,7 +83,8 @@ def wait_for_all(jobs: Jobs, scheduled: list[Scheduled]) -> None:
                 its_log = jobs.last_log(job)
                 done = its_log.answer.done if its_log.answer else {}
                 each.summary = done.get(str(each.budget), each.summary)
-                each.failure = failure(details, its_log) if exit_status(details) else None
+                if status := exit_status(details):
+                    each.failure = Failure.with_status(status, failure(details, its_log))
                 log.info("Budget %s: %s", each.budget, details.status.lower())
                 del waiting[job]
 
@@ -88,10 +93,12 @@ def wait_for_all(jobs: Jobs, scheduled: list[Scheduled]) -> None:
         collect()
 
 
-def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, Answer]:
+def preflight(
+    jobs: Jobs, pipeline: Pipeline, purpose: str, run_id: str = ""
+) -> tuple[Pipeline, Answer]:
     """Run the checks as a job. Returns the pipeline with the nodes' store, and the answer."""
     refuse_credentials(pipeline)
-    command = ["preflight", purpose]
+    command = ["preflight", purpose, f"--run-id={run_id}"]
     if not pipeline.tracking_uri and os.environ.get("MLFLOW_TRACKING_URI"):
         store = open_experiment(pipeline).store  # which the nodes may know by another address
         command += [
@@ -104,13 +111,14 @@ def preflight(jobs: Jobs, pipeline: Pipeline, purpose: str) -> tuple[Pipeline, A
     log.info("Checking the pipeline on the cluster at %s.", jobs.address)
     job = start_job(jobs, pipeline, CHECK, command)
     details, its_log = jobs.wait(job), jobs.last_log(job)
-    if exit_status(details) and not its_log.error:
-        raise UserError(
+    if (status := exit_status(details)) and its_log.error:
+        raise JobError(f"Nothing was submitted. {its_log.error}", status)
+    if status:
+        raise JobError(
             f"The check could not run. {failure(details, its_log)}\nEvery node needs a `python` "
-            f"with this package's dependencies. `tabtransformer logs {job}` shows more."
+            f"with this package's dependencies. `tabtransformer logs {job}` shows more.",
+            status if Failure.with_status(status, "").retry else INPUT,
         )
-    if its_log.error:
-        raise UserError(f"Nothing was submitted. {its_log.error}")
     if not (answer := its_log.answer):
         raise OutageError(
             f"Nothing was submitted: the check ran, but {jobs.address} did not give its log. "

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any, Literal
 
 from tabtransformer.errors import UserError
@@ -56,3 +60,20 @@ def parse(text: str | bytes, kind: Format, source: str) -> dict[str, Any]:
 def digest(*parts: Any) -> str:
     """Return a short, stable name for values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def plain(value: Any) -> Any:
+    """Return a value in the types that strict JSON has. A number that is not finite is None."""
+    if hasattr(value, "tolist"):  # numpy's and torch's
+        value = value.tolist()
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(own) for key, own in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return [plain(each) for each in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

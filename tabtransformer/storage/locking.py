@@ -22,7 +22,7 @@ from typing import Any
 import filelock
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from tabtransformer.errors import REPORTED, OutageError, UserError
+from tabtransformer.errors import REPORTED, OutageError, TemporaryError, UserError
 from tabtransformer.storage import fs, s3
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class HeldLock:
     def confirm(self) -> None:
         """Refuse to go on if the lock is lost, as a lease is when its run was frozen for long."""
         if not self.lock.take():
-            raise UserError(f"Another run has taken over {self.uri}, so this one ends here.")
+            raise TemporaryError(f"Another run has taken over {self.uri}, so this one ends here.")
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def hold(uri: str, wait: bool = True, remove: bool = False) -> Iterator[HeldLock
     lock = _Lease(uri) if fs.is_remote(uri) else _FileLock(uri)
     if not lock.take():
         if not wait:
-            raise UserError(f"Another run holds {uri}.")
+            raise TemporaryError(f"Another run holds {uri}.")
         log.info("Waiting for another run, which holds %s.", uri)
         while not lock.take():
             time.sleep(1)

@@ -81,7 +81,7 @@ def test_a_server_that_is_down_is_named(
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         monkeypatch.setenv(variable, f"{scheme}127.0.0.1:{closed.getsockname()[1]}")
         status, _, errors = cli(command, "pipeline.yaml")
-    assert status == 1
+    assert status == 75
     assert message in errors.splitlines()[-1]
 
 

@@ -200,7 +200,7 @@ def test_a_wrong_token_or_another_server_is_named(stack, cli):
     assert (refused.returncode, "set RAY_AUTH_TOKEN" in refused.stderr) == (1, True)
     for server in ("mlflow", "gcs"):
         status, _, errors = cli("status", "--address", stack.url(server))
-        assert (status, "No Ray dashboard answers" in errors) == (1, True)
+        assert (status, "No Ray dashboard answers" in errors) == (75, True)
 
 
 def test_lake_tables_on_s3(stack, tmp_path):

@@ -1,5 +1,6 @@
 """`refresh`, with one worker in this process. test_three_months.py has it on real servers."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -66,6 +67,12 @@ def test_it_does_only_what_is_new_and_finishes_what_was_cut_off(refresh, workers
     assert ("Models:      models:/churn-all/2" in refresh(), versions()) == (True, [2, 2])
     assert "churn-all/2" in Path("runs/churn/results.json").read_text()
     assert NOTHING in refresh()
+    idle = json.loads(cli("refresh", "p.yaml", "--json")[1])
+    assert [idle["backbone"], idle["models"][0]["uri"], idle["models"][0]["positive"]] == [
+        "models:/churn-backbone/2",
+        "models:/churn-all/2",
+        "yes",
+    ]
 
     shutil.rmtree("labels")
     assert cli("refresh", "p.yaml")[0] == 1  # lost labels are not labels still to come

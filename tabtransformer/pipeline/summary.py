@@ -1,0 +1,71 @@
+"""What a stage made, as the URIs, paths and scores that a script reads. These keys are public."""
+
+from typing import Any
+
+from tabtransformer.evaluation.champion import FATE_TAG
+from tabtransformer.evaluation.results import BudgetResult
+from tabtransformer.features.vocabulary import Vocabulary
+from tabtransformer.pipeline.config import Pipeline
+from tabtransformer.pipeline.run import Outcome
+from tabtransformer.pipeline.run_record import RESULTS
+from tabtransformer.pipeline.select import Round
+from tabtransformer.pipeline.vocabulary import FILE
+from tabtransformer.registry.store import Store, Version
+
+
+def of_outcome(pipeline: Pipeline, outcome: Outcome) -> dict[str, Any]:
+    return {
+        "tracking_uri": outcome.store.shown,
+        "workdir": pipeline.workdir,
+        "backbone": outcome.backbone,
+        "pretraining": _of_backbone(outcome) if outcome.pretrains else None,
+        "models": [_of_model(outcome, result) for result in outcome.results],
+        "report": outcome.report,
+        "results": outcome.report and pipeline.path(RESULTS),
+    }
+
+
+def _of_backbone(outcome: Outcome) -> dict[str, Any]:
+    version = outcome.store.resolve(outcome.backbone)
+    score = version.tags.get("restores")  # earlier releases gave none
+    return {"score": float(score) if score else None, **_standing(outcome.store, version)}
+
+
+def _standing(store: Store, version: Version) -> dict[str, Any]:
+    champion = store.champion(version.name)
+    return {"champion": champion and champion.uri, "contest": version.tags.get(FATE_TAG)}
+
+
+def _of_model(outcome: Outcome, result: BudgetResult) -> dict[str, Any]:
+    version = outcome.store.resolve(result.model)
+    intervals = result.own_intervals.get("pretrained", {})
+    return {
+        "budget": result.budget,
+        "labels": result.labels,
+        "uri": result.model,
+        **_standing(outcome.store, version),
+        "positive": outcome.ranked if result.only_ranks else outcome.positive.get(version.name),
+        "scored_on": result.scored_on if result.scores else None,
+        "scores": result.own_scores.get("pretrained", {}),
+        "intervals": {key: [each.low, each.high] for key, each in intervals.items()},
+        "methods": result.scores,
+    }
+
+
+def of_vocabulary(pipeline: Pipeline, vocabulary: Vocabulary) -> dict[str, Any]:
+    return {
+        "vocabulary": pipeline.path(FILE),
+        "rows": vocabulary.rows,
+        "roles": vocabulary.roles,
+        "left_out": vocabulary.left_out,
+    }
+
+
+def of_round(chosen: Round) -> dict[str, Any]:
+    return {
+        "round": chosen.number,
+        "output": chosen.output,
+        "rows": chosen.rows,
+        "random": chosen.random,
+        "label": chosen.label,
+    }

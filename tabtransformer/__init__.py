@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     )
     from tabtransformer.finetuning.imputer import TabTransformerImputer
     from tabtransformer.finetuning.select import select_rows
-    from tabtransformer.pipeline import stages
     from tabtransformer.registry.loading import load_backbone, load_model
 
 __version__ = "0.2.0"
@@ -23,7 +22,6 @@ __all__ = [
     "load_backbone",
     "load_model",
     "select_rows",
-    "stages",
 ]
 
 # Imported on first use, so that `--help` is quick and `backbone` needs only torch.
@@ -40,8 +38,6 @@ serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "stages":
-        return import_module(f"{__name__}.pipeline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,7 +8,6 @@ BEYOND_TORCH = (
 
 def test_help_imports_nothing_heavy():
     code = "from tabtransformer.cli import main; main(['--help'])"
-    code = f"import tabtransformer; tabtransformer.stages.finetune; {code}"
     assert "pretrain" in python(
         code, blocked=("ray", "mlflow", "torch", "polars", "sklearn", "pyarrow")
     )

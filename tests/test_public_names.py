@@ -7,6 +7,7 @@ import pytest
 import typer
 
 import tabtransformer
+from tabtransformer import stages
 from tabtransformer.cli import app
 from tabtransformer.pipeline.config import keys_of
 
@@ -137,7 +138,7 @@ def test_the_package_keeps_its_functions_and_classes():
 
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_keeps_its_function(name):
-    assert_callable_as_before(getattr(tabtransformer.stages, name), "file overrides", STAGES[name])
+    assert_callable_as_before(getattr(stages, name), "file overrides", STAGES[name])
 
 
 @pytest.mark.parametrize("owner", MEMBERS)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from tabtransformer import __version__
+from tabtransformer import __version__, stages
 from tabtransformer.cli import display
 from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import (
@@ -24,7 +24,6 @@ from tabtransformer.cli.arguments import (
 from tabtransformer.cli.stages import named_run
 from tabtransformer.cluster import joblog, process
 from tabtransformer.errors import TEMPORARY, JobError, UserError
-from tabtransformer.pipeline import stages
 
 if TYPE_CHECKING:
     from tabtransformer.cluster.jobs import Jobs

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tabtransformer import stages
 from tabtransformer.cli import display
 from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import (
@@ -17,7 +18,6 @@ from tabtransformer.cli.arguments import (
     Random,
     RunId,
 )
-from tabtransformer.pipeline import stages
 
 
 def run(file: PipelineFile, overrides: Overrides = None, run_id: RunId = None) -> None:

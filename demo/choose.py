@@ -14,7 +14,7 @@ ROUNDS, SHOWN, SEEDS, TEST_ROWS = (20, 30, 40, 50, 75, 100), (50, 100), 3, 3000
 
 
 def main() -> None:
-    backbone = load_backbone("models:/census-backbone/latest")
+    backbone = load_backbone("models:/census-backbone@champion")
     pool = pl.read_parquet(f"{DATA}/labeled.parquet")
     test = pl.read_parquet(f"{DATA}/test.parquet").head(TEST_ROWS)
 

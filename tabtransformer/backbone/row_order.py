@@ -2,7 +2,7 @@
 
 One random permutation gives each row of the table a *place*. The first places are held out, and
 training goes round the others, so any part of a run is a random sample however the table is
-sorted.
+sorted. Every seed holds out the same rows, so that backbones can be compared on them.
 
 A *window* is the places of several steps. It is cut into one *lane* for each row of a batch, and a
 step takes one place from every lane. So a worker's share of a window is a single run of places,
@@ -60,11 +60,18 @@ class RowOrder:
 
     def places_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the places of some rows, which are numbered through the whole table."""
-        keys, first = _keys(ROUNDS, self.seed, _PLACES), self.set_aside
-        if not first:
-            return _permuted(rows, self.table_rows, keys)
-        others = first + _permuted((rows - first).clip(0), self.table_rows - first, keys)
+        if not self.set_aside:
+            rows = _permuted(rows, self.table_rows, _keys(ROUNDS, 0, _PLACES))
+            if not self.seed:
+                return rows
+        keys, first = _keys(ROUNDS, self.seed, _PLACES), len(self.held_out)
+        others = first + _permuted((rows - first).clip(0), max(self.pass_rows, 1), keys)
         return np.where(rows < first, rows, others)
+
+    def held_out_numbers(self) -> np.ndarray:
+        """Return the held-out rows' numbers in the table, in the order of their places."""
+        places, keys = np.arange(len(self.held_out)), _keys(ROUNDS, 0, _PLACES)
+        return places if self.set_aside else _permuted(places, self.table_rows, keys, back=True)
 
     def windows(self, start: int, share: slice) -> Iterator[Window]:
         """Yield a worker's windows from step `start` on. `share` is its rows of each batch."""
@@ -99,8 +106,8 @@ def _hashed(values: np.ndarray, key: np.uint32) -> np.ndarray:
     return hashes
 
 
-def _permuted(numbers: np.ndarray, length: int, keys: np.ndarray) -> np.ndarray:
-    """Return where a random permutation of `range(length)` sends these numbers.
+def _permuted(numbers: np.ndarray, length: int, keys: np.ndarray, back: bool = False) -> np.ndarray:
+    """Return where a random permutation of `range(length)` sends these numbers, or its inverse.
 
     It is a Feistel network over the next power of two, applied again to what lands beyond the end.
     So a task needs neither the other rows nor a table of all places.
@@ -111,9 +118,11 @@ def _permuted(numbers: np.ndarray, length: int, keys: np.ndarray) -> np.ndarray:
     def once(values: np.ndarray) -> np.ndarray:
         low = (values & ((1 << low_bits) - 1)).astype(np.uint32)
         high = (values >> low_bits).astype(np.uint32)
-        for one, other in keys.reshape(-1, 2):
-            high ^= _hashed(low, one) >> (32 - (bits - low_bits))
-            low ^= _hashed(high, other) >> (32 - low_bits)
+        for turn in reversed(range(len(keys))) if back else range(len(keys)):
+            if turn % 2:
+                low ^= _hashed(high, keys[turn]) >> (32 - low_bits)
+            else:
+                high ^= _hashed(low, keys[turn]) >> (32 - (bits - low_bits))
         return high.astype(np.int64) << low_bits | low
 
     places = once(numbers)

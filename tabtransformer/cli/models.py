@@ -1,10 +1,12 @@
 """The commands that look after registered models."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tabtransformer.cli.answer import answer
 from tabtransformer.cli.arguments import (
     ModelArgument,
     Query,
@@ -24,8 +26,8 @@ def models(
     ] = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """List the backbones, and the models from each with their score, threshold and contest."""
-    from tabtransformer.cli import display
+    """List the backbones and the models built on each, with scores, settings and contests."""
+    from tabtransformer.cli.families import as_data, print_families
     from tabtransformer.pipeline.config_file import load_pipeline
     from tabtransformer.registry.catalogue import families
     from tabtransformer.registry.store import Store
@@ -36,7 +38,9 @@ def models(
         pipeline, workdirs = config.model_prefix + config.name, [Path(config.workdir)]
         tracking_uri = tracking_uri or config.tracking_uri
     stores = Store.all_for_reading(tracking_uri, workdirs)
-    display.print_models({store.shown: families(store, pipeline) for store in stores})
+    found = {store.shown: families(store, pipeline, store.neighbours()) for store in stores}
+    answer(backbones=as_data(found))
+    print_families(found)
 
 
 def promote(
@@ -53,8 +57,9 @@ def promote(
     store = Store.for_reading(tracking_uri, model_uri)
     version = store.resolve(model_uri)
     if pin is None:
-        pin = bool(store.versions(version.name, after=version.number))
+        pin = version.uri != store.resolve(f"models:/{version.name}/latest").uri
     store.promote(version, pin)
+    answer(champion=version.uri, pinned=pin, tracking_uri=store.shown)
     print(f"models:/{version.name}@{CHAMPION} is now {version.uri}")
     if pin:
         print("It is pinned: it keeps the alias until you promote again. --no-pin lifts that.")
@@ -66,7 +71,9 @@ def pull(model_uri: ModelUri, directory: NewFolder, tracking_uri: TrackingUri = 
     """Download a registered backbone or model."""
     from tabtransformer.registry import loading
 
-    print(f"Pulled {loading.pull(model_uri, directory, tracking_uri)} into {directory}")
+    uri = loading.pull(model_uri, directory, tracking_uri)
+    answer(uri=uri, output=Path(directory).absolute())
+    print(f"Pulled {uri} into {directory}")
 
 
 @with_csv_flags
@@ -105,8 +112,11 @@ def export(
             )
             loaded.save(folder)
         export.export(loaded, folder)
+    files = [Path(directory, n).absolute() for n in (export.GRAPH, export.ENCODING, export.SCRIPT)]
+    answer(output=Path(directory).absolute(), files=files)
     print(f"Wrote {export.GRAPH}, {export.ENCODING} and {export.SCRIPT} to {directory}")
     if agreement:
         from tabtransformer.cli import display
 
+        answer(agreement=asdict(agreement))
         display.print_agreement(agreement)

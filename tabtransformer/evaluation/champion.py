@@ -34,7 +34,7 @@ LEAST_ROWS = 5  # independent ones, outside the commonest class
 SURE, LIKELY = 0.95, 0.8
 AUC_MARGIN, RMSE_MARGIN = 0.01, 0.02  # the second is a share of the champion's
 MOST_CHALLENGERS = 3
-_FIRST, _UNJUDGED = "was the first", "was not judged"
+FIRST, UNJUDGED, LOST = "was the first", "was not judged", "lost to"
 
 
 def is_probably_worse(lead: Difference, margin: float) -> bool:
@@ -42,13 +42,17 @@ def is_probably_worse(lead: Difference, margin: float) -> bool:
     return lead.at(2 * (LIKELY if lead.value < -margin else SURE) - 1).high < 0
 
 
+def has_lost(version: Version) -> bool:
+    return version.tags.get(FATE_TAG, "").startswith(LOST)
+
+
 def standing(store: Store, model_uri: str) -> str:
     """Say which version of a model is the champion, and how this one fared; "" for the first."""
     version = store.resolve(model_uri)
-    champion, fate = store.champion(version.name), version.tags.get(FATE_TAG, _FIRST)
-    if not champion or (champion.number, fate) == (version.number, _FIRST):
+    champion, fate = store.champion(version.name), version.tags.get(FATE_TAG, FIRST)
+    if not champion or (champion.number, fate) == (version.number, FIRST):
         return ""
-    return f"{champion.uri}. Version {version.number} {fate}." if fate != _FIRST else champion.uri
+    return f"{champion.uri}. Version {version.number} {fate}." if fate != FIRST else champion.uri
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,22 @@ class Fate:
     wins: bool
     text: str  # worded to follow "It"
     remedy: str = ""  # besides moving the alias by hand
+
+
+def settle(store: Store, version: Version, champion: Version | None, fate: Fate) -> None:
+    """Move the alias to a version that has won, unless a user objects, and note its fate."""
+    if fate.wins and (now := store.champion(version.name)):
+        has_moved = not champion or now.uri != champion.uri  # while this one was judged
+        if has_moved or store.is_pinned(now):
+            fate = Fate(False, f"{fate.text}, but a user has pinned version {now.number}")
+    if fate.wins:
+        store.promote(version)
+        log.info("  %s becomes the champion. It %s.", version.uri, fate.text)
+    else:
+        by_hand = f"`tabtransformer promote {version.uri}` moves the alias."
+        why = " ".join(filter(None, (f"{fate.text}.", fate.remedy, by_hand)))
+        log.info("  %s does not become the champion. It %s", version.uri, why)
+    store.tag(version, FATE_TAG, fate.text[:LONGEST_FATE])
 
 
 @dataclass(frozen=True)
@@ -75,38 +95,27 @@ class Contest:
         If the rows cannot judge it, they may judge an earlier one that has waited for later rows.
         """
         if not (champion := self.store.champion(version.name)):
-            self._settle(version, None, Fate(True, _FIRST))
+            settle(self.store, version, None, Fate(True, FIRST))
+            return
+        if version.number < champion.number:  # a run has come back to it
+            settle(self.store, version, champion, self._judge(version, champion))
             return
         later = self.store.versions(version.name, after=champion.number)
         for each in [own for own in later if own.number <= version.number][::-1][:MOST_CHALLENGERS]:
-            has_waited = each.tags.get(FATE_TAG, "").startswith(_UNJUDGED)
+            has_waited = each.tags.get(FATE_TAG, "").startswith(UNJUDGED)
             if each.number < version.number and not has_waited:
                 return
             fate = self._judge(each, champion)
-            is_judged = not fate.text.startswith(_UNJUDGED)
+            is_judged = not fate.text.startswith(UNJUDGED)
             if is_judged or each.number == version.number:
-                self._settle(each, champion, fate)
+                settle(self.store, each, champion, fate)
             if is_judged or not self.rows:
                 return
-
-    def _settle(self, version: Version, champion: Version | None, fate: Fate) -> None:
-        if fate.wins and (now := self.store.champion(version.name)):
-            has_moved = not champion or now.uri != champion.uri  # while this one was judged
-            if has_moved or self.store.is_pinned(now):
-                fate = Fate(False, f"{fate.text}, but a user has pinned version {now.number}")
-        if fate.wins:
-            self.store.promote(version)
-            log.info("  %s becomes the champion. It %s.", version.uri, fate.text)
-        else:
-            by_hand = f"`tabtransformer promote {version.uri}` moves the alias."
-            why = " ".join(filter(None, (f"{fate.text}.", fate.remedy, by_hand)))
-            log.info("  %s does not become the champion. It %s", version.uri, why)
-        self.store.tag(version, FATE_TAG, fate.text[:LONGEST_FATE])
 
     def _judge(self, version: Version, champion: Version) -> Fate:
         if not self.rows:
             remedy = "`select --random` draws rows for the contest, or set data.validation."
-            return Fate(False, f"{_UNJUDGED}, for want of labels to judge on", remedy)
+            return Fate(False, f"{UNJUDGED}, for want of labels to judge on", remedy)
         new, old = (load_model(each.uri, self.store.uri) for each in (version, champion))
         rival = f"version {champion.number}"
         if other := other_target(new, old):
@@ -123,7 +132,7 @@ class Contest:
     def _compare(self, new: Model, old: Model, rival: str) -> Fate:
         stopped_on = new.lineage.get(STOPPED_TAG)
         if self.are_validation and stopped_on not in (None, old.lineage.get(STOPPED_TAG)):
-            return Fate(False, f"{_UNJUDGED}: unlike {rival}, it stopped early on data.validation")
+            return Fate(False, f"{UNJUDGED}: unlike {rival}, it stopped early on data.validation")
         assert self.rows
         rows, kind = self.rows, "validation labels" if self.are_validation else "random labels"
         for model, name in ((new, "it"), (old, rival)):
@@ -133,7 +142,7 @@ class Contest:
             except OutageError:
                 raise
             except UserError as error:
-                return Fate(False, f"{_UNJUDGED}: {name} cannot score the {kind}", str(error))
+                return Fate(False, f"{UNJUDGED}: {name} cannot score the {kind}", str(error))
             if not rows:
                 break
         if not rows or independent_rows(rows.labels, units := self.units_of(rows)) < LEAST_ROWS:
@@ -141,7 +150,7 @@ class Contest:
             scarce = " outside the commonest class" * bool(new.target.classes)
             return Fate(
                 False,
-                f"{_UNJUDGED}: {count} {kind} are new both to it and to {rival}",
+                f"{UNJUDGED}: {count} {kind} are new both to it and to {rival}",
                 f"The contest needs {LEAST_ROWS} independent ones{scarce}.",
             )
         metric = metrics_of(new.target.task)[0]
@@ -151,6 +160,6 @@ class Contest:
         lead = replace(difference, value=metric.sign * difference.value)
         margin = AUC_MARGIN if new.target.classes else RMSE_MARGIN * theirs.estimate("rmse").value
         loses = is_probably_worse(lead, margin)
-        outcome = "lost to" if loses else "beat" if lead.at(2 * SURE - 1).low > 0 else "tied with"
+        outcome = LOST if loses else "beat" if lead.at(2 * SURE - 1).low > 0 else "tied with"
         shown = f"{metric.title} {'+' * (difference.value > 0)}{difference.at()}"
         return Fate(not loses, f"{outcome} {rival}: {shown} on {len(rows):,} {kind}")

@@ -37,13 +37,13 @@ def piece_ids(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Iterator[np.nd
     """Yield the ids of some pieces of a table, in order, a bounded number of cells at a time."""
     names = vocabulary.columns
     batches = (b for piece in pieces for b in read_picked(piece, names, batch_rows_for(names)))
-    return _joined_ids(batches, vocabulary)
+    return joined_ids(batches, vocabulary)
 
 
 def sample_ids(table: Table, vocabulary: Vocabulary, rows: int, seed: int) -> np.ndarray:
     """Return the ids of a fair sample of about `rows` rows of a table, in random order."""
     batches = read_sample(table.sample(rows, seed), vocabulary.columns)
-    ids = np.concatenate(list(_joined_ids(batches, vocabulary)))
+    ids = np.concatenate(list(joined_ids(batches, vocabulary)))
     return ids[np.random.RandomState(seed).permutation(len(ids))]
 
 
@@ -79,7 +79,7 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
     return np.ascontiguousarray(ids.T)
 
 
-def _joined_ids(batches: Iterable[Batch], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
+def joined_ids(batches: Iterable[Batch], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     """Join small batches of the same types first, since each encoding has a high fixed cost."""
     enough = min(batch_rows_for(vocabulary.columns), JOINED_ROWS)
     ready = (batch if _rows(batch) >= enough else _without_dictionaries(batch) for batch in batches)

@@ -57,6 +57,7 @@ def registered_models(context: FinetuneInputs) -> Iterator[list["BudgetModel"]]:
         for budget in budgets:
             models.append(new := plan_of(context, budget).find_or_fit(locks[budget]))
             if not has_challenged(new):
+                store.come_back_to(new.version)
                 rows, are_validation = context.labels.for_the_contest, bool(context.validation)
                 Contest(store, rows, are_validation, context.units_of).hold(new.version)
                 store.tag(new.version, CHALLENGED_TAG, _contest_digest(context))
@@ -64,8 +65,11 @@ def registered_models(context: FinetuneInputs) -> Iterator[list["BudgetModel"]]:
 
 
 def has_challenged(model: "BudgetModel") -> bool:
-    """Say whether a version has already met the champion on today's rows."""
-    return model.version.tags.get(CHALLENGED_TAG) == _contest_digest(model.plan.context)
+    """Say whether a version, as the latest, has already met the champion on today's rows."""
+    version, context = model.version, model.plan.context
+    latest = context.experiment.store.latest(version.name)
+    is_latest = bool(latest and latest.number == version.number)
+    return is_latest and version.tags.get(CHALLENGED_TAG) == _contest_digest(context)
 
 
 def _contest_digest(context: FinetuneInputs) -> str:
@@ -190,7 +194,7 @@ class BudgetPlan:
         return self.context.experiment.run(f"finetune-{self.budget}", self.inputs, self.params)
 
     def find(self) -> "BudgetModel | None":
-        """Return the latest registered version, if it was fitted from this plan's inputs."""
+        """Return the registered version that was fitted from this plan's inputs, if any."""
         version = self.context.experiment.registered(self.name, self.inputs)
         return BudgetModel(self, version) if version else None
 

@@ -123,7 +123,7 @@ class HintsAlone:
                 with self.experiment.run("finetune-0", self.inputs, self.lineage) as run:
                     version = run.register(self.name, self.model(), lock=lock)
                 log.info("Registered %s, from hints alone.", version.uri)
-            if FATE_TAG not in version.tags:
+            if store.come_back_to(version) or FATE_TAG not in version.tags:
                 Contest(store).hold(version)
         return BudgetResult(
             budget=0,

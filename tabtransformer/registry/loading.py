@@ -24,7 +24,7 @@ def load_backbone(source: str | Path, tracking_uri: str | None = None) -> Backbo
             that pipeline below `runs/`. A folder needs none.
 
     Example:
-        backbone = load_backbone("models:/churn-backbone/latest")
+        backbone = load_backbone("models:/churn-backbone@champion")
         backbone.embed(polars.read_parquet("new.parquet"))
     """
     with _folder(source, tracking_uri) as (folder, pinned):

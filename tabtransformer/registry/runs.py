@@ -5,7 +5,7 @@ import queue
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 PARTING_SECONDS = 5  # how long the last live metrics may take to send
 INPUTS_TAG = "inputs"  # the digest that identifies a stage, on its run and on its model version
+STAGE_TAG = "stage"
+MOST_NAMED = 3  # settings in a run's name
 
 History = Mapping[int, Mapping[str, float]]  # metrics by step
 Send = Callable[[int, Mapping[str, float]], None]
@@ -63,12 +65,11 @@ class Experiment:
         return run is not None and run.info.status == "FINISHED"
 
     def registered(self, name: str, inputs: str) -> Version | None:
-        """Return the latest version, if it came from these inputs.
-
-        Only the latest counts, so that `latest` is always this pipeline's last result.
-        """
+        """Return the version that came from these inputs; of several, the latest."""
         latest = self.store.latest(name)
-        return latest if latest and latest.tags.get(INPUTS_TAG) == inputs else None
+        if not latest or latest.tags.get(INPUTS_TAG) == inputs:
+            return latest
+        return next(reversed(self.store.tagged(name, INPUTS_TAG, inputs)), None)
 
     def finish(self, inputs: str) -> None:
         """Close the run of a stage that was cut off just after it registered its result."""
@@ -76,13 +77,24 @@ class Experiment:
             if (run := self._find(inputs)) and run.info.status != "FINISHED":
                 self.store.client.set_terminated(run.info.run_id)
 
-    def open(self, name: str, inputs: str, params: Mapping[str, Any]) -> "Run":
+    def _name_for(self, stage: str, inputs: str, params: Mapping[str, str]) -> str:
+        """Name a run by the settings in which it differs from the stage's first, and its digest."""
+        first = self.store.client.search_runs(
+            [self.id], f"tags.{STAGE_TAG} = '{stage}'", max_results=1, order_by=["start_time ASC"]
+        )
+        differing = differing_settings([params, *(run.data.params for run in first)])[0]
+        named = [f"{key.rpartition('.')[2]}={own[:30]}" for key, own in differing.items()]
+        return " ".join([stage, *named[:MOST_NAMED], inputs[:6]])
+
+    def open(self, stage: str, inputs: str, params: Mapping[str, Any]) -> "Run":
         """Open the run of the stage with these inputs. A stage that resumes keeps its run."""
         client = self.store.client
         texts = {key: str(value) for key, value in params.items()}
         with self.store.explaining():
             found = self._find(inputs) or client.create_run(
-                self.id, tags={INPUTS_TAG: inputs}, run_name=name
+                self.id,
+                tags={INPUTS_TAG: inputs, STAGE_TAG: stage},
+                run_name=self._name_for(stage, inputs, texts),
             )
             client.update_run(found.info.run_id, "RUNNING")
             new = [Param(key, text) for key, text in texts.items() if key not in found.data.params]
@@ -90,9 +102,9 @@ class Experiment:
         return Run(self.store, found.info.run_id, self.id, texts)
 
     @contextmanager
-    def run(self, name: str, inputs: str, params: Mapping[str, Any]) -> Iterator["Run"]:
+    def run(self, stage: str, inputs: str, params: Mapping[str, Any]) -> Iterator["Run"]:
         """Open a stage's run for the length of the block, and end it as finished or failed."""
-        run = self.open(name, inputs, params)
+        run = self.open(stage, inputs, params)
         try:
             with self.store.explaining():
                 yield run
@@ -167,7 +179,17 @@ class Run:
             version = client.create_model_version(
                 name, logged.artifact_location, self.id, tags, model_id=logged.model_id
             )
+        title = client.get_run(self.id).info.run_name.rpartition(" ")[0]
+        client.update_run(self.id, name=f"{title} {name}/{version.version}".strip())
         return self.store.version_of(version)
+
+
+def differing_settings(runs: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Return, of each run's parameters, the settings of the result that are not all alike."""
+    keys = {key for params in runs for key in params if "." in key or key in ("recipe", "seed")}
+    shaping = (key for key in sorted(keys) if not key.startswith("compute."))
+    differing = [key for key in shaping if len({own[key] for own in runs if key in own}) > 1]
+    return [{key: own[key] for key in differing if key in own} for own in runs]
 
 
 @contextmanager

@@ -31,11 +31,15 @@ from requests import RequestException
 from tabtransformer.errors import OutageError, UserError, suggestion
 from tabtransformer.storage import fs
 
+log = logging.getLogger(__name__)
+
 SQLITE = "sqlite:///"
 DATABASE = "mlflow.db"
 CHAMPION = "champion"
 # A registered model's tag: the version that last got the alias from this package, and any pin.
 _PROMOTED_TAG, _PINNED = "promoted", " pinned"
+# Another: "2 of 5" says that a run came back to version 2 when 5 was the highest.
+_LATEST_TAG = "latest"
 TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 UNITY_CATALOG = "databricks-uc"
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
@@ -149,6 +153,18 @@ class Store:
         files = (file.absolute() for folder in folders if (file := folder / DATABASE).exists())
         stores = (type(self)(f"{SQLITE}{file}") for file in files)
         return next((store.uri for store in stores if store.latest(name)), self.uri)
+
+    def neighbours(self) -> list[Self]:
+        """Open the stores of nearby work directories, from which `holding` leads to this one."""
+        if not (database := self.database) or database.name != DATABASE:
+            return []
+        folders = *database.parent.parent.glob("*/"), *Path("runs").glob("*/")
+        files = {(folder / DATABASE).resolve() for folder in folders} - {database.resolve()}
+        return [type(self)(f"{SQLITE}{file}") for file in sorted(files) if file.exists()]
+
+    def spelled(self, name: str) -> str:
+        """Return a name, or a URI, as the registry gives it back."""
+        return name.lower() if self.is_unity_catalog else name
 
     @property
     def is_unity_catalog(self) -> bool:
@@ -272,16 +288,48 @@ class Store:
         with self.explaining():
             return [self._numbered(name, each) for each in self._numbers(name) if each > after]
 
-    def latest(self, name: str) -> Version | None:
+    def tagged(self, name: str, key: str, value: str) -> list[Version]:
+        """Return a name's versions that have this tag, oldest first."""
+        if self.is_unity_catalog:  # it cannot search by tags
+            return [each for each in self.versions(name) if each.tags.get(key) == value]
         with self.explaining():
-            if self.is_unity_catalog:  # it cannot sort
-                numbers = self._numbers(name)
-            else:
-                found = self.client.search_model_versions(
-                    f"name = {name!r}", max_results=1, order_by=["version_number DESC"]
-                )
-                numbers = [int(each.version) for each in found]
-            return self._numbered(name, numbers[-1]) if numbers else None
+            wanted = f"name = {name!r} and tags.{key} = {value!r}"
+            found = paged(self.client.search_model_versions, wanted)
+            return [self._numbered(name, n) for n in sorted(int(each.version) for each in found)]
+
+    def _highest(self, name: str) -> int | None:
+        if self.is_unity_catalog:  # it cannot sort
+            return max(self._numbers(name), default=None)
+        found = self.client.search_model_versions(
+            f"name = {name!r}", max_results=1, order_by=["version_number DESC"]
+        )
+        return int(found[0].version) if found else None
+
+    def latest(self, name: str) -> Version | None:
+        """Return the last result: the highest version, or one that a run has come back to since."""
+        with self.explaining():
+            if not (number := self._highest(name)):
+                return None
+            noted = self.client.get_registered_model(name).tags.get(_LATEST_TAG, "")
+            if match := re.fullmatch(rf"(\d+) of {number}", noted):
+                number = int(match[1]) if int(match[1]) in self._numbers(name) else number
+            return self._numbered(name, number)
+
+    def come_back_to(self, version: Version) -> bool:
+        """Make a version the latest, and say whether another was."""
+        if (latest := self.latest(version.name)) and latest.number == version.number:
+            return False
+        with self.explaining():
+            highest = self._highest(version.name)
+            noted = f"{version.number} of {highest}"
+            self.client.set_registered_model_tag(version.name, _LATEST_TAG, noted)
+        if highest != version.number:
+            log.info(
+                "%s is the latest again. For MLflow's own commands, `latest` stays version %d.",
+                version.uri,
+                highest,
+            )
+        return True
 
     def resolve(self, model_uri: str) -> Version:
         """Return the version that a URI with a number, `latest` or an alias means now."""
@@ -296,6 +344,8 @@ class Store:
                         "Otherwise `tabtransformer pretrain` registers one."
                     )
                 raise UserError(f"There is no model {name!r} in {self.described}.{hint}")
+            if alias == CHAMPION and name.endswith("-backbone"):
+                return self.champion(name) or latest  # releases 0.1 and 0.2 gave it no alias
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))
             if number and number != "latest":

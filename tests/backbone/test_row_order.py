@@ -1,5 +1,7 @@
 """The order of pretraining, as arithmetic: no file is read, and nothing is trained."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -108,3 +110,10 @@ def test_each_pass_and_each_seed_has_other_batches():
     assert sorted(first.ravel()) == sorted(second.ravel())
     for others in (second, batches_of(RowOrder(2000, 1, settings))):
         assert max(len(set(one) & set(other)) for one in first for other in others) < 9
+
+
+@given(ORDERS)
+def test_every_seed_holds_out_the_same_rows(order):
+    held_out = rows_by_place(order)[order.held_out]
+    np.testing.assert_array_equal(order.held_out_numbers(), held_out)
+    np.testing.assert_array_equal(rows_by_place(replace(order, seed=0))[order.held_out], held_out)

@@ -63,7 +63,7 @@ def test_a_run_registers_every_model_with_one_mlflow_run_per_stage(finished):
     assert [r.model for r in outcome.results] == ["models:/churn-50/1", "models:/churn-200/1"]
     assert outcome.results[1].scores["pretrained"]["auc"] > 0.9
     runs = client.search_runs([client.get_experiment_by_name("churn").experiment_id])
-    assert sorted((run.info.run_name, run.info.status) for run in runs) == [
+    assert sorted((run.data.tags["stage"], run.info.status) for run in runs) == [
         (name, "FINISHED")
         for name in ("finetune-200", "finetune-50", "pretrain", "report", "vocabulary")
     ]
@@ -190,7 +190,7 @@ def test_a_non_finite_loss_stops_both_workers_and_registers_nothing(project):
         stages.run(pipeline)
     client = Store.for_pipeline(None, pipeline.workdir).client
     assert not client.search_registered_models()
-    assert client.search_runs(["1"], "run_name = 'pretrain'")[0].info.status == "FAILED"
+    assert client.search_runs(["1"], "tags.stage = 'pretrain'")[0].info.status == "FAILED"
     assert not list(project.parent.glob("runs/churn/checkpoints/*/*"))
 
 

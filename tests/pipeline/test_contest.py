@@ -99,7 +99,7 @@ def test_on_validation_rows_the_worse_loses_the_fresher_wins_a_tie_and_a_user_ha
     champion, said = finetune()
     assert (champion, "Version 2 was not judged" in said) == (1, True)
     assert finetune(held)[0] == 2  # the same version, now with rows to judge it on
-    give_labels(ROWS[:80], are_noise=True)
+    give_labels(ROWS[:79], are_noise=True)
     champion, said = finetune(held)
     assert champion == 2
     assert re.search(r"Champion: +models:/churn-all/2. Version 3 lost to version 2: AUC -0", said)

@@ -104,7 +104,7 @@ def test_a_non_finite_loss_is_not_tried_again_and_registers_nothing(project, wor
         stages.run(pipeline)
     client = Store.for_pipeline(None, pipeline.workdir).client
     assert (workers.starts, client.search_registered_models()) == (1, [])
-    assert client.search_runs(["1"], "run_name = 'pretrain'")[0].info.status == "FAILED"
+    assert client.search_runs(["1"], "tags.stage = 'pretrain'")[0].info.status == "FAILED"
     assert not list(project.parent.glob("runs/churn/checkpoints/*/*"))
 
 
@@ -162,6 +162,7 @@ def test_a_stored_run_that_was_interrupted_resumes_in_this_releases_order(
     assert status == 0, errors
     assert "Vocabulary: up to date" in errors
     assert f"resuming after step {step}" in errors
+    assert ("It restores" in errors) == (archive not in ARCHIVES[:2])  # they held out other rows
     ours = scored(cli, "embed", "churn-backbone", "interrupted")["embedding"].to_numpy()
 
     settings, shuffle = pretraining.pipeline.pretrain, pretraining.shuffle

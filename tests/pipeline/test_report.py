@@ -65,7 +65,7 @@ def test_the_page_is_self_contained_logged_and_keeps_users_text_as_text(project,
     assert analyses["missing"]["mean_filled"][1:] != analyses["missing"]["pretrained"][1:]
     assert len(set(analyses["probe"]["pretrained"])) == 2
 
-    (run,) = store.client.search_runs(["1"], "run_name = 'report'")
+    (run,) = store.client.search_runs(["1"], "tags.stage = 'report'")
     assert mlflow.artifacts.load_text(f"{run.info.artifact_uri}/report.html") == page
 
 

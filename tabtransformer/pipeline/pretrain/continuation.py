@@ -1,8 +1,9 @@
-"""A refresh of the backbone: what is new since the latest one, and continuing from it."""
+"""A refresh of the backbone: what is new since the last one, and continuing from it."""
 
 import logging
 import zlib
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 from tabtransformer.cluster.session import RaySession
@@ -10,6 +11,7 @@ from tabtransformer.data.arrays import covered, parents_of
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import UserError, listing
+from tabtransformer.evaluation.champion import FATE_TAG
 from tabtransformer.features.kinds.text import Sentence, Text
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.fit import refuse_leak
@@ -22,6 +24,7 @@ from tabtransformer.pipeline.pretrain.new_rows import (
     seen_by,
     state_of,
 )
+from tabtransformer.pipeline.pretrain.own import with_own_settings
 from tabtransformer.pipeline.pretrain.stage import (
     Pretraining,
     PretrainingInputs,
@@ -29,8 +32,10 @@ from tabtransformer.pipeline.pretrain.stage import (
 )
 from tabtransformer.pipeline.related import RelatedStage, Rows, refuse_other_relations
 from tabtransformer.pipeline.vocabulary import Growth, new_columns
+from tabtransformer.registry.catalogue import SCORE_TAG
 from tabtransformer.registry.loading import load_backbone
-from tabtransformer.registry.runs import INPUTS_TAG
+from tabtransformer.registry.runs import INPUTS_TAG, Experiment
+from tabtransformer.registry.store import CHAMPION, Version
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.seen import Seen
 from tabtransformer.storage import formats, fs
@@ -43,16 +48,16 @@ FOLDER = "unchanged"  # an empty file for each state of the data whose rows prov
 
 @dataclass(frozen=True)
 class News:
-    """What has changed since a pipeline's latest backbone. It is false if nothing has."""
+    """What has changed since a pipeline's backbone. It is false if nothing has."""
 
-    latest: Backbone | None
+    latest: Backbone | None  # the one to keep, or to continue from
     changes: tuple[str, ...] = ()  # of the data, each as a phrase
     afresh: str | None = None  # why the latest cannot be continued
     related: RelatedStage | None = field(default=None, repr=False)  # the tables, as they were found
 
     @property
     def backbone(self) -> str | None:
-        """The latest backbone's URI, with its version."""
+        """That backbone's URI, with its version."""
         return self.latest.source if self.latest else None
 
     def __bool__(self) -> bool:
@@ -78,13 +83,30 @@ class News:
 
 
 def what_is_new(pipeline: Pipeline) -> News:
-    """Compare a pipeline's data and settings with its latest backbone. It never starts Ray.
+    """Compare a pipeline's data and settings with its backbone. It never starts Ray.
 
-    Rows are read only where files have changed, but not how many rows they hold.
+    The pipeline keeps its own backbone while nothing is new to that. Otherwise it goes on from the
+    champion, and from another version only if the champion cannot be continued.
     """
     experiment, related = open_experiment(pipeline), RelatedStage(pipeline)
-    if not (version := experiment.store.latest(pipeline.backbone_name)):
+    store, name = experiment.store, pipeline.backbone_name
+    if not store.latest(name):
         return News(None)
+    own, champion = with_own_settings(pipeline, store), store.resolve(f"models:/{name}@{CHAMPION}")
+    # One that was cut off before its contest is planned again, and found to be registered.
+    is_settled = own and (FATE_TAG in own.tags or SCORE_TAG not in own.tags)
+    if not (own and is_settled) or own.number == champion.number:
+        return _since(champion, pipeline, experiment, related)
+    if not (since_own := _since(own, pipeline, experiment, copy(related))):
+        return since_own
+    news = _since(champion, pipeline, experiment, related)
+    return since_own if news.afresh and not since_own.afresh else news
+
+
+def _since(
+    version: Version, pipeline: Pipeline, experiment: Experiment, related: RelatedStage
+) -> News:
+    """Rows are read only where files have changed, but not how many rows they hold."""
     latest, main = load_backbone(version.uri, experiment.store.uri), related.main
     seen, now = seen_by(latest, main), state_of(pipeline, main, related.tables)
     reason = None if now.settings == seen.settings else _other_settings(pipeline, latest)
@@ -200,13 +222,14 @@ def _may_be_the_same(seen: Seen, now: Seen) -> bool:
 
 
 class RefreshInputs(PretrainingInputs):
-    """The inputs of a pretraining that continues from the latest backbone, on all the data."""
+    """The inputs of a pretraining that continues from a backbone, on all the data."""
 
     parent: Backbone
 
     def __init__(self, pipeline: Pipeline, latest: Backbone, related: RelatedStage) -> None:
         steps = max(pipeline.pretrain.steps // STEPS_DIVISOR, 1)
         shorter = pipeline.model_copy(update={"pretrain": replace(pipeline.pretrain, steps=steps)})
+        self.asked = pipeline
         self._open(shorter, related, latest)
 
     def _stage_for(self, rows: Rows) -> Growth:
@@ -222,7 +245,7 @@ class RefreshInputs(PretrainingInputs):
         found = find_new_rows(parent, now, table, vocabulary, ray.map)
         seed = zlib.crc32(f"{pipeline.seed} {parent.digest}".encode())  # other old rows each time
         mix = Mix.of(table, found, pipeline.pretrain, seed)
-        pretraining = Pretraining(pipeline, table, vocabulary, parent, now, mix)
+        pretraining = Pretraining(pipeline, table, vocabulary, parent, now, mix, self.asked)
         # More events or a later cut-off need not change any row's summaries.
         is_alike = related.tables and vocabulary.names == parent.vocabulary.names
         if is_alike and has_same_rows(parent, seen_by(parent, table), table):

@@ -22,7 +22,7 @@ from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.cluster.tasks import root_cause, unwrapped
 from tabtransformer.cluster.training import RAY_FAILURES, OnStep, Worker, WorkerGroup
-from tabtransformer.errors import OutageError, UserError
+from tabtransformer.errors import OutageError, TemporaryError
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
@@ -60,7 +60,7 @@ class TrainingDriver:
                 return
             restarts = 1 if self.step > before else restarts + 1
             if restarts > self.pipeline.compute.max_restarts:
-                raise UserError(
+                raise TemporaryError(
                     f"Pretraining failed, with compute.max_restarts used up: {cause}\nRun the "
                     f"command again to resume after step {self.step}. Ray's log has the details."
                 )

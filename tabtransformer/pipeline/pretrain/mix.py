@@ -42,7 +42,7 @@ class Mix:
         parts = [np.setdiff1d(rows, held_out) for rows in parts]
         if not any(map(len, parts)):  # a step or two of a tiny batch
             parts = [np.setdiff1d(np.arange(len(held_out) + 1), held_out)]
-        pieces = [piece for rows in (held_out, *parts) for piece in _pieces(table, rows)]
+        pieces = [piece for rows in (held_out, *parts) for piece in pieces_of(table, rows)]
         mixed = replace(table, row_groups=pieces, rows=sum(piece.rows for piece in pieces))
         return cls(mixed, len(held_out), len(new), fingerprint(held_out, *parts))
 
@@ -64,7 +64,7 @@ def _held_out(table: Table, found: NewRows, random: np.random.RandomState) -> np
     return rows if len(rows) else new.others(table.rows).drawn(count, random)
 
 
-def _pieces(table: Table, rows: np.ndarray) -> list[Piece]:
+def pieces_of(table: Table, rows: np.ndarray) -> list[Piece]:
     """Return the pieces that hold these rows, which are numbered through the whole table."""
     firsts = np.cumsum([0, *(group.rows for group in table.row_groups)])
     parts = np.split(rows, rows.searchsorted(firsts[1:]))

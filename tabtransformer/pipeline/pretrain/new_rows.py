@@ -163,13 +163,7 @@ def find_new_rows(
     changed shards count as new.
     """
     seen = seen_by(backbone, table)
-    is_comparable = (seen.events, seen.as_of) == (now.events, now.as_of)
-    unmatched = Counter(state for _, state in seen.shards if is_comparable)
-    known = set()
-    for shard, (_, state) in zip(table.shards, now.shards, strict=True):
-        if unmatched[state] > 0:
-            unmatched[state] -= 1
-            known.add(shard.file.uri)
+    known = _known_files(seen, now, table)
     firsts = accumulate((piece.rows for piece in table.row_groups), initial=0)
     groups = list(zip(firsts, table.row_groups, strict=False))
     old = [(first, piece) for first, piece in groups if piece.shard.file.uri in known]
@@ -192,6 +186,25 @@ def find_new_rows(
     tasks = on_ray if len(new) * len(is_new) > MOST_CELLS_HERE else map
     found = RowSet.joined(list(tasks(partial(_in_new_levels, few, is_new), changed)))
     return NewRows(found if len(found) > max(table.rows - seen.rows, 0) / 2 else new)
+
+
+def _known_files(seen: Seen, now: Seen, table: Table) -> set[str]:
+    """Return the URIs of a table's shards that are as they were."""
+    is_comparable = (seen.events, seen.as_of) == (now.events, now.as_of)
+    unmatched = Counter(state for _, state in seen.shards if is_comparable)
+    known = set()
+    for shard, (_, state) in zip(table.shards, now.shards, strict=True):
+        if unmatched[state] > 0:
+            unmatched[state] -= 1
+            known.add(shard.file.uri)
+    return known
+
+
+def added_files(backbone: Backbone, now: Seen, table: Table) -> set[str]:
+    """Return the URIs of the shards that came after a backbone, if none has changed or gone."""
+    known = _known_files(seen := seen_by(backbone, table), now, table)
+    old_rows = sum(piece.rows for piece in table.row_groups if piece.shard.file.uri in known)
+    return {file.uri for file in table.files} - known if old_rows == seen.rows else set()
 
 
 def _numbered(

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
+from tabtransformer.evaluation.champion import FATE_TAG, UNJUDGED, Fate
 from tabtransformer.features.counting import counting_in, tag_of, tagged_in
 from tabtransformer.features.encoding import piece_ids
 from tabtransformer.features.kinds.categorical import CategoricalCounter
@@ -39,14 +41,24 @@ from tabtransformer.pipeline.config import Pipeline, open_experiment, own_featur
 from tabtransformer.pipeline.finetune_inputs import store_holding
 from tabtransformer.pipeline.labels import Labels
 from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
+from tabtransformer.pipeline.pretrain.contest import (
+    LENGTH_TAG,
+    Challenger,
+    HeldOutRows,
+    challenge,
+    crown_latest,
+    length_of,
+)
 from tabtransformer.pipeline.pretrain.mix import Mix
 from tabtransformer.pipeline.pretrain.new_rows import MOST_HASHES, hashes_of, state_of
+from tabtransformer.pipeline.pretrain.own import SETTINGS_TAG, settings_digest
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.pipeline.related import RelatedStage, Rows
 from tabtransformer.pipeline.vocabulary import Growth, VocabularyStage
+from tabtransformer.registry.catalogue import SCORE_TAG
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
-from tabtransformer.registry.store import Version
+from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.backbone import Backbone, PretrainingRecord
 from tabtransformer.scoring.projection import MOST_ROWS
 from tabtransformer.scoring.seen import Seen
@@ -71,8 +83,13 @@ class Pretraining:
         parent: Backbone | None,
         state: Seen | None = None,
         mix: Mix | None = None,
+        asked: Pipeline | None = None,
     ) -> None:
-        """`state` is the table's, for the backbone to store. A refresh trains on a `mix` of it."""
+        """`state` is the table's, for the backbone to store.
+
+        A refresh trains on a `mix` of it, for fewer steps than the pipeline that it was `asked` of.
+        """
+        asked = asked or pipeline
         self.table, self.vocabulary, self.parent = table, vocabulary, parent
         self.state, self.mix = state, mix
         self.is_needless = False  # the parent has seen these very rows
@@ -88,6 +105,10 @@ class Pretraining:
             "seed": str(pipeline.seed),
         }
         self.lineage |= identity.table_lineage(table)
+        length = asked.pretrain.steps * (batch_size := asked.pretrain.batch_size)
+        self.lineage[LENGTH_TAG] = str(max(length, length_of(parent, batch_size) if parent else 0))
+        if mix or not parent:
+            self.lineage[SETTINGS_TAG] = settings_digest(asked)
         if mix:
             self.lineage["new_rows"] = str(mix.new_rows)
         if pipeline.data.key:
@@ -95,14 +116,16 @@ class Pretraining:
         if vocabulary.relations and pipeline.data.as_of:
             self.lineage["as_of"] = pipeline.data.as_of
         compute = {f"compute.{key}": value for key, value in asdict(pipeline.compute).items()}
-        self.params = identity.pretraining_settings(pipeline) | self.lineage | compute
+        features = identity.shaping_settings(pipeline, "vocabulary")
+        features |= {"data.ignore": sorted(pipeline.data.ignore), "data.where": pipeline.data.where}
+        self.params = identity.pretraining_settings(pipeline) | features | self.lineage | compute
         self.checkpoints = CheckpointManager(pipeline.path("checkpoints", self.inputs), self.inputs)
         rows, set_aside = (mix.table, mix.held_out) if mix else (table, 0)
         order = pipeline.seed, pipeline.pretrain, set_aside
         self.shuffle = Shuffle.of(pipeline.workdir, self.inputs, rows, vocabulary, *order)
 
     def registered(self, experiment: Experiment) -> Version | None:
-        """Return the latest version, if it is this stage's result."""
+        """Return the version that is this stage's result, if there is one."""
         if self.parent and self.is_needless:
             return experiment.store.resolve(self.parent.source)
         name = self.pipeline.backbone_name
@@ -115,10 +138,17 @@ class Pretraining:
         return version
 
     def up_to_date(self, experiment: Experiment) -> Version | None:
-        """Return the registered result if there is one, say so, and close its MLflow run."""
-        if version := self.registered(experiment):
-            experiment.finish(self.inputs)
-            log.info("Pretraining: up to date, as %s.", version.uri)
+        """Return the registered result if there is one, and do what is left: its run, its contest.
+
+        A version that a run comes back to meets the champion again.
+        """
+        crown_latest(store := experiment.store, self.pipeline.backbone_name)
+        if not (version := self.registered(experiment)):
+            return None
+        experiment.finish(self.inputs)
+        log.info("Pretraining: up to date, as %s.", version.uri)
+        if not self.is_needless and (store.come_back_to(version) or FATE_TAG not in version.tags):
+            self._challenge(store, version)
         return version
 
     def train(self, ray: RaySession, experiment: Callable[[], Experiment]) -> None:
@@ -184,11 +214,36 @@ class Pretraining:
             seen=self._seen(held_out),
         )
         backbone = backbone.finished(sample, len(held_out)).with_vocabulary(self.vocabulary)
+        if not self._began_on_other_rows:
+            backbone.lineage |= self._challenger(backbone).tags()
         with experiment.run("pretrain", self.inputs, self.params) as run:
+            if score := backbone.lineage.get(SCORE_TAG):
+                run.log_metrics({SCORE_TAG: float(score)}, checkpoint.step)
             version = run.register(self.pipeline.backbone_name, backbone, checkpoint.history, lock)
-        log.info("Registered %s.", version.uri)
+        how_well = f" It restores {float(score):.1%} of held-out pairs of cells." if score else ""
+        log.info("Registered %s.%s", version.uri, how_well)
         self.shuffle.delete()
+        self._challenge(experiment.store, version, backbone)
         return version
+
+    @cached_property
+    def _held_out_rows(self) -> HeldOutRows:
+        table = self.mix.table if self.mix else self.table
+        return HeldOutRows.of(table, self.state, self.shuffle.rows.order)
+
+    def _challenger(self, backbone: Backbone) -> Challenger:
+        rows, parent = self._held_out_rows, None if self.mix else self.parent
+        return Challenger(backbone, self.table, rows, self.pipeline.pretrain.batch_size, parent)
+
+    def _challenge(self, store: Store, version: Version, backbone: Backbone | None = None) -> None:
+        def judge(champion: Version) -> Fate:
+            if SCORE_TAG not in version.tags:
+                return Fate(False, f"{UNJUDGED}: it has no held-out rows to be scored on")
+            ours = backbone or load_backbone(version.uri, store.uri)
+            theirs = load_backbone(champion.uri, store.uri)
+            return self._challenger(ours).judge(theirs, f"version {champion.number}")
+
+        challenge(store, version, judge)
 
     def _seen(self, held_out: np.ndarray) -> Seen | None:
         """Return the table's state, with the hashes of all its rows or of a fair sample."""
@@ -201,7 +256,8 @@ class Pretraining:
             starts = range(0, count, MOST_ROWS)
             batches = (rows.read([range(at, min(at + MOST_ROWS, count))]) for at in starts)
         hashes = np.sort(hashes_of(batches))
-        return replace(self.state, hashes=hashes, held_out=hashes_of([held_out]))
+        never_trained = hashes[:0] if self._began_on_other_rows else hashes_of([held_out])
+        return replace(self.state, hashes=hashes, held_out=never_trained)
 
     # Identity. An earlier release gave the same inputs another digest.
 
@@ -263,6 +319,15 @@ class Pretraining:
         if self.parent and parent == self.parent.digest:
             parent = old_backbone_digest(self.parent.encoders, self.parent.vocabulary.digest)
         return old_pretraining_digest(self.table, self.vocabulary.digest, settings, parent)
+
+    @cached_property
+    def _began_on_other_rows(self) -> bool:
+        """Whether an earlier release took some of the steps. It held out other rows."""
+        inputs = self._old_inputs(self.lineage, self.pipeline)
+        earlier = CheckpointManager(self.pipeline.path("checkpoints", inputs), inputs)
+        if self.mix or not (checkpoint := earlier.latest(quietly=True)):
+            return False
+        return inputs == self.inputs or checkpoint.step < self.pipeline.pretrain.steps
 
     def _has_checkpoints(self, pipeline: Pipeline, lineage: Mapping[str, str]) -> bool:
         names = {self._inputs(lineage, pipeline), self._old_inputs(lineage, pipeline)}

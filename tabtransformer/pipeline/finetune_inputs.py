@@ -48,6 +48,7 @@ from tabtransformer.migrations import old_threshold_aim
 from tabtransformer.pipeline.config import Budget, Pipeline, open_experiment, scan_source
 from tabtransformer.pipeline.hints import refuse_wrong_hints, sample_of, unlabeled_table
 from tabtransformer.pipeline.labels import Labels
+from tabtransformer.pipeline.pretrain.own import own_backbone
 from tabtransformer.pipeline.related import refuse_other_relations
 from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
@@ -340,6 +341,7 @@ def open_backbone(
     target: Target | None = None,
 ) -> Backbone:
     """Load a backbone, and return it `as_used`."""
+    uri = own_backbone(pipeline, uri)
     return as_used(pipeline, load_backbone(uri, store_holding(pipeline, uri)), label, rows, target)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tabtransformer.cli.answer import answer
+from tabtransformer.cli.answer import answer, so_far
 from tabtransformer.cli.arguments import (
     AsOf,
     ModelArgument,
@@ -392,3 +392,4 @@ def score_job(folder: str, scorer: str, options: str, request: str) -> None:
     result = _written(rebuilt, Request(**asked), ray=True)
     joblog.start_results()
     print(result)
+    joblog.print_answer(joblog.Answer(fields=so_far()))

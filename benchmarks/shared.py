@@ -3,11 +3,13 @@
     python -m benchmarks.shared DATA WORK [validation]
 
 DATA is the folder of benchmarks/accuracy. Each label is fitted on a backbone that has it, masked,
-and on one that was pretrained without it. Both get the same ten draws of 200 labels.
+and on one that was pretrained without it. Both get the same ten draws of 200 labels. They are
+scored on new rows, and on rows whose label the shared backbone saw in pretraining.
 """
 
 import runpy
 import sys
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
+from benchmarks.accuracy.recipe import stamp
 from benchmarks.accuracy.splits import Split
 from benchmarks.pages import markdown
 from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
@@ -31,37 +34,41 @@ def backbone_without(split: Split, label: str) -> Backbone:
     return split.pretrain(f"without-{label}", data=data)[0]
 
 
-def score(backbone: Backbone, label: str, train: pl.DataFrame, scored: pl.DataFrame) -> float:
-    """Fit the public estimator, and score rows that lack the label's column."""
+def scores(
+    backbone: Backbone, label: str, train: pl.DataFrame, scored: Iterable[pl.DataFrame]
+) -> list[float]:
+    """Fit the public estimator, and score each set of rows without the label's column."""
     rows = train.select(backbone.vocabulary.columns)
-    new, truth = scored.drop(label), scored[label]
     if LABELS[label] == "RMSE":
-        predicted = TabTransformerRegressor(backbone).fit(rows, train[label]).predict(new)
-        return float(root_mean_squared_error(truth, predicted))
-    chances = TabTransformerClassifier(backbone).fit(rows, train[label]).predict_proba(new)
-    return 100 * float(roc_auc_score(truth, chances[:, 1]))
+        predict = TabTransformerRegressor(backbone).fit(rows, train[label]).predict
+        return [root_mean_squared_error(new[label], predict(new.drop(label))) for new in scored]
+    chances = TabTransformerClassifier(backbone).fit(rows, train[label]).predict_proba
+    return [100 * roc_auc_score(new[label], chances(new.drop(label))[:, 1]) for new in scored]
 
 
-def compare(split: Split, label: str, scored_on: str) -> list[str]:
-    """Return a line of the table: both mean scores, and their paired difference with its error."""
+def compare(split: Split, label: str, scored_on: str) -> Iterator[list[str]]:
+    """Yield the table's lines: both mean scores, and their paired difference with its error."""
     draws = runpy.run_path(str(split.source / "split.py"))["label_draws"]
     backbones = split.pretrain("default")[0], backbone_without(split, label)
-    scored = split.rows(scored_on).head(SCORED_ROWS)
-    shared, own = np.transpose(
-        [
-            [score(backbone, label, train, scored) for backbone in backbones]
-            for train in islice(draws(split.rows("train"), label, BUDGET), DRAWS)
-        ]
-    )
-    error = np.std(shared - own, ddof=1) / DRAWS**0.5
-    means = f"{shared.mean():.2f}", f"{own.mean():.2f}"
-    return [f"`{label}`, {LABELS[label]}", *means, f"{np.mean(shared - own):+.2f} ± {error:.2f}"]
+    sets = {"New": scored_on, "Pretrained on": "train"}
+    scored = [split.rows(name).head(SCORED_ROWS) for name in sets.values()]
+    found = [
+        [scores(backbone, label, train, scored) for backbone in backbones]
+        for train in islice(draws(split.rows("train"), label, BUDGET), DRAWS)
+    ]
+    for rows, (shared, own) in zip(sets, np.transpose(found), strict=True):
+        error = np.std(shared - own, ddof=1) / DRAWS**0.5
+        means = f"{shared.mean():.2f}", f"{own.mean():.2f}"
+        difference = f"{np.mean(shared - own):+.2f} ± {error:.2f}"
+        yield [f"`{label}`, {LABELS[label]}", rows, *means, difference]
 
 
 def main(data: str, work: str, scored_on: str = "test") -> None:
     split = Split(TABLE, Path(data), Path(work))
-    header = "Label", "Shared backbone", "Pretrained without it", "Difference"
-    print(markdown(header, [compare(split, label, scored_on) for label in LABELS]))
+    header = "Label", "Scored rows", "Shared backbone", "Pretrained without it", "Difference"
+    lines = [line for label in LABELS for line in compare(split, label, scored_on)]
+    print(markdown(header, lines))
+    print(f"\nStamp: {stamp('default', 'diamonds')}")  # that table's covers regression too
 
 
 if __name__ == "__main__":

@@ -289,6 +289,8 @@ class _Estimator(BaseEstimator, ABC):
         roles = {role: [n for n in names if n not in labels] for role, names in roles.items()}
         if self._took_array and not set(backbone.vocabulary.columns) <= set(self._names):
             raise UserError("With a backbone, give X as a frame: columns are matched by name.")
+        if not label:
+            in_memory.refuse_absent(backbone.vocabulary, held)
         if relations:  # their columns' roles are settled
             roles = in_memory.unsettled(roles, relations, backbone.vocabulary.columns)
         return with_roles_from(backbone, roles, X, self.text_model)

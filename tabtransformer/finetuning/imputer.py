@@ -112,8 +112,7 @@ class TabTransformerImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimato
             backbone = (
                 given if isinstance(given, Backbone) else load_backbone(given, self.tracking_uri)
             )
-            if unused := set(ignored) & set(backbone.vocabulary.columns):
-                backbone = backbone.with_vocabulary(backbone.vocabulary.without(unused))
+            backbone = backbone.masking([n for n in ignored if n in backbone.vocabulary.columns])
             if keys is None and not set(backbone.vocabulary.columns) <= set(self._names):
                 raise UserError("With a backbone, give X as a frame: columns are matched by name.")
             Imputation(backbone)  # refuses one that cannot restore cells

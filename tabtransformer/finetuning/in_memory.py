@@ -17,7 +17,8 @@ from tabtransformer.backbone.loop import pretrain
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
 from tabtransformer.backbone.runtime import reproducible_sums
-from tabtransformer.data.arrays import covered, frame_columns, keys_of
+from tabtransformer.data.arrays import covered, frame_columns, keys_of, parents_of
+from tabtransformer.data.names import lacking
 from tabtransformer.data.schema import schema_of
 from tabtransformer.data.values import as_series, as_text
 from tabtransformer.errors import UserError, listing
@@ -145,6 +146,15 @@ def examples_of(
     ids, (has_label, encoded) = frame_ids(frame, vocabulary), target.encode(labels, source)
     _check_length(len(ids), len(labels), source)
     return Examples(ids[has_label], encoded).weighted(weights[has_label])
+
+
+def refuse_absent(vocabulary: Vocabulary, held: Sequence[str]) -> None:
+    """Refuse rows that lack a backbone's column, which may be a label that has no name."""
+    made = vocabulary.relations.outputs if vocabulary.relations else {}
+    own = (name for name in vocabulary.columns if name not in made)
+    if absent := [name for name in own if {name, *parents_of(name)}.isdisjoint(held)]:
+        problem = lacking("X", absent, set(held) - set(vocabulary.columns), "needed as features")
+        raise UserError(f"{problem} To mask the label or any other column, list it in ignore.")
 
 
 def _check_length(rows: int, labels: int, source: str) -> None:

@@ -46,6 +46,16 @@ def test_neither_the_fit_nor_the_scores_depend_on_the_column(backbone, label, he
     assert label in backbone.vocabulary.columns
 
 
+def test_a_label_with_no_name_is_masked_by_ignore(backbone):
+    rows, y = TRAIN.drop("spend"), TRAIN["spend"]
+    estimator = TabTransformerRegressor(backbone, head="linear")
+    expected = estimator.fit(rows, y).predict(NEW)
+    with pytest.raises(UserError, match=r"lacks the column 'spend'.* list it in ignore"):
+        estimator.fit(rows, y.to_numpy())
+    estimator.set_params(ignore=["spend"])
+    assert (estimator.fit(rows, y.to_numpy()).predict(NEW) == expected).all()
+
+
 def test_a_shipped_model_does_not_ask_for_it(backbone, tmp_path):
     listed = TabTransformerClassifier(backbone, categorical=["autopay"], ignore=["region"])
     model, rows = listed.fit(TRAIN, TRAIN["autopay"]).model_, NEW.drop("autopay", "region")

@@ -87,6 +87,10 @@ def test_the_imputer_fills_frames_and_arrays():
     assert imputer.transform(gappy).isna().any().tolist() == [name == "churned" for name in rows]
     given = TabTransformerImputer(imputer.backbone_)
     pd.testing.assert_frame_equal(given.fit_transform(gappy), imputer.transform(gappy))
+    blind = TabTransformerImputer(imputer.backbone_, ignore=["plan", "churned"])
+    filled = blind.fit_transform(gappy)
+    assert filled["plan"].equals(gappy["plan"])
+    assert filled["spend"].equals(blind.transform(gappy.assign(plan="pro"))["spend"])
     numbers = gappy[["region", "spend", "tenure"]].to_numpy()
     with pytest.raises(UserError, match="give X as a frame"):
         given.fit(numbers)

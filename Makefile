@@ -5,14 +5,14 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 # Benchmarks run with the allocator's settings of a pretraining worker.
 WORKER := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events refresh cleaning trust prior stack stack-down faults benchmark scale
+.PHONY: demo test test-quick test-slow test-lowest test-newest install lint format docs gpu-check accuracy events refresh shared cleaning trust prior stack stack-down faults benchmark scale
 
 demo: .venv/.demo-data
 	$(BIN)/python demo/prepare.py runs/census/data
 	$(BIN)/tabtransformer run demo/census.yaml
 	$(BIN)/python demo/choose.py
-	$(BIN)/tabtransformer impute models:/census-backbone/latest runs/census/data/test.parquet runs/census/filled.parquet
-	$(BIN)/tabtransformer audit models:/census-backbone/latest runs/census/data/test.parquet runs/census/odd.xlsx --top 200
+	$(BIN)/tabtransformer impute models:/census-backbone@champion runs/census/data/test.parquet runs/census/filled.parquet
+	$(BIN)/tabtransformer audit models:/census-backbone@champion runs/census/data/test.parquet runs/census/odd.xlsx --top 200
 
 test: .venv/.dev .venv/.stack
 	$(BIN)/pytest $(ARGS)
@@ -62,6 +62,10 @@ events: .venv/.benchmark
 # A refreshed backbone against one that is pretrained afresh. See docs/reference/method.md.
 refresh: .venv/.installed
 	$(WORKER) $(BIN)/python -m benchmarks.refresh --data "$(DATA)" $(ARGS)
+
+# A backbone that has the label, masked, against one without it. See docs/reference/accuracy.md.
+shared: .venv/.installed
+	$(WORKER) $(BIN)/python -m benchmarks.shared "$(DATA)" runs/shared $(ARGS)
 
 # The same as `accuracy`, for `impute` and `audit`. See docs/reference/cleaning.md.
 cleaning: .venv/.benchmark

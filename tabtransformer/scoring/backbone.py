@@ -66,7 +66,7 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     It is also a scikit-learn transformer that is fitted already: `transform` is `embed`.
 
     Example:
-        backbone = load_backbone("models:/churn-backbone/latest")
+        backbone = load_backbone("models:/churn-backbone@champion")
         make_pipeline(backbone, LogisticRegression()).fit(X, y)
     """
 

@@ -499,7 +499,7 @@ def test_the_guide(run, cli):
     estimator = TabTransformerClassifier("backbone", head="linear", ignore=["id"])
     estimator.fit(WHOLE[:40], [0, 1] * 20).model_.save("model")
     page = (ROOT / "docs/guides/clean-data.md").read_text()
-    page = page.replace("models:/shop-backbone/latest", "backbone")
+    page = page.replace("models:/shop-backbone@champion", "backbone")
     lines = re.findall(
         "^tabtransformer (.*)", page.replace("models:/shop-500/latest", "model"), re.M
     )

@@ -1,13 +1,11 @@
 """Printing the commands' results on stdout, as tables and sentences."""
 
-import json
 import math
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -23,7 +21,6 @@ if TYPE_CHECKING:  # each command imports only what it prints
     from tabtransformer.pipeline.run import Outcome
     from tabtransformer.pipeline.select import Round
     from tabtransformer.pipeline.submit import Scheduled
-    from tabtransformer.registry.catalogue import Entry, Family
     from tabtransformer.scoring.export import Agreement
 
 
@@ -86,49 +83,6 @@ def print_overview(overview: "Overview") -> None:
         print(f"Pretraining takes {length}. On a GPU node, `tabtransformer benchmark` times that.")
     else:
         print(f"Pretraining takes {length}: about {math.ceil(overview.seconds / 60)} min here.")
-
-
-def _logged_score(metrics: Mapping[str, float]) -> str:
-    from tabtransformer.evaluation.metrics import Estimate, metrics_of
-
-    for metric in (metrics_of(task)[0] for task in ("binary", "regression")):
-        keys = metric.key, f"{metric.key}_low", f"{metric.key}_high"
-        if metrics.keys() >= set(keys):
-            return f"{metric.title} {Estimate(*(metrics[key] for key in keys))}"
-        if metric.key in metrics:  # a run may have logged no interval
-            return f"{metric.title} {metrics[metric.key]:.3g}"
-    return ""
-
-
-def _logged_threshold(tags: Mapping[str, str]) -> str:
-    """Return the probability from which a model of two classes says yes, with any aim."""
-    if "threshold" not in tags and "threshold_aim" not in tags:
-        return ""
-    aim = json.loads(tags.get("threshold_aim", "null"))
-    aims = "".join(f" ({key} {own:g})" for key, own in aim.items()) if isinstance(aim, dict) else ""
-    return f"{float(tags.get('threshold', 0.5)):.3g}{aims}"
-
-
-def print_models(stores: Mapping[str, Mapping[str, "Family"]]) -> None:
-    def row(uri: str, entry: "Entry | None") -> tuple[str, ...]:
-        if entry is None:
-            return uri, *[""] * 6
-        budget, labels = entry.tags.get("budget", ""), entry.tags.get("labels")
-        budget += f" ({int(labels):,})" if labels and labels != budget else ""
-        created = f"{datetime.fromtimestamp(entry.created_ms / 1000, UTC):%F %H:%M}"
-        own = budget, _logged_score(entry.metrics), ", ".join(entry.aliases)
-        return uri, *own, _logged_threshold(entry.tags), created, entry.tags.get("contest", "")
-
-    if not any(stores.values()):
-        print(f"There are no such backbones or models in {', '.join(stores)}.")
-    for store, families in filter(lambda pair: pair[1], stores.items()):
-        rows = []
-        for uri, family in families.items():
-            rows += [row(uri, family.backbone), *(row(f"  {m.uri}", m) for m in family.models)]
-        print(f"In {store}\n")
-        header = ("Backbone, and its models", "Budget", "Score", "Aliases", "Threshold")
-        print_table((*header, "Registered (UTC)", "In the contest"), rows, range(1, 2))
-        print()
 
 
 def _print_scores(results: Sequence["BudgetResult"], halves: bool) -> None:

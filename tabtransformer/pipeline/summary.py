@@ -10,6 +10,7 @@ from tabtransformer.pipeline.run import Outcome
 from tabtransformer.pipeline.run_record import RESULTS
 from tabtransformer.pipeline.select import Round
 from tabtransformer.pipeline.vocabulary import FILE
+from tabtransformer.registry.catalogue import SCORE_TAG
 from tabtransformer.registry.store import Store, Version
 
 
@@ -27,7 +28,7 @@ def of_outcome(pipeline: Pipeline, outcome: Outcome) -> dict[str, Any]:
 
 def _of_backbone(outcome: Outcome) -> dict[str, Any]:
     version = outcome.store.resolve(outcome.backbone)
-    score = version.tags.get("restores")  # earlier releases gave none
+    score = version.tags.get(SCORE_TAG)  # earlier releases gave none
     return {"score": float(score) if score else None, **_standing(outcome.store, version)}
 
 

@@ -141,9 +141,8 @@ def test_a_far_number_or_date_widens_its_rows_interval_alone(cli):
     np.testing.assert_allclose(model.predict_interval(edge)[0], [low[0], high[0]])
     model.save("model")
     far.write_parquet("far.parquet")
-    assert (
-        "day: 1, such as 2027" in cli("predict", "model", "far.parquet", "o.csv", "--interval")[2]
-    )
+    warned = cli("predict", "model", "far.parquet", "o.csv", "--interval")[2]
+    assert ("size: 1, such as 400" in warned, "day:" in warned) == (True, False)  # dates go on
     np.testing.assert_allclose(pl.read_csv("o.csv")["prediction_high"], high)
 
     for cuts in ([800], [600, 900]):

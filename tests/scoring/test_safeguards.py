@@ -175,5 +175,5 @@ def test_a_full_disk_is_not_blamed_on_the_store(backbone, cli, tmp_path, monkeyp
     for name in ("copyfile", "copytree", "copy", "copy2"):
         monkeypatch.setattr(shutil, name, fail)
     status, _, errors = cli("pull", uri, "pulled", f"--tracking-uri={store.uri}")
-    assert (status, os.path.exists("pulled")) == (1, False)
+    assert (status, os.path.exists("pulled")) == (75, False)
     assert errors.startswith("Error: Cannot write to the disk at /")

@@ -21,7 +21,7 @@ import requests
 from tabtransformer import load_model
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.registry.serving import SCORING_REQUIREMENTS
-from tests.support import ROOT, customers, fill_in
+from tests.support import ROOT, customers, fill_in, write_shards
 
 SMALLER = [
     "pretrain.steps=30",
@@ -156,3 +156,33 @@ def test_the_guide_to_events(reader):
     assert scores["reason_1"].str.starts_with("purchases.").all()
     written, stock = (load_pipeline(f).data for f in ("pipeline.yaml", "pipelines/events.yaml"))
     assert (written.related, written.as_of) == (stock.related, stock.as_of)
+
+
+@pytest.mark.slow
+def test_the_guide_to_sharing(reader, monkeypatch):
+    write_shards(Path("shards"), customers(2000).drop("churned").iter_slices(1000))
+    customers(200, seed=1).write_csv("churn.csv")
+    customers(200, seed=2).drop("churned").write_csv("spend.csv")
+    customers(30, seed=3).drop("churned", "spend").write_csv("new.csv")
+    reader.follow("docs/guides/share-a-backbone.md")
+    assert len(pl.read_csv("spend-scores.csv")) == 30
+    assert re.search(r"shop-backbone/2 .*restores .*objective=mlm", reader.said)
+    said = json.loads(re.search(r'^\{"ok".*', reader.said, re.MULTILINE)[0])
+    waits = []
+
+    def wait_out_the_outage(seconds):
+        waits.append(seconds)
+        if seconds:
+            monkeypatch.delenv("MLFLOW_TRACKING_URI")
+
+    nightly, reader.names["sleep"] = reader.names["nightly"], wait_out_the_outage
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))  # ours, and not listening
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://{}:{}".format(*down.getsockname()))
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        assert nightly("churn.yaml", "nightly-8") == said["models"][-1]["champion"]
+    written = json.loads(Path(said["results"]).read_text())
+    assert (written["run"]["id"], written["written_by"]) == ("nightly-8", "nightly-7")
+    with pytest.raises(ValueError, match="no pipeline file"):
+        nightly("misspelt.yaml", "nightly-9")
+    assert waits == [0, 300, 0]

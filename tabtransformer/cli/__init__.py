@@ -12,7 +12,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from tabtransformer import __version__
-from tabtransformer.cli import answer, benchmark, init, jobs, models, scoring, stages
+from tabtransformer.cli import answer, benchmark, init, jobs, models, prune, scoring, stages
 from tabtransformer.cli.arguments import Command
 from tabtransformer.cluster import process
 from tabtransformer.errors import BUG, INTERRUPTED, USAGE, Failure, JobError
@@ -32,7 +32,7 @@ for command in (
     *(init.init, stages.run, stages.refresh, stages.vocab, stages.pretrain),
     *(stages.select, stages.finetune, stages.report),
     *(jobs.submit, jobs.schedule, jobs.status, jobs.logs, jobs.stop),
-    *(models.models, models.pull, models.promote),
+    *(models.models, models.pull, models.promote, prune.prune),
     *(scoring.predict, scoring.evaluate, scoring.embed, models.export),
     *(scoring.impute, scoring.audit),
     benchmark.benchmark,

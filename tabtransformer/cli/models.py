@@ -38,7 +38,7 @@ def models(
         pipeline, workdirs = config.model_prefix + config.name, [Path(config.workdir)]
         tracking_uri = tracking_uri or config.tracking_uri
     stores = Store.all_for_reading(tracking_uri, workdirs)
-    found = {store.shown: families(store, pipeline, store.neighbours()) for store in stores}
+    found = {store.shown: families(store, pipeline) for store in stores}
     answer(backbones=as_data(found))
     print_families(found)
 

@@ -6,6 +6,7 @@ docs/guides/refresh.md#the-contest states the rules.
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -35,6 +36,7 @@ SURE, LIKELY = 0.95, 0.8
 AUC_MARGIN, RMSE_MARGIN = 0.01, 0.02  # the second is a share of the champion's
 MOST_CHALLENGERS = 3
 FIRST, UNJUDGED, LOST = "was the first", "was not judged", "lost to"
+_NO_ROWS = f"{UNJUDGED}, for want of labels to judge on"
 
 
 def is_probably_worse(lead: Difference, margin: float) -> bool:
@@ -44,6 +46,18 @@ def is_probably_worse(lead: Difference, margin: float) -> bool:
 
 def has_lost(version: Version) -> bool:
     return version.tags.get(FATE_TAG, "").startswith(LOST)
+
+
+def waiting(store: Store, name: str) -> list[Version]:
+    """Return the versions that wait for later rows, and that `Contest.hold` will come back to."""
+    champion = store.champion(name)
+    later = store.versions(name, after=champion.number)[-MOST_CHALLENGERS:] if champion else []
+    had_rows = (each for each in later[::-1] if each.tags.get(FATE_TAG) != _NO_ROWS)
+    return [*takewhile(_has_waited, had_rows)]
+
+
+def _has_waited(version: Version) -> bool:
+    return version.tags.get(FATE_TAG, "").startswith(UNJUDGED)
 
 
 def standing(store: Store, model_uri: str) -> str:
@@ -102,8 +116,7 @@ class Contest:
             return
         later = self.store.versions(version.name, after=champion.number)
         for each in [own for own in later if own.number <= version.number][::-1][:MOST_CHALLENGERS]:
-            has_waited = each.tags.get(FATE_TAG, "").startswith(UNJUDGED)
-            if each.number < version.number and not has_waited:
+            if each.number < version.number and not _has_waited(each):
                 return
             fate = self._judge(each, champion)
             is_judged = not fate.text.startswith(UNJUDGED)
@@ -115,7 +128,7 @@ class Contest:
     def _judge(self, version: Version, champion: Version) -> Fate:
         if not self.rows:
             remedy = "`select --random` draws rows for the contest, or set data.validation."
-            return Fate(False, f"{UNJUDGED}, for want of labels to judge on", remedy)
+            return Fate(False, _NO_ROWS, remedy)
         new, old = (load_model(each.uri, self.store.uri) for each in (version, champion))
         rival = f"version {champion.number}"
         if other := other_target(new, old):

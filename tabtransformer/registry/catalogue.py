@@ -1,14 +1,18 @@
 """A store's backbones, each with the models that were fine-tuned from it."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from mlflow.exceptions import MlflowException
 
+from tabtransformer.errors import UserError
 from tabtransformer.registry.runs import INPUTS_TAG, differing_settings
 from tabtransformer.registry.store import Store, is_whole, paged
+
+log = logging.getLogger(__name__)
 
 SCORE_TAG = "restores"  # a backbone's score
 CELLS_TAG = "scored_cells"  # the same for backbones whose scores can be compared
@@ -55,20 +59,20 @@ class Family:
     models: list[Entry]
 
 
-def entries(store: Store, pipeline: str | None = None) -> list[Entry]:
-    """Return every version that the user may read, oldest first. A pipeline's own must be so."""
+def entries(store: Store, may_skip: Callable[[str], bool] = lambda name: False) -> list[Entry]:
+    """Return every version, oldest first. It `may_skip` a name that the user may not read."""
     with store.explaining():
-        return sorted(_entries(store, pipeline), key=lambda entry: entry.created_ms)
+        return sorted(_entries(store, may_skip), key=lambda entry: entry.created_ms)
 
 
-def _entries(store: Store, pipeline: str | None) -> Iterator[Entry]:
+def _entries(store: Store, may_skip: Callable[[str], bool]) -> Iterator[Entry]:
     client = store.client
     for model in paged(client.search_registered_models):
         try:
             aliases = client.get_registered_model(model.name).aliases
             versions = list(paged(client.search_model_versions, f"name = {model.name!r}"))
         except MlflowException as error:
-            if _is_of(store, model.name, pipeline) or error.error_code != "PERMISSION_DENIED":
+            if error.error_code != "PERMISSION_DENIED" or not may_skip(model.name):
                 raise
             continue  # Unity Catalog also lists other teams' models
         for version in filter(is_whole, versions):
@@ -107,18 +111,25 @@ def _with_runs(listed: Sequence[Entry]) -> Iterator[Entry]:
             yield replace(entry, metrics=metrics, settings=own)
 
 
-def families(
-    store: Store, pipeline: str | None = None, others: Sequence[Store] = ()
-) -> dict[str, Family]:
+def _of_neighbours(store: Store) -> Iterator[Entry]:
+    for uri in store.neighbours():
+        try:
+            yield from entries(Store(uri))
+        except UserError as error:
+            log.warning("Any models in a nearby store are left out. %s", error)
+
+
+def families(store: Store, pipeline: str | None = None) -> dict[str, Family]:
     """Return a store's families by backbone URI, oldest first: all, or one pipeline's.
 
-    A backbone comes with every model that is built on it, here or in the `others`.
+    A backbone comes with every model that is built on it, here or in a nearby store.
     """
-    ours = [entry for entry in entries(store, pipeline) if entry.is_ours]
+    listed = entries(store, may_skip=lambda name: not _is_of(store, name, pipeline))
+    ours = [entry for entry in listed if entry.is_ours]
     own = [entry for entry in ours if not pipeline or _is_of(store, entry.name, pipeline)]
     backbones = [entry for entry in own if "backbone" not in entry.tags]
     rest = [entry for entry in ours if entry not in own]
-    rest += [entry for other in others if backbones for entry in entries(other)]
+    rest += _of_neighbours(store) if backbones else ()
     built = [entry for entry in rest if any(map(entry.is_built_on, backbones))]
     found: dict[str, Family] = defaultdict(lambda: Family(None, []))
     for entry in sorted(_with_runs(own + built), key=lambda entry: entry.created_ms):

@@ -154,13 +154,13 @@ class Store:
         stores = (type(self)(f"{SQLITE}{file}") for file in files)
         return next((store.uri for store in stores if store.latest(name)), self.uri)
 
-    def neighbours(self) -> list[Self]:
-        """Open the stores of nearby work directories, from which `holding` leads to this one."""
+    def neighbours(self) -> list[str]:
+        """Return the stores of nearby work directories, from which `holding` leads to this one."""
         if not (database := self.database) or database.name != DATABASE:
             return []
         folders = *database.parent.parent.glob("*/"), *Path("runs").glob("*/")
         files = {(folder / DATABASE).resolve() for folder in folders} - {database.resolve()}
-        return [type(self)(f"{SQLITE}{file}") for file in sorted(files) if file.exists()]
+        return [f"{SQLITE}{file}" for file in sorted(files) if file.exists()]
 
     def spelled(self, name: str) -> str:
         """Return a name, or a URI, as the registry gives it back."""
@@ -270,7 +270,12 @@ class Store:
         number, tags = int(found.version), dict(found.tags)
         return Version(found.name, number, tags, artifacts, found.model_id, found.source or "")
 
-    def _numbers(self, name: str) -> list[int]:
+    def names(self) -> list[str]:
+        """Return the names of all registered models."""
+        with self.explaining():
+            return [model.name for model in paged(self.client.search_registered_models)]
+
+    def numbers(self, name: str) -> list[int]:
         """Return the numbers of a name's versions, rising."""
         try:
             found = list(paged(self.client.search_model_versions, f"name = {name!r}"))
@@ -286,7 +291,7 @@ class Store:
     def versions(self, name: str, after: int = 0) -> list[Version]:
         """Return a name's versions, or those after a number, oldest first."""
         with self.explaining():
-            return [self._numbered(name, each) for each in self._numbers(name) if each > after]
+            return [self._numbered(name, each) for each in self.numbers(name) if each > after]
 
     def tagged(self, name: str, key: str, value: str) -> list[Version]:
         """Return a name's versions that have this tag, oldest first."""
@@ -299,7 +304,7 @@ class Store:
 
     def _highest(self, name: str) -> int | None:
         if self.is_unity_catalog:  # it cannot sort
-            return max(self._numbers(name), default=None)
+            return max(self.numbers(name), default=None)
         found = self.client.search_model_versions(
             f"name = {name!r}", max_results=1, order_by=["version_number DESC"]
         )
@@ -312,7 +317,7 @@ class Store:
                 return None
             noted = self.client.get_registered_model(name).tags.get(_LATEST_TAG, "")
             if match := re.fullmatch(rf"(\d+) of {number}", noted):
-                number = int(match[1]) if int(match[1]) in self._numbers(name) else number
+                number = int(match[1]) if int(match[1]) in self.numbers(name) else number
             return self._numbered(name, number)
 
     def come_back_to(self, version: Version) -> bool:
@@ -336,8 +341,7 @@ class Store:
         name, number, alias = _parse(model_uri)
         with self.explaining():
             if (latest := self.latest(name)) is None:
-                names = [model.name for model in self.client.search_registered_models()]
-                hint = suggestion(name, set(names) - {name})
+                hint = suggestion(name, set(self.names()) - {name})
                 if not hint and name.endswith("-backbone"):
                     hint = (
                         " If another pipeline pretrained it, set tracking_uri to that one's store. "
@@ -428,7 +432,7 @@ def name_in(model_uri: str) -> str:
     return _parse(model_uri)[0]
 
 
-def paged(search: Callable[..., Any], *arguments: str) -> Iterator[Any]:
+def paged(search: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
     """Yield the results on every page of one of MLflow's searches."""
     page = search(*arguments)
     yield from page
@@ -464,6 +468,12 @@ def located(recorded: str, database: Path) -> str:
     here = f"{database.with_name(FOLDER)}{match['own'] or ''}"
     was_left_behind = match["model"] and not os.path.isdir(here)
     return recorded if was_left_behind else here
+
+
+def is_left_behind(recorded: str, database: Path) -> bool:
+    """Say whether a model's files are not with the store, but where that was before."""
+    here = Path(located(recorded, database))
+    return bool(_PATH.fullmatch(recorded)) and not here.is_relative_to(database.with_name(FOLDER))
 
 
 def moved_along(path: str, source: str, database: Path) -> str:

@@ -11,6 +11,7 @@ from tabtransformer import TabTransformerClassifier, load_model
 from tabtransformer.evaluation.metrics import Predictions
 from tabtransformer.evaluation.months import labels_to_tell, month_score
 from tabtransformer.features.periods import Periods
+from tabtransformer.registry.store import Store
 from tests.support import fill_in, till_log, write_shards
 
 NAME = "<i>plan</i>"
@@ -100,6 +101,9 @@ def test_a_missed_aim_is_shown_with_its_remedy_and_the_newest_rows_mend_it(ask):
     scores = results()["months"]["each"][-1]["scores"]
     assert [(each["model"][-1], each["rows"]) for each in scores] == [("2", later), ("1", 230)]
     assert results()["budgets"][0]["rows"] == later
+    store = Store.for_pipeline(None, "runs/till")
+    store.promote(store.resolve("models:/till-all/2"))
+    assert "till-all/1 the report follows it over the months" in ask("prune", "--keep=1")
 
 
 def test_a_months_rows_do_not_score_a_model_of_later_labels(ask):

@@ -3,6 +3,9 @@
 import logging
 import re
 from dataclasses import dataclass
+from typing import Self
+
+from pyarrow.fs import FileInfo
 
 from tabtransformer.backbone.checkpoint import Checkpoint, DamagedError
 from tabtransformer.storage import fs
@@ -10,6 +13,7 @@ from tabtransformer.storage import fs
 log = logging.getLogger(__name__)
 
 KEPT = 2
+_FILE = re.compile(r"step-(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,33 @@ class CheckpointManager:
     uri: str
     inputs: str  # the digest that identifies the pretraining
 
+    @classmethod
+    def all_in(cls, folder: str) -> list[Self]:
+        """Return each pretraining's, the one that was written last at the end."""
+        names = (name for name in fs.names_in(folder) if re.fullmatch("[0-9a-f]{16}", name))
+        found = [cls(uri, name) for name in names if not fs.is_file(uri := f"{folder}/{name}")]
+        written = {own: max(f.mtime_ns for f in files) for own in found if (files := own._files())}
+        return sorted(written, key=written.__getitem__)
+
+    def _files(self) -> list[FileInfo]:
+        names = (n for n in fs.names_in(self.uri) if _FILE.fullmatch(n) or n.endswith(fs.PARTIAL))
+        return [file for name in names if (file := fs.info(f"{self.uri}/{name}")).is_file]
+
+    def size(self) -> int:
+        return sum(file.size for file in self._files())
+
+    def delete(self) -> None:
+        """Delete the checkpoints, and their folder if it holds nothing else."""
+        for file in self._files():
+            fs.delete(f"{self.uri}/{file.base_name}")
+        if not fs.names_in(self.uri):
+            fs.delete_folder(self.uri)
+
     def _path(self, step: int) -> str:
         return f"{self.uri}/step-{step:09}.safetensors"
 
     def _steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)\.safetensors", n) for n in fs.names_in(self.uri))
+        matches = (_FILE.fullmatch(name) for name in fs.names_in(self.uri))
         return [int(match[1]) for match in matches if match]
 
     def load(self, step: int) -> Checkpoint:

@@ -25,7 +25,7 @@ def render(report: Report) -> str:
         "budgets": [charts.budgets(own, m, are_comparable) for m, own in by_metric.items()],
         "decisions": charts.decisions(found.decisions) if found.decisions else [],
         "shapes": [charts.shape(d.column, d.shape, task) for d in found.drivers if d.shape],
-        "curves": charts.curves(pretraining) if pretraining else [],
+        "curves": charts.curves(pretraining) if "curves" in pretraining else [],
         "inside": charts.inside(analyses, metrics[0], task) if analyses else [],
         "maps": charts.maps(analyses.map, report.classes, task) if analyses else [],
     }

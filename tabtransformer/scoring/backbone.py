@@ -52,7 +52,7 @@ SEEN = "seen."
 
 
 class PretrainingRecord(TypedDict, total=False):
-    """What the report shows of pretraining. It is empty unless a pipeline pretrained it."""
+    """What the report shows of pretraining. Only a pipeline records curves and predictability."""
 
     curves: dict[str, list[tuple[int, float]]]  # by loss, its value at each logged step
     predictability: dict[str, dict[str, float]]  # by objective, then by column

@@ -112,6 +112,7 @@ def test_text_and_related_tables_are_taken_from_the_backbone(cli, done):
     link = {"rows": log, "by": "customer_id", "time": "bought_at"}
     fitted = TabTransformerClassifier(head="linear", text=["remark"], as_of="2026-03-01")
     fitted.fit(rows, pl.Series("y", np.arange(len(rows)) % 2), related={"purchases": link})
+    fitted.backbone_.pretraining = {"restored": {}}  # as after pretraining in memory: no curves
     fitted.backbone_.save("events")
     log.write_parquet("log.parquet")
     rows.write_parquet("labels.parquet")

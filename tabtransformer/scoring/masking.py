@@ -26,7 +26,7 @@ def without_ignored(
 ) -> Vocabulary:
     """Mask the ignored columns and the `key`. Check `ignore` for slips, against `others` too."""
     columns, relations = vocabulary.columns, vocabulary.relations
-    if ignored := _reading(vocabulary, [*ignore, *key]):
+    if ignored := _reading(vocabulary, [*ignore, *key, *_joined_by(vocabulary, ignore)]):
         if set(ignored) == set(columns):
             raise UserError(f"{setting} leaves none of the columns of {source}.")
         log.info("Masking %s, which the backbone has.", listing(ignored), extra={"once": True})
@@ -62,9 +62,33 @@ def revealing(vocabulary: Vocabulary, label: str) -> list[str]:
         joining = [n for own in links for n in (*own.by, *own.by.values(), own.time_column or "")]
         joining += [relations.as_of_column or ""] if relations.is_timed(name) else []
         if match([label], joining):
-            names += relations.outputs_of(name)
-            names += [f"{name}.{column}" for column in table.types]
+            names += _all_of(relations, name)
     return _reading(vocabulary, names) if label else []
+
+
+def _joined_by(vocabulary: Vocabulary, ignore: Sequence[str]) -> list[str]:
+    """Return the columns of the tables that an ignored feature joins, since they give it away.
+
+    A key that is no feature, such as an id, is ignored already, and goes on joining.
+    """
+    if not (relations := vocabulary.relations):
+        return []
+    features = [n for n in ignore if covered([n], vocabulary.roles) or _made_from(relations, [n])]
+    names = []
+    for name in relations.tables:
+        keys = [
+            key
+            for link in map(relations.link, relations.lineage(name))
+            for column in link.by
+            for key in (relations.names_of(link.of, column) if link.of else [column])
+        ]
+        names += _all_of(relations, name) if covered(features, keys) else []
+    return names
+
+
+def _all_of(relations: Relations, table: str) -> list[str]:
+    cells = (f"{table}.{column}" for column in relations.tables[table].types)
+    return [*relations.outputs_of(table), *cells]
 
 
 def _reading(vocabulary: Vocabulary, names: Sequence[str]) -> list[str]:

@@ -119,6 +119,27 @@ def test_a_table_that_the_label_joins_is_masked_whole():
     classifier.fit(TRAIN, TRAIN["plan"])
     assert classifier.model_.vocabulary.unused == ("plan", "plans.seats")
     assert classifier.score(NEW.drop("plan"), NEW["plan"]) < 0.93
+    expected = classifier.predict(NEW)
+    classifier.set_params(ignore=["autopay", "plan"]).fit(TRAIN, TRAIN["plan"].to_numpy())
+    assert (classifier.predict(NEW.drop("plan")) == expected).all()
+    embeddings = [other.backbone_.embed(rows, ignore="plan") for rows in altered(NEW, "plan")]
+    assert np.ptp(embeddings, axis=0).max() == 0
+
+
+def test_an_ignored_key_masks_what_it_joins_only_if_it_is_a_feature():
+    log = purchases(80).select("customer_id", "bought_at", "channel", "amount")
+    channels = log.select("channel").unique().sort("channel").with_row_index("fee")
+    rows = log.select("customer_id").unique().sort("customer_id")
+    related = {
+        "purchases": {"rows": log, "by": "customer_id", "time": "bought_at"},
+        "channels": {"rows": channels, "by": "channel", "of": "purchases"},
+    }
+    classifier = TabTransformerClassifier(head="linear", related=related, as_of="2026-03-01")
+    backbone = classifier.fit(rows, np.arange(len(rows)) % 2).backbone_
+    assert not backbone.masking(["customer_id"]).vocabulary.unused
+    masked = backbone.masking(["purchases.channel"]).vocabulary.unused
+    assert set(masked) == {name for name in backbone.vocabulary.columns if "channel" in name}
+    assert any("fee" in name for name in masked)
 
 
 def test_a_backbone_of_nothing_but_the_label_is_refused(backbone):

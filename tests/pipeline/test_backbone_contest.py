@@ -8,9 +8,11 @@ import polars as pl
 import pytest
 
 from tabtransformer import load_backbone
+from tabtransformer.evaluation.metrics import Difference
+from tabtransformer.evaluation.restoring import Pairs
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline.config_file import load_pipeline
-from tabtransformer.pipeline.pretrain import stage
+from tabtransformer.pipeline.pretrain import contest, stage
 from tabtransformer.pipeline.pretrain.continuation import what_is_new
 from tabtransformer.pipeline.pretrain.own import own_backbone
 from tabtransformer.registry.store import Store
@@ -30,7 +32,7 @@ pretrain: {steps: 150, batch_size: 64}
 finetune: {budgets: [all], head: linear}
 report: {draws: 1, baselines: [], analyses: false, find_groups: false}
 """
-CHAMPION, TRIAL = "models:/churn-backbone@champion", "pretrain.steps=20"
+CHAMPION, TRIAL, QUICK = "models:/churn-backbone@champion", "pretrain.steps=20", "pretrain.steps=2"
 TEAM = "name=upsell", f"finetune.backbone={CHAMPION}"
 
 
@@ -168,3 +170,23 @@ def test_an_earlier_releases_latest_backbone_is_its_champion(archive, tmp_path, 
     trial = pretrain("workdir=finished", "pretrain.steps=1")
     assert "which version 1 may have trained on" in trial.tags["contest"]
     assert load_backbone(CHAMPION, uri).source == "models:/churn-backbone/1"
+
+
+def test_only_rows_that_the_champion_has_not_seen_win_a_tie(full, monkeypatch):
+    def wins(*overrides):
+        version = pretrain(*overrides)
+        assert version.tags["contest"].startswith("tied with")
+        return version.number == number(CHAMPION)
+
+    monkeypatch.setattr(Pairs, "lead", lambda *_: Difference(0.0, 0.01, 100))
+    monkeypatch.setattr(contest, "length_of", lambda *_: 1)
+    customers(500, seed=4).write_parquet("shards/more.parquet")
+    assert refresh(QUICK).number == number(CHAMPION)
+    assert not wins(QUICK)
+    rows = pl.read_parquet("shards")
+    rows.reverse().write_parquet("rewritten.parquet")
+    assert not wins(QUICK, "data.unlabeled=rewritten.parquet")
+    rows[:-300].write_parquet("older.parquet")
+    assert not wins(QUICK, "data.unlabeled=older.parquet")
+    pl.concat([rows[300:], customers(100, seed=5)]).write_parquet("window.parquet")
+    assert wins(QUICK, "data.unlabeled=window.parquet")

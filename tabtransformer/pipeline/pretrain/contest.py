@@ -27,7 +27,7 @@ from tabtransformer.evaluation.champion import (
 from tabtransformer.evaluation.restoring import Pairs, can_restore, restored
 from tabtransformer.features.encoding import joined_ids
 from tabtransformer.pipeline.pretrain.mix import pieces_of
-from tabtransformer.pipeline.pretrain.new_rows import added_files, hashes_of
+from tabtransformer.pipeline.pretrain.new_rows import added_files, has_unseen_rows, hashes_of
 from tabtransformer.registry.catalogue import CELLS_TAG, SCORE_TAG
 from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.backbone import Backbone
@@ -39,6 +39,7 @@ LEAST_ROWS = 30  # new to both, or the contest takes all that are held out
 FEWEST_READ = 256  # held-out rows of a table whose row groups take too long to read
 SURE = 0.99  # one-sided, since a sweep has many trials
 MARGIN = 0.01  # by which a backbone with newer rows may be behind
+SAME_TABLE = ("data_fingerprint", CELLS_TAG)  # either shows it, with no row read
 LEAST_SHARE = 0.9  # of the champion's rows, in a table that is no mere part of them
 
 
@@ -146,7 +147,7 @@ class Challenger:
                 return Fate(False, f"{UNJUDGED}: it is a shorter pretraining, {scores}")
         if lead.at(2 * SURE - 1).low > 0:
             return Fate(True, f"beat {rival}: {scores}")
-        is_fresher = is_as_long and self._has_other_rows(champion)
+        is_fresher = is_as_long and self._has_newer_rows(champion)
         if is_probably_worse(lead, MARGIN) and not (is_fresher and lead.value >= -MARGIN):
             return Fate(False, f"{LOST} {rival}: {scores}" if is_fair else f"{UNJUDGED}: {scores}")
         remedy = "Only a backbone that has newer rows, and was pretrained as long, wins a tie."
@@ -178,10 +179,13 @@ class Challenger:
             return replace(self.rows, numbers=self.rows.numbers[is_new]), True
         return self.rows, bool(is_new.all())
 
-    def _has_other_rows(self, champion: Backbone) -> bool:
-        key = CELLS_TAG if CELLS_TAG in champion.lineage else "data_fingerprint"
-        is_refresh = "new_rows" in self.backbone.lineage
-        return is_refresh or self.backbone.lineage.get(key) != champion.lineage.get(key)
+    def _has_newer_rows(self, champion: Backbone) -> bool:
+        ours, theirs = self.backbone.lineage, champion.lineage
+        if "new_rows" in ours:  # it is a refresh
+            return True
+        if any(key in ours and ours[key] == theirs.get(key) for key in SAME_TABLE):
+            return False
+        return bool(_gone(champion, self.table)) or has_unseen_rows(champion, self.table)
 
 
 def length_of(backbone: Backbone, batch_size: int) -> int:

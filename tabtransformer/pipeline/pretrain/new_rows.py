@@ -113,6 +113,16 @@ def has_same_rows(backbone: Backbone, seen: Seen, table: Table) -> bool:
     return is_known and not (stock.left.any() or any(own.any() for own in left.values()))
 
 
+def has_unseen_rows(backbone: Backbone, table: Table) -> bool:
+    """Say whether a table has a row that a backbone's had not. In a large one, any change does."""
+    seen = seen_by(backbone, table)
+    if table.rows > seen.rows or not seen.is_complete:
+        return not has_same_rows(backbone, seen, table)
+    stock = _Stock(seen.hashes)
+    batches = piece_ids(table.row_groups, backbone.vocabulary.for_pretraining())
+    return not all(stock.take(hashes_of([ids])).all() for ids in batches)
+
+
 @dataclass(frozen=True)
 class RowSet:
     """Some of a table's rows, which are numbered through the whole table, as rising runs."""

@@ -20,6 +20,7 @@ from tabtransformer.scoring.backbone import Backbone
 ROUNDS = (20, 30, 40, 50, 75, 100, 150, 200)
 POOL_ROWS = 4000
 RARITY, RARE_POSITIVES = 500, 20
+PLAIN_DRAWS = 8  # per seed
 
 
 @lru_cache(maxsize=1)
@@ -97,3 +98,14 @@ class ChosenDraw(Draw):
 def chosen_draw(draw: Draw, backbone: Backbone, by_margin: bool) -> Draw:
     rows = _chosen(draw.split, backbone, draw.number, by_margin, int(draw.budget))
     return ChosenDraw(draw.split, draw.budget, draw.number, draw.scored, tuple(rows))
+
+
+def plain_draws(draw: Draw, backbone: Backbone) -> dict[str, float]:
+    """Score random labels from the same pool. Unlike the protocol's, they may lack a class."""
+    random, scores = np.random.RandomState(draw.number), []
+    pool = min(POOL_ROWS, len(draw.split.rows("train")))
+    for _ in range(PLAIN_DRAWS):
+        rows = tuple(random.choice(pool, int(draw.budget), replace=False).tolist())
+        own = ChosenDraw(draw.split, draw.budget, draw.number, draw.scored, rows)
+        scores.append(own.estimator(backbone)["auc"])
+    return {"auc": float(np.mean(scores))}

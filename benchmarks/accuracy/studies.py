@@ -9,7 +9,7 @@ from benchmarks.accuracy import text_rivals
 from benchmarks.accuracy.draws import Draw
 from benchmarks.accuracy.hints import hints_alone, reversed_hints
 from benchmarks.accuracy.recipe import Family
-from benchmarks.accuracy.selection import chosen_draw, rare_positives
+from benchmarks.accuracy.selection import chosen_draw, plain_draws, rare_positives
 from benchmarks.accuracy.splits import RULES, Split
 from tabtransformer.evaluation.metrics import Scores
 from tabtransformer.scoring.backbone import Backbone
@@ -203,7 +203,11 @@ def _chosen(by_margin: bool) -> Method:
     return Method("selection", measure)
 
 
-SELECTION = {"chosen": _chosen(by_margin=False), "margin": _chosen(by_margin=True)}
+SELECTION = {
+    "chosen": _chosen(by_margin=False),
+    "margin": _chosen(by_margin=True),
+    "plain": Method("default", lambda d: plain_draws(d, default_backbone(d.split)[0]), FEW[:1]),
+}
 
 
 def _rare(are_hinted: bool) -> Method:

@@ -151,7 +151,8 @@ def _selection() -> str:
     def cells(name: str, random: Row, study: str = "selection") -> list[str]:
         random = random._replace(budgets=FEW[:2])
         chosen = random._replace(study=study, tables=random.tables or STUDIES[random.study].tables)
-        return [name, random.cell("pretrained"), chosen.cell("margin"), chosen.cell("chosen")]
+        others = chosen.score("plain", FEW[0]), chosen.cell("margin"), chosen.cell("chosen")
+        return [name, random.cell("pretrained"), *others]
 
     study_of = {table: study for study in GROUPS for table in STUDIES[study].tables}
     chosen = Row("selection").per_table("chosen", FEW[0])
@@ -163,7 +164,7 @@ def _selection() -> str:
         cells("diabetes130", Row("others", ["diabetes130"]), "selection_others"),
         cells("diamonds, RMSE", Row("others", ["diamonds"], "rmse"), "selection_others"),
     ]
-    return markdown(["", "Random", "Margin", "`select`"], rows)
+    return markdown(["", "Random", "Plain random", "Margin", "`select`"], rows)
 
 
 def _selection_rare() -> str:

@@ -15,6 +15,7 @@ import torch
 from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.objectives import PretrainingModel
 from tabtransformer.backbone.row_order import held_out_rows
+from tabtransformer.backbone.runtime import lending_threads
 from tabtransformer.backbone.timing import Timer, hardware
 from tabtransformer.cluster.capacity import threads_per_worker
 from tabtransformer.errors import UserError
@@ -125,7 +126,8 @@ def rows_per_second(pipeline: Pipeline, vocabulary: Vocabulary) -> float:
     small = replace(pipeline.pretrain, batch_size=rows * pipeline.compute.workers)
     ids, threads = np.zeros((1, features), dtype=np.int32), torch.get_num_threads()
     learner, batch = bare_step(pipeline.model_copy(update={"pretrain": small}), vocabulary, ids)
-    seconds = Timer(learner.device, 1, 3).median(lambda: learner.step(batch))
+    with lending_threads():  # as a worker does
+        seconds = Timer(learner.device, 1, 3).median(lambda: learner.step(batch))
     torch.set_num_threads(threads)
     return small.batch_size / seconds
 
@@ -152,11 +154,14 @@ def estimate_time(pipeline: Pipeline, warm_ups: int, repeats: int) -> TimeEstima
 
     learner, batch = bare_step(pipeline, vocabulary, ids)
     timer = Timer(learner.device, warm_ups, repeats)
-    fitting = int(PATIENT_SECONDS / timer.once(lambda: learner.step(batch)))
-    if fitting < warm_ups + repeats:  # a wide table's step takes many seconds
-        timer = Timer(learner.device, 0, min(repeats, max(1, fitting)))
-    step = timer.median(lambda: learner.step(batch))
-    evaluation = timer.once(lambda: learner.evaluate(torch.tensor(held_out, device=timer.device)))
+    with lending_threads():  # as a worker does
+        fitting = int(PATIENT_SECONDS / timer.once(lambda: learner.step(batch)))
+        if fitting < warm_ups + repeats:  # a wide table's step takes many seconds
+            timer = Timer(learner.device, 0, min(repeats, max(1, fitting)))
+        step = timer.median(lambda: learner.step(batch))
+        evaluation = timer.once(
+            lambda: learner.evaluate(torch.tensor(held_out, device=timer.device))
+        )
 
     every = (settings.log_every, settings.checkpoint_every)
     pauses = sum(settings.steps // n for n in every) - settings.steps // math.lcm(*every)

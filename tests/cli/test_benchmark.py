@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 
+from tabtransformer.backbone import kernel
+from tabtransformer.backbone.learner import Learner
 from tabtransformer.backbone.timing import Timer
 from tabtransformer.evaluation import speed
 from tabtransformer.evaluation.speed import Workload
@@ -70,6 +72,26 @@ def test_an_estimate_counts_every_step_and_writes_no_work_directory(cli, project
     assert "192,000 rows (64 passes)" in output
     assert "1 h 43 min 20 s" in output  # 3,000 steps of 2 s, and 200 evaluations of 1 s
     assert not project.with_name("runs").exists()
+
+
+@pytest.mark.parametrize("command", ["benchmark", "init"])
+def test_an_estimate_uses_threads_as_a_worker_does(cli, project, monkeypatch, command):
+    """On a busy machine, torch's own threads make a step many times slower than a worker's."""
+    seen, step = set(), Learner.step
+
+    def watched(self, batch):
+        seen.add((torch.get_num_threads(), kernel.thread_count()))
+        return step(self, batch)
+
+    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.chdir(project.parent)
+    arguments = {
+        "benchmark": [project, *QUICK],
+        "init": ["--unlabeled=shards", "--output=other.yaml"],
+    }
+    status, _, errors = cli(command, *arguments[command], "compute.cpus_per_worker=2")
+    assert status == 0, errors
+    assert seen == {(1, 2)}
 
 
 def test_an_estimate_times_few_of_a_wide_tables_slow_steps(cli, project, monkeypatch):

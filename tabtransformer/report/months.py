@@ -44,8 +44,7 @@ def fresh_labels(months: Months) -> str:
     count = min(months.labels_needed, MOST_COUNT)
     return (
         f"About {months.labels_needed:,} random labels of a later month would tell "
-        f"{months.to_tell}: "
-        f"`tabtransformer select --newest --random {count}`."
+        f"{months.to_tell}. Give `select` the flags `--newest --random {count}`."
     )
 
 

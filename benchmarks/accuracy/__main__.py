@@ -8,39 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import torch
-from threadpoolctl import threadpool_limits
-
-from benchmarks.accuracy.draws import Draw
+from benchmarks.accuracy.measuring import measure, missing
 from benchmarks.accuracy.paired import compare
-from benchmarks.accuracy.results import Results
-from benchmarks.accuracy.splits import Split
 from benchmarks.accuracy.studies import SET_ASIDE, STUDIES
 from benchmarks.accuracy.tables import rewrite_pages
-
-
-def _results(options: argparse.Namespace, study: str) -> Results:
-    if options.trial:
-        return Results(STUDIES[study], options.work / "trials" / options.trial)
-    return Results(STUDIES[study])
-
-
-def _missing(options: argparse.Namespace, study: str, table: str) -> list[tuple[str, str, int]]:
-    missing = _results(options, study).missing(table)
-    return [each for each in missing if not options.methods or each[0] in options.methods]
-
-
-def _measure(options: argparse.Namespace, table: str) -> None:
-    """One process has all of a table's studies, which share its backbones."""
-    torch.set_num_threads(1)
-    split = Split(table, options.data, options.work)
-    for study in (name for name in options.studies if table in STUDIES[name].tables):
-        for method, budget, number in _missing(options, study, table):
-            print(f"{study}: {table}, {method}, {budget} labels, draw {number}", file=sys.stderr)
-            draw = Draw(split, budget, number, "validation" if options.trial else "test")
-            with threadpool_limits(1):
-                scores = STUDIES[study].methods[method].measure(draw)
-            _results(options, study).write(table, budget, number, method, scores)
 
 
 def main() -> None:
@@ -63,13 +34,13 @@ def main() -> None:
         for study in options.studies
         for table in STUDIES[study].tables
         if table in ([table] if options.tables is None else options.tables)
-        and _missing(options, study, table)
+        and missing(options, study, table)
     ]
     if tables and not (options.data and (options.data / "split.py").is_file()):
         sys.exit("Some draws are stale or not measured. Give DATA, the folder of split.py.")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         each = pool.map if options.jobs > 1 else map
-        list(each(partial(_measure, options), dict.fromkeys(tables)))
+        list(each(partial(measure, options), dict.fromkeys(tables)))
     if not options.trial:
         rewrite_pages()
     elif options.against:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.accuracy import __main__ as benchmark
-from benchmarks.accuracy import recipe, tables
+from benchmarks.accuracy import measuring, recipe, tables
 from benchmarks.accuracy.results import Results
 from benchmarks.accuracy.rules import rule_table
 from benchmarks.accuracy.studies import RULE_TABLES, SET_ASIDE, STUDIES, Method, Study
@@ -37,7 +37,8 @@ def test_an_interrupted_trial_measures_only_the_rest_and_what_is_stale(
 
     (tmp_path / "split.py").touch()
     study = Study("s", ("t",), ("50",), 3, {"pretrained": Method("default", measure)})
-    monkeypatch.setattr(benchmark, "STUDIES", {"s": study})
+    for module in (benchmark, measuring):
+        monkeypatch.setattr(module, "STUDIES", {"s": study})
     with pytest.raises(KeyboardInterrupt):
         trial("--trial=first")
     trial("--trial=first")

@@ -54,7 +54,7 @@ from tabtransformer.registry.loading import load_backbone, load_model
 from tabtransformer.registry.runs import Experiment
 from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.backbone import Backbone
-from tabtransformer.scoring.masking import without_ignored
+from tabtransformer.scoring.masking import pretrained_with, without_ignored
 from tabtransformer.settings import HeadSettings, Threshold
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,8 @@ class FinetuneInputs:
         is_exposed = labels.test or labels.validation or not labels.are_chosen
         if is_exposed and pipeline.report.find_groups:
             plain = without_hinted_words(backbone)  # hints have no say in which rows may score
+            if pretrained_with(plain.vocabulary, labels.target.name, data.ignore):
+                plain = plain.untrained(pipeline.seed)  # or no group would be new to it
             methods = Methods(plain, labels.target, HeadSettings(head="gp"), pipeline.seed)
             named = [*data.group, data.time or ""]
             if found := hidden_group_of(methods, labels.labeled, labels.split_by, named):
@@ -106,6 +108,21 @@ class FinetuneInputs:
         inputs = cls(pipeline, experiment, backbone, labels, found)
         _ = inputs.base_rates  # so that shards which cannot be read are refused before any fit
         return inputs
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the scores must know of the rows' groups."""
+        data, found = self.pipeline.data, self.hidden_group
+        groups = [*data.group, *([found.column] if found else [])]
+        learned = pretrained_with(self.backbone.vocabulary, self.labels.target.name, data.ignore)
+        if not groups or not (learned := [name for name in learned if name not in groups]):
+            return [found.note] if found else []
+        return [
+            f"The labeled rows come in groups by {listing(groups)}, and the backbone was "
+            f"pretrained with {listing(learned)}. It may recall those for a group that it has met, "
+            "though they are masked. If they give the label away, the scores hold only for such "
+            "groups. For new ones, use a backbone that was pretrained without them."
+        ]
 
     @cached_property
     def labeled(self) -> Examples:
@@ -363,6 +380,13 @@ def as_used(
         )
     refuse_other_relations(pipeline.data, backbone)
     data = pipeline.data
+    if data.group and pretrained_with(backbone.vocabulary, label):
+        raise UserError(
+            f"{backbone.source} was pretrained with the label {label!r}, and may recall it for "
+            f"each {' and '.join(data.group)} that it has met. Neither a model nor its score would "
+            "hold for new ones. Pretrain a backbone without the label or, if new rows will be of "
+            "the same groups, remove data.group."
+        )
     how = data.ignore, "data.ignore", rows.columns, data.left_out
     used = without_ignored(backbone.vocabulary, backbone.source, *how)
     count = partial(_count_new_columns, pipeline, backbone.source, rows)

@@ -162,7 +162,7 @@ def _compare(model: BudgetModel, methods: Methods) -> BudgetResult:
 
 def _findings(model: BudgetModel, result: BudgetResult) -> Findings:
     plan, context = model.plan, model.plan.context
-    notes = [context.hidden_group.note] if context.hidden_group else []
+    notes = context.notes
 
     def find() -> Findings:
         log.info("  explaining the model of %s labels", plan.budget)

@@ -6,6 +6,7 @@ each encoder some missing cells in every column, whatever the objective or the r
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tabtransformer.data.arrays import covered, with_fields
 from tabtransformer.data.names import match
@@ -64,6 +65,15 @@ def revealing(vocabulary: Vocabulary, label: str) -> list[str]:
         if match([label], joining):
             names += _all_of(relations, name)
     return _reading(vocabulary, names) if label else []
+
+
+def pretrained_with(vocabulary: Vocabulary, label: str, ignore: Sequence[str] = ()) -> list[str]:
+    """Return the columns to mask that the encoders have learned. Masking makes them forget none.
+
+    So they may recall one for a customer or a shop that they know by its other cells.
+    """
+    learned = replace(vocabulary.for_pretraining(), unused=())
+    return list(dict.fromkeys([*revealing(learned, label), *_reading(learned, ignore)]))
 
 
 def _joined_by(vocabulary: Vocabulary, ignore: Sequence[str]) -> list[str]:

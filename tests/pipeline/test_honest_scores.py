@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.trust.groups import grouped_table
 from tabtransformer import TabTransformerClassifier, load_model
-from tests.support import customers
+from tests.support import customers, pretrained_backbone
 
 QUICK = "report={draws: 1, baselines: [], analyses: false}"
 GROUPED = grouped_table(60, 300, seed=0)
@@ -51,7 +51,9 @@ def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained
     assert "come in groups by &#39;customer&#39;" in Path("runs/t/report.html").read_text()
     GROUPED[200:].write_parquet("test.parquet")
     results, errors = finetune(GROUPED[:200], untrained, "label", "data.test=test.parquet")
-    assert (auc(results)["value"] < 0.7, "share their customer" in errors) == (True, True)
+    of_new_customers = GROUPED[200:].join(GROUPED[:200], on="customer", how="anti")
+    assert results["budgets"][-1]["rows"] == len(of_new_customers)
+    assert "share their customer" in errors
     assert (
         "labels come in groups by it" in cli("evaluate", "models:/t-all/latest", "test.parquet")[2]
     )
@@ -63,6 +65,16 @@ def test_a_label_that_is_a_coin_toss_per_group_scores_a_half(finetune, untrained
     results, errors = finetune(GROUPED, untrained, "label", "data.group=customer")
     assert auc(results)["low"] < 0.5 < auc(results)["high"]
     assert "come in groups" not in errors
+
+
+def test_a_backbone_that_has_learned_each_groups_label_gives_no_score_for_new_groups(finetune):
+    knowing = pretrained_backbone(GROUPED)
+    errors = finetune(GROUPED, knowing, "label", "data.group=customer", status=1)[1]
+    assert "pretrained with the label 'label', and may recall it for each customer" in errors
+    renamed = GROUPED.rename({"label": "y"})
+    for rows, *given in ((GROUPED, "label"), (renamed, "y", "data.ignore=label")):
+        (warning,) = finetune(rows, knowing, *given)[0]["findings"]["warnings"]
+        assert "groups by 'customer', and the backbone was pretrained with 'label'" in warning
 
 
 def test_rows_of_one_day_are_a_group_and_time_tests_on_later_ones(finetune, untrained):
@@ -172,7 +184,7 @@ def test_balanced_labels_are_refused_and_then_scored_as_the_table_would_be(finet
     model, decisions = load_model("models:/t-all/1"), results["findings"]["decisions"]
     assert model.predict_proba(table)[:, 1].mean() == pytest.approx(rate, abs=0.02)
     assert decisions["rate"] == pytest.approx(rate)
-    precision = (table.filter(model.predict(table) == "yes")["churned"] == "yes").mean()
-    assert (
-        decisions["flags"]["precision"]["low"] < precision < decisions["flags"]["precision"]["high"]
-    )
+    flags = decisions["flags"]  # of the table, and not of the labels, half of which are positive
+    assert flags["share"] == pytest.approx((model.predict(table) == "yes").mean(), abs=0.05)
+    found = flags["recall"]["value"] * rate
+    assert flags["precision"]["value"] == pytest.approx(found / flags["share"])

@@ -100,7 +100,7 @@ def _registering(
         from tabtransformer.pipeline import refresh, run, summary
 
         outcome = getattr(refresh if stage == "refresh" else run, stage)(pipeline)
-        result |= summary.of_outcome(pipeline, outcome)
+        result |= summary.of_outcome(pipeline, outcome, every_budget=stage == "report")
     return _ended(result, outcome, show)
 
 

@@ -18,6 +18,7 @@ from tabtransformer.pipeline.labels import Labels, label_files
 from tabtransformer.pipeline.pretrain.continuation import News, what_is_new
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.pipeline.report import PAGE
+from tabtransformer.pipeline.run_record import unsigned_results
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.store import Store
 from tabtransformer.storage import formats, fs, locking
@@ -46,7 +47,8 @@ def refresh(pipeline: Pipeline) -> run.Outcome:
                 log.info("Changed since the last refresh: %s.", ", ".join(changed))
             fs.delete(note)
         outcome = _take_in(pipeline, store, news, has_labels=bool(state["the labels"]))
-        fs.write(note, json.dumps(state | _results(pipeline, store), indent=2).encode())
+        if outcome.report or not outcome.results:  # or no file could tell of its model later
+            fs.write(note, json.dumps(state | _results(pipeline, store), indent=2).encode())
     return outcome
 
 
@@ -124,8 +126,8 @@ def _results(pipeline: Pipeline, store: Store) -> State:
     """Return the state of what a refresh leaves, which another command may have changed since."""
     names = [pipeline.backbone_name, *map(pipeline.model_name, pipeline.finetune.budgets)]
     latest = [(each.uri, each.model_id) for each in map(store.latest, names) if each]
-    has_page = fs.exists(pipeline.path(PAGE))
-    return {"the registered versions": formats.digest(latest), "the report": str(has_page)}
+    report = formats.digest(fs.exists(pipeline.path(PAGE)), unsigned_results(pipeline))
+    return {"the registered versions": formats.digest(latest), "the report": report}
 
 
 def _changed(pipeline: Pipeline, state: State) -> list[str]:

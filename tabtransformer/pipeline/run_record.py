@@ -92,6 +92,18 @@ def write_results(pipeline: Pipeline, results: dict[str, Any]) -> None:
         _write(pipeline, formats.stamp("result") | signature | results)
 
 
+def unsigned_results(pipeline: Pipeline) -> dict[str, Any] | None:
+    """Return results.json without the keys that name a run; None if it is absent or damaged."""
+    if not fs.exists(path := pipeline.path(RESULTS)):
+        return None
+    text = fs.read(path)
+    try:
+        document = formats.parse(text, "result", path)
+    except UserError:
+        return None
+    return {key: own for key, own in document.items() if key not in ("run", "written_by")}
+
+
 def sign(pipeline: Pipeline, record: RunRecord) -> None:
     """Put a record into results.json, if that is there and this command is one that writes it."""
     if record.command not in REPORTING or not fs.exists(path := pipeline.path(RESULTS)):

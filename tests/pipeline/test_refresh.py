@@ -86,3 +86,37 @@ def test_on_another_backbone_it_only_refits(refresh, backbone, monkeypatch, capf
     with pytest.raises(SystemExit):
         runpy.run_path(str(ROOT / "jobs/refresh.py"), run_name="__main__")
     assert (NOTHING in capfd.readouterr().out, versions()) == (True, [0, 1])
+
+
+@pytest.fixture
+def models_of(refresh, backbone, cli):
+    """Run a command on a given backbone. Returns each model's URI and positive class."""
+    backbone.save("backbone")
+
+    def models_of(command, *overrides):
+        status, output, errors = cli(
+            command, "p.yaml", "finetune.backbone=backbone", "--json", *overrides
+        )
+        assert status == 0, errors
+        return [(each["uri"], each["positive"]) for each in json.loads(output)["models"]]
+
+    return models_of
+
+
+def test_a_trial_in_between_does_not_change_the_answer(models_of):
+    write_shards(Path("labels"), [customers(60, seed=1)])
+    own, budget = [("models:/churn-30/1", "yes")], "finetune.budgets=30"
+    assert models_of("refresh", budget) == own
+    models_of("finetune", "finetune.budgets=40")
+    assert models_of("refresh", budget) == own
+    assert models_of("report", budget) == [*own, ("models:/churn-40/1", "yes")]
+    models_of("finetune", "finetune.budgets=50", "seed=3")  # its report has no other budget
+    assert models_of("refresh", budget) == own
+    Path("runs/churn/results.json").unlink()
+    assert models_of("refresh", budget) == own
+
+
+def test_every_call_names_a_model_from_hints_alone(models_of):
+    given = "finetune={budgets: 0, hints: {spend: up}, backbone: backbone}", "data.classes=[yes,no]"
+    for _ in range(2):
+        assert models_of("refresh", *given) == [("models:/churn-0/1", "yes")]

@@ -138,4 +138,12 @@ def _ended(result: Result, outcome: Any, show: Show) -> Result:
 def _as_texts(overrides: Overrides) -> list[str]:
     if not isinstance(overrides, Mapping):
         return [overrides] if isinstance(overrides, str) else list(overrides or ())
-    return [f"{key}={json.dumps(plain(own), ensure_ascii=False)}" for key, own in overrides.items()]
+    values = {key: plain(_with_null_keys(own)) for key, own in overrides.items()}
+    return [f"{key}={json.dumps(own, ensure_ascii=False)}" for key, own in values.items()]
+
+
+def _with_null_keys(value: Any) -> Any:
+    """Spell the key None, which is a hint's missing cell, as "". Else it would be a word."""
+    if not isinstance(value, Mapping):
+        return value
+    return {"" if key is None else key: _with_null_keys(own) for key, own in value.items()}

@@ -206,6 +206,20 @@ def _target_of(table: LabeledTable, data: Data) -> Target:
     return target
 
 
+def positive_shown_by(
+    pipeline: Pipeline, target: Target, given: np.ndarray, drawn: np.ndarray
+) -> int | None:
+    """Return the evident one of two classes, by the given labels and those drawn at random."""
+    counts = np.bincount(given, minlength=2)
+    counts = counts * counts.all()  # a list of known cases is no sample
+    counts = counts + np.bincount(drawn, minlength=2)
+    if isinstance(rate := pipeline.finetune.base_rate, dict):
+        counts = (1e6 * class_shares(target, rate, "finetune.base_rate")).astype(int)
+    elif rate is not None:  # then the labels are no sample
+        counts = 0 * counts
+    return evident_positive(target.classes, counts)
+
+
 def _for_budgets(labeled: LabeledTable, seed: int) -> LabeledTable:
     """Return the rows that budgets take: given labels first, then chosen rows in their order."""
     picks = labeled.picks
@@ -304,16 +318,11 @@ class Labels:
 
     def evident_positive(self) -> int | None:
         """Of two classes, return the positive one, if the pipeline or the labels leave no doubt."""
-        rate = self.pipeline.finetune.base_rate
         if self.pipeline.data.positive is not None:
             return self.target.positive
-        counts = np.bincount(self.labeled.labels[self.labeled.picks.rounds == 0], minlength=2)
-        counts = counts * counts.all()  # a list of known cases is no sample
-        if self.random:
-            counts = counts + np.bincount(self.random.labels, minlength=2)
-        if rate is not None:  # then the labels are no sample
-            counts = (1e6 * self.shares).astype(int) if isinstance(rate, dict) else 0 * counts
-        return evident_positive(self.target.classes, counts)
+        given = self.labeled.labels[self.labeled.picks.rounds == 0]
+        drawn = self.random.labels if self.random else given[:0]
+        return positive_shown_by(self.pipeline, self.target, given, drawn)
 
     @property
     def shares(self) -> Any:

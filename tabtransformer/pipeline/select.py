@@ -46,11 +46,12 @@ from tabtransformer.labels.cut_offs import (
 from tabtransformer.labels.labeled_table import LabeledTable, Places
 from tabtransformer.labels.random_rows import PoolSplit
 from tabtransformer.labels.records import AnswerColumn, copy_rows, hand_out
-from tabtransformer.labels.target import Examples
+from tabtransformer.labels.target import ClassValue, Examples, Target
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.config_data import Data
-from tabtransformer.pipeline.finetune_inputs import open_backbone
-from tabtransformer.pipeline.labels import LabelSources, refuse_label_copies
+from tabtransformer.pipeline.finetune_inputs import open_backbone, settled_positive
+from tabtransformer.pipeline.hints import named_target
+from tabtransformer.pipeline.labels import LabelSources, positive_shown_by, refuse_label_copies
 from tabtransformer.pipeline.related import RelatedStage
 from tabtransformer.related import AS_OF, Relations, latest_events
 from tabtransformer.scoring.backbone import Backbone
@@ -81,7 +82,7 @@ class EarlierRounds:
     trained: np.ndarray  # those of the training rows, at whatever cut-off
     scored: np.ndarray  # and those of the others
     last_round: int
-    random: int
+    random: np.ndarray  # the random rows' labels
     skipped: int
 
     @classmethod
@@ -119,7 +120,7 @@ class EarlierRounds:
             trained=positions[found & is_trained],
             scored=positions[found & ~is_trained],
             last_round=int(picks.rounds.max(initial=0)),
-            random=int((~trains).sum()),
+            random=numbers[~trains],
             skipped=len(table) - len(at),
         )
 
@@ -128,10 +129,26 @@ class EarlierRounds:
         data, given = pipeline.data, pipeline.finetune.hints
         so_far = Numbered(self.known.labels, self.classes, self.training.label)
         warn = partial(log.warning, "%s To be sure, set data.positive.")
-        hints = hints_for(
-            given, backbone.vocabulary, so_far, data.classes or (), data.positive, warn
-        )
+        positive = self._positive(pipeline) if given and data.positive is None else data.positive
+        hints = hints_for(given, backbone.vocabulary, so_far, data.classes or (), positive, warn)
         return Selector.of(backbone, self.known, pipeline.seed, hints)
+
+    def _positive(self, pipeline: Pipeline) -> ClassValue | None:
+        """Return the positive class that fine-tuning would take, if anything settles it yet.
+
+        Chosen labels do not: the search may have made the rare class the commoner among them.
+        """
+        target, given, drawn = named_target(pipeline.data), np.zeros(0, int), np.zeros(0, int)
+        if len(self.classes) >= max(len(pipeline.data.classes or ()), 2):
+            target = Target(self.training.label, [*self.classes], None)
+            given, drawn = self.known.labels[self.rounds == 0], self.random
+        if not (target and target.task == "binary"):
+            return None
+        try:
+            evident = positive_shown_by(pipeline, target, given, drawn)
+            return target.classes[settled_positive(pipeline, target, evident)]
+        except UserError:  # it is open, or the base rate names a class that has no label yet
+            return None
 
     def standing(self, selector: Selector, sample: np.ndarray, seed: int) -> Iterator[str]:
         """Say what is labeled, and how far the last rounds moved the scores of some rows."""
@@ -147,8 +164,8 @@ class EarlierRounds:
             yield f"{len(labels):,} labels so far: {each}."
         else:
             yield f"{len(labels):,} labels so far, from {labels.min():g} to {labels.max():g}."
-        if self.random:
-            yield f"{self.random:,} random labels are kept for scoring."
+        if len(self.random):
+            yield f"{len(self.random):,} random labels are kept for scoring."
         if self.skipped:
             yield f"{self.skipped:,} rows were handed out and have no label. They won't come again."
         if len(labels) and not selector.fit:

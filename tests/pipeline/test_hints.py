@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from scipy.special import ndtri
 
-from tabtransformer import load_model
+from tabtransformer import load_model, stages
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
 from tabtransformer.labels.hints import hints_of
@@ -107,6 +107,14 @@ def test_the_report_judges_each_hint_and_shows_the_scores_without_them(project, 
     assert plain["model"] == "models:/churn-30/2"
     assert plain["scores"]["pretrained"] == pytest.approx(fitted["scores"]["no_hints"])
     assert plain["scores"]["linear"] != fitted["scores"]["linear"]
+
+
+def test_a_hint_on_a_missing_cell_is_the_same_from_python(project, store):
+    alone = {"finetune.budgets": 0, "data.labeled": None, "data.test": None}
+    hints = {"tenure": {None: "up"}, "autopay": {False: "up"}}
+    stages.finetune(project, alone | {"data.classes": ["yes", "no"], "finetune.hints": hints})
+    stored = json.loads(store.latest("churn-0").tags["hints"])
+    assert stored == {"tenure": {"": "up"}, "autopay": {"False": "up"}}
 
 
 def test_wrong_hints_stop_a_run_before_it_pretrains(project, cli):

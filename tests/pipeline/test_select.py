@@ -11,6 +11,7 @@ import pytest
 
 from tabtransformer import load_model
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.finetuning.selector import Selector
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.pipeline.finetune_inputs import FinetuneInputs, read_labels
 from tests.support import customers, fill_in, write_shards
@@ -251,3 +252,35 @@ def test_a_regression(start, cli):
     assert cli("finetune", "pipeline.yaml")[0] == 0
     predicted = load_model("models:/churn-all/latest").predict(ROWS)
     assert np.corrcoef(predicted, ROWS["spend"])[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("evidence", ["a model", "random rows", "the base rate"])
+def test_hints_are_about_the_class_that_finetune_takes_whatever_was_chosen(
+    start, cli, monkeypatch, evidence
+):
+    def run(command, *arguments):
+        status, _, errors = cli(command, "pipeline.yaml", "finetune.hints={spend: up}", *arguments)
+        assert status == 0, errors
+
+    def of(backbone, known, seed, hints):
+        numbers.extend(hint.number for hint in hints)
+        return fitted(backbone, known, seed, hints)
+
+    start("--key=id", "--classes=gone,kept")
+    rows = ROWS.with_columns(pl.col("churned").replace({"yes": "gone", "no": "kept"}))
+    run("select", "--output=labels/1.csv", "--count=8", "--random=60")
+    fill_in("labels/1.csv", rows, "churned")
+    answers = pl.read_csv("labels/1.csv", infer_schema=False)
+    is_random = pl.col("_chosen_by") == "random"
+    found = pl.when(is_random.not_().cum_sum() > 2).then(pl.lit("gone")).otherwise(pl.lit("kept"))
+    drawn = pl.col("churned") if evidence == "random rows" else None
+    answers = answers.with_columns(churned=pl.when(is_random).then(drawn).otherwise(found))
+    answers.write_csv("labels/1.csv")  # the search has found more of the rare class than not
+    if evidence == "a model":
+        no_labels = "data.labeled=null", "finetune.budgets=0", "data.positive=gone"
+        run("finetune", "finetune.hints={spend: up}", *no_labels)
+    numbers, fitted = [], Selector.of
+    monkeypatch.setattr(Selector, "of", of)
+    rate = ["finetune.base_rate={gone: 0.2}"] * (evidence == "the base rate")
+    run("select", "--output=labels/2.csv", "--count=2", *rate)
+    assert set(numbers) == {0}

@@ -132,5 +132,8 @@ def _results(pipeline: Pipeline, store: Store) -> State:
 
 def _changed(pipeline: Pipeline, state: State) -> list[str]:
     """Name what differs from the last refresh that ended: all of it, if none has."""
-    noted = json.loads(fs.read(note)) if fs.exists(note := pipeline.path(NOTE)) else {}
+    try:
+        noted = dict(json.loads(fs.read(note))) if fs.exists(note := pipeline.path(NOTE)) else {}
+    except (json.JSONDecodeError, UnicodeDecodeError, TypeError):  # a damaged note is as none
+        noted = {}
     return [name for name, digest in state.items() if noted.get(name) != digest]

@@ -120,3 +120,9 @@ def test_every_call_names_a_model_from_hints_alone(models_of):
     given = "finetune={budgets: 0, hints: {spend: up}, backbone: backbone}", "data.classes=[yes,no]"
     for _ in range(2):
         assert models_of("refresh", *given) == [("models:/churn-0/1", "yes")]
+
+
+def test_a_damaged_note_is_as_none(refresh):
+    refresh()
+    Path("runs/churn/refreshed.json").write_text("")
+    assert (NOTHING in refresh(), NOTHING in refresh(), versions()) == (False, True, [1, 0])

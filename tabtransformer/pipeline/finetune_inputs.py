@@ -347,7 +347,9 @@ def threshold_aim(
 
 def store_holding(pipeline: Pipeline, backbone_uri: str) -> str:
     """Return the URI of the MLflow store that holds a backbone, which may be another pipeline's."""
-    return open_experiment(pipeline).store.holding(backbone_uri, pipeline.workdir)
+    store = open_experiment(pipeline).store
+    store.leave_word_with(uri := store.holding(backbone_uri, pipeline.workdir))  # for its `prune`
+    return uri
 
 
 def open_backbone(

@@ -19,7 +19,7 @@ from tabtransformer.pipeline.pretrain.own import with_own_settings
 from tabtransformer.pipeline.report import read_result
 from tabtransformer.pipeline.run_record import RESULTS
 from tabtransformer.registry.catalogue import SCORE_TAG, Entry, entries
-from tabtransformer.registry.deleting import Deletion, open_runs, shares_files
+from tabtransformer.registry.deleting import Deletion, open_runs, runs_with, shares_files
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG
 from tabtransformer.registry.store import Store, name_in
@@ -98,6 +98,7 @@ class _Versions:
         # Runs come first: one that ends in between has its model listed.
         self.runs = [run for each in (store, *self.neighbours) for run in open_runs(each)]
         self.all = entries(store)
+        self.checkpoints = CheckpointManager.all_in(pipeline.path("checkpoints"))
         self.own: dict[str, list[Entry]] = defaultdict(list)  # by name, oldest first
         for entry in sorted(self.all, key=lambda entry: (entry.name, entry.number)):
             if entry.name in names:
@@ -112,6 +113,7 @@ class _Versions:
             self._named_by_the_pipeline(),
             self._in_the_report(),
             self._held(own),
+            self._needed_to_resume(keep),
             self._needed_by_others(own, kept),
             self._first_backbone(kept),
         ):
@@ -168,6 +170,16 @@ class _Versions:
                 if run.id == entry.run_id or run.backbone == entry.uri:
                     yield entry.uri, f"the MLflow run {run.name!r} is still open"
 
+    def resumable(self, keep: int) -> list[CheckpointManager]:
+        """Return the checkpoints of the newest pretrainings that never finished."""
+        finished = {each.tags.get(INPUTS_TAG) for each in self.all}
+        return [each for each in self.checkpoints if each.inputs not in finished][-keep:]
+
+    def _needed_to_resume(self, keep: int) -> Reasons:
+        for checkpoints in self.resumable(keep):
+            for run in runs_with(self.store, checkpoints.inputs):
+                yield run.backbone, "an unfinished pretraining continues from it"
+
     def _needed_by_others(self, own: Sequence[Entry], kept: dict[str, str]) -> Reasons:
         """Yield those that a staying version needs, whichever team it belongs to."""
         staying = [each for each in self.all if each.name not in self.own or each.uri in kept]
@@ -199,11 +211,9 @@ def _checkpoints(
 ) -> tuple[list[CheckpointManager], dict[str, str]]:
     """Return the folders of checkpoints to delete, and why each of the others stays."""
     uris = {each.uri for each in going}
-    of_going = {each.tags[INPUTS_TAG] for each in going}
     of_staying = {e.tags.get(INPUTS_TAG): e.uri for e in versions.all if e.uri not in uris}
-    found = CheckpointManager.all_in(versions.pipeline.path("checkpoints"))
-    unfinished = [own for own in found if own.inputs not in {*of_going, *of_staying}]
-    kept = {own.uri: "its pretraining can be resumed" for own in unfinished[-keep:]}
+    found = versions.checkpoints
+    kept = {own.uri: "its pretraining can be resumed" for own in versions.resumable(keep)}
     for each in found:
         if each.inputs in of_staying:
             kept[each.uri] = f"it belongs to {of_staying[each.inputs]}"

@@ -17,6 +17,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from tabtransformer.errors import TemporaryError, UserError
 from tabtransformer.registry.catalogue import Entry
+from tabtransformer.registry.runs import INPUTS_TAG
 from tabtransformer.registry.store import Store, is_left_behind, located, paged
 
 _TAG = "pruning."  # before a version's number. Its value is the id of the logged model
@@ -120,7 +121,7 @@ def _sizes(folder: ArtifactRepository, path: str | None = None) -> Iterator[int]
 
 @dataclass(frozen=True)
 class OpenRun:
-    """An MLflow run that has not ended: a job is at work on it, or was killed."""
+    """An MLflow run that has not ended well: a job is at work on it, or was cut off."""
 
     id: str
     name: str
@@ -128,11 +129,20 @@ class OpenRun:
 
 
 def open_runs(store: Store) -> list[OpenRun]:
-    """Return those of all experiments."""
+    """Return those of all experiments that count as running."""
+    return _runs(store, "attributes.status = 'RUNNING'")
+
+
+def runs_with(store: Store, inputs: str) -> list[OpenRun]:
+    """Return the runs of an unfinished stage, however they ended."""
+    return _runs(store, f"tags.{INPUTS_TAG} = '{inputs}'")
+
+
+def _runs(store: Store, wanted: str) -> list[OpenRun]:
     client = store.client
     with store.explaining():
         experiments = [each.experiment_id for each in paged(client.search_experiments)]
-        runs = list(paged(client.search_runs, experiments, "attributes.status = 'RUNNING'"))
+        runs = list(paged(client.search_runs, experiments, wanted))
     return [
         OpenRun(
             run.info.run_id,

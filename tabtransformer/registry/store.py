@@ -29,7 +29,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from requests import RequestException
 
 from tabtransformer.errors import OutageError, UserError, suggestion
-from tabtransformer.storage import fs
+from tabtransformer.storage import formats, fs
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 UNITY_CATALOG = "databricks-uc"
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(latest|\d+)|@([\w-]+))")
 FOLDER = "mlartifacts"
+_USERS = "used-by"  # beside a database: a file for each far work directory that builds on it
 _PATH = re.compile(rf"(?P<home>/.*)/{FOLDER}(?P<own>/(?P<model>models/m-)?\w+/artifacts)?")
 # A version's `source` stays, and so tells where its project was when it was registered.
 _COLUMNS = {
@@ -154,11 +155,28 @@ class Store:
         stores = (type(self)(f"{SQLITE}{file}") for file in files)
         return next((store.uri for store in stores if store.latest(name)), self.uri)
 
+    def leave_word_with(self, uri: str) -> None:
+        """Make this local store one of another's `neighbours`, if it does not lie beside that."""
+        ours, theirs = self.database, database_path(uri)
+        if not (ours and theirs):
+            return
+        workdir, home = ours.parent.resolve(), theirs.parent.resolve()
+        way = os.path.relpath(workdir, home)  # which holds if the whole project moves
+        note = home / _USERS / formats.digest(way)
+        if workdir.parent != home.parent and not note.exists():
+            try:
+                fs.write(str(note), os.fsencode(way))
+            except (OSError, UserError):
+                message = "Cannot write to %s, so its `prune` will not know of this pipeline."
+                log.warning(message, home, extra={"once": True})
+
     def neighbours(self) -> list[str]:
-        """Return the stores of nearby work directories, from which `holding` leads to this one."""
+        """Return the stores of other work directories, from which `holding` leads to this one."""
         if not (database := self.database) or database.name != DATABASE:
             return []
-        folders = *database.parent.parent.glob("*/"), *Path("runs").glob("*/")
+        home = database.parent.resolve()
+        noted = (home / os.fsdecode(note.read_bytes()) for note in home.glob(f"{_USERS}/*"))
+        folders = *database.parent.parent.glob("*/"), *Path("runs").glob("*/"), *noted
         files = {(folder / DATABASE).resolve() for folder in folders} - {database.resolve()}
         return [f"{SQLITE}{file}" for file in sorted(files) if file.exists()]
 
@@ -353,6 +371,11 @@ class Store:
             if alias:
                 return self.version_of(self.client.get_model_version_by_alias(name, alias))
             if number and number != "latest":
+                if int(number) < latest.number and int(number) not in self.numbers(name):
+                    raise UserError(
+                        f"{model_uri} is not in {self.described}. It may have been pruned. Name a "
+                        f"version that `tabtransformer models` lists, such as {latest.uri}."
+                    )
                 return self._numbered(name, number)
             return latest
 

@@ -16,6 +16,7 @@ from polars.testing import assert_frame_equal
 
 from infra.stack import BUCKET
 from tabtransformer import load_model
+from tabtransformer.errors import UserError
 from tabtransformer.pipeline import run as stages
 from tabtransformer.pipeline.config import open_experiment
 from tabtransformer.pipeline.new_columns import NewColumns
@@ -137,6 +138,26 @@ def test_what_a_user_or_another_team_relies_on_stays(history):
     assert ([*found.versions], found.checkpoints) == (OLD[:2], {})
     assert found.kept[FIRST] == "models:/churn-2-all/1 is built on it"
     assert found.kept[SECOND] == "models:/upsell-all/1 is built on it"
+
+
+def test_a_team_in_a_subfolder_keeps_its_backbone_when_the_project_moves(history, monkeypatch):
+    team = "name=upsell", "workdir=teams/runs/upsell"
+    stages.finetune(load(*team, f"finetune.backbone={SECOND}"))
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("moved")))
+    assert prune(load(), 1, delete=True).kept[SECOND] == "models:/upsell-all/1 is built on it"
+    with pytest.raises(UserError, match=f"may have been pruned.* such as {THIRD}"):
+        stages.finetune(load(*team, f"finetune.backbone={FIRST}"))
+
+
+def test_an_interrupted_pretraining_keeps_the_backbone_that_it_continues(history, workers):
+    trial = f"pretrain.continue_from={FIRST}", "pretrain.steps=6", "pretrain.checkpoint_every=1"
+    workers.at = {4: cut_off}
+    with pytest.raises(KeyboardInterrupt):
+        pretrain(*trial, "pretrain.log_every=1")
+    workers.at = {}
+    assert "unfinished pretraining" in prune(load(), 1, delete=True).kept[FIRST]
+    pretrain(*trial, "pretrain.log_every=1")
+    assert FIRST in listed()
 
 
 def test_what_a_running_job_holds_stays(history):

@@ -40,7 +40,7 @@ from tabtransformer.finetuning.in_memory import as_labels, as_weights
 from tabtransformer.finetuning.label_checks import describe_copies, label_copies
 from tabtransformer.labels.hints import are_of_the_positive_class, hints_of, validated, with_words
 from tabtransformer.labels.splits import BY_ROW
-from tabtransformer.labels.target import ClassValue, Examples, Target, evident_positive
+from tabtransformer.labels.target import ClassValue, Examples, Target, names_leave_doubt
 from tabtransformer.migrations import LATER_ESTIMATOR_PARAMETERS
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import AsOf
@@ -218,7 +218,7 @@ class _Estimator(BaseEstimator, ABC):
         if copies := label_copies(backbone.vocabulary, train):
             warnings.warn(describe_copies(copies, target.name), stacklevel=3)
         is_guess = given.get("positive") is None and are_of_the_positive_class(hints, target)
-        if is_guess and evident_positive(target.classes, np.bincount(train.labels)) is None:
+        if is_guess and names_leave_doubt(target.classes):
             message = f"The hints are taken to be about the class {target.positive_class!r}."
             warnings.warn(f"{message} To be sure, name it in positive=.", stacklevel=3)
         population = base_rate.population_of(train, shares, seed)

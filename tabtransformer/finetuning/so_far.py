@@ -10,7 +10,15 @@ from tabtransformer.data.values import as_numbers, as_series, as_text
 from tabtransformer.errors import UserError, listing, suggestion
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.hints import Given, Hint, check_columns, classes_named, hints_of
-from tabtransformer.labels.target import NO, YES, ClassValue, Target, Task, is_quantity
+from tabtransformer.labels.target import (
+    NO,
+    YES,
+    ClassValue,
+    Target,
+    Task,
+    is_quantity,
+    names_leave_doubt,
+)
 
 FEW_NUMBERS = 5  # so few distinct numbers are taken for classes
 
@@ -90,6 +98,8 @@ def _positive(target: Target, so_far: Numbered, warn: Callable[[str], object]) -
     """Return the class that says yes or, failing that, the one with fewer labels."""
     says = [(name in YES) - (name in NO) for name in (str(c).lower() for c in target.classes)]
     if says[0] != says[1]:
+        if 1 in says and len(so_far.classes) == 2 and names_leave_doubt(target.classes):
+            warn(f"The hints are taken to be about the class {target.classes[says.index(1)]!r}.")
         return int(np.argmax(says))
     if not len(so_far.labels):  # then either is sought in the same way
         return 1

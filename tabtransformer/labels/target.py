@@ -248,6 +248,16 @@ def evident_positive(classes: list[ClassValue], counts: np.ndarray) -> int | Non
     return int(counts.argmin()) if is_clear else None
 
 
+def names_leave_doubt(classes: list[ClassValue]) -> bool:
+    """Say whether a user could take either of two classes for the positive one, by their names.
+
+    Beside 2, the class 1 is a code and no yes.
+    """
+    names = set(as_text(as_series(classes), "").str.to_lowercase())
+    is_code = "1" in names and not names & {*NO, "-1"}
+    return is_code or len(names & YES) != 1
+
+
 def is_quantity(labels: pl.Series, name: str) -> bool:
     """Say whether labels are amounts and not classes, also if they are stored as text."""
     numbers = as_text(labels.unique(), name).drop_nulls().unique().cast(pl.Float64, strict=False)

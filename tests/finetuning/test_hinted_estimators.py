@@ -1,13 +1,14 @@
 """`hints=` on the estimators."""
 
 import pickle
+import warnings
 
 import numpy as np
 import polars as pl
 import pytest
 from sklearn.base import clone
 
-from tabtransformer import TabTransformerClassifier, TabTransformerRegressor
+from tabtransformer import TabTransformerClassifier, TabTransformerRegressor, select_rows
 from tabtransformer.errors import UserError
 from tests.support import customers, remarks
 
@@ -78,6 +79,25 @@ def test_wrong_hints_are_refused_before_pretraining_and_an_unclear_class_is_name
         TabTransformerClassifier(backbone, head="linear", hints={"tenure": "up"}).fit(X, y)
     with pytest.warns(UserWarning, match="about the class 'b'"):
         TabTransformerClassifier(backbone, hints={"tenure": "up"}).fit(X, ["a", "b"] * 20)
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "taken"),
+    [(1, 2, 1), ("churn", "no", "no"), ("T", "F", "F"), (1, 0, None), (1, -1, None)],
+)
+def test_a_warning_names_the_hints_class_unless_the_names_tell(backbone, common, rare, taken):
+    X, y = customers(60).drop("churned"), pl.Series("y", [common] * 50 + [rare] * 10)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        TabTransformerClassifier(backbone, hints={"tenure": "up"}).fit(X, y)
+    said = [str(each.message).partition(".")[0] for each in caught if "hints" in str(each.message)]
+    assert said == [f"The hints are taken to be about the class {taken!r}"] * (taken is not None)
+
+
+def test_select_rows_names_the_hints_class_of_1_and_2(backbone):
+    X = customers(100).drop("churned")
+    with pytest.warns(UserWarning, match="about the class '1'"):
+        select_rows(backbone, X, 2, labeled=(X[:20], [1, 1, 1, 2] * 5), hints={"tenure": "up"})
 
 
 def test_a_pickle_from_before_hints_has_none():

@@ -134,10 +134,10 @@ def test_a_disk_that_fills_while_registering_is_one_message_and_a_rerun_goes_on(
     command = ["unshare", "--mount", "sh", "-c", small, "sh", sys.executable, "-c", FILLING]
     done = subprocess.run([*command, *finetune], capture_output=True, text=True)
     assert "Traceback" not in done.stderr
-    statuses = re.findall(r"status (\d)", done.stdout)
-    assert (statuses[:4], statuses[-1]) == (["1"] * 4, "0")
+    statuses = re.findall(r"status (\d+)", done.stdout)
+    assert (statuses[:4], statuses[-1]) == (["75"] * 4, "0")
     errors = re.findall("Error: .*", done.stderr)
-    assert len(errors) == statuses.count("1")
+    assert len(errors) == statuses.count("75")
     assert [
         e for e in errors if not re.search("No space left|disk is full", e) or len(e) > 400
     ] == []

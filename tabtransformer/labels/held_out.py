@@ -220,10 +220,11 @@ def _unfit_to_score(
     label_ids, keys = text_hashes(table.picks.label_ids), value_hashes(table.keys(key=fitted.key))
     is_fitted, is_met = _is_among(label_ids, fitted.label_ids), _is_among(keys, fitted.keys)
     if fitted.last_cut_off is None:
-        is_fitted |= is_met
+        met = "have the key of a row that the model is fitted on"
     else:  # a known key's label from after all fitted ones is a fair test: that is a split by time
         is_later = seconds(table.cut_offs) > fitted.last_cut_off
         is_met &= ~(is_later & are_stated(table)) if (is_met & is_later).any() else True
+        met = f"have a fitted row's key, and no {AS_OF} cell that is later than all fitted rows"
     # Different label ids prove that rows differ. Keys do not: a spreadsheet may have changed them.
     is_known = (label_ids != 0) & bool(len(fitted.label_ids) and fitted.label_ids.all())
     if table.events:  # all keys with no events have the same summaries, so keys must decide
@@ -235,9 +236,7 @@ def _unfit_to_score(
     if vocabulary and len(at := np.flatnonzero(~is_known)):
         is_fitted[at] |= fitted.repeated_in(vocabulary, table.encode(vocabulary).ids[at])
     reasons = {"are among those that the model is fitted on": is_fitted}
-    reasons[f"have a fitted row's key, and no {AS_OF} cell that is later than all fitted rows"] = (
-        is_met & ~is_fitted
-    )
+    reasons[met] = is_met & ~is_fitted
     reasons["were chosen by `select`, so they are no sample of the table"] = table.picks.is_chosen
     if fitted.group:
         is_shared = _is_among(value_hashes(table.groups(fitted.group)), fitted.groups)

@@ -2,6 +2,7 @@
 
 import logging
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from tabtransformer.data.keys import (
     AMBIGUOUS,
     content_hashes,
     find_keys,
+    keys_in,
     read_rows,
     shown,
     text_parts,
@@ -33,7 +35,7 @@ from tabtransformer.labels.diary import Diary
 from tabtransformer.labels.files import LabelFiles, one_type, read_label
 from tabtransformer.labels.labeled_table import LabeledTable, Picks, Places, is_record
 from tabtransformer.labels.records import FOLDER, LABEL_ID, OWN_COLUMNS, Record
-from tabtransformer.labels.rounds import Line, line_of, read_round, recognised
+from tabtransformer.labels.rounds import Line, line_of, read_round, recognised, same_cells
 from tabtransformer.related.relations import AS_OF
 from tabtransformer.storage import fs
 
@@ -115,12 +117,25 @@ class LabelReader:
         table = files.scan([file])
         if not (table.rows and match([self.label], table.columns)):
             return None
-        if self.diary:  # a round's keys in another file may be next month's labels
-            stem = posixpath.basename(file.uri).partition(".")[0]
-            is_keyed = self.key and len(match(self.key, table.columns)) == len(self.key)
-            records = [r for r in records if not is_keyed or r.file.partition(".")[0] == stem]
+        stem = posixpath.basename(file.uri).partition(".")[0]
+        is_keyed = self.key and len(match(self.key, table.columns)) == len(self.key)
+        named = [r for r in records if not is_keyed or r.file.partition(".")[0] == stem]
+        # A round's keys in another file may be next month's labels, or other rows of those keys.
+        if self.diary or (len(named) < len(records) and self._has_shared_keys(table)):
+            records = named
         lines = recognised(table, self.label, records, self.key)
         return self._of_round(table, lines) if lines else None
+
+    def _has_shared_keys(self, table: Table) -> bool:
+        texts = set(self.key)
+        keys = pl.concat(keys_in(batch, self.key, texts) for batch in read_table(table, self.key))
+        return bool(self._are_shared(keys).any())
+
+    def _are_shared(self, keys: pl.Series) -> np.ndarray:
+        """Return a mask of the keys, as they are written, that several unlabeled rows have."""
+        if self.are_keys or (shards := self.shards()) is None:
+            return np.zeros(len(keys), dtype=bool)
+        return find_keys(shards, self.key, keys, set(self.key)) == AMBIGUOUS
 
     def with_unanswered(self, table: LabeledTable, records: Sequence[Record]) -> LabeledTable:
         """Add the rows that `select` handed out but that no file holds, with no label."""
@@ -188,7 +203,7 @@ class LabelReader:
         if self.are_keys:
             table.require(self.key, "data.key")
         records = [record for record in records if record.label == self.label]
-        answers, read = self._of_handed_out(read, records, rounds)
+        answers, read = self._of_handed_out(read, table, records, rounds)
         if self.are_keys or not len(read):
             return self._joined(table.source, [read, answers]) if len(read) else answers
         return self._joined(
@@ -196,9 +211,9 @@ class LabelReader:
         )
 
     def _of_handed_out(
-        self, read: LabeledTable, records: Sequence[Record], rounds: LabeledTable
+        self, read: LabeledTable, table: Table, records: Sequence[Record], rounds: LabeledTable
     ) -> tuple[LabeledTable, LabeledTable]:
-        """Split lines into those whose key `select` handed out, and the others."""
+        """Split lines into those whose row `select` handed out, and the others."""
         none = np.zeros(0, dtype=int)
         if not records:
             return read.take(none), read
@@ -207,11 +222,51 @@ class LabelReader:
         if self.events:
             rows = self._at_the_same_cut_off(read, ours, given, theirs, rounds)
         else:
-            row_of = {key: row for row, key in enumerate(theirs) if key is not None}
-            rows = np.array([row_of.get(key, -1) for key in ours], dtype=int)
+            rows = self._with_the_same_key(read, table, ours, given, theirs)
         at, own = np.flatnonzero(rows >= 0), given.take(rows[rows >= 0])
         others = read.take(np.flatnonzero(rows < 0))
         return replace(read.take(at), rows=own.rows, picks=own.picks), others
+
+    def _with_the_same_key(
+        self,
+        read: LabeledTable,
+        table: Table,
+        ours: list[str | None],
+        given: LabeledTable,
+        theirs: list[str | None],
+    ) -> np.ndarray:
+        """Return the `given` row with each line's key, or -1.
+
+        Where a key does not name one row, the line's other cells must be that row's too.
+        """
+        rows_of: dict[str | None, list[int]] = defaultdict(list)
+        for row, key in enumerate(theirs):
+            if key is not None:
+                rows_of[key].append(row)
+        lines = [line for line, key in enumerate(ours) if key in rows_of]
+        rows = np.full(len(ours), -1)
+        if not lines:
+            return rows
+        is_shared = self._are_shared(pl.Series([ours[line] for line in lines], dtype=pl.String))
+        doubted = []
+        for line, shared in zip(lines, is_shared, strict=True):
+            if shared or len(rows_of[ours[line]]) > 1:
+                doubted += [(line, row) for row in rows_of[ours[line]]]
+            else:
+                rows[line] = rows_of[ours[line]][0]
+        pairs = np.array(doubted, dtype=int).reshape(-1, 2)
+        places, is_answered = given.rows.take(pairs[:, 1]), read.is_answered
+        for record, at in places.by_table():
+            is_same = same_cells(table, pairs[at, 0], record, places.rows[at], self.label, self.key)
+            for line, row in pairs[at[is_same]].tolist():
+                if rows[line] >= 0 and is_answered[line]:
+                    raise UserError(
+                        f"`select` handed out several rows with the key {shown(ours[line])!r}, so "
+                        f"the label in {read.lines.describe(line)} fits no single one. Give it in "
+                        f"the round's own file, or add the column {LABEL_ID} from there."
+                    )
+                rows[line] = row
+        return rows
 
     def _at_the_same_cut_off(
         self,

@@ -222,6 +222,22 @@ def _compared(table: Table, other: Table, label: str, key: Sequence[str]) -> lis
     return list(match(list(dict.fromkeys(names)), table.columns))[:COMPARED_COLUMNS]
 
 
+def same_cells(
+    table: Table, lines: np.ndarray, other: Table, rows: np.ndarray, label: str, key: Sequence[str]
+) -> np.ndarray:
+    """Return a mask of the lines that show the cells of their row in `other`, the key aside."""
+    keys = match(key, other.columns)
+    names = [name for name in _compared(table, other, label, key) if name not in keys]
+    (own_lines, ours), (own_rows, theirs) = (
+        np.unique(a, return_inverse=True) for a in (lines, rows)
+    )
+    typed, given = cells_of(table, names, own_lines), cells_of(other, names, own_rows)
+    is_same = np.ones(len(lines), dtype=bool)
+    for name in names:
+        is_same &= np.array(typed[name])[ours] == np.array(given[name])[theirs]
+    return is_same
+
+
 def recognised(
     table: Table, label: str, records: Sequence[Record], key: Sequence[str]
 ) -> list[Line]:

@@ -15,6 +15,7 @@ import yaml
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.arrays import covered
 from tabtransformer.data.dialect import as_list
+from tabtransformer.data.keys import keys_in
 from tabtransformer.data.names import match
 from tabtransformer.data.reading import read_sample
 from tabtransformer.data.schema import Table
@@ -229,6 +230,7 @@ def _on_backbone(
         labels.labeled.check_likeness(used, tagged_in(backbone.lineage))
         positive = _positive_class(labels, used, backbone.lineage.get("as_of"))
     joins = used.relations.describe().splitlines() if used.relations else []
+    _warn_of_repeated_keys(pipeline, table)
     shown = as_shown(used, data, target, held, absent)
     example = hints_example(pipeline, used, target)
     return _overview(shown, joins, stats, table, labels, positive), example
@@ -291,6 +293,7 @@ def _from_rows(
     if labels and fair.features:
         labels.labeled.check_likeness(fair)
     _warn_of_markers(table, own_vocabulary)
+    _warn_of_repeated_keys(pipeline, table)
     positive = _positive_class(labels, fair) if labels else None
     example = hints_example(
         pipeline, own_vocabulary if own_vocabulary.features else vocabulary, target
@@ -485,6 +488,29 @@ def _warn_of_codes(codes: Codes, vocabulary: Vocabulary, stats: dict[str, Column
                 "number. If it is an id, move it to data.ignore.",
                 name,
             )
+
+
+def _warn_of_repeated_keys(pipeline: Pipeline, table: Table) -> None:
+    data = pipeline.data
+    # With events, the cut-off tells a key's rows apart.
+    if not (data.key and data.label and data.unlabeled) or data.is_timed:
+        return
+    names = list(table.require(data.key, "data.key").values())
+    batches = read_sample(table.sample(), names)
+    keys = pl.concat(keys_in(batch, names, set(names)) for batch in batches).drop_nulls()
+    if keys.n_unique() == len(keys):
+        return
+    log.warning(
+        "The key %s repeats: %s rows have %s keys. A file of only keys and labels cannot say which "
+        "row it means, unless you add a column to data.key.%s",
+        listing(data.key),
+        f"{len(keys):,}",
+        f"{keys.n_unique():,}",
+        ""
+        if data.group or data.time
+        else " To score on other keys or on later rows, set data.group or data.time before the "
+        "first round.",
+    )
 
 
 def _warn_of_markers(table: Table, vocabulary: Vocabulary) -> None:

@@ -181,8 +181,21 @@ def test_labels_by_key_are_the_shards_rows_with_those_labels(cli):
     assert ids.tolist() == frame_ids(ROWS[::-7], vocabulary).tolist()
     assert labels.tolist() == (LABELS["churned"] == "yes").to_list()
     LABELS[:40].write_csv("test.csv")
-    with pytest.raises(UserError, match=r"All rows of .* are among those that the model is"):
+    with pytest.raises(UserError, match=r"All rows of .* have the key of a row that the model"):
         Labels.read(load_pipeline("pipeline.yaml", ["data.test=test.csv"]), ())
+
+
+def test_it_warns_of_a_key_that_repeats(cli, tmp_path):
+    rows = ROWS.drop("churned").with_columns(key=pl.int_range(2000) // 4, n=pl.int_range(2000) % 4)
+    write_shards(tmp_path / "months", [rows])
+    given = "init", "--unlabeled=months", "--label=churned", "--key=key"
+    status, _, errors = cli(*given)
+    assert status == 0
+    assert "The key 'key' repeats: 2,000 rows have 500 keys" in errors
+    assert "data.group or data.time" in errors
+    status, _, errors = cli(*given, "--key=n", "--output=other.yaml")
+    assert status == 0
+    assert "repeats:" not in errors
 
 
 def test_a_key_of_two_columns(cli, tmp_path):

@@ -26,17 +26,20 @@ ROWS = (
         day=pl.Series([date(2026, 1, 1) + timedelta(row % 90) for row in range(COUNT)]),
     )
 )
+SHARED = ROWS.with_columns(id=pl.format("c{}", pl.int_range(COUNT) % 20))
 PIPELINE = "name: t\ndata: {unlabeled: shards, labeled: labels, label: y, task: regression%s}\n"
 OWN = ["_label_id", "_round", "_order", "_chosen_by"]
 
 
 @pytest.fixture(scope="module")
 def handed_out(tmp_path_factory, backbone):
-    """Two rounds, with a key and without."""
+    """Two rounds: with a key, with one that repeats, and without."""
     root = tmp_path_factory.mktemp("rounds")
     backbone.save(root / "backbone")
-    for name, key in (("key", ", key: id"), ("none", "")):
-        write_shards(root / name / "shards", ROWS.iter_slices(250))
+    for name, key in (("key", ", key: id"), ("shared", ", key: id"), ("none", "")):
+        write_shards(
+            root / name / "shards", (SHARED if name == "shared" else ROWS).iter_slices(250)
+        )
         (root / name / "p.yaml").write_text(PIPELINE % key)
         pipeline = load_pipeline(root / name / "p.yaml", [f"finetune.backbone={root}/backbone"])
         select(pipeline, 15, 0, f"{root}/{name}/labels/1.csv")
@@ -201,6 +204,32 @@ def test_answers_by_key_in_another_file_keep_how_their_rows_were_picked(start, i
         for path in ("labels/1.csv", "labels/2.csv", "shards/part-000.parquet"):
             Path(path).unlink()
     assert_on_own_rows(read(), *by_kind(*rounds))
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_labels_of_other_rows_with_a_handed_out_key_stay_on_their_own_rows(start, count):
+    rounds = [*map(answered, start("shared"))]
+    save(*rounds)
+    chosen, random = by_kind(*rounds)
+    others = SHARED.with_columns(y=pl.int_range(COUNT)).filter(
+        pl.col("id").is_in(rounds[0]["id"].implode()), ~pl.col("y").is_in([*chosen, *random])
+    )[:count]
+    others.write_csv("labels/earlier.csv")
+    ids, numbers = read().labeled.encode(vocabulary := vocabulary_of(ROWS.drop("id")))
+    assert sorted(numbers.astype(int)) == sorted([*chosen, *others["y"]])
+    assert ids.tolist() == frame_ids(ROWS[numbers.astype(int)], vocabulary).tolist()
+
+
+def test_answers_by_a_key_that_was_handed_out_twice_need_a_cell_that_tells(start):
+    rounds = start("shared")
+    answers = pl.concat(map(answered, rounds))
+    answers.select("id", "y").write_csv("labels/answers.csv")
+    with pytest.raises(UserError, match="handed out several rows with the key 'c"):
+        read()
+    answers.select("id", "spend", "y").write_csv("labels/answers.csv")
+    ids, numbers = read().labeled.encode(vocabulary := vocabulary_of(ROWS.drop("id")))
+    assert sorted(numbers.astype(int)) == sorted(by_kind(*rounds)[0])
+    assert ids.tolist() == frame_ids(ROWS[numbers.astype(int)], vocabulary).tolist()
 
 
 def test_a_round_that_left_its_subfolder_is_missed(start):

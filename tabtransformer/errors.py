@@ -104,6 +104,8 @@ _TEMPORARY_CODES = re.compile(
 
 def _is_temporary(error: BaseException) -> bool:
     classes = {each.__name__ for each in type(error).__mro__}
+    if "AuthenticationError" in classes:  # Ray's is a ConnectionError
+        return False
     if isinstance(error, TemporaryError) or classes & _TEMPORARY_CLASSES:
         return True
     if isinstance(error, OSError) and error.errno:

@@ -139,14 +139,14 @@ def test_two_rows_that_are_there_hundreds_of_times_leave_the_others_mean_right()
     assert fitted.score(X, y) > 0.3
 
 
-@pytest.mark.parametrize("rows", [400, 1400])
-def test_unused_accounts_do_not_hide_the_noise_of_the_others(rows):
-    (X, y), is_unused = table(rows, "skewed"), np.arange(rows) < 0.7 * rows
+@pytest.mark.parametrize(("rows", "seed"), [(400, 0), (1400, 0), (1400, 3)])
+def test_unused_accounts_do_not_hide_the_noise_of_the_others(rows, seed):
+    (X, y), is_unused = table(rows, "skewed", seed=seed), np.arange(rows) < 0.7 * rows
     X.loc[is_unused], y[is_unused] = [0, 0, "p"], 0
     X["c"] = np.random.RandomState(5).randn(rows) * ~is_unused
     fitted, (new, truth) = TabTransformerRegressor().fit(X, y), table(1000, "skewed", seed=1)
     new["c"] = np.random.RandomState(6).randn(1000)
     assert fitted.predict(X[:1]) < 0.1
-    assert fitted.score(new, truth) > 0.25
+    assert fitted.score(new, truth) > 0.4
     low, high = fitted.predict_interval(new).T
     assert np.mean((low <= truth) & (truth <= high)) > 0.85

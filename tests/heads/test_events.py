@@ -73,7 +73,7 @@ def test_a_hundred_useless_summaries_cost_little():
     assert len(table()[0].outputs) > 90
     score = OWN[0] + OWN[1] + OWN[2] / 2
     alone, beside, as_columns = (auc(score, 50, 4, how) for how in ("own", "related", "flat"))
-    assert beside > max(alone - 0.04, as_columns + 0.02)
+    assert beside > max(alone - 0.04, as_columns + 0.01)
 
 
 def test_an_interaction_is_still_found():

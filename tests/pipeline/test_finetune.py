@@ -96,7 +96,7 @@ def test_only_changed_inputs_are_redone(project, outcome, tmp_path):
     customers(400, seed=5).write_parquet(tmp_path / "new.parquet")
     assert [versions(), versions(), versions("compute.workers=2")] == ["1", "1", "1"]
     assert versions(f"data.labeled={tmp_path}/new.parquet") == "2"
-    assert [versions("finetune.C=1"), versions()] == ["3", "4"]
+    assert [versions("finetune.C=1"), versions()] == ["3", "1"]  # it comes back
 
 
 def test_without_test_rows_it_scores_on_undrawn_rows_or_by_cross_validation(project, outcome):

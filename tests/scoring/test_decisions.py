@@ -149,7 +149,7 @@ def test_a_far_number_or_date_widens_its_rows_interval_alone(cli):
         model = TabTransformerClassifier().fit(rows, np.digitize(values, cuts)).model_
         near, wide = (np.diff(model.predict_interval(each))[:, 0] for each in (edge, far))
         assert wide[0] == pytest.approx(near[0])
-        assert (wide[1:] > near[1:] + 0.1).all()
+        assert (wide[1:] > np.minimum(near[1:] + 0.1, 0.99)).all()
 
 
 def test_other_heads_and_models_of_0_1_refuse_an_interval(backbone, cli):

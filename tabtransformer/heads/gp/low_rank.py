@@ -137,7 +137,7 @@ class _Solver:
         weights = torch.zeros(len(self.groups), dtype=torch.float64)
         scales = torch.ones(int(self.groups.max()) + 1, dtype=torch.float64)
         effects = [torch.zeros(size) for size in self.sizes]
-        latent = torch.zeros(len(target))
+        latent, variance = torch.zeros(2, len(target))
         for turn in range(NEWTON_STEPS + further):
             if turn == NEWTON_STEPS:
                 counts = self.copies
@@ -154,7 +154,8 @@ class _Solver:
             squares = self.groups.bincount(weights.square()) + 1
             scales = squares / (self.groups.bincount(determined) + 1)
             if noise is not None:
-                free = max(float(counts.sum()) - float(determined.sum()), 1)
+                # The ids' effects use up rows too, or they would take the noise for their own.
+                free = max(float(counts.sum() - determined.sum() - curvature @ variance), 1)
                 misses = counts * (target - latent).square() / self.noises
                 noise = LEAST_NOISE + float(misses.sum()) / free
             variance = torch.zeros(len(target))

@@ -26,14 +26,17 @@ _PRETRAINING = (
     "backbone.objectives BITS RANGE MOST_CLASSES BLANK_RATE",
 )
 _MUON = "backbone.muon STEP_SIZE ITERATIONS COEFFICIENTS"
+_SPARSE = "backbone.sparse LEAST_TABLE_ROWS SWEEP_STEPS"
 _DEFAULT = (
     *_PRETRAINING,
     _MUON,
+    _SPARSE,
     "features.kinds.text TOKENS LEVELS REACH LEAST_CATEGORY_SHARE SENTENCE_TEXTS TEXTS_AT_ONCE",
     "features.terms MOST_TEXTS MOST_CHARACTERS LEAST_TEXTS LEAST_PHRASES LEAST_WORDS LEAST_WORDED",
     "features.terms JUDGED_TEXTS DIRECTIONS SPARE_DIRECTIONS ITERATIONS MOST_TERMS MOST_GRAMS",
     "features.terms LEAST_ROWS SPELLING_WEIGHT",
     "heads.gp.fit MOST_ROWS MOST_CELLS",
+    "heads.gp.head IDLE_SHARE",
     "heads.gp.rules LEAST_LABELED MOST_LABELED RULES LITERALS CHANCES CHANCE_SHARES NO_LITERAL",
     "heads.gp.rules CHAINS FIRST_SWEEPS TRIAL_SWEEPS SWEEPS CHANCE_STEPS MADE_UP_ROWS LEAK DOUBT",
     "heads.gp.rules TRIAL_SHARE LEAST_SHARE MOST_SHARE",
@@ -106,4 +109,4 @@ def stamp(family: Family, table: str = "") -> str:
 def backbone_stamp(pipeline: Pipeline) -> str:
     """Return a digest of what shapes this pipeline's backbone, and of nothing that follows it."""
     settings = shaping_settings(pipeline, "vocabulary", "model", "pretrain")
-    return formats.digest(settings, pipeline.compute.precision, _values([*_PRETRAINING, _MUON]))
+    return formats.digest(settings, pipeline.compute.precision, _values([*_PRETRAINING, _MUON, _SPARSE]))

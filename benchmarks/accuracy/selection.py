@@ -43,9 +43,10 @@ def next_round(
     selector = Selector.of(backbone, Examples(pool.ids[chosen], labels[chosen]), 0, hints)
     hashes = row_hashes(pool.ids)
     left = np.flatnonzero(~np.isin(hashes, hashes[chosen]))
-    interest = selector.interest_in(pool.ids, pool)[left]
     if by_margin and selector.scores_rows:
-        return first_distinct(left[(-interest).argsort()], hashes, count).tolist()
+        margins = np.abs(selector.scores(pool[left])).min(axis=0)
+        return first_distinct(left[margins.argsort()], hashes, count).tolist()
+    interest = selector.interest(pool.ids[left])
     shortlist = Shortlist.of(size_for(count), left, pool.ids[left], interest, random)
     picked = selector.pick(shortlist, pool[shortlist.positions], count)
     return shortlist.positions[picked].tolist()

@@ -18,6 +18,7 @@ from tabtransformer.storage import formats
 _HEADER = "header"  # JSON, as a tensor of bytes
 _CHECKSUM = "checksum"  # CRC-32 of each other tensor's name and bytes, in the order of the names
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's
+_SQUARES = "optimizer/exp_avg_sq/"  # a large table has only this moment
 
 History = dict[int, dict[str, float]]  # the metrics of each step that was logged
 
@@ -44,6 +45,7 @@ class Checkpoint:
             for moment in _MOMENTS:
                 parts = learner.parameters.split(state[moment])
                 tensors |= {f"optimizer/{moment}/{name}": value for name, value in parts.items()}
+            tensors |= {_SQUARES + name: each.squares for name, each in learner.large.items()}
         copies = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
         return cls(inputs, learner.steps_done, history, learner.scaler.state_dict(), copies)
 
@@ -61,6 +63,8 @@ class Checkpoint:
         state = {key: learner.parameters.join(self.under(f"optimizer/{key}/")) for key in _MOMENTS}
         state["step"] = self.tensors["optimizer/step"].clone()
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": {0: state}})
+        for name, each in learner.large.items():
+            each.squares.copy_(self.tensors[_SQUARES + name])
         if self.scaler:
             learner.scaler.load_state_dict(self.scaler)
         learner.steps_done = self.step

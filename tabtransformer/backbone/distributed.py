@@ -3,7 +3,7 @@
 Parameters are always summed in the same order, so that a resumed run gives the same weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
@@ -46,11 +46,10 @@ def total(tensor: Tensor) -> Tensor:
 
 
 class FlatParameters:
-    """A model's parameters as views of one tensor, `flat`, which the optimiser updates at once."""
+    """Some parameters as views of one tensor, `flat`, which the optimiser updates at once."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.names = [name for name, _ in model.named_parameters()]
-        self.each = list(model.parameters())
+    def __init__(self, named: Mapping[str, nn.Parameter]) -> None:
+        self.names, self.each = list(named), list(named.values())
         self.flat = nn.Parameter(_flatten_dense_tensors([p.detach() for p in self.each]))
         for parameter, view in zip(self.each, self.split(self.flat.data).values(), strict=True):
             parameter.data = view
@@ -61,9 +60,10 @@ class FlatParameters:
     def join(self, parts: dict[str, Tensor]) -> Tensor:
         return torch.cat([parts[name].flatten() for name in self.names])
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        """Return this worker's gradient."""
-        return _flatten_dense_tensors(torch.autograd.grad(loss, self.each))
+    def gradient(self, loss: Tensor, others: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Return this worker's gradient of `flat`, and then of each of the `others`."""
+        found, count = torch.autograd.grad(loss, [*self.each, *others]), len(self.each)
+        return [_flatten_dense_tensors(found[:count]), *found[count:]]
 
     def overlapped_total(self, loss: Tensor) -> Tensor:
         """Return all workers' gradient. Each bucket leaves as soon as the backward pass has it."""

@@ -63,6 +63,8 @@ class ColumnEmbedding(nn.Module):
     whole-width one instead.
     """
 
+    is_sparse = False  # whether the table's gradient has an entry per cell, and not per row
+
     def __init__(
         self, columns: Sequence[ColumnSpec], settings: ModelSettings, generator: Generator
     ) -> None:
@@ -92,7 +94,7 @@ class ColumnEmbedding(nn.Module):
         rows = self.row_of(ids)
         if masked is not None:
             rows = torch.where(masked, self.mask_rows, rows)
-        vectors = nn.functional.embedding(rows, self.table)
+        vectors = nn.functional.embedding(rows, self.table, sparse=self.is_sparse)
         if self.direction is not None:
             scores = self.score_of(ids)
             if masked is not None:
@@ -156,6 +158,11 @@ class Layer(nn.Module):
             Linear(width, 4 * width, generator), nn.ReLU(), Linear(4 * width, width, generator)
         )
         self.feed_forward_norm = nn.LayerNorm(width)
+        self._weighted = [each for each in self.modules() if hasattr(each, "weight")]
+
+    def weights(self) -> list[Tensor]:
+        """Return the `parameters()`, far quicker than that does."""
+        return [own for each in self._weighted for own in each._parameters.values()]  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         if self.pre_norm:
@@ -200,7 +207,8 @@ class TabTransformer(nn.Module):
 
     def _through(self, layers: nn.Sequential, x: Tensor) -> Tensor:
         if layers and kernel.suits(self.settings, x):
-            return kernel.run_layers(layers, self.settings, x)
+            weights = [own for layer in layers for own in cast(Layer, layer).weights()]
+            return kernel.run_layers(weights, self.settings, x)
         return layers(x)
 
     def _in_groups(self, layer: nn.Module, x: Tensor) -> Tensor:

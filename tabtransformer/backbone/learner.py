@@ -8,10 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tabtransformer.backbone import distributed, objectives
+from tabtransformer.backbone import distributed, objectives, sparse
 from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.distributed import FlatParameters
-from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, Encoders
+from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, ColumnEmbedding, Encoders
 from tabtransformer.backbone.muon import Muon
 from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
@@ -87,7 +87,13 @@ class Learner:
         for module in model.modules():
             if isinstance(module, Attention):
                 module.fused = "fused_attention" in options
-        self.parameters = FlatParameters(model)
+        self.large = {
+            f"{name}.table": sparse.SparseTable(module, settings.weight_decay)
+            for name, module in model.named_modules()
+            if isinstance(module, ColumnEmbedding) and sparse.is_large(module, settings.batch_size)
+        }
+        dense = {name: own for name, own in model.named_parameters() if name not in self.large}
+        self.parameters = FlatParameters(dense)
         # The fused optimiser also takes the scaler's overflow flag without a read by the host.
         self.optimizer = torch.optim.AdamW(
             [self.parameters.flat], weight_decay=settings.weight_decay, fused=True
@@ -105,45 +111,55 @@ class Learner:
         with self.autocast():
             return self.model(ids, share, noise, guess)
 
-    def own_gradient(self, ids: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def own_gradient(self, ids: Tensor, keys: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return this worker's losses and gradient, summed over its micro-batches.
 
+        For each of the `large` tables there follow its row of each cell, and each cell's gradient.
         `keys`, if given, seed the cells' corruption in place of the step number: see `Noise`.
         """
         noise, first = Noise(self.seed, self.steps_done, keys=keys), self.share.start
 
+        tables, by_cell = [each.table for each in self.large.values()], []
+
         def of(part: Share) -> tuple[Tensor, Tensor]:
             losses = self._losses(ids[part.start - first : part.stop - first], part, noise)
-            return losses.detach(), self.parameters.gradient(self.scaler.scale(losses.sum()))
+            flat, *others = self.parameters.gradient(self.scaler.scale(losses.sum()), tables)
+            by_cell.append([own for each in others for own in (each._indices()[0], each._values())])
+            return losses.detach(), flat
 
         losses, gradient = of(self.parts[0])
         for more_losses, more_gradient in map(of, self.parts[1:]):
             losses, gradient = losses + more_losses, gradient.add_(more_gradient)
-        return losses, gradient
+        return losses, gradient, *map(torch.cat, zip(*by_cell, strict=True))
 
-    def backward(self, ids: Tensor) -> Tensor:
-        """Leave the global batch's gradient in the weights; return this share's losses.
+    def backward(self, ids: Tensor) -> tuple[Tensor, ...]:
+        """Leave the global batch's gradient in `parameters`; return the rest of `own_gradient`.
 
         Losses are already divided by the global number of targets, so gradients are summed.
         """
         parameters, noise = self.parameters, Noise(self.seed, self.steps_done)
-        if "overlap" in self.options and torch.distributed.is_initialized() and self.is_whole:
+        can_overlap = torch.distributed.is_initialized() and self.is_whole and not self.large
+        if "overlap" in self.options and can_overlap:
             losses = self._losses(ids, self.share, noise)
             parameters.flat.grad = parameters.overlapped_total(self.scaler.scale(losses.sum()))
-            return losses.detach()
+            return (losses.detach(),)
         if "cuda_graphs" in self.options:
             keys = noise.all_keys().pin_memory().to(self.device, non_blocking=True)
             self._graph = self._graph or CudaGraph(self.own_gradient, ids, keys)
-            losses, gradient = (each.clone() for each in self._graph(ids, keys))
+            losses, gradient, *by_cell = (each.clone() for each in self._graph(ids, keys))
         else:
-            losses, gradient = self.own_gradient(ids)
+            losses, gradient, *by_cell = self.own_gradient(ids)
         parameters.flat.grad = distributed.total(gradient)
-        return losses
+        return losses, *by_cell
 
     def step(self, ids: Tensor) -> Tensor:
         """Train on this worker's (rows, columns) ids, and return its part of each loss."""
-        losses = self.backward(ids)
-        self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, self.steps_done)
+        losses, *by_cell = self.backward(ids)
+        rate = self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, self.steps_done)
+        for table, rows, own in zip(self.large.values(), by_cell[::2], by_cell[1::2], strict=True):
+            if self.scaler.is_enabled():  # what has overflowed in fp16 is left out
+                own = (own / self.scaler.scale(own.new_ones(()))).nan_to_num(0, 0, 0)
+            table.step(rows, own, self.share, self.steps_done, rate)
         with self.muon.replacing_step() if self.muon else nullcontext():
             self.scaler.step(self.optimizer)
         self.scaler.update()

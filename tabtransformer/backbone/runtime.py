@@ -15,7 +15,7 @@ from tabtransformer.backbone import kernel
 
 BATCH_ROWS = 256  # small enough that a batch's attention weights stay in a CPU's cache
 # BLAS rounds differently for a few odd rows. Padded to a multiple of this, a row gets the same
-# score alone as among others.
+# score alone as among others. The compiled layers skip the padding, which repeats the last row.
 ROW_MULTIPLE = 16
 GPU_BATCH_CELLS = 1 << 17
 
@@ -131,7 +131,7 @@ def in_batches(network: Callable[[Tensor], Tensor], ids: np.ndarray) -> np.ndarr
         size = max(ROW_MULTIPLE, GPU_BATCH_CELLS // ids.shape[1])
     for start in range(0, max(len(ids), 1), size):
         batch = ids[start : start + size]
-        padded = np.pad(batch, ((0, -len(batch) % ROW_MULTIPLE), (0, 0)))
+        padded = batch.take(np.arange(len(batch) + -len(batch) % ROW_MULTIPLE), axis=0, mode="clip")
         output = network(torch.from_numpy(padded).to(device)).cpu().numpy()[: len(batch)]
         if outputs is None:
             outputs = np.empty((len(ids), output.shape[1]), dtype=output.dtype)

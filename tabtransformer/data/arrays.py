@@ -26,6 +26,8 @@ from tabtransformer.errors import UserError, listing
 DAYS_IN_A_MONTH = 365.2425 / 12
 MOST_FIELDS = 1_000  # objects with more keys than this are a map, whose keys are data
 _POLARS_DIGITS = 38
+_POLARS_CELLS = {pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Null}
+_NUMPY_CELLS = {np.dtype(code).type for code in "?bhilqBHILQfd"}  # booleans and numbers
 
 
 def as_array(values: Any) -> pa.Array:
@@ -319,6 +321,38 @@ def frame_columns(
         others = {*by_text, *held} - wanted - parents
         raise UserError(lacking(source, absent, others, "needed as features"))
     return {name: held[name] for name in names}
+
+
+def few_cells(frame: Any, names: Sequence[str], most_rows: int) -> dict[str, list[Any]] | None:
+    """Return a short pandas or polars frame's columns as lists, if it has each name just once.
+
+    Only Python's own numbers, text, booleans and None are to be taken at their word.
+    """
+    is_polars = isinstance(frame, pl.DataFrame)
+    if not (is_polars or hasattr(frame, "iloc")) or len(frame.shape) != 2:
+        return None
+    rows, width = frame.shape
+    if not 0 < rows <= most_rows or rows * width > most_rows * 2 * len(names):
+        return None
+    keys = [str(key) for key in (frame.columns if is_polars else frame.columns.to_numpy())]
+    places = {key: place for place, key in enumerate(keys)}
+    if len(places) < width or not places.keys() >= set(names):
+        return None
+    if any(parent in places for name in names if "." in name for parent in parents_of(name)):
+        return None
+    if is_polars:
+        columns = frame.get_columns()
+        return {name: _listed(columns[places[name]]) for name in names}
+    if rows == 1:  # a third of the time of `to_numpy`
+        cells = [[c.item() if type(c) in _NUMPY_CELLS else c] for c in frame.iloc[0].tolist()]
+    else:
+        cells = frame.to_numpy(object).T.tolist()
+    return {name: cells[places[name]] for name in names}
+
+
+def _listed(values: pl.Series) -> list[Any]:
+    is_plain = type(dtype := values.dtype) in _POLARS_CELLS or dtype.is_numeric()
+    return values.to_list() if is_plain else [...] * len(values)
 
 
 def frame_like(given: Any, columns: pl.DataFrame) -> Any:

@@ -5,7 +5,7 @@ Ids are int32 arrays of (rows, features). A row's ids do not depend on the other
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from tabtransformer.backbone.ids import MISSING, UNSEEN
-from tabtransformer.data.arrays import as_array, frame_columns
+from tabtransformer.data.arrays import as_array, few_cells, frame_columns
 from tabtransformer.data.reading import Batch, batch_rows_for, read_picked, read_piece, read_sample
 from tabtransformer.data.schema import Piece, Table
 from tabtransformer.data.values import WRITTEN, Columns, as_written
@@ -21,16 +21,37 @@ from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.vocabulary import Vocabulary
 
 JOINED_ROWS = 16_384
+FEW_ROWS = 256  # up to so many, `shortcuts` are quicker
 
 
 def frame_ids(frame: Any, vocabulary: Vocabulary) -> np.ndarray:
     """Return the ids of a pandas, polars or Arrow frame. Its other columns are ignored."""
-    batch = frame_columns(frame, vocabulary.columns)
-    ids = batch_ids(batch, vocabulary)
+    if (cells := few_cells(frame, vocabulary.columns, FEW_ROWS)) is None:
+        batch = frame_columns(frame, vocabulary.columns)
+        ids = batch_ids(batch, vocabulary)
+    else:
+        ids, left = _by_shortcuts(cells, vocabulary)
+        batch = frame_columns(frame, left) if left else {}
+        _encode(batch, vocabulary, left, ids.T)
     for name, mark in vocabulary.marks_in(batch).items():
         message = f"{name!r} holds {mark}, which meant missing in training. Make it null."
         warnings.warn(message, stacklevel=4)
     return ids
+
+
+def _by_shortcuts(
+    cells: dict[str, list[Any]], vocabulary: Vocabulary
+) -> tuple[np.ndarray, list[str]]:
+    """Return the ids that shortcuts give, and the columns that are still to be encoded."""
+    rows, left = len(next(iter(cells.values()))), []
+    ids: list[Sequence[int | None]] = [[MISSING] * rows] * len(vocabulary.features)
+    for column, features in vocabulary.shortcuts.items():
+        for place, shortcut in features:
+            if shortcut is None or None in (own := list(map(shortcut, cells[column]))):
+                left.append(column)
+                break
+            ids[place] = own
+    return np.array(ids, dtype=np.int32).T.copy(), left
 
 
 def piece_ids(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
@@ -59,11 +80,20 @@ def read_batches(
 
 def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
     """Return the ids of a batch of raw cells. An unused column's ids are all MISSING."""
-    features, rows = vocabulary.features, len(batch[vocabulary.columns[0]])
-    ids = np.full((len(features), rows), MISSING, dtype=np.int32)
+    rows = len(batch[vocabulary.columns[0]])
+    ids = np.full((len(vocabulary.features), rows), MISSING, dtype=np.int32)
+    _encode(batch, vocabulary, set(vocabulary.columns) if rows else (), ids)
+    return np.ascontiguousarray(ids.T)
+
+
+def _encode(
+    batch: Columns, vocabulary: Vocabulary, columns: Collection[str], ids: np.ndarray
+) -> None:
+    """Write the ids of some columns' features into a (features, rows) array."""
+    features = vocabulary.features
     sharing = defaultdict(list)  # a column is parsed once for all its features of one kind
     for place, feature in enumerate(features):
-        if rows and feature.column not in vocabulary.unused:
+        if feature.column in columns:
             sharing[feature.column, type(feature)].append(place)
     for (column, kind), places in sharing.items():
         parse = features[places[0]].parse
@@ -76,7 +106,6 @@ def batch_ids(batch: Columns, vocabulary: Vocabulary) -> np.ndarray:
                 plain = features[place].encode(parse(vocabulary.cells_of(batch, column), column))
                 is_new = (ids[place] == UNSEEN) & (plain != MISSING)
                 ids[place, is_new] = plain[is_new]
-    return np.ascontiguousarray(ids.T)
 
 
 def joined_ids(batches: Iterable[Batch], vocabulary: Vocabulary) -> Iterator[np.ndarray]:

@@ -24,6 +24,7 @@ from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.features.kinds.summaries import Mix
 from tabtransformer.features.kinds.text import Sentence
 from tabtransformer.features.kinds.words import Member, Word
+from tabtransformer.features.shortcuts import Shortcut, shortcut_for
 from tabtransformer.related.relations import Relations
 from tabtransformer.settings import ModelSettings
 from tabtransformer.storage import formats
@@ -56,6 +57,15 @@ class Vocabulary:
     def columns(self) -> list[str]:
         """The columns that the features are read from."""
         return list(dict.fromkeys(f.column for f in self.features if f.column not in self.unused))
+
+    @cached_property
+    def shortcuts(self) -> dict[str, list[tuple[int, Shortcut | None]]]:
+        """For each of the `columns`, the places of its features, and their shortcuts."""
+        found: dict[str, list[tuple[int, Shortcut | None]]] = {name: [] for name in self.columns}
+        for place, feature in enumerate(self.features):
+            if feature.column in found:
+                found[feature.column].append((place, shortcut_for(feature, self.null_values)))
+        return found
 
     @property
     def own_columns(self) -> list[str]:
@@ -155,7 +165,7 @@ class Vocabulary:
     def marks_in(self, columns: Columns) -> dict[str, str]:
         """Return, by column, a mark that meant missing in training but is encoded as a value."""
         names = self.columns if self.null_values and not self.takes_marks else ()
-        found = {name: find_mark(as_series(columns[name]), self.null_values) for name in names}
+        found = {n: find_mark(as_series(columns[n]), self.null_values) for n in names if n in columns}
         return {name: mark for name, mark in found.items() if mark}
 
     def to_json(self) -> str:

@@ -7,6 +7,7 @@ rows likeliest to be of it. docs/reference/method.md#choosing-rows explains both
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone.ids import row_hashes
-from tabtransformer.backbone.runtime import reproducible_sums
+from tabtransformer.backbone.runtime import in_batches, reproducible_sums
 from tabtransformer.finetuning.shortlist import Shortlist
 from tabtransformer.heads.base import Link
 from tabtransformer.heads.gp import fit as gp
@@ -22,14 +23,13 @@ from tabtransformer.heads.gp.basis import Rows, basis_for, embedded
 from tabtransformer.heads.gp.leaning import Leaning
 from tabtransformer.heads.gp.posterior import Posterior, Sites, probit_slopes, weighted_posterior
 from tabtransformer.heads.gp.prior import Prior, first_prior
-from tabtransformer.heads.gp.process import Design
+from tabtransformer.heads.gp.process import Design, FittedProcess
 from tabtransformer.labels.hints import Hint
 from tabtransformer.labels.splits import draw_order
 from tabtransformer.labels.target import Examples
 from tabtransformer.scoring.backbone import Backbone
 
 MOST_CELLS = 6e7  # of the covariances; with many classes, only the rarest are weighed
-CHUNK_ROWS = 2048
 # A larger round is picked from several parts of its shortlist, so its time grows in step.
 PART_COUNT = 400
 BLIND_NOISE = 1.0  # of a label, while the labels allow no fit
@@ -111,28 +111,26 @@ class Selector:
         scale = self.fit.posterior.probit_scale().unsqueeze(1) if self.scores_rows else 1
         return (latent * scale).numpy()
 
-    def interest_in(self, ids: np.ndarray, rows: Rows | None = None) -> np.ndarray:
+    @cached_property
+    def _screen(self) -> FittedProcess:
+        assert self.fit
+        return self.fit.without_embeddings()
+
+    @reproducible_sums()
+    def interest(self, ids: np.ndarray) -> np.ndarray:
         """Return what favours a row for the shortlist: how near it is to a boundary.
 
-        For a class with no label yet, the hints say where that is. `rows` saves embedding `ids`.
+        It runs no encoder. For a class with no label yet, the hints say where that boundary is.
         """
         probits = []
-        if self.scores_rows:
-            probits += list(self.scores(rows or embedded(self.backbone.encoders, ids)))
+        if self.scores_rows and len(ids):
+            probits += list(in_batches(partial(self._screen.latent, None), ids).T)
         if (ways := self._to_unseen).any():
             along = ways @ np.array([hint(ids) for hint in self.hints]) / np.linalg.norm(ways)
             probits.append((UNSEEN_PROBIT + along / 3).clip(max=0))
         if not probits:
             return np.ones(len(ids))
         return np.exp(-np.square(probits, dtype=np.float64)).max(axis=0) + 1e-6
-
-    @reproducible_sums()
-    def interest(self, ids: np.ndarray) -> np.ndarray:
-        """Return `interest_in` for any number of rows."""
-        if not len(ids):
-            return np.ones(0)
-        chunks = np.array_split(ids, math.ceil(len(ids) / CHUNK_ROWS))
-        return np.concatenate([self.interest_in(chunk) for chunk in chunks])
 
     @reproducible_sums()
     @torch.no_grad()

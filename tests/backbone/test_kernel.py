@@ -83,11 +83,11 @@ def test_outputs_and_gradients_are_the_plain_layers(settings, rows, tokens, thre
     def with_gradients(y):
         return [y, *torch.autograd.grad((y * direction).sum(), [x, *layers.parameters()])]
 
-    ours = with_gradients(kernel.run_layers(layers, settings, x))
+    ours = with_gradients(kernel.run_layers([*layers.parameters()], settings, x))
     for found, expected in zip(ours, with_gradients(layers(x)), strict=True):
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
     with torch.no_grad():
-        assert kernel.run_layers(layers, settings, x).equal(ours[0])
+        assert kernel.run_layers([*layers.parameters()], settings, x).equal(ours[0])
 
 
 @pytest.mark.usefixtures("_each_library")
@@ -96,10 +96,10 @@ def test_huge_scores_are_exact_and_a_nan_stays_in_its_row():
     settings = ModelSettings(layers=1)
     layers, x = random_layers(settings), torch.randn(20, 5, 32)
     layers[0].attention.project.weight[:64] *= 10
-    clean = kernel.run_layers(layers, settings, x)
+    clean = kernel.run_layers([*layers.parameters()], settings, x)
     torch.testing.assert_close(clean, layers(x), atol=1e-3, rtol=1e-3)
     x[3, 0, 0] = torch.nan
-    spoilt = kernel.run_layers(layers, settings, x)
+    spoilt = kernel.run_layers([*layers.parameters()], settings, x)
     assert spoilt[3].isnan().all()
     assert spoilt[4:].equal(clean[4:])
 
@@ -127,7 +127,7 @@ def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
         return [y, *torch.autograd.grad((y * direction).sum(), [x, *layers.parameters()])]
 
     with mock.patch.object(kernel, "library", lambda dtype: kernel.runnable(dtype)[name]):
-        ours = with_gradients(lambda x: kernel.run_layers(layers, settings, x), bf16=True)
+        ours = with_gradients(lambda x: kernel.run_layers([*layers.parameters()], settings, x), bf16=True)
     exact, theirs = with_gradients(layers, bf16=False), with_gradients(layers, bf16=True)
     assert 0 < (ours[0] - exact[0]).norm() < 1.5 * (theirs[0] - exact[0]).norm()
     # A ReLU that rounding flips moves a gradient by a few percent, in either version.

@@ -12,17 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
 
 from tabtransformer.settings import ModelSettings
 
 WIDTH_MULTIPLE = 16
+PER_LAYER = 12  # parameters
 FIXED_PARTS = 12
 _FP32 = ["avx512", "avx2", "portable"]
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -163,14 +164,20 @@ def suits(settings: ModelSettings, x: Tensor) -> bool:
     )
 
 
-def run_layers(layers: nn.Sequential, settings: ModelSettings, x: Tensor) -> Tensor:
-    """Return `layers(x)`, for (rows, tokens, width) that `suits` accepts."""
-    parameters = list(layers.parameters())
-    shape = (*x.shape[1:], settings.heads, len(layers), settings.norm == "pre")
-    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters))
+def run_layers(parameters: Sequence[Tensor], settings: ModelSettings, x: Tensor) -> Tensor:
+    """Pass (rows, tokens, width) that `suits` accepts through the layers with these parameters."""
+    layers = len(parameters) // PER_LAYER
+    shape = (*x.shape[1:], settings.heads, layers, settings.norm == "pre", 0)
     library = library_for(settings, _dtype())
     assert library is not None
-    return _Layers.apply(_Plan(library, shape, len(x)), keep, x.contiguous(), *parameters)
+    plan, x = _Plan(library, shape, len(x)), x.contiguous()
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters)):
+        return _Layers.apply(plan, x, *parameters)
+    return plan.forward(x, parameters, None)
+
+
+def _addresses(tensors: Sequence[Tensor]) -> Any:
+    return (ctypes.c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))
 
 
 def release_memory() -> None:
@@ -205,44 +212,50 @@ class _Plan:
     def kept_from(self, kept: Tensor, row: int) -> Tensor:
         return kept[row // self.lanes * self.layers * self.kept_floats :]
 
-    def run(self, function: Callable[..., None], arguments: list[list[int | Tensor]]) -> None:
+    def run(self, function: Callable[..., None], arguments: list[list[Any]]) -> None:
         """Call a library function once per part, side by side, each with its own scratch."""
         arguments = [[*own, torch.empty(self.scratch_floats)] for own in arguments]
-        calls = []
-        for own in arguments:
-            numbers = (a.data_ptr() if isinstance(a, Tensor) else a for a in own)
-            calls.append(partial(function, self.shape, *map(ctypes.c_ssize_t, numbers)))
-        run_all(calls)
+        run_all([partial(function, self.shape, *map(_for_c, own)) for own in arguments])
+
+    def forward(self, x: Tensor, parameters: Sequence[Tensor], kept: Tensor | None) -> Tensor:
+        """Return the layers' output. `kept`, if given, gets what the way back needs."""
+        y, weights, arguments = torch.empty_like(x), _addresses(parameters), []
+        for start, stop in self.parts:
+            own = torch.empty(self.kept_floats) if kept is None else self.kept_from(kept, start)
+            arguments.append([stop - start, kept is not None, weights, x[start:], y[start:], own])
+        self.run(self.library.forward, arguments)
+        return y
+
+
+def _for_c(argument: Any) -> Any:
+    if isinstance(argument, ctypes.Array):
+        return argument
+    return ctypes.c_ssize_t(argument.data_ptr() if isinstance(argument, Tensor) else argument)
 
 
 class _Layers(torch.autograd.Function):
     """All layers as one operator: (rows, tokens, width) -> the same."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, keep: bool, x: Tensor, *each: Tensor) -> Tensor:
-        y, parameters = torch.empty_like(x), _flatten_dense_tensors(each)
-        if keep:
-            ctx.parameters, ctx.each = parameters, each
-            ctx.plan, ctx.kept = plan, _borrow(plan.blocks * plan.layers * plan.kept_floats)
-        arguments: list[list[int | Tensor]] = []
-        for start, stop in plan.parts:
-            kept = plan.kept_from(ctx.kept, start) if keep else torch.empty(plan.kept_floats)
-            arguments.append([stop - start, keep, parameters, x[start:], y[start:], kept])
-        plan.run(plan.library.forward, arguments)
-        return y
+    def forward(ctx: Any, plan: _Plan, x: Tensor, *each: Tensor) -> Tensor:
+        ctx.each, ctx.plan = each, plan
+        ctx.kept = _borrow(plan.blocks * plan.layers * plan.kept_floats)
+        return plan.forward(x, each, ctx.kept)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        parameters, plan, kept = ctx.parameters, ctx.plan, ctx.kept
+        each, plan, kept = ctx.each, ctx.plan, ctx.kept
         assert kept is not None, "the compiled layers go back only once"
-        d_y = d_y.contiguous()
-        d_x, gradients = torch.empty_like(d_y), torch.zeros(len(plan.parts), len(parameters))
-        arguments = [
-            [stop - start, parameters, own, d_y[start:], d_x[start:], plan.kept_from(kept, start)]
-            for (start, stop), own in zip(plan.parts, gradients, strict=True)
-        ]
+        d_y, weights = d_y.contiguous(), _addresses(each)
+        *starts, size = accumulate(map(Tensor.numel, each), initial=0)
+        d_x, gradients, arguments = torch.empty_like(d_y), torch.zeros(len(plan.parts), size), []
+        for (start, stop), own in zip(plan.parts, gradients, strict=True):
+            first = own.data_ptr()
+            sums = (ctypes.c_void_p * len(each))(*(first + 4 * at for at in starts))
+            rest = d_y[start:], d_x[start:], plan.kept_from(kept, start)
+            arguments.append([stop - start, weights, sums, *rest])
         plan.run(plan.library.backward, arguments)
         ctx.kept = None
         _spare_memory.append(kept)
-        return None, None, d_x, *_unflatten_dense_tensors(gradients.sum(dim=0), ctx.each)
+        return None, d_x, *_unflatten_dense_tensors(gradients.sum(dim=0), each)

@@ -5,6 +5,7 @@
 
 typedef struct {
   count tokens, width, heads;
+  count across;             // if not 0, the lanes hold so many tokens of one row: see `forward_row`
   const packed *projected;  // (tokens, 3, width): queries, keys and values
   packed *mixed;            // (tokens, width)
   vec *softmax;             // (heads, tokens, 2): the top score, and one over the sum of the weights
@@ -35,14 +36,25 @@ INLINE void gather(Attention a, count size, count head, count part, packed *as_p
   }
 }
 
+// The same where the lanes hold one row's tokens: each key or value goes to all lanes.
+INLINE void spread(Attention a, count size, count head, count part, packed *as_packed, vec *plain) {
+  EACH(u, a.across) {
+    const packed *from = a.projected + ((3 * (u / LANES) + part) * a.width + head * size) / PACK;
+    packed own[size / PACK];
+    UNROLLED(i, size / PACK) own[i] = splat_packed((const float *)(from + i) + u % LANES);
+    if (as_packed) UNROLLED(i, size / PACK) as_packed[u * (size / PACK) + i] = own[i];
+    if (plain) UNROLLED(i, size) plain[u * size + i] = get(own, i);
+  }
+}
+
 INLINE void attend_sized(Attention a, count size) {
-  count tokens = a.tokens, depth = size / PACK;
+  count tokens = a.across ? a.across : a.tokens, depth = size / PACK;
   vec *restrict keys = a.scratch, *restrict values = keys + tokens * depth;
   vec *restrict scores = values + tokens * size;
   EACH(head, a.heads) {
-    gather(a, size, head, 1, keys, NULL);
-    gather(a, size, head, 2, NULL, values);
-    EACH(t, tokens) {
+    if (a.across) spread(a, size, head, 1, keys, NULL), spread(a, size, head, 2, NULL, values);
+    else gather(a, size, head, 1, keys, NULL), gather(a, size, head, 2, NULL, values);
+    EACH(t, a.tokens) {
       vec query[depth], sums[size], top = splat(-__builtin_inff()), total = ZERO;
       read_query(a, size, head, t, query);
       EACH(u, tokens) top = at_least(top, scores[u] = dot(-ZERO, query, keys + u * depth, size));
@@ -52,7 +64,7 @@ INLINE void attend_sized(Attention a, count size) {
         total += weight;
         UNROLLED(i, size) sums[i] += weight * values[u * size + i];
       }
-      vec share = 1 / total, *softmax = a.softmax + 2 * (head * tokens + t);
+      vec share = 1 / total, *softmax = a.softmax + 2 * (head * a.tokens + t);
       softmax[0] = top, softmax[1] = share;
       UNROLLED(i, size) sums[i] *= share;
       put(a.mixed + (t * a.width + head * size) / PACK, sums, size);

@@ -4,11 +4,13 @@
 // activation is (tokens, width) vectors. The width is a multiple of 16, and a head's size of PACK.
 // In the bf16 build, the residual stream, the norms, the softmax and every sum are still fp32.
 
+#include <string.h>
+
 #include "attention.h"
 #include "products.h"
 #include "similarities.h"
 
-typedef struct { count tokens, width, heads, layers, pre_norm; } Shape;
+typedef struct { count tokens, width, heads, layers, pre_norm, across; } Shape;
 
 // One layer's parameters, or their gradients, in the order of `Layer.parameters()`.
 typedef struct { float *weight, *bias; count ins, outs; packed *arranged; } Affine;
@@ -53,16 +55,16 @@ static Ahead ahead_at(const Shape *s, vec *all, count index) {
 }
 
 // A norm has one input, and nothing to arrange.
-static Affine take_affine(float **next, packed **arranged, count ins, count outs) {
-  Affine affine = {*next, *next + ins * outs, ins, outs, *arranged};
-  *next += (ins + 1) * outs;
+static Affine take_affine(float ***next, packed **arranged, count ins, count outs) {
+  Affine affine = {(*next)[0], (*next)[1], ins, outs, *arranged};
+  *next += 2;
   if (ins > 1) *arranged += ins * outs / (PACK * LANES);
   return affine;
 }
 
-static Layer layer_at(const Shape *s, float *all, Scratch scratch, count index) {
+static Layer layer_at(const Shape *s, float **all, Scratch scratch, count index) {
   count w = s->width;
-  float *next = all + index * (12 * w * w + 13 * w);
+  float **next = all + 12 * index;
   packed *arranged = scratch.arranged + index * arranged_vectors(s);
   Layer layer;
   layer.project = take_affine(&next, &arranged, w, 3 * w);
@@ -74,7 +76,7 @@ static Layer layer_at(const Shape *s, float *all, Scratch scratch, count index) 
   return layer;
 }
 
-static void arrange_all(const Shape *s, float *parameters, Scratch scratch, int back) {
+static void arrange_all(const Shape *s, float **parameters, Scratch scratch, int back) {
   EACH(l, s->layers) {
     Layer layer = layer_at(s, parameters, scratch, l);
     Affine each[] = {layer.project, layer.combine, layer.expand, layer.contract};
@@ -145,7 +147,8 @@ static void norm_back(const Shape *s, Affine affine, Affine gradient, Block kept
 }
 
 static Attention attention_of(const Shape *s, Kept kept, Scratch scratch) {
-  return (Attention){s->tokens, s->width, s->heads, kept.projected, kept.mixed, kept.softmax, scratch.spare};
+  return (Attention){s->tokens, s->width, s->heads, s->across,
+                     kept.projected, kept.mixed, kept.softmax, scratch.spare};
 }
 
 INLINE void linear(const Shape *s, Affine a, const packed *x, Finish finish, vec *y, Scratch scratch) {
@@ -219,15 +222,38 @@ static void layer_back(const Shape *s, Layer layer, Layer d, Kept kept, Scratch 
   enter_back(s, layer.project, d.project, layer.attention_norm, d.attention_norm, block, scratch);
 }
 
+// One row would leave all lanes but one idle, so here they hold its tokens. Each token goes through
+// the same sums in the same order as among other rows.
+static void forward_row(const Shape *whole, float **parameters, const float *x, float *y, vec *kept,
+                        Scratch scratch) {
+  Shape s = *whole;
+  count w = s.width;
+  s.across = s.tokens, s.tokens = (s.across + LANES - 1) / LANES;
+  EACH(t, s.tokens) to_lanes(x + t * LANES * w, s.across - t * LANES, w, scratch.x + t * w);
+  EACH(l, s.layers) layer_forward(&s, layer_at(&s, parameters, scratch, l), kept_at(&s, kept, 0), scratch);
+  EACH(t, s.tokens) to_rows(scratch.x + t * w, s.across - t * LANES, w, y + t * LANES * w);
+}
+
+// Returns how many rows there are, without the copies of the last one that pad a batch.
+static count unpadded(const float *x, count rows, count length) {
+  while (rows > 1 && !memcmp(x + (rows - 1) * length, x + (rows - 2) * length, length * sizeof *x)) rows--;
+  return rows;
+}
+
 // x and y are (rows, tokens, width). With `keep`, `kept` has room for every layer of every LANES
 // rows; without, for one.
-void forward(const Shape *s, count rows, count keep, float *parameters, const float *x, float *y,
+void forward(const Shape *s, count rows, count keep, float **parameters, const float *x, float *y,
              vec *kept, vec *memory) {
   count length = s->tokens * s->width;
   Ahead ahead = {0};
   Scratch scratch = scratch_at(s, memory, &ahead);
   arrange_all(s, parameters, scratch, 0);
-  for (count row = 0; row < rows; row += LANES) {
+  count own = keep ? rows : unpadded(x, rows, length);
+  for (count row = 0; row < own; row += LANES) {
+    if (!keep && (own - row) * ((s->tokens + LANES - 1) / LANES + 1) < s->tokens && own - row < LANES) {
+      for (count r = row; r < own; r++) forward_row(s, parameters, x + r * length, y + r * length, kept, scratch);
+      break;
+    }
     to_lanes(x + row * length, rows - row, length, scratch.x);
     EACH(l, s->layers) {
       count index = keep ? row / LANES * s->layers + l : 0;
@@ -236,10 +262,11 @@ void forward(const Shape *s, count rows, count keep, float *parameters, const fl
     }
     to_rows(scratch.x, rows - row, length, y + row * length);
   }
+  for (count row = own; row < rows; row++) memcpy(y + row * length, y + (own - 1) * length, length * sizeof *y);
 }
 
 // Writes d_x, and `gradients`, which must be zero. The last rows go first: they are still cached.
-void backward(const Shape *s, count rows, float *parameters, float *gradients, const float *d_y,
+void backward(const Shape *s, count rows, float **parameters, float **gradients, const float *d_y,
               float *d_x, vec *kept, vec *memory) {
   count length = s->tokens * s->width;
   Ahead ahead;

@@ -6,7 +6,7 @@ A regression tunes its prior without the `surplus` rows, or it would find that t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -106,6 +106,18 @@ class Fit:
         weights = self.posterior.weights(self.design)
         similar = (prior.similarities(design, self.design).sum(dim=1) @ dual.unsqueeze(2))[..., 0]
         return weights @ design.features.T + similar + (prior.bias * dual.sum(dim=1)).unsqueeze(1)
+
+    @torch.no_grad()
+    def without_embeddings(self) -> FittedProcess:
+        """Fit the same labels by the other terms alone, which are far quicker to compute."""
+        prior, signs = self.posterior.prior, self.classes > 0
+        kept = torch.arange(prior.means.shape[1]) >= self.basis.part_sizes[0]
+        prior = replace(prior, means=prior.means * kept, variances=prior.variances * kept)
+        covariance = prior.covariance(self.design, self.design)
+        posterior = Posterior.of(prior, self.design, covariance, self.posterior.sites)
+        tensors = exact.head_tensors(self.basis, self.design, posterior, signs)
+        tensors |= {name: tensors[name] * self.flips[:, 0] for name in FittedProcess.PER_OUTPUT}
+        return FittedProcess(self.basis.sizes, signs, conditions=self.basis.conditions, **tensors)
 
     @torch.no_grad()
     def solved(self, scales: Tensor | None = None) -> Solved:

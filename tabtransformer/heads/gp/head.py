@@ -16,14 +16,16 @@ from tabtransformer.errors import UserError
 from tabtransformer.features.drift import FarCells
 from tabtransformer.heads import base
 from tabtransformer.heads.base import EncoderHead, Link, Manifest, Pretrained, Training, Weights
-from tabtransformer.heads.gp.fit import fit_classes
+from tabtransformer.heads.gp.fit import MOST_ROWS, fit_classes
 from tabtransformer.heads.gp.noise import FREEDOM
 from tabtransformer.heads.gp.process import FittedProcess, Uncertainty, holds
 from tabtransformer.heads.gp.values import fit_values
+from tabtransformer.labels.splits import draw_order
 
 # Widths multiply a logarithm, so a few wild labels could lift a bound by orders of magnitude. They
 # lift it to this many times the link's ceiling at most.
 MOST_CEILINGS = 2.0
+IDLE_SHARE = 0.1  # of a standard deviation, and so a hundredth of the variance
 UNCERTAINTY = "uncertainty."  # the prefix of its stored tensors
 
 
@@ -50,7 +52,24 @@ class GaussianProcessHead(EncoderHead):
             )
         else:
             link, solved = fit_values(backbone, train, seed, training.hints)
-        return cls(backbone, solved.tensors, classes == 2, solved.uncertainty), link
+        head = cls(backbone, solved.tensors, classes == 2, solved.uncertainty)
+        noise = 1.0 if classes else float(solved.uncertainty.deviation(0, torch.zeros(()), 1.0))
+        head._drop_idle_embeddings(train.ids[draw_order(train.labels, seed)[:MOST_ROWS]], noise)
+        return head, link
+
+    @torch.no_grad()
+    def _drop_idle_embeddings(self, ids: np.ndarray, noise: float) -> None:
+        """Replace the embeddings' part of the scores by its mean, if it hardly varies on some rows.
+
+        It must be small beside both the scores and a label's `noise`. Scoring then skips the
+        encoders, which are most of its work.
+        """
+        head, embeddings = self.head, torch.from_numpy(in_batches(self.encoders, ids))
+        own, whole = embeddings @ head.weight, head.latent(embeddings, torch.tensor(ids))
+        limit = IDLE_SHARE * whole.std(dim=0, correction=0).clamp(max=noise)
+        if (own.std(dim=0, correction=0) <= limit).all():
+            head.bias, head.weight = head.bias + own.mean(dim=0), torch.zeros_like(head.weight)
+            head.needs_embeddings = False
 
     @classmethod
     def blank(cls, backbone: Pretrained, manifest: Manifest, weights: Weights) -> Self:
@@ -66,7 +85,7 @@ class GaussianProcessHead(EncoderHead):
         return manifest | {"probits": self.head.has_probits}, weights
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.encoders(ids), ids)
+        return self.head(self.encoders(ids) if self.head.needs_embeddings else None, ids)
 
     def cell_inputs(self, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
         by_id = self.head.id_values(ids), torch.arange(ids.shape[1])

@@ -47,17 +47,24 @@ class FittedProcess(nn.Module):
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.contiguous())
         self.register_buffer("starts", torch.tensor([0, *sizes[:-1]]).cumsum(0), persistent=False)
+        self.needs_embeddings = bool(self.weight.any())
 
-    def forward(self, embeddings: Tensor, ids: Tensor) -> Tensor:
+    def forward(self, embeddings: Tensor | None, ids: Tensor) -> Tensor:
         return self.outputs(self.latent(embeddings, ids))
 
-    def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
-        """Return the process's (rows, outputs) mean: probits, logits or standardised values."""
+    def latent(self, embeddings: Tensor | None, ids: Tensor) -> Tensor:
+        """Return the process's (rows, outputs) mean: probits, logits or standardised values.
+
+        Unless it `needs_embeddings`, they may be None.
+        """
         if torch.compiler.is_compiling() or not ids.is_cpu or not self._compiled:
             return self.latent_of(embeddings, self.id_values(ids), holds(self.conditions, ids))
         by_id = nn.functional.embedding_bag(ids + self.starts, self.per_id, mode="sum")
-        latent = embeddings @ self.weight + self.bias + by_id + self._compiled(ids)
+        latent = self._linear(embeddings) + by_id + self._compiled(ids)
         return latent + self._by_rules(holds(self.conditions, ids)) if self.has_rules else latent
+
+    def _linear(self, embeddings: Tensor | None) -> Tensor:
+        return self.bias if embeddings is None else embeddings @ self.weight + self.bias
 
     @cached_property
     def _compiled(self) -> "Similarities | None":
@@ -72,9 +79,9 @@ class FittedProcess(nn.Module):
         """Return what each cell's id adds to each output: (rows, columns, outputs)."""
         return self.per_id[ids + self.starts]
 
-    def latent_of(self, embeddings: Tensor, id_values: Tensor, met: Tensor) -> Tensor:
+    def latent_of(self, embeddings: Tensor | None, id_values: Tensor, met: Tensor) -> Tensor:
         """Return what `latent` does, from inputs that can be differentiated by."""
-        latent = embeddings @ self.weight + self.bias + id_values.sum(dim=1)
+        latent = self._linear(embeddings) + id_values.sum(dim=1)
         anchors = self.anchors.float()
         for rates, coefficients in zip(self.rates, self.coefficients, strict=True):
             latent = latent + similarity(met, anchors, rates) @ coefficients

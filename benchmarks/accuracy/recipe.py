@@ -109,4 +109,6 @@ def stamp(family: Family, table: str = "") -> str:
 def backbone_stamp(pipeline: Pipeline) -> str:
     """Return a digest of what shapes this pipeline's backbone, and of nothing that follows it."""
     settings = shaping_settings(pipeline, "vocabulary", "model", "pretrain")
-    return formats.digest(settings, pipeline.compute.precision, _values([*_PRETRAINING, _MUON, _SPARSE]))
+    return formats.digest(
+        settings, pipeline.compute.precision, _values([*_PRETRAINING, _MUON, _SPARSE])
+    )

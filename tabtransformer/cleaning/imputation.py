@@ -8,6 +8,9 @@ import polars as pl
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
 from tabtransformer.cleaning.conditionals import Conditionals, Target
+from tabtransformer.data.arrays import covered
+from tabtransformer.errors import UserError, suggestion
+from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.kinds.numeric import Numeric
 from tabtransformer.heads.base import Pretrained
 from tabtransformer.related.partitions import scrambled
@@ -140,3 +143,26 @@ def _drawn(target: Target, hidden: np.ndarray, uniform: np.ndarray) -> np.ndarra
         for at in _chunks(target, len(hidden))
     ]
     return FIRST_VALUE + np.concatenate(parts)
+
+
+def fillable(imputation: Imputation, asked: Sequence[str]) -> list[str]:
+    """Return the columns to fill, in the backbone's order: those that are asked for, or all."""
+    asked = [asked] if isinstance(asked, str) else list(map(str, asked))
+    for name in asked:
+        if not covered([name], imputation.columns):
+            why = imputation.skipped.get(name, "the backbone has no such column")
+            hint = "" if name in imputation.skipped else suggestion(name, imputation.columns)
+            raise UserError(f"{name!r} cannot be filled: {why}.{hint}")
+    wanted = set(covered(asked, imputation.columns))
+    return [name for name in imputation.columns if name in wanted or not asked]
+
+
+def every_value(feature: Feature) -> pl.Series:
+    return feature.decode(np.arange(FIRST_VALUE, len(feature.id_counts)))
+
+
+def in_rows(values: pl.Series, rows: np.ndarray, count: int) -> pl.Series:
+    """Return so many rows, with the values in `rows` and null in the others."""
+    places = np.full(count, len(values))
+    places[rows] = np.arange(len(rows))
+    return values.extend_constant(None, 1).gather(places)

@@ -8,9 +8,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from tabtransformer.cli.display import print_table
-from tabtransformer.evaluation.champion import FATE_TAG
 from tabtransformer.evaluation.metrics import Estimate, metrics_of
-from tabtransformer.registry.catalogue import CELLS_TAG, SCORE_TAG, Entry, Family
+from tabtransformer.registry.catalogue import CELLS_TAG, FATE_TAG, SCORE_TAG, Entry, Family
 
 Stores = Mapping[str, Mapping[str, Family]]  # by each store's URI, its families
 

@@ -28,12 +28,13 @@ def models(
 ) -> None:
     """List the backbones and the models built on each, with scores, settings and contests."""
     from tabtransformer.cli.families import as_data, print_families
-    from tabtransformer.pipeline.config_file import load_pipeline
     from tabtransformer.registry.catalogue import families
     from tabtransformer.registry.store import Store
 
     workdirs = sorted(Path("runs").glob("*/"))
     if pipeline and pipeline.endswith((".yaml", ".yml")):
+        from tabtransformer.pipeline.config_file import load_pipeline
+
         config = load_pipeline(pipeline)
         pipeline, workdirs = config.model_prefix + config.name, [Path(config.workdir)]
         tracking_uri = tracking_uri or config.tracking_uri

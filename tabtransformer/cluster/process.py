@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
-import joblib
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -162,6 +161,8 @@ def brief_retries() -> AbstractContextManager[None]:
 
 def local_cores() -> int:
     """Return how many cores this process may use, by its affinity and its container's quota."""
+    import joblib
+
     return int(joblib.cpu_count())
 
 

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -30,12 +30,16 @@ def map_tasks(work: Callable[[Any], Any], items: Sequence[Any], gpu: bool) -> It
     """
     # An embedded Ray may have been told of more CPUs than there are.
     cores = process.local_cores() if capacity.is_embedded() else None
-    gpus = int(ray.cluster_resources().get("GPU", 0)) if gpu else 0
+    compute: Any = ray.data.TaskPoolStrategy(size=cores)
+    if gpu:  # Ray would start a new process for each task with a GPU, but keeps an actor
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        most = min(gpus or len(items), len(items))
+        compute = ray.data.ActorPoolStrategy(min_size=1, max_size=most)
     with unwrapped():
         dataset = ray.data.read_datasource(
             _Numbered(len(items), ray.put(lambda index: work(items[index]))),
             override_num_blocks=len(items),
-            compute=ray.data.TaskPoolStrategy(size=gpus or cores),
+            compute=compute,
             num_gpus=int(gpu),
             runtime_env={"env_vars": TASK_ENVIRONMENT},
         )
@@ -64,10 +68,16 @@ class _Numbered(ray.data.Datasource):
         return [ray.data.ReadTask(partial(_run, self._work, i), about) for i in range(self._count)]
 
 
+@lru_cache(maxsize=1)
+def _fetched(work: Any) -> Callable[[int], Any]:
+    """Keep the function, so that a process loads a model, and moves it to its GPU, only once."""
+    return ray.get(work)
+
+
 def _run(work: Any, index: int) -> Iterator[pa.Table]:
     """Yield the result as one row, so that Ray Data neither cuts it nor joins it with another."""
     # Pickled only for the trip through Ray's object store, as any task's result is.
-    content = pickle.dumps(ray.get(work)(index))
+    content = pickle.dumps(_fetched(work)(index))
     yield pa.table({"result": pa.array([content], pa.large_binary())})
 
 

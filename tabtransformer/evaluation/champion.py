@@ -20,6 +20,7 @@ from tabtransformer.evaluation.metrics import (
 )
 from tabtransformer.labels.held_out import held_out
 from tabtransformer.labels.labeled_table import LabeledTable
+from tabtransformer.registry.catalogue import FATE_TAG
 from tabtransformer.registry.loading import load_model
 from tabtransformer.registry.store import Store, Version
 from tabtransformer.scoring.callers import breaks, other_target
@@ -27,7 +28,6 @@ from tabtransformer.scoring.model import Model
 
 log = logging.getLogger(__name__)
 
-FATE_TAG = "contest"  # says in a line how a version fared
 STOPPED_TAG = "stopped_on_validation"  # names the validation rows on which a head stopped early
 LONGEST_FATE = 1000  # that every registry takes in a tag
 LEAST_ROWS = 5  # independent ones, outside the commonest class

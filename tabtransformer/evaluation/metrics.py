@@ -7,14 +7,13 @@ customer, are not independent, so their influences are summed before they are sq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from scipy.stats import rankdata
-from scipy.stats import t as student
-from sklearn.metrics import log_loss, mean_absolute_error, roc_auc_score, root_mean_squared_error
+import scipy
 
-from tabtransformer.labels.target import Task
+if TYPE_CHECKING:
+    from tabtransformer.labels.target import Task
 
 LEVEL = 0.9
 # Folds share their training rows, and none scores the model of all the rows.
@@ -36,7 +35,7 @@ _CLASSIFICATION = Metric("auc", "AUC", 1), Metric("log_loss", "Log loss", -1)
 _REGRESSION = Metric("rmse", "RMSE", -1), Metric("mae", "Mean absolute error", -1)
 
 
-def metrics_of(task: Task, only_ranks: bool = False) -> tuple[Metric, ...]:
+def metrics_of(task: "Task", only_ranks: bool = False) -> tuple[Metric, ...]:
     """Return the metric that ranks methods and, unless a model `only_ranks`, one more."""
     return _REGRESSION if task == "regression" else _CLASSIFICATION[: 1 if only_ranks else 2]
 
@@ -46,13 +45,17 @@ def score(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None 
 
     AUC is the mean, over the classes present, of one against the rest.
     """
+    from sklearn import metrics
+
     if predicted.ndim == 1:
         return {
-            "rmse": float(root_mean_squared_error(labels, predicted)),
-            "mae": float(mean_absolute_error(labels, predicted)),
+            "rmse": float(metrics.root_mean_squared_error(labels, predicted)),
+            "mae": float(metrics.mean_absolute_error(labels, predicted)),
         }
-    aucs = [roc_auc_score(labels == c, predicted[:, c]) for c in np.unique(labels)]
-    loss = log_loss(labels, predicted, sample_weight=weights, labels=range(predicted.shape[1]))
+    aucs = [metrics.roc_auc_score(labels == c, predicted[:, c]) for c in np.unique(labels)]
+    loss = metrics.log_loss(
+        labels, predicted, sample_weight=weights, labels=range(predicted.shape[1])
+    )
     return {"auc": float(np.mean(aucs)), "log_loss": float(loss)}
 
 
@@ -95,7 +98,7 @@ class Difference:
     freedom: float
 
     def at(self, level: float = LEVEL) -> Estimate:
-        margin = float(student.ppf((1 + level) / 2, self.freedom)) * self.error
+        margin = float(scipy.stats.t.ppf((1 + level) / 2, self.freedom)) * self.error
         return Estimate(self.value, self.value - margin, self.value + margin)
 
 
@@ -130,9 +133,9 @@ class Predictions:
 
 def _won_pairs(is_positive: np.ndarray, chances: np.ndarray) -> np.ndarray:
     """Count each row's pairs with the other class: those ranked rightly, and all of them."""
-    positives, below = is_positive.sum(), rankdata(chances)
+    positives, below = is_positive.sum(), scipy.stats.rankdata(chances)
     for side in (is_positive, ~is_positive):
-        below[side] -= rankdata(chances[side])
+        below[side] -= scipy.stats.rankdata(chances[side])
     won = np.where(is_positive, below, positives - below)
     return np.stack([won, np.where(is_positive, len(chances) - positives, positives)])
 
@@ -224,7 +227,7 @@ class TrialPredictions:
             between = max(values.var(ddof=1) - count * variance, 0)
             parts.append((between * (1 + 1 / count), count - 1))
         variance, degrees = _summed(parts)
-        reach = float(student.ppf((1 + LEVEL) / 2, degrees))
+        reach = float(scipy.stats.t.ppf((1 + LEVEL) / 2, degrees))
         reach *= FOLD_INFLATION**0.5 if self.are_folds else 1
         if metric == "auc":
             return _auc_interval(value, variance, reach, Predictions.joined(self.own.trials))

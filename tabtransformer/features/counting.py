@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import spearmanr
+import scipy
 
 from tabtransformer.backbone.ids import FIRST_VALUE
 from tabtransformer.data.reading import read_sample
@@ -117,7 +117,10 @@ def _rises(values: np.ndarray, parts: np.ndarray | None) -> bool:
         if len(values) >= LEAST_ROWS * (own.max() + 1):  # or sorting the parts sorts the rows
             means = np.bincount(own, values) / np.bincount(own)
             orders.append(means[own].argsort(kind="stable"))
-    return any(abs(spearmanr(values[each], orders[0])[0]) >= LEAST_CORRELATION for each in orders)
+    return any(
+        abs(scipy.stats.spearmanr(values[each], orders[0])[0]) >= LEAST_CORRELATION
+        for each in orders
+    )
 
 
 def counting_among(

@@ -165,7 +165,9 @@ class Vocabulary:
     def marks_in(self, columns: Columns) -> dict[str, str]:
         """Return, by column, a mark that meant missing in training but is encoded as a value."""
         names = self.columns if self.null_values and not self.takes_marks else ()
-        found = {n: find_mark(as_series(columns[n]), self.null_values) for n in names if n in columns}
+        found = {
+            n: find_mark(as_series(columns[n]), self.null_values) for n in names if n in columns
+        }
         return {name: mark for name, mark in found.items() if mark}
 
     def to_json(self) -> str:

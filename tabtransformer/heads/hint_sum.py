@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
 from scipy.special import ndtr
 from torch import Tensor, nn
 
@@ -57,7 +57,9 @@ class HintSum(Head):
         sums = self.cell_inputs(torch.tensor(ids))[0][0].sum(dim=(1, 2)).double().numpy()
         slope = SLOPE / max(sums.std(), 0.1)  # as when the sample has hardly a hinted row
         reach = 10 + slope * np.abs(sums).max()
-        shift = brentq(lambda own: ndtr(slope * sums + own).mean() - rate, -reach, reach)
+        shift = scipy.optimize.brentq(
+            lambda own: ndtr(slope * sums + own).mean() - rate, -reach, reach
+        )
         self.line[:], self.only_ranks = torch.tensor([slope, shift]), False
 
     @classmethod

@@ -4,7 +4,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import nn
 
 from tabtransformer.backbone.encoder import Encoders
@@ -53,6 +52,8 @@ def fit_linear(encoders: Encoders, train: Examples, inverse_penalty: float) -> n
         variance = total / len(labels) / len(encoders.token_columns)
         scale[part] = 1 / np.sqrt(max(variance, 1e-6))
     features *= scale
+    from sklearn.linear_model import LogisticRegression, RidgeCV
+
     fitted = (
         RidgeCV(RIDGE_PENALTIES)
         if train.is_regression

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
+import scipy
 import torch
-from scipy.stats import poisson
 from torch import Tensor
 
 from tabtransformer.backbone.ids import row_hashes
@@ -102,7 +102,7 @@ class FittedRows:
         if not is_common.all():
             by_chance = max(by_chance, _near_misses(vocabulary, ids, self.contents[others]))
         is_repeated = np.zeros(len(ids), dtype=bool)
-        is_repeated[at[~is_common]] = (~is_common).sum() > poisson.isf(
+        is_repeated[at[~is_common]] = (~is_common).sum() > scipy.stats.poisson.isf(
             FALSE_ALARMS, 1.5 * by_chance + 1e-12
         )
         return is_repeated

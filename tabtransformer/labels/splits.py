@@ -8,8 +8,6 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
 
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.errors import UserError
@@ -151,9 +149,13 @@ class SplitBy:
         ours, theirs = (np.unique(each, return_inverse=True)[1] for each in (self.groups, more))
         size = 2 * len(ours)
         links = sparse.coo_array((np.ones(len(ours)), (ours, len(ours) + theirs)), (size, size))
-        return replace(self, groups=connected_components(links, directed=False)[1][ours])
+        return replace(
+            self, groups=sparse.csgraph.connected_components(links, directed=False)[1][ours]
+        )
 
     def _by_group(self, labels: np.ndarray, seed: int) -> list[Fold]:
+        from sklearn.model_selection import StratifiedGroupKFold
+
         groups, classes = self.units(len(labels)), strata(labels)
         holding = sorted(len(np.unique(groups[classes == c])) for c in np.unique(classes))
         count = min(FOLDS, groups.max() + 1 if labels.dtype.kind == "f" else holding[-2:][0])
@@ -173,6 +175,8 @@ def _pooled(groups: np.ndarray, seed: int, most: int = 500) -> np.ndarray:
 
 
 def _by_row(labels: np.ndarray, seed: int) -> list[Fold]:
+    from sklearn.model_selection import KFold, StratifiedKFold
+
     if labels.dtype.kind == "f":
         return list(KFold(min(FOLDS, len(labels)), shuffle=True, random_state=seed).split(labels))
     if (count := min(FOLDS, np.unique(labels, return_counts=True)[1].min())) < 2:

@@ -10,7 +10,6 @@ from collections.abc import Generator, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tabtransformer import report
 from tabtransformer.data import writing
 from tabtransformer.errors import UserError
 from tabtransformer.scoring.cleaning import OddCells
@@ -88,6 +87,8 @@ def write_list(
         sums.update(summary.sums)
         by_shard[scoring.name_of(summary.counts.file.uri)].update(summary.sums)
         yield summary
+    from tabtransformer import report
+
     cells, names = _worst(held, scoring.limit), list(scoring.names.values())
     columns = [report.Share(name, sums[f"odd {name}"], sums[f"judged {name}"]) for name in names]
     shards = []

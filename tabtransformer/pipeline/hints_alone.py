@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from tabtransformer.errors import UserError
-from tabtransformer.evaluation.champion import FATE_TAG, Contest
+from tabtransformer.evaluation.champion import Contest
 from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.finetuning.base_rate import POPULATION_ROWS, class_shares
 from tabtransformer.finetuning.threshold import with_threshold
@@ -30,6 +30,7 @@ from tabtransformer.pipeline.finetune_inputs import (
 from tabtransformer.pipeline.hints import named_target
 from tabtransformer.pipeline.identity import fingerprint
 from tabtransformer.pipeline.related import RelatedStage
+from tabtransformer.registry.catalogue import FATE_TAG
 from tabtransformer.registry.runs import INPUTS_TAG
 from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model

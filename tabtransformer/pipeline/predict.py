@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -29,9 +29,7 @@ from tabtransformer.pipeline import audit
 from tabtransformer.pipeline.config_file import files_with_flags
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.related import Link, Relations, key_rows, with_related
-from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.cleaning import Auditor, FilledTable, Filler, OddCells
-from tabtransformer.scoring.export import MOST_ROWS, Agreement, distil, refuse_related
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.outputs import Parts, Written, is_folder, refuse_loss, refuse_protected
 from tabtransformer.scoring.related import doubts, refuse_unknown, used_relations
@@ -40,6 +38,10 @@ from tabtransformer.scoring.streaming import BatchSummary, DriftWatch, ScoredBat
 from tabtransformer.settings import ComputeSettings
 from tabtransformer.storage import formats, fs
 from tabtransformer.storage.locking import claim
+
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
+    from tabtransformer.scoring.export import Agreement
 
 log = logging.getLogger(__name__)
 
@@ -263,7 +265,7 @@ def _write_parts(
     parts.finish()
 
 
-def backbone_to_audit(model: Model, given: str | None, tracking_uri: str | None) -> Backbone:
+def backbone_to_audit(model: Model, given: str | None, tracking_uri: str | None) -> "Backbone":
     """Return the given backbone, or else the one that the model was fitted on."""
     if given:
         return load_backbone(given, tracking_uri)
@@ -285,12 +287,14 @@ def backbone_to_audit(model: Model, given: str | None, tracking_uri: str | None)
 
 
 def distilled(
-    model: Model | Backbone,
+    model: "Model | Backbone",
     named: list[Any] | None,
     flags: dict[str, Any],
     tracking_uri: str | None,
-) -> tuple[Model, Agreement]:
+) -> tuple[Model, "Agreement"]:
     """Return a model's fast copy, taught on a sample of the named rows or of its own shards."""
+    from tabtransformer.scoring.export import MOST_ROWS, distil, refuse_related
+
     if not isinstance(model, Model):
         raise UserError("--fast takes a fine-tuned model, not a backbone.")
     if isinstance(model.network, HintSum):

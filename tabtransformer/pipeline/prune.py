@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tabtransformer.errors import OutageError, TemporaryError, UserError
-from tabtransformer.evaluation.champion import FATE_TAG, waiting
+from tabtransformer.evaluation.champion import waiting
 from tabtransformer.evaluation.results import Report
 from tabtransformer.pipeline.config import Pipeline
 from tabtransformer.pipeline.pretrain.checkpoints import CheckpointManager
 from tabtransformer.pipeline.pretrain.own import with_own_settings
 from tabtransformer.pipeline.report import read_result
 from tabtransformer.pipeline.run_record import RESULTS
-from tabtransformer.registry.catalogue import SCORE_TAG, Entry, entries
+from tabtransformer.registry.catalogue import FATE_TAG, SCORE_TAG, Entry, entries
 from tabtransformer.registry.deleting import Deletion, open_runs, runs_with, shares_files
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG

@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from tabtransformer.evaluation.champion import FATE_TAG
 from tabtransformer.evaluation.results import BudgetResult
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.labels.target import ClassValue, Target
@@ -13,7 +12,7 @@ from tabtransformer.pipeline.run import Outcome
 from tabtransformer.pipeline.run_record import RESULTS
 from tabtransformer.pipeline.select import Round
 from tabtransformer.pipeline.vocabulary import FILE
-from tabtransformer.registry.catalogue import SCORE_TAG
+from tabtransformer.registry.catalogue import FATE_TAG, SCORE_TAG
 from tabtransformer.registry.store import Store, Version
 
 

@@ -14,6 +14,7 @@ from tabtransformer.registry.store import Store, is_whole, paged
 
 log = logging.getLogger(__name__)
 
+FATE_TAG = "contest"  # says in a line how a version fared
 SCORE_TAG = "restores"  # a backbone's score
 CELLS_TAG = "scored_cells"  # the same for backbones whose scores can be compared
 

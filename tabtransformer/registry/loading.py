@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tabtransformer.errors import UserError
 from tabtransformer.scoring import bundle
-from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
 
-def load_backbone(source: str | Path, tracking_uri: str | None = None) -> Backbone:
+
+def load_backbone(source: str | Path, tracking_uri: str | None = None) -> "Backbone":
     """Load a pretrained backbone.
 
     Args:
@@ -27,6 +30,8 @@ def load_backbone(source: str | Path, tracking_uri: str | None = None) -> Backbo
         backbone = load_backbone("models:/churn-backbone@champion")
         backbone.embed(polars.read_parquet("new.parquet"))
     """
+    from tabtransformer.scoring.backbone import Backbone
+
     with _folder(source, tracking_uri) as (folder, pinned):
         return Backbone.load(folder, pinned)
 
@@ -46,8 +51,10 @@ def load_model(source: str | Path, tracking_uri: str | None = None) -> Model:
         return Model.load(folder, pinned)
 
 
-def load_either(source: str | Path, tracking_uri: str | None = None) -> Backbone | Model:
+def load_either(source: str | Path, tracking_uri: str | None = None) -> "Backbone | Model":
     """Load a backbone or a model, whichever the source holds."""
+    from tabtransformer.scoring.backbone import Backbone
+
     with _folder(source, tracking_uri) as (folder, pinned):
         kind = Backbone if bundle.is_backbone(folder) else Model
         return kind.load(folder, pinned)

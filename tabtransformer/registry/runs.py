@@ -16,11 +16,11 @@ from mlflow.exceptions import MlflowException
 
 from tabtransformer.errors import OutageError, UserError
 from tabtransformer.registry.store import FOLDER, Store, Version, naming_a_full_disk
-from tabtransformer.storage.locking import HeldLock
 
 if TYPE_CHECKING:
     from tabtransformer.scoring.backbone import Backbone
     from tabtransformer.scoring.model import Model
+    from tabtransformer.storage.locking import HeldLock
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ class Run:
         name: str,
         scorer: "Backbone | Model",
         history: History | None = None,
-        lock: HeldLock | None = None,
+        lock: "HeldLock | None" = None,
     ) -> Version:
         """Log a model, then register it: a version exists only once its files and metrics do."""
         from tabtransformer.registry.serving import package

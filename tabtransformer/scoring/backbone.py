@@ -18,17 +18,16 @@ from torch import nn
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from tabtransformer.backbone.encoder import Encoders
-from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
+from tabtransformer.backbone.ids import MISSING
 from tabtransformer.backbone.runtime import default_settings, in_batches, reproducible_sums
 from tabtransformer.cleaning.audit import Audit
 from tabtransformer.cleaning.calibration import Restored, calibrated, restoration
-from tabtransformer.cleaning.imputation import Imputation
-from tabtransformer.data.arrays import column_names, covered, frame_columns
+from tabtransformer.cleaning.imputation import Imputation, every_value, fillable, in_rows
+from tabtransformer.data.arrays import column_names, frame_columns
 from tabtransformer.data.filling import filled_frame, frame_of_kind
-from tabtransformer.errors import UserError, suggestion
+from tabtransformer.errors import UserError
 from tabtransformer.features.counting import tag_of, tagged_in
 from tabtransformer.features.encoding import frame_ids
-from tabtransformer.features.kinds.base import Feature
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import (
     OBJECTIVES,
@@ -326,26 +325,3 @@ class Backbone(Pretrained, TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         loaded = self._from_bundle(Bundle.unpickled(state, "backbone"))
         self.__dict__.update(vars(loaded) | state)
-
-
-def fillable(imputation: Imputation, asked: Sequence[str]) -> list[str]:
-    """Return the columns to fill, in the backbone's order: those that are asked for, or all."""
-    asked = [asked] if isinstance(asked, str) else list(map(str, asked))
-    for name in asked:
-        if not covered([name], imputation.columns):
-            why = imputation.skipped.get(name, "the backbone has no such column")
-            hint = "" if name in imputation.skipped else suggestion(name, imputation.columns)
-            raise UserError(f"{name!r} cannot be filled: {why}.{hint}")
-    wanted = set(covered(asked, imputation.columns))
-    return [name for name in imputation.columns if name in wanted or not asked]
-
-
-def every_value(feature: Feature) -> pl.Series:
-    return feature.decode(np.arange(FIRST_VALUE, len(feature.id_counts)))
-
-
-def in_rows(values: pl.Series, rows: np.ndarray, count: int) -> pl.Series:
-    """Return so many rows, with the values in `rows` and null in the others."""
-    places = np.full(count, len(values))
-    places[rows] = np.arange(len(rows))
-    return values.extend_constant(None, 1).gather(places)

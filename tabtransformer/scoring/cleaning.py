@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tabtransformer.backbone.ids import MISSING
 from tabtransformer.cleaning.audit import SAMPLE_ROWS, Audit, Survey
-from tabtransformer.cleaning.imputation import Imputation
+from tabtransformer.cleaning.imputation import Imputation, every_value, fillable, in_rows
 from tabtransformer.data import writing
 from tabtransformer.data.arrays import as_array, covered, parents_of
 from tabtransformer.data.filling import Spelling, as_type, own_schema, put_within, type_for
@@ -32,10 +32,12 @@ from tabtransformer.data.values import (
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import batch_ids
 from tabtransformer.features.vocabulary import Vocabulary
-from tabtransformer.scoring.backbone import Backbone, every_value, fillable, in_rows
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.scorers import Predictor, Scorer, shown
 from tabtransformer.scoring.streaming import BATCH_ROWS, Place, Scoring, kept_schema, refuse_nested
+
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
 
 DRAW = "_draw"
 DRAW_BITS = 20  # of a draw's seed. The others number its row
@@ -95,7 +97,7 @@ def left_alone(names: Sequence[str], reasons: Mapping[str, str]) -> Iterator[str
 
 
 @dataclass(frozen=True)
-class Filler(Scorer[Backbone]):
+class Filler(Scorer["Backbone"]):
     """The values for each row's gaps, in these columns or in all. Other cells are null."""
 
     names: Sequence[str] = ()
@@ -264,7 +266,7 @@ class FilledTable(Scoring):
 
 
 @dataclass(frozen=True)
-class Auditor(Scorer[Backbone]):
+class Auditor(Scorer["Backbone"]):
     """Each row's worst cell: the chance that it is wrong, and its column."""
 
     top: int | None = None  # how many cells to list; None for all that are probably wrong
@@ -289,7 +291,7 @@ class Auditor(Scorer[Backbone]):
 class AuditedPredictor(Predictor):
     """A prediction, and then its row's worst cell among those that the model reads."""
 
-    backbone: Backbone = field(kw_only=True)
+    backbone: "Backbone" = field(kw_only=True)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -301,6 +303,8 @@ class AuditedPredictor(Predictor):
 
     @classmethod
     def rebuilt(cls, source: Model, folder: str, options: Mapping[str, Any]) -> Self:
+        from tabtransformer.scoring.backbone import Backbone
+
         return cls(source, **{**options, "backbone": Backbone.load(f"{folder}-backbone")})
 
     @cached_property

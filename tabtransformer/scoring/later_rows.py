@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from tabtransformer.backbone.ids import UNSEEN
@@ -136,5 +136,5 @@ def _lasting(times: np.ndarray, misses: np.ndarray) -> float:
     """Return from 0 to 1 how surely the misses of a model with no level rise with time."""
     if not (np.ptp(times) and np.ptp(misses)):
         return 0.0
-    z = np.corrcoef(rankdata(times), misses)[0, 1] * np.sqrt(len(times))
+    z = np.corrcoef(scipy.stats.rankdata(times), misses)[0, 1] * np.sqrt(len(times))
     return float(1 - (DOUBT / max(z, DOUBT)) ** 4)

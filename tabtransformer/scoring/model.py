@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from scipy.sparse import issparse
-from sklearn.utils.validation import check_array
 
 from tabtransformer.backbone.runtime import default_settings
 from tabtransformer.data.arrays import column_names, frame_columns, frame_like, keys_of
@@ -25,12 +24,14 @@ from tabtransformer.heads.hint_sum import HintSum
 from tabtransformer.labels.held_out import FittedRows
 from tabtransformer.labels.target import ClassValue, Target
 from tabtransformer.related import AsOf
-from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.bundle import Bundle, naming_damage
 from tabtransformer.scoring.explanations import Explainer
 from tabtransformer.scoring.later_rows import StandIn
 from tabtransformer.scoring.related import Related, with_related_columns
 from tabtransformer.storage import formats
+
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
 
 HINT_SCORE = "hint_score"  # the output of a model that has no probabilities
 _FITTED = "fitted."  # the prefix of the stored tensors of `FittedRows`
@@ -69,8 +70,10 @@ class Model:
         return f"Model({label}, backbone={self.lineage.get('backbone')})"
 
     @property
-    def backbone(self) -> Backbone:
+    def backbone(self) -> "Backbone":
         """The backbone that it was fitted on, with the encoders as the `mlp` head tuned them."""
+        from tabtransformer.scoring.backbone import Backbone
+
         own = self.network.pretrained()
         return Backbone(self.vocabulary, own.encoders, own.recipe, objectives=dict(own.objectives))
 
@@ -391,6 +394,8 @@ def array_names(width: int) -> list[str]:
 
 def as_matrix(rows: Any, least_rows: int = 0) -> np.ndarray:
     """Return rows with no column names as an array of two dimensions."""
+    from sklearn.utils.validation import check_array
+
     if isinstance(rows, list) and any(isinstance(cell, str) for cell in np.ravel(rows[:1])):
         rows = np.array(rows, dtype=object)  # or None would become the text "None"
     return check_array(rows, dtype=None, ensure_all_finite=False, ensure_min_samples=least_rows)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -21,14 +21,16 @@ import pyarrow as pa
 from tabtransformer.backbone.runtime import in_batches
 from tabtransformer.data.values import Columns, as_series, as_written, lists_as_text
 from tabtransformer.features.kinds.summaries import Mix
-from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
+
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
 
 LEVEL = 0.9  # of the intervals
 LONGEST_VALUE = 200  # characters of a cell that is given as a reason
 EMBEDDINGS = "tabtransformer.embeddings"  # the key of their record in a parquet footer
 
-Loaded = TypeVar("Loaded", bound=Backbone | Model)
+Loaded = TypeVar("Loaded", bound="Backbone | Model")
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Scorer(ABC, Generic[Loaded]):
 
 
 @dataclass(frozen=True)
-class Embeddings(Scorer[Backbone]):
+class Embeddings(Scorer["Backbone"]):
     """Each row's embedding, as one column."""
 
     width: int | None = None  # None for the whole one

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +22,11 @@ from tabtransformer.features.counting import tagged_in
 from tabtransformer.features.drift import FileDrift, Unseen, count_ids, far_cells, indented
 from tabtransformer.features.encoding import batch_ids, read_batches
 from tabtransformer.features.sentences import computing_on
-from tabtransformer.scoring.backbone import Backbone
 from tabtransformer.scoring.model import Model
 from tabtransformer.scoring.scorers import Scorer
+
+if TYPE_CHECKING:
+    from tabtransformer.scoring.backbone import Backbone
 
 BATCH_ROWS, BATCH_BYTES = 16_384, 32 << 20  # of output, at most
 LEAST_ROWS = 256  # of a batch, where a few rows are shared out among the cores
@@ -211,7 +213,7 @@ class BatchCounts:
     far: dict[str, tuple[int, str]]  # per column: how many cells lie far out, and one in words
 
     @classmethod
-    def of(cls, source: Backbone | Model, file: File, batch: Columns, ids: np.ndarray) -> Self:
+    def of(cls, source: "Backbone | Model", file: File, batch: Columns, ids: np.ndarray) -> Self:
         vocabulary = source.vocabulary
         unseen, counts = Unseen(), count_ids(vocabulary, ids)
         unseen.note(vocabulary, batch, ids)
@@ -225,7 +227,7 @@ class BatchCounts:
 class DriftWatch:
     """Adds up batches' counts, file by file, to warn of rows unlike those that a model knows."""
 
-    def __init__(self, source: Backbone | Model) -> None:
+    def __init__(self, source: "Backbone | Model") -> None:
         self.unseen, self._own_unseen = Unseen(), Unseen()
         self._drift = FileDrift(source.vocabulary, tagged_in(source.lineage))
         self._file: File | None = None

@@ -127,7 +127,9 @@ def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
         return [y, *torch.autograd.grad((y * direction).sum(), [x, *layers.parameters()])]
 
     with mock.patch.object(kernel, "library", lambda dtype: kernel.runnable(dtype)[name]):
-        ours = with_gradients(lambda x: kernel.run_layers([*layers.parameters()], settings, x), bf16=True)
+        ours = with_gradients(
+            lambda x: kernel.run_layers([*layers.parameters()], settings, x), bf16=True
+        )
     exact, theirs = with_gradients(layers, bf16=False), with_gradients(layers, bf16=True)
     assert 0 < (ours[0] - exact[0]).norm() < 1.5 * (theirs[0] - exact[0]).norm()
     # A ReLU that rounding flips moves a gradient by a few percent, in either version.

@@ -5,9 +5,9 @@ from functools import cache, partial
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
 from scipy.special import expit, logit
-from scipy.stats import norm, t
 from torch import Tensor
 
 from tabtransformer.backbone.ids import FIRST_VALUE
@@ -133,7 +133,7 @@ class Intervals:
             return torch.cat([latent, deviation.unsqueeze(1)], dim=1)
 
         both = torch.from_numpy(in_batches(with_deviation, ids)).double()
-        errors = norm() if self.link.classes else t(FREEDOM)
+        errors = scipy.stats.norm() if self.link.classes else scipy.stats.t(FREEDOM)
         latent, reach = both[:, :-1], float(errors.ppf((1 + level) / 2)) * both[:, -1]
         middle = latent[:, number] * self.stretch[output]
         low, high = (self._at(latent, number, middle + side * reach) for side in (-1, 1))

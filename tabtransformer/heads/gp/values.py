@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import gmean
 from torch import Tensor
 
 from tabtransformer.backbone.runtime import in_batches
@@ -81,7 +81,7 @@ def _following_noise(fit: Fit, parts: list[Solved]) -> Solved:
         tables = noise.log_scales(features, terms, ids, errors)
         scales = sum(table[cells] for table, cells in zip(tables, fit.train.ids.T, strict=True))
         scales = np.clip(np.exp(scales) / np.exp(2 * scales).mean() ** 0.5, *NOISE_SCALES)
-        solved = fit.solved(torch.tensor(scales / gmean(scales)).float())
+        solved = fit.solved(torch.tensor(scales / scipy.stats.gmean(scales)).float())
         errors = _errors(fit, solved)
     widths = torch.tensor(np.concatenate(noise.log_scales(features, terms, ids, errors[kept])))
     return solved._replace(uncertainty=replace(solved.uncertainty, log_widths=widths.float()))

@@ -11,7 +11,6 @@ from tabtransformer.data.arrays import covered, parents_of
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import UserError, listing
-from tabtransformer.evaluation.champion import FATE_TAG
 from tabtransformer.features.kinds.text import Sentence, Text
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.finetuning.fit import refuse_leak
@@ -32,7 +31,7 @@ from tabtransformer.pipeline.pretrain.stage import (
 )
 from tabtransformer.pipeline.related import RelatedStage, Rows, refuse_other_relations
 from tabtransformer.pipeline.vocabulary import Growth, new_columns
-from tabtransformer.registry.catalogue import SCORE_TAG
+from tabtransformer.registry.catalogue import FATE_TAG, SCORE_TAG
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment
 from tabtransformer.registry.store import CHAMPION, Version

@@ -24,7 +24,7 @@ from tabtransformer.data.arrays import with_fields
 from tabtransformer.data.names import match
 from tabtransformer.data.schema import Table
 from tabtransformer.errors import OutageError, UserError, listing
-from tabtransformer.evaluation.champion import FATE_TAG, UNJUDGED, Fate
+from tabtransformer.evaluation.champion import UNJUDGED, Fate
 from tabtransformer.features.counting import counting_in, tag_of, tagged_in
 from tabtransformer.features.encoding import piece_ids
 from tabtransformer.features.kinds.categorical import CategoricalCounter
@@ -55,7 +55,7 @@ from tabtransformer.pipeline.pretrain.own import SETTINGS_TAG, settings_digest
 from tabtransformer.pipeline.pretrain.shuffle import Shuffle
 from tabtransformer.pipeline.related import RelatedStage, Rows
 from tabtransformer.pipeline.vocabulary import Growth, VocabularyStage
-from tabtransformer.registry.catalogue import SCORE_TAG
+from tabtransformer.registry.catalogue import FATE_TAG, SCORE_TAG
 from tabtransformer.registry.loading import load_backbone
 from tabtransformer.registry.runs import INPUTS_TAG, Experiment, live_metrics
 from tabtransformer.registry.store import Store, Version

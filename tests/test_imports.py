@@ -1,4 +1,6 @@
-from tests.support import ROOT, python
+from tabtransformer import TabTransformerClassifier
+from tabtransformer.registry.store import Store
+from tests.support import ROOT, customers, python, register
 
 BEYOND_TORCH = (
     *("ray", "mlflow", "polars", "pyarrow", "pandas", "sklearn", "scipy"),
@@ -11,6 +13,23 @@ def test_help_imports_nothing_heavy():
     assert "pretrain" in python(
         code, blocked=("ray", "mlflow", "torch", "polars", "sklearn", "pyarrow")
     )
+
+
+COMMAND = "from tabtransformer.cli import main; main(sys.argv[1:])"
+SLOW_TO_IMPORT = "ray", "sklearn", "scipy.stats", "matplotlib"
+
+
+def test_predict_imports_nothing_that_only_fits_and_reports_need(backbone, tmp_path):
+    (rows := customers(50)).write_parquet(file := tmp_path / "rows.parquet")
+    TabTransformerClassifier(backbone).fit(rows, rows["churned"]).model_.save(tmp_path / "model")
+    arguments = "predict", tmp_path / "model", file, tmp_path / "scores.parquet"
+    assert "50 rows" in python(COMMAND, *arguments, blocked=(*SLOW_TO_IMPORT, "mlflow"))
+
+
+def test_models_imports_no_torch(backbone, tmp_path):
+    register(store := Store(f"sqlite:///{tmp_path}/mlflow.db"), "churn-backbone", backbone)
+    arguments = "models", f"--tracking-uri={store.uri}"
+    assert store.uri in python(COMMAND, *arguments, blocked=(*SLOW_TO_IMPORT, "torch", "polars"))
 
 
 def test_gpu_check_rehearses_with_only_torch_numpy_and_safetensors():

@@ -17,10 +17,14 @@ from benchmarks.scale import (
     command,
     csv,
     events,
+    latency,
+    nodes,
     order,
     public,
     race,
     scoring,
+    start,
+    step,
     tables,
     text,
     whole,
@@ -41,7 +45,7 @@ from tabtransformer.pipeline.vocabulary import count
 from tabtransformer.settings import VocabularySettings
 
 CPU = torch.device("cpu")
-ON_PUBLIC_TABLES = "public", "whole"
+ON_PUBLIC_TABLES = "public", "whole", "start", "latency"
 PARTS = (
     "work",
     "csv",
@@ -56,6 +60,8 @@ PARTS = (
     "wide",
     "busy",
     "feed",
+    "step",
+    "nodes",
     *ON_PUBLIC_TABLES,
 )
 
@@ -171,10 +177,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make scale ARGS=...", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for pretraining")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
-    parser.add_argument("--data", type=Path, help="as for `make accuracy`; for public and whole")
+    parser.add_argument("--data", type=Path, help="the tables of `make accuracy`")
     parser.add_argument("--work", type=Path, default=Path("runs/accuracy"), help="for backbones")
     parser.add_argument("--autogluon", type=Path, metavar="PYTHON", help="one that has it")
-    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--only", nargs="+", choices=PARTS)
     options = parser.parse_args()
 
     def named() -> dict[str, Path]:
@@ -200,10 +206,14 @@ def main() -> None:
         "wide": wide.growth,
         "busy": busy.shares,
         "feed": lambda: the_feed(named()),
+        "step": step.by_vocabulary,
+        "nodes": lambda: nodes.received(tables.write(options.folder, 5_000_000, 5)),
+        "start": lambda: start.commands(options.data, options.work),
+        "latency": lambda: latency.beside_catboost(options.data, options.work),
         "public": lambda: public.scoring(options.data, options.work),
         "whole": lambda: whole.beside_others(options.data, options.work, options.autogluon),
     }
-    for name in [options.only] if options.only else parts:
+    for name in options.only or parts:
         if name in ON_PUBLIC_TABLES and not options.data:
             print(f"Left out {name}, which needs --data.")
         else:

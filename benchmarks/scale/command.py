@@ -1,5 +1,6 @@
 """A command's time, its log, and the memory of all its processes."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -25,6 +26,17 @@ def memory(process: psutil.Process) -> int:
             with suppress(psutil.Error):
                 total += each.memory_full_info().pss
     return total
+
+
+def python_seconds(*arguments: object) -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def importing_torch() -> float:
+    """Return the seconds of a Python that does only that: a unit that suits any machine."""
+    return statistics.median(python_seconds("-c", "import torch") for _ in range(5))
 
 
 def start(*arguments: object) -> psutil.Popen:

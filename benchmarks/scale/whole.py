@@ -22,6 +22,7 @@ def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
     split = Split(TABLE, source, work)
     data, lines = split.folder.absolute() / "data", []
     labeled, test = data / LABELS, data / "test.parquet"
+    unit = command.importing_torch()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         scores, file, store = folder / "scores.parquet", folder / "p.yaml", f"sqlite:///{name}/db"
@@ -29,7 +30,7 @@ def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
         def note(title: str, seconds: float) -> None:
             truth, chances = pl.read_parquet(test)[split.spec["label"]], pl.read_parquet(scores)
             auc = 100 * roc_auc_score(truth, chances["probability"])
-            lines.append([title, f"{seconds:.0f}", f"{auc:.1f}"])
+            lines.append([title, f"{seconds:.0f}", f"{seconds / unit:.1f}", f"{auc:.1f}"])
 
         sources = split.spec | {"unlabeled": str(data / "unlabeled"), "labeled": str(labeled)}
         pipeline = {
@@ -56,4 +57,4 @@ def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
                     [python, "-P", rivals.__file__, rival, *map(str, arguments)], check=True
                 )
                 note(rival, time.perf_counter() - began)
-    return speed.table((f"{TABLE}, 200 labels", "Seconds", "AUC"), lines)
+    return speed.table((f"{TABLE}, 200 labels", "Seconds", "Times `import torch`", "AUC"), lines)

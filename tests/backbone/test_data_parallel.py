@@ -11,15 +11,17 @@ from tabtransformer.backbone.devices import Hardware
 from tabtransformer.cluster.session import LOOPBACK
 from tabtransformer.errors import UserError
 from tabtransformer.settings import PretrainSettings
+from tests.backbone.test_sparse import IDS, LARGE
 from tests.support import ROOT, id_table, new_learner, python, train
 
 WORKER = """
 import torch.distributed as dist
-from tests.backbone.test_data_parallel import on_unlike_devices, outcome, safetensors
+from tests.backbone.test_data_parallel import on_unlike_devices, outcome, safetensors, tables
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/meet", 2), rank=rank, world_size=2)
 safetensors.torch.save_file(outcome(), f"{folder}/{rank}")
 safetensors.torch.save_file(outcome(["overlap"]), f"{folder}/overlapped-{rank}")
+safetensors.torch.save_file(tables(), f"{folder}/tables-{rank}")
 safetensors.torch.save_file(on_unlike_devices(rank), f"{folder}/unlike-{rank}")
 dist.destroy_process_group()
 """
@@ -41,6 +43,15 @@ def outcome(options=()):
     learner.backward(torch.tensor(ids[-51:][learner.share.start : learner.share.stop]))
     gradients = learner.parameters.split(learner.parameters.flat.grad)
     return gradients | {k: torch.tensor(v) for k, v in metrics.items() if k.endswith("loss")}
+
+
+def tables():
+    """Train large tables, and return their first rows: those of the values in the batches."""
+    learner = new_learner(LARGE, PretrainSettings(steps=5, batch_size=51), options=["overlap"])
+    train(learner, IDS)
+    return {name: each.squares[:8] for name, each in learner.large.items()} | {
+        f"{name} weights": each.table.data[:8] for name, each in learner.large.items()
+    }
 
 
 def on_unlike_devices(rank):
@@ -88,3 +99,10 @@ def test_two_workers_compute_the_gradient_of_one(saved):
     overlapped = saved("overlapped-1")
     torch.testing.assert_close(first, overlapped, rtol=0, atol=0)
     torch.testing.assert_close(first, alone, rtol=1e-3, atol=1e-6)
+
+
+def test_two_workers_move_a_large_table_as_one_does(saved):
+    first = saved("tables-0")
+    assert len(first) == 4
+    torch.testing.assert_close(first, saved("tables-1"), rtol=0, atol=0)
+    torch.testing.assert_close(first, tables(), rtol=1e-2, atol=1e-4)

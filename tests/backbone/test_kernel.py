@@ -135,3 +135,15 @@ def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
     # A ReLU that rounding flips moves a gradient by a few percent, in either version.
     for found, plain, expected in zip(ours, theirs, exact, strict=True):
         assert (found - expected).norm() < (plain - expected).norm() + 0.08 * expected.norm()
+
+
+@pytest.mark.usefixtures("_each_library")
+@pytest.mark.parametrize("norm", ["pre", "post"])
+@pytest.mark.parametrize("tokens", [3, 16, 41])
+@torch.no_grad()
+def test_a_row_gets_the_same_bits_alone_padded_and_among_others(tokens, norm):
+    settings = ModelSettings(layers=2, norm=norm)
+    weights, x = [*random_layers(settings).parameters()], torch.randn(35, tokens, 32)
+    among_others = kernel.run_layers(weights, settings, x[:32])
+    for rows in ([7], [7] * 16, [3, 9, 9, 9], [*range(17), 16, 16]):
+        assert kernel.run_layers(weights, settings, x[rows]).equal(among_others[rows])

@@ -7,13 +7,17 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 from sklearn.metrics import log_loss
 
 from tabtransformer import TabTransformerClassifier, select_rows
 from tabtransformer.backbone.ids import row_hashes
 from tabtransformer.errors import UserError
 from tabtransformer.features.encoding import frame_ids
+from tabtransformer.finetuning.selector import Selector
 from tabtransformer.finetuning.shortlist import Shortlist
+from tabtransformer.heads.gp.basis import embedded
+from tabtransformer.labels.target import Examples
 from tests.support import customers, remarks
 
 POOL = customers(3000, seed=5).drop("churned")
@@ -154,3 +158,11 @@ def test_a_shortlists_weights_stand_for_the_pool():
     assert is_rare[shortlist.positions].sum() > 50
     assert shortlist.weights.sum() == pytest.approx(50_000, rel=0.05)
     assert shortlist.weights @ is_rare[shortlist.positions] == pytest.approx(100, rel=0.2)
+
+
+def test_the_pool_is_screened_without_the_encoders(backbone, monkeypatch):
+    ids = frame_ids(POOL, backbone.vocabulary)
+    selector = Selector.of(backbone, Examples(ids[:100], (SPEND[:100] > 9).astype(int)), 0)
+    nearness = -np.abs(selector.scores(embedded(backbone.encoders, ids))[0])
+    monkeypatch.setattr(backbone.encoders, "forward", None)
+    assert spearmanr(selector.interest(ids), nearness)[0] > 0.8

@@ -153,3 +153,33 @@ def test_very_few_rows_even_identical_ones_give_finite_scores(backbone, test_row
     for rows in (test_rows[: len(labels)], test_rows[[0] * len(labels)]):
         model = kind(backbone).fit(rows, labels).model_
         assert np.isfinite(model.predict_encoded(frame_ids(test_rows, model.vocabulary))).all()
+
+
+def test_idle_embeddings_are_skipped_but_stay_stored(backbone, test_rows, monkeypatch, tmp_path):
+    rows, ids = customers(200), frame_ids(test_rows, backbone.vocabulary)
+
+    def model_with(share):
+        monkeypatch.setattr("tabtransformer.heads.gp.head.IDLE_SHARE", share)
+        return TabTransformerClassifier(backbone).fit(rows.drop("churned"), rows["churned"]).model_
+
+    whole = model_with(0)
+    model_with(100).save(tmp_path)
+    skipping = load_model(tmp_path)
+    assert whole.network.head.needs_embeddings
+    assert (skipping.backbone.embed(test_rows) == backbone.embed(test_rows)).all()
+    low, high = skipping.predict_interval(test_rows).T
+    scores = [each.network.head.latent for each in (whole, skipping)]
+    labeled = torch.tensor(frame_ids(rows, backbone.vocabulary))
+    means = [each(backbone.encoders(labeled), labeled).mean(dim=0) for each in scores]
+    torch.testing.assert_close(*means, atol=1e-4, rtol=0)
+    skipping.network.encoders.forward = None
+    chances = skipping.predict_encoded(ids)[:, 1]
+    assert ((low <= chances) & (chances <= high)).all()
+
+
+def test_embeddings_stay_where_they_are_large_beside_the_noise(backbone):
+    rows = customers(300).drop("churned")
+    slight = backbone.embed(rows)[:, 0]
+    values = 100 * rows["autopay"].to_numpy() + 3 * slight / slight.std()
+    model = TabTransformerRegressor(backbone).fit(rows, pl.Series("value", values)).model_
+    assert model.network.head.needs_embeddings

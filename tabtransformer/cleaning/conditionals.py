@@ -95,8 +95,10 @@ class Conditionals:
 
         All three arguments are (rows, tokens).
         """
-        outputs = self._outputs("mlm", ids, masked)
-        parts = [output[_like(wanted[rows], output)].cpu().numpy() for rows, output in outputs]
+        parts = [
+            output.flatten(0, 1)[_like(np.flatnonzero(wanted[rows]), output)].cpu().numpy()
+            for rows, output in self._outputs("mlm", ids, masked)
+        ]
         return np.concatenate(
             [np.zeros((0, self.backbone.encoders.settings.width), np.float32), *parts]
         )

@@ -20,7 +20,7 @@ if platform.machine() == "x86_64":
 if sys.platform == "win32":
     TARGETS = {}
 
-HEADERS = "attention", "lanes", "products", "similarities"
+HEADERS = "attention", "lanes", "muon", "products", "similarities"
 
 # With no C compiler on the machine, pip fetches one for the length of the build.
 HAS_COMPILER = shutil.which("cc") is not None

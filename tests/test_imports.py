@@ -1,3 +1,5 @@
+import pytest
+
 from tabtransformer import TabTransformerClassifier
 from tabtransformer.registry.store import Store
 from tests.support import ROOT, customers, python, register
@@ -24,6 +26,20 @@ def test_predict_imports_nothing_that_only_fits_and_reports_need(backbone, tmp_p
     TabTransformerClassifier(backbone).fit(rows, rows["churned"]).model_.save(tmp_path / "model")
     arguments = "predict", tmp_path / "model", file, tmp_path / "scores.parquet"
     assert "50 rows" in python(COMMAND, *arguments, blocked=(*SLOW_TO_IMPORT, "mlflow"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("predict model rows.csv scores.txt", "Name the output"),
+        ("audit backbone rows.csv odd/", "Name the list"),
+        ("run pipeline.yaml pretrain.step=5", "pretrain.steps"),
+    ],
+)
+def test_a_mistake_shows_before_torch_loads(project, arguments, message):
+    code = "import atexit, os; atexit.register(os._exit, 0); sys.stderr = sys.stdout\n" + COMMAND
+    blocked = (*SLOW_TO_IMPORT, "torch", "mlflow")
+    assert message in python(code, *arguments.split(), blocked=blocked, cwd=project.parent)
 
 
 def test_models_imports_no_torch(backbone, tmp_path):

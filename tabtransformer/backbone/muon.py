@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from tabtransformer.backbone import kernel
 from tabtransformer.backbone.distributed import FlatParameters
 
 STEP_SIZE = 0.3  # of a weight, as a root mean square, per unit of the learning rate
@@ -20,6 +21,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     """Return (n, size, size) matrices with the same singular vectors, and values near 1."""
     linear, cubic, quintic = COEFFICIENTS
     x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    if kernel.can_orthogonalise(x):
+        return kernel.orthogonalise(x.contiguous(), ITERATIONS, COEFFICIENTS)
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(

@@ -103,13 +103,13 @@ def predict(
     csv: dict[str, Any],
 ) -> None:
     """Write a prediction for each row, in order, with its probability for a class."""
+    inputs = _sources(*inputs_and_related([rows], related, query), csv)
+    request = _request(inputs, output, keep, gpu, overwrite, as_of)
     from tabtransformer.cli import display
-    from tabtransformer.pipeline.predict import Request, backbone_to_audit
+    from tabtransformer.pipeline.predict import backbone_to_audit
     from tabtransformer.scoring.cleaning import AuditedPredictor
     from tabtransformer.scoring.scorers import Predictor
 
-    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
-    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = _load(model, tracking_uri, threshold)
     scorer = Predictor(loaded, interval, explain)
     if audit or backbone:
@@ -182,14 +182,13 @@ def embed(
     csv: dict[str, Any],
 ) -> None:
     """Write each row's embedding, in order, by a backbone or by a model's encoders."""
+    inputs = _sources(*inputs_and_related([rows], related, query), csv)
+    request = _request(inputs, output, keep, gpu, overwrite, as_of)
     from tabtransformer.data.writing import is_text
-    from tabtransformer.pipeline.predict import Request
     from tabtransformer.registry.loading import load_either
     from tabtransformer.scoring.model import Model
     from tabtransformer.scoring.scorers import Embeddings
 
-    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
-    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = load_either(pinned := _pinned(model, tracking_uri), tracking_uri)
     if isinstance(loaded, Model):
         origin = {"backbone": loaded.lineage.get("backbone", ""), "model": pinned}
@@ -235,12 +234,11 @@ def impute(
     csv: dict[str, Any],
 ) -> None:
     """Write the whole table with its gaps filled, and every other cell as it was."""
-    from tabtransformer.pipeline.predict import Request
+    inputs = _sources(*inputs_and_related([rows], related, query), csv)
+    request = _request(inputs, output, keep, gpu, overwrite, as_of)
     from tabtransformer.registry.loading import load_backbone
     from tabtransformer.scoring.cleaning import Filler
 
-    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
-    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = load_backbone(backbone, tracking_uri)
     names = _names(columns, loaded.vocabulary.columns)
     answer(backbone=loaded.source)
@@ -273,12 +271,11 @@ def audit(
     csv: dict[str, Any],
 ) -> None:
     """List the cells that are more likely wrong than right, worst first, and write a page."""
-    from tabtransformer.pipeline.predict import Request
+    inputs = _sources(*inputs_and_related([rows], related, query), csv)
+    request = _request(inputs, output, keep, gpu, overwrite, as_of, is_list=True)
     from tabtransformer.registry.loading import load_backbone
     from tabtransformer.scoring.cleaning import Auditor
 
-    source, tables = _sources(*inputs_and_related([rows], related, query), csv)
-    request = Request(source, output, keep or [], gpu, overwrite, tables, as_of)
     loaded = load_backbone(backbone, tracking_uri)
     answer(backbone=loaded.source)
     _score(Auditor(loaded, top), request, ray, address)
@@ -318,6 +315,24 @@ def _sources(
 
     tables = {name: files_with_flags(named, flags) for name, named in related.items()}
     return files_with_flags(rows, flags), tables
+
+
+def _request(
+    inputs: tuple["Files", dict[str, "Files"]],
+    output: str,
+    keep: list[str] | None,
+    gpu: bool,
+    overwrite: bool,
+    as_of: str | None,
+    is_list: bool = False,
+) -> "Request":
+    """Return the scoring commands' shared arguments. A wrong name shows before torch loads."""
+    from tabtransformer.data import writing
+
+    (writing.check_list_name if is_list else writing.check_name)(output)
+    from tabtransformer.pipeline.predict import Request
+
+    return Request(inputs[0], output, keep or [], gpu, overwrite, inputs[1], as_of)
 
 
 def _load(model: str, tracking_uri: str | None, threshold: float | None) -> "Model":

@@ -37,7 +37,10 @@ LEAN = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_worker_niceness": "0",  # or training yields to them, and to every other program
 }
-ALONE = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # one process less; no node is drained
+ALONE = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less; no node is drained
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # Ray notices the end only at such a check
+}
 LOOPBACK = "lo" if psutil.LINUX else "lo0"
 
 Item = TypeVar("Item")

@@ -42,6 +42,11 @@ def check_name(uri: str) -> None:
         )
 
 
+def check_list_name(uri: str) -> None:
+    if not uri.lower().endswith((WORKBOOK, ".parquet", *TEXT_SUFFIXES)):
+        raise UserError(f"Name the list *.xlsx, *.csv, *.tsv or *.parquet, not {uri}.")
+
+
 @dataclass(frozen=True)
 class TextStyle:
     """How a CSV file is written, so that it opens where its input did."""

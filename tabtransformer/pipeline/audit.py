@@ -19,18 +19,12 @@ from tabtransformer.storage import fs
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (writing.WORKBOOK, ".parquet", *writing.TEXT_SUFFIXES)
 REMEMBERED = 8  # lists. Those of one name and several formats share a page
 _RECORD = re.compile(rb'<meta name="tabtransformer-lists" content="([0-9a-f ]*)">')
 
 
 def page_of(uri: str) -> str:
     return f"{posixpath.splitext(uri)[0]}.html"
-
-
-def check_name(uri: str) -> None:
-    if not uri.lower().endswith(SUFFIXES):
-        raise UserError(f"Name the list *.xlsx, *.csv, *.tsv or *.parquet, not {uri}.")
 
 
 def _digest(uri: str) -> str:

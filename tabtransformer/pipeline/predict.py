@@ -20,7 +20,7 @@ from tabtransformer.data.listing import list_files, would_list
 from tabtransformer.data.scan import scan
 from tabtransformer.data.schema import Table
 from tabtransformer.data.sources import Files
-from tabtransformer.data.writing import check_name, confirming, writing
+from tabtransformer.data.writing import confirming, writing
 from tabtransformer.errors import UserError, listing
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
@@ -79,7 +79,6 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> Writt
     """Write a scorer's output, and return what there is to report of it."""
     output, vocabulary = request.output, scorer.source.vocabulary
     kind = _OUTPUTS.get(type(scorer), Scoring)
-    (audit.check_name if kind is OddCells else check_name)(output)
     if request.gpu and not on_ray:
         check_gpu(torch.device(GPU))
     relations = needed_relations(vocabulary, request.related, request.as_of)

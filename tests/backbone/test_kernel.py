@@ -12,6 +12,7 @@ from torch import nn
 
 from tabtransformer.backbone import kernel
 from tabtransformer.backbone.encoder import Layer
+from tabtransformer.backbone.muon import orthogonalised
 from tabtransformer.settings import ModelSettings
 from tests.support import python
 
@@ -78,13 +79,18 @@ def test_outputs_and_gradients_are_the_plain_layers(settings, rows, tokens, thre
     torch.set_num_threads(threads)
     layers = random_layers(settings)
     x = torch.randn(rows, tokens, settings.width, requires_grad=True)
-    direction = torch.randn_like(x)
+    direction, sums = torch.randn_like(x), []
+    for layer in layers:
+        layer.feed_forward[0].register_forward_hook(lambda *call: sums.append(call[-1].detach()))
+    plain = layers(x)
+    # At ReLU's kink, rounding decides the gradient.
+    direction[(torch.cat(sums, dim=2).abs() < 1e-5).any(dim=(1, 2))] = 0
 
     def with_gradients(y):
         return [y, *torch.autograd.grad((y * direction).sum(), [x, *layers.parameters()])]
 
     ours = with_gradients(kernel.run_layers([*layers.parameters()], settings, x))
-    for found, expected in zip(ours, with_gradients(layers(x)), strict=True):
+    for found, expected in zip(ours, with_gradients(plain), strict=True):
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
     with torch.no_grad():
         assert kernel.run_layers([*layers.parameters()], settings, x).equal(ours[0])
@@ -147,3 +153,12 @@ def test_a_row_gets_the_same_bits_alone_padded_and_among_others(tokens, norm):
     among_others = kernel.run_layers(weights, settings, x[:32])
     for rows in ([7], [7] * 16, [3, 9, 9, 9], [*range(17), 16, 16]):
         assert kernel.run_layers(weights, settings, x[rows]).equal(among_others[rows])
+
+
+@pytest.mark.usefixtures("_each_library")
+@pytest.mark.parametrize("size", [16, 32, 48])
+def test_muons_iteration_is_the_plain_one(size):
+    matrices = torch.randn(5, size, size, generator=torch.Generator().manual_seed(0))
+    assert kernel.can_orthogonalise(matrices)
+    expected = orthogonalised(matrices.double()).float()
+    torch.testing.assert_close(orthogonalised(matrices), expected, atol=1e-4, rtol=0)

@@ -80,7 +80,8 @@ def test_a_column_of_100_000_values_adds_no_large_logits():
     with Recorder() as recorder:
         assert learner.step(ids).isfinite().all()
     largest = max(shape.numel() for _, shape in recorder.calls if shape)
-    assert largest == len(learner.parameters.flat) < 100_000 * 17
+    (table,) = (each.table for each in learner.large.values())
+    assert largest == table.numel() < 100_000 * 17
 
 
 @pytest.mark.parametrize("attention", ["full", "grouped"])

@@ -139,6 +139,23 @@ def run_all(calls: Sequence[Callable[[], None]]) -> None:
             other.result()
 
 
+# Muon's iteration
+
+
+def can_orthogonalise(x: Tensor) -> bool:
+    fits = x.is_cpu and x.dtype == torch.float32 and x.shape[1] % WIDTH_MULTIPLE == 0
+    return fits and library(torch.float32) is not None
+
+
+def orthogonalise(x: Tensor, iterations: int, coefficients: Sequence[float]) -> Tensor:
+    """Run the iteration in place, on contiguous (n, size, size) matrices in fp32."""
+    own, scratch = library(torch.float32), torch.empty(3, *x.shape[1:])
+    assert own is not None
+    arguments = *x.shape[:2], iterations, torch.tensor(coefficients), x, scratch
+    own.orthogonalise(*map(_for_c, arguments))
+    return x
+
+
 # Running the layers
 
 

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "attention.h"
+#include "muon.h"
 #include "products.h"
 #include "similarities.h"
 

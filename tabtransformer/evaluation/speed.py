@@ -148,15 +148,19 @@ def _forward_and_step(workload: Workload, timer: Timer, precision: Precision) ->
 
     first = _measure("forward", *how, sum(p.numel() for p in encoders.eval().parameters()), forward)
     encoders.train()
-    size = len(learner.parameters.flat)
+    size = _parameters(learner)
     return [first, _measure("training step", *how, size, lambda: learner.step(ids))]
+
+
+def _parameters(learner: Learner) -> int:
+    return sum(each.numel() for each in learner.model.parameters())
 
 
 def _epoch(workload: Workload, timer: Timer, precision: Precision) -> Measurement:
     """Measure encoding raw rows, and running the workers' loop over them once."""
     learner = workload.learner(timer.device, precision)
     learner.settings = replace(learner.settings, steps=EPOCH_STEPS)
-    rows, size = workload.frame(EPOCH_STEPS * workload.batch), len(learner.parameters.flat)
+    rows, size = workload.frame(EPOCH_STEPS * workload.batch), _parameters(learner)
 
     def run() -> None:
         ids, learner.steps_done = frame_ids(rows, workload.vocabulary), 0

@@ -13,7 +13,7 @@ from benchmarks.accuracy.splits import Split
 from benchmarks.scale import command
 from tabtransformer.evaluation import speed
 
-TABLE, TURNS = "adult", 5
+TABLE, TURNS = "adult", 3
 EMPTY_TRAINER = """
 import sys
 from tabtransformer.cluster import process, session

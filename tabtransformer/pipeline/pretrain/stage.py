@@ -17,7 +17,7 @@ from tabtransformer.backbone.ids import ColumnSpec
 from tabtransformer.backbone.loop import Metrics
 from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share, carry_over
 from tabtransformer.backbone.row_order import held_out_rows
-from tabtransformer.backbone.runtime import BATCH_ROWS
+from tabtransformer.backbone.runtime import BATCH_ROWS, lending_threads
 from tabtransformer.cluster import process
 from tabtransformer.cluster.session import RaySession
 from tabtransformer.data.arrays import with_fields
@@ -352,6 +352,7 @@ class Pretraining:
         return checkpoint
 
 
+@lending_threads()
 @torch.no_grad()
 def predictability(
     model: PretrainingModel, vocabulary: Vocabulary, held_out: np.ndarray

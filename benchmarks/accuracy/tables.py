@@ -59,7 +59,7 @@ class Row(NamedTuple):
         if method not in study.methods:
             return {}
         draws = {
-            table: Results(study, any_recipe=True).values(table, budget, method, self.metric)
+            table: Results(study).values(table, budget, method, self.metric)
             for table in self.tables or study.tables
         }
         return {table: mean(own) for table, own in draws.items()} if all(draws.values()) else {}

@@ -78,8 +78,8 @@ def test_results_that_are_written_at_once_are_all_kept_and_sorted(tmp_path):
 
 
 @pytest.mark.parametrize("study", STUDIES)
-def test_no_published_result_is_missing(study):
-    results = Results(STUDIES[study], any_recipe=True)
+def test_no_published_result_is_missing_or_stale(study):
+    results = Results(STUDIES[study])
     assert not [table for table in results.study.tables if any(results.missing(table))]
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial, reduce
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +74,10 @@ class FittedProcess(nn.Module):
         return Similarities(
             library, edges, self.conditions, self.anchors, self.rates, self.coefficients
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the compiled form, which suits only this process."""
+        return {name: own for name, own in super().__getstate__().items() if name != "_compiled"}
 
     def id_values(self, ids: Tensor) -> Tensor:
         """Return what each cell's id adds to each output: (rows, columns, outputs)."""

@@ -216,6 +216,7 @@ def test_lake_tables_on_s3(stack, tmp_path):
     assert (copied.rows, "plan" in copied.columns) == (len(LIVE), False)
 
 
+@pytest.mark.slow
 def test_a_drained_node_costs_no_step(stack, project, submitted):
     """It comes last, because the node may stay away."""
     run = Run(stack, load_pipeline(project), "drained")

@@ -146,6 +146,7 @@ def test_the_tutorial_and_the_python_page(reader):
     reader.follow("docs/reference/python.md")
 
 
+@pytest.mark.slow
 def test_the_guide_to_events(reader):
     shutil.copytree(ROOT / "pipelines", "pipelines")
     reader.follow("docs/guides/events.md")

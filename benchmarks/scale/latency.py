@@ -1,10 +1,9 @@
 """Scoring one row and many, beside CatBoost: in Python, and through MLflow's server."""
 
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +16,16 @@ from mlflow.types.schema import Schema
 from benchmarks.accuracy.splits import Split
 from benchmarks.scale import rivals
 from tabtransformer import TabTransformerClassifier
+from tabtransformer.backbone.timing import Call, Timer
 from tabtransformer.evaluation import speed
 from tabtransformer.registry.serving import package
 
 TABLE, ROWS, SINGLES = "census_income_kdd", 10_000, 500  # it has 40 columns
 
 
-def _in_turns(calls: dict[str, Callable[[int], Any]], turns: int) -> dict[str, float]:
-    """Return each call's median milliseconds. It takes the number of its turn."""
-    found: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(turns):
-        for name, call in calls.items():
-            began = time.perf_counter()
-            call(turn)
-            found[name].append(1000 * (time.perf_counter() - began))
-    return {name: statistics.median(own) for name, own in found.items()}
+def _milliseconds(calls: dict[str, Call], turns: int) -> dict[str, float]:
+    seconds = Timer(torch.device("cpu"), 0, turns).interleaved(calls)
+    return {name: 1000 * own for name, own in seconds.items()}
 
 
 class _Idle:
@@ -41,9 +35,9 @@ class _Idle:
         return pd.DataFrame({"prediction": ["no"], "probability": [0.5]})
 
 
-def _server(model: Any, schema: Schema, bodies: list[str], turn: int) -> None:
+def _server(model: Any, schema: Schema, bodies: Iterator[str]) -> None:
     """Do what MLflow's server does between reading a request and sending its answer."""
-    scoring_server.invocations(bodies[turn], "application/json", model, schema)
+    scoring_server.invocations(next(bodies), "application/json", model, schema)
 
 
 def beside_catboost(source: Path, work: Path) -> str:
@@ -61,15 +55,16 @@ def beside_catboost(source: Path, work: Path) -> str:
         folder = str(package(model, Path(name), "run", "model"))
         served, idle = (mlflow.pyfunc.load_model(folder) for _ in range(2))
         idle._predict_fn, schema = _Idle().predict, served.metadata.get_input_schema()
-        calls: dict[str, Callable[[int], Any]] = {
-            "ours": lambda n: model.predict_proba(own_rows[n]),
-            "trees": lambda n: trees(their_rows[n]),
-            "served": partial(_server, served, schema, bodies),
-            "idle": partial(_server, idle, schema, bodies),
+        own_turns, their_turns = cycle(own_rows), cycle(their_rows)
+        calls: dict[str, Call] = {
+            "ours": lambda: model.predict_proba(next(own_turns)),
+            "trees": lambda: trees(next(their_turns)),
+            "served": partial(_server, served, schema, cycle(bodies)),
+            "idle": partial(_server, idle, schema, cycle(bodies)),
         }
-        one = _in_turns(calls, SINGLES)
-    calls = {"ours": lambda _: model.predict_proba(ours), "trees": lambda _: trees(theirs)}
-    many = _in_turns(calls, 7)
+        one = _milliseconds(calls, SINGLES)
+    calls = {"ours": lambda: model.predict_proba(ours), "trees": lambda: trees(theirs)}
+    many = _milliseconds(calls, 7)
     pairs = {
         "One row of pandas": (one["ours"], one["trees"]),
         f"One request, less MLflow's {one['idle']:.1f}": (

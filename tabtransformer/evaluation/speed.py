@@ -146,21 +146,21 @@ def _forward_and_step(workload: Workload, timer: Timer, precision: Precision) ->
         with learner.autocast():
             encoders(ids)
 
-    first = _measure("forward", *how, sum(p.numel() for p in encoders.eval().parameters()), forward)
+    first = _measure("forward", *how, _parameters(encoders.eval()), forward)
     encoders.train()
-    size = _parameters(learner)
+    size = _parameters(learner.model)
     return [first, _measure("training step", *how, size, lambda: learner.step(ids))]
 
 
-def _parameters(learner: Learner) -> int:
-    return sum(each.numel() for each in learner.model.parameters())
+def _parameters(network: torch.nn.Module) -> int:
+    return sum(each.numel() for each in network.parameters())
 
 
 def _epoch(workload: Workload, timer: Timer, precision: Precision) -> Measurement:
     """Measure encoding raw rows, and running the workers' loop over them once."""
     learner = workload.learner(timer.device, precision)
     learner.settings = replace(learner.settings, steps=EPOCH_STEPS)
-    rows, size = workload.frame(EPOCH_STEPS * workload.batch), _parameters(learner)
+    rows, size = workload.frame(EPOCH_STEPS * workload.batch), _parameters(learner.model)
 
     def run() -> None:
         ids, learner.steps_done = frame_ids(rows, workload.vocabulary), 0

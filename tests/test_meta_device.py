@@ -4,8 +4,6 @@ Its tensors have shapes and no values. So a tensor left on the CPU fails here as
 and so does a step that reads a value back.
 """
 
-from importlib import import_module
-
 import numpy as np
 import polars as pl
 import pytest
@@ -60,9 +58,6 @@ def _listed(value):
 def test_a_step(columns, attention, options, monkeypatch):
     monkeypatch.setattr(Hardware, "of_all_workers", lambda device: Hardware((6, 0), 16 << 30))
     monkeypatch.setattr(Learner, "autocast", lambda self: torch.autocast("cpu", enabled=False))
-    monkeypatch.setattr(
-        import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None
-    )
     settings = PretrainSettings(steps=3, batch_size=32)
     model = PretrainingModel(columns, ModelSettings(layers=2, attention=attention), settings, 0)
     learner = Learner(model, settings, 0, META, "fp32", options)

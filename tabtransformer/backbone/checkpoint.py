@@ -17,7 +17,6 @@ from tabtransformer.storage import formats
 
 _HEADER = "header"  # JSON, as a tensor of bytes
 _CHECKSUM = "checksum"  # CRC-32 of each other tensor's name and bytes, in the order of the names
-_MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's
 _SQUARES = "optimizer/exp_avg_sq/"  # a large table has only this moment
 
 History = dict[int, dict[str, float]]  # the metrics of each step that was logged
@@ -40,12 +39,11 @@ class Checkpoint:
     @classmethod
     def of(cls, learner: Learner, inputs: str, history: History) -> Self:
         tensors = {f"model/{name}": value for name, value in learner.model.state_dict().items()}
-        if state := learner.optimizer.state[learner.parameters.flat]:
-            tensors["optimizer/step"] = state["step"]
-            for moment in _MOMENTS:
-                parts = learner.parameters.split(state[moment])
-                tensors |= {f"optimizer/{moment}/{name}": value for name, value in parts.items()}
-            tensors |= {_SQUARES + name: each.squares for name, each in learner.large.items()}
+        tensors["optimizer/step"] = learner.optimizer.steps
+        for moment, flat in learner.optimizer.moments.items():
+            parts = learner.parameters.split(flat)
+            tensors |= {f"optimizer/{moment}/{name}": value for name, value in parts.items()}
+        tensors |= {_SQUARES + name: each.squares for name, each in learner.large.items()}
         copies = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
         return cls(inputs, learner.steps_done, history, learner.scaler.state_dict(), copies)
 
@@ -60,9 +58,9 @@ class Checkpoint:
     def restore(self, learner: Learner) -> None:
         """Put a learner in this state. Its device, precision and number of peers may differ."""
         learner.model.load_state_dict(self.under("model/"))
-        state = {key: learner.parameters.join(self.under(f"optimizer/{key}/")) for key in _MOMENTS}
-        state["step"] = self.tensors["optimizer/step"].clone()
-        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": {0: state}})
+        learner.optimizer.steps.copy_(self.tensors["optimizer/step"])
+        for moment, flat in learner.optimizer.moments.items():
+            flat.copy_(learner.parameters.join(self.under(f"optimizer/{moment}/")))
         for name, each in learner.large.items():
             each.squares.copy_(self.tensors[_SQUARES + name])
         if self.scaler:

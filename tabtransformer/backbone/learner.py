@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone import distributed, objectives, sparse
+from tabtransformer.backbone.adamw import AdamW
 from tabtransformer.backbone.devices import Hardware
 from tabtransformer.backbone.distributed import FlatParameters
 from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, ColumnEmbedding, Encoders
@@ -94,10 +95,7 @@ class Learner:
         }
         dense = {name: own for name, own in model.named_parameters() if name not in self.large}
         self.parameters = FlatParameters(dense)
-        # The fused optimiser also takes the scaler's overflow flag without a read by the host.
-        self.optimizer = torch.optim.AdamW(
-            [self.parameters.flat], weight_decay=settings.weight_decay, fused=True
-        )
+        self.optimizer = AdamW(self.parameters.flat, settings.weight_decay)
         self.muon = Muon(self.parameters, self.optimizer) if settings.optimizer == "muon" else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.steps_done = 0
@@ -155,13 +153,13 @@ class Learner:
     def step(self, ids: Tensor) -> Tensor:
         """Train on this worker's (rows, columns) ids, and return its part of each loss."""
         losses, *by_cell = self.backward(ids)
-        rate = self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, self.steps_done)
+        rate = self.optimizer.rate = learning_rate(self.settings, self.steps_done)
         for table, rows, own in zip(self.large.values(), by_cell[::2], by_cell[1::2], strict=True):
             if self.scaler.is_enabled():  # what has overflowed in fp16 is left out
                 own = (own / self.scaler.scale(own.new_ones(()))).nan_to_num(0, 0, 0)
             table.step(rows, own, self.share, self.steps_done, rate)
         with self.muon.replacing_step() if self.muon else nullcontext():
-            self.scaler.step(self.optimizer)
+            self.scaler.step(self.optimizer)  # type: ignore[arg-type]
         self.scaler.update()
         self.steps_done += 1
         return losses

@@ -71,7 +71,7 @@ def pretrain(
         metrics = {
             "rows_per_second": steps * settings.batch_size / seconds,
             "data_wait_share": all_waited / distributed.size() / seconds,
-            "learning_rate": learner.optimizer.param_groups[0]["lr"],
+            "learning_rate": learner.optimizer.rate,
         }
         for index, name in enumerate(settings.objectives):
             metrics[f"{name}_loss"] = train[index] / steps

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone import kernel
+from tabtransformer.backbone.adamw import AdamW
 from tabtransformer.backbone.distributed import FlatParameters
 
 STEP_SIZE = 0.3  # of a weight, as a root mean square, per unit of the learning rate
@@ -34,7 +35,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon:
     """Moves the layers' matrices. They are cut into square blocks, so that one batch holds all."""
 
-    def __init__(self, parameters: FlatParameters, adamw: torch.optim.Optimizer) -> None:
+    def __init__(self, parameters: FlatParameters, adamw: AdamW) -> None:
         self.flat, self.adamw = parameters.flat, adamw
         places = parameters.split(torch.arange(len(self.flat), device=self.flat.device))
         matrices = [own for name, own in places.items() if ".layers." in name and own.ndim == 2]
@@ -49,8 +50,8 @@ class Muon:
         """Let AdamW take a step, and then take the matrices' part of it anew."""
         before = self.flat.data.index_select(0, self.places)
         yield
-        group, state = self.adamw.param_groups[0], self.adamw.state[self.flat]
-        momentum = state["exp_avg"].index_select(0, self.places).view(-1, self.size, self.size)
-        step = orthogonalised(momentum).flatten() * (STEP_SIZE * self.size**0.5)
-        after = before - group["lr"] * (step + group["weight_decay"] * before)
+        adamw, size = self.adamw, self.size
+        momentum = adamw.moments["exp_avg"].index_select(0, self.places).view(-1, size, size)
+        step = orthogonalised(momentum).flatten() * (STEP_SIZE * size**0.5)
+        after = before - adamw.rate * (step + adamw.weight_decay * before)
         self.flat.data.index_copy_(0, self.places, after)

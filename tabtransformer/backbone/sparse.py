@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone import distributed
+from tabtransformer.backbone.adamw import EPSILON, SQUARES_DECAY
 from tabtransformer.backbone.encoder import ColumnEmbedding
 from tabtransformer.backbone.objectives import Share
 
 LEAST_TABLE_ROWS = 16_384  # of a table; a smaller one is quicker to update whole
 SWEEP_STEPS = 256  # each row decays once in so many steps
-SQUARES_DECAY, EPSILON = 0.999, 1e-8  # as in AdamW
 
 
 def is_large(embedding: ColumnEmbedding, batch_size: int) -> bool:

@@ -167,6 +167,44 @@ def torch_config(
     return Config(backend)
 
 
+def spare_actors(trainer: "TorchTrainer", is_embedded: bool) -> None:
+    """Keep a trainer from starting actors that it has no use for. Each costs seconds.
+
+    One hands out datasets. Two need what an embedded Ray lacks: an autoscaler, and the API through
+    which a dead controller's workers are released. There, call `release_workers` instead.
+    """
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import (
+        PlacementGroupCleanerCallback,
+    )
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+
+    class WithoutAutoscaler(FixedScalingPolicy):
+        def _send_resource_request(self) -> None: ...
+        def _maybe_send_resource_request(self) -> None: ...
+        def _cancel_resource_request(self) -> None: ...
+
+    control = trainer._initialize_and_run_controller  # type: ignore[attr-defined]
+
+    def control_with_less(callbacks: list[Any], scaling_policy: Any, **others: Any) -> Any:
+        needless = [DatasetsCallback, *[PlacementGroupCleanerCallback] * is_embedded]
+        callbacks = [each for each in callbacks if type(each) not in needless]
+        if is_embedded:
+            scaling_policy = WithoutAutoscaler(scaling_policy.scaling_config)
+        return control(callbacks=callbacks, scaling_policy=scaling_policy, **others)
+
+    vars(trainer)["_initialize_and_run_controller"] = control_with_less
+
+
+def release_workers() -> None:
+    """Remove all placement groups. That of a controller that has died would keep its CPUs."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    for each in ray.util.placement_group_table():
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(each)))
+
+
 def leave_ctrl_c_alone(trainer: "TorchTrainer") -> None:
     """Keep a trainer from handling Ctrl-C: it would end the process with no clean-up."""
     vars(trainer)["_register_sigint_handler"] = lambda controller: None

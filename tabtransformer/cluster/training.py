@@ -80,6 +80,8 @@ class WorkerGroup:
         with ExitStack() as held:
             mailbox = _Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
             held.callback(ray.kill, mailbox)
+            if capacity.is_embedded():
+                held.callback(ray_internals.release_workers)
             scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="tt-train-"))
             resources = self._resources
             trainer = self._trainer(lambda: Worker(mailbox, resources).run(work), scratch)
@@ -116,6 +118,7 @@ class WorkerGroup:
             ),
         )
         ray_internals.leave_ctrl_c_alone(trainer)
+        ray_internals.spare_actors(trainer, capacity.is_embedded())
         return trainer
 
     def _on_sigterm(self, *_: Any) -> None:

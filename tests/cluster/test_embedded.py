@@ -72,6 +72,18 @@ def watch(tmp_path):
                 process.kill()
 
 
+@pytest.mark.slow
+def test_a_run_outlives_the_death_of_rays_controller(project, watch):
+    """Its placement group would keep the CPUs, and the new workers would wait for ever."""
+    run = watch(*RUN[:-1], "pretrain", project, "pretrain.steps=1200", "pretrain.log_every=40")
+    run.wait(until=lambda run: "step 40/" in run.errors.read_text())
+    (controller,) = (each for each in run.survivors() if "TrainController" in each.cmdline()[0])
+    controller.kill()
+    run.wait()
+    assert run.process.returncode == 0, run.errors.read_text()
+    assert "Restarting the workers" in run.errors.read_text()
+
+
 def test_ctrl_c_leaves_no_process_and_the_rerun_resumes_on_loopback_alone(project, watch):
     """One story, because each start of Ray takes most of a minute."""
     arguments = [project, "recipe=paper", "pretrain.steps=1200", "pretrain.log_every=40"]

@@ -37,7 +37,7 @@ from tabtransformer.pipeline.report import (
 )
 from tabtransformer.pipeline.run_record import RESULTS
 from tabtransformer.pipeline.vocabulary import VocabularyStage
-from tabtransformer.registry.store import Store
+from tabtransformer.registry.store import Store, is_yet_to_create
 from tabtransformer.storage import formats, locking
 
 log = logging.getLogger(__name__)
@@ -102,8 +102,11 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
     with RaySession(pipeline.workdir, pipeline.compute) as ray:
         if inputs.has_steps_left():
             ray.resources()
+        # A new store holds nothing to look for, so `train` creates it while the workers start.
+        is_first = is_yet_to_create(pipeline.tracking_uri, pipeline.workdir)
         try:
-            experiment()
+            if not is_first:
+                experiment()
         except OutageError as error:
             log.warning("%s\nTraining goes on. Registering its result will need MLflow.", error)
         with locking.hold(pipeline.lock("pretrain")) as lock:
@@ -114,9 +117,10 @@ def pretrain(pipeline: Pipeline, labels: Labels | None = None, news: News | None
                 labels.held_apart(used, quietly=True)
             pretraining = inputs.pretraining(stage.table, vocabulary, ray)
             with suppress(OutageError):
-                stage.record(vocabulary, experiment())
-                if version := pretraining.up_to_date(experiment()):
-                    return Outcome(experiment().store, version.uri, pretrains=True)
+                if not is_first:
+                    stage.record(vocabulary, experiment())
+                    if version := pretraining.up_to_date(experiment()):
+                        return Outcome(experiment().store, version.uri, pretrains=True)
             pretraining.train(ray, experiment)
             try:
                 stage.record(vocabulary, experiment())

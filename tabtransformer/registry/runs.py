@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -198,7 +199,7 @@ def live_metrics(open_run: Callable[[], Run]) -> Iterator[Send]:
 
     If the block fails, the run is marked as failed. Otherwise it stays open.
     """
-    waiting: queue.SimpleQueue[Callable[[Run], None] | None] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[Callable[[Run], object] | None] = queue.SimpleQueue()
 
     def send_all() -> None:
         run, warned = None, False
@@ -215,7 +216,8 @@ def live_metrics(open_run: Callable[[], Run]) -> Iterator[Send]:
 
     sending = threading.Thread(target=send_all, name="metrics", daemon=True)
     sending.start()
-    waiting.put(lambda run: None)  # so that the run shows before its first metrics
+    # While the workers start, the run is opened, and what registering needs is imported.
+    waiting.put(lambda run: import_module("tabtransformer.registry.serving"))
     try:
         yield lambda step, metrics: waiting.put(lambda run: run.log_metrics(metrics, step))
     except BaseException as error:

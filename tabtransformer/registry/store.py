@@ -99,13 +99,7 @@ class Store:
     @classmethod
     def for_pipeline(cls, uri: str | None, workdir: str) -> Self:
         """Open the store that is set, or else the work directory's, creating it if need be."""
-        uri = uri or _configured_uri()
-        if uri is None:
-            if fs.is_remote(workdir):
-                raise UserError("A work directory on S3 needs MLFLOW_TRACKING_URI or tracking_uri.")
-            os.makedirs(workdir, exist_ok=True)
-            uri = f"{SQLITE}{workdir}/{DATABASE}"
-        return cls(uri)
+        return cls(_pipeline_uri(uri, workdir))
 
     @classmethod
     def for_reading(cls, uri: str | None, model_uri: str) -> Self:
@@ -419,6 +413,23 @@ class Store:
 def _configured_uri() -> str | None:
     """Return the URI from MLFLOW_TRACKING_URI or `mlflow.set_tracking_uri`."""
     return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+
+
+def _pipeline_uri(uri: str | None, workdir: str) -> str:
+    if uri := uri or _configured_uri():
+        return uri
+    if fs.is_remote(workdir):
+        raise UserError("A work directory on S3 needs MLFLOW_TRACKING_URI or tracking_uri.")
+    os.makedirs(workdir, exist_ok=True)
+    return f"{SQLITE}{workdir}/{DATABASE}"
+
+
+def is_yet_to_create(uri: str | None, workdir: str) -> bool:
+    """Say whether a pipeline's store and registry are one new file in a writable folder."""
+    path = database_path(_pipeline_uri(uri, workdir))
+    if not path or os.environ.get(REGISTRY):
+        return False
+    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK) and not path.exists()
 
 
 def database_path(uri: str) -> Path | None:

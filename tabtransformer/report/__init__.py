@@ -7,7 +7,7 @@ import jinja2
 from tabtransformer.evaluation.comparison import title
 from tabtransformer.evaluation.metrics import metrics_of
 from tabtransformer.evaluation.results import Report
-from tabtransformer.report import charts, months, verdict
+from tabtransformer.report import months, verdict
 
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -15,6 +15,8 @@ _PAGES = jinja2.Environment(
 
 
 def render(report: Report) -> str:
+    from tabtransformer.report import charts  # here, so that only a page waits for matplotlib
+
     task, analyses, found = report.task, report.analyses, report.findings
     assert found
     metrics, pretraining = metrics_of(task), report.pretraining

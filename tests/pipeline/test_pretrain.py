@@ -98,6 +98,16 @@ def test_weights_that_mlflow_missed_are_registered_without_training(project, wor
     assert (pretrained(project).source, workers.starts) == ("models:/churn-backbone/1", 1)
 
 
+def test_a_new_store_gets_both_runs_and_one_that_cannot_be_is_refused_first(project, workers):
+    with pytest.raises(UserError, match="Cannot use the MLflow store"):
+        pretrained(project, f"tracking_uri=sqlite:///{project}/mlflow.db")
+    assert workers.starts == 0
+    pretrained(project, f"tracking_uri={(uri := f'sqlite:///{project.parent}/new.db')}")
+    runs = Store(uri).client.search_runs(["1"])
+    found = sorted((run.data.tags["stage"], run.info.status) for run in runs)
+    assert found == [("pretrain", "FINISHED"), ("vocabulary", "FINISHED")]
+
+
 def test_a_non_finite_loss_is_not_tried_again_and_registers_nothing(project, workers):
     pipeline = load_pipeline(project, ["pretrain.learning_rate=1e30"])
     with pytest.raises(NonFiniteLossError, match=r"^The loss stopped being finite"):

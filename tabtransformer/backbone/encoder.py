@@ -16,6 +16,7 @@ from tabtransformer.settings import ModelSettings
 INITIAL_SCALE = 0.3
 MOST_ONE_HOT = 100
 GROUP_TOKENS = 32  # at most; stored networks depend on it
+_NO_NORM = nn.Identity()
 
 
 class Linear(nn.Linear):
@@ -195,7 +196,7 @@ class TabTransformer(nn.Module):
     def contextualise(self, x: Tensor) -> Tensor:
         """Pass (rows, tokens, width) column embeddings through all layers."""
         if self.settings.attention != "grouped":
-            return self.norm(self._through(self.layers, x))
+            return self._through(self.layers, x, self.norm)
         # Layers take turns: groups of neighbours, then groups with a token from each of those.
         for index, layer in enumerate(self.layers):
             if index % 2:
@@ -205,11 +206,11 @@ class TabTransformer(nn.Module):
                 x = self._in_groups(layer, x)
         return self.norm(x)
 
-    def _through(self, layers: nn.Sequential, x: Tensor) -> Tensor:
+    def _through(self, layers: nn.Sequential, x: Tensor, norm: nn.Module = _NO_NORM) -> Tensor:
         if layers and kernel.suits(self.settings, x):
             weights = [own for layer in layers for own in cast(Layer, layer).weights()]
-            return kernel.run_layers(weights, self.settings, x)
-        return layers(x)
+            return kernel.run_layers([*weights, *norm.parameters()], self.settings, x)
+        return norm(layers(x))
 
     def _in_groups(self, layer: nn.Module, x: Tensor) -> Tensor:
         """Apply a layer to each group of neighbouring tokens. The first few are one longer."""

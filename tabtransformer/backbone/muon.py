@@ -43,15 +43,20 @@ class Muon:
         blocks = (
             block for own in matrices for rows in own.split(size) for block in rows.split(size, 1)
         )
-        self.places = torch.stack(list(blocks)).flatten()
+        self.starts = torch.stack(list(blocks))[:, :, 0].flatten()  # of each block's rows
+
+    def _rows(self, flat: Tensor) -> Tensor:
+        """Return a view of the row that starts at each place. Whole rows are quicker to copy."""
+        return flat.data.unfold(0, self.size, 1)
 
     @contextmanager
     def replacing_step(self) -> Iterator[None]:
         """Let AdamW take a step, and then take the matrices' part of it anew."""
-        before = self.flat.data.index_select(0, self.places)
+        before = self._rows(self.flat).index_select(0, self.starts)
         yield
         adamw, size = self.adamw, self.size
-        momentum = adamw.moments["exp_avg"].index_select(0, self.places).view(-1, size, size)
-        step = orthogonalised(momentum).flatten() * (STEP_SIZE * size**0.5)
-        after = before - adamw.rate * (step + adamw.weight_decay * before)
-        self.flat.data.index_copy_(0, self.places, after)
+        momentum = self._rows(adamw.moments["exp_avg"]).index_select(0, self.starts)
+        step = orthogonalised(momentum.view(-1, size, size)).view_as(before)
+        after = before.mul_(1 - adamw.rate * adamw.weight_decay)
+        after.sub_(step, alpha=adamw.rate * STEP_SIZE * size**0.5)
+        self._rows(self.flat).index_copy_(0, self.starts, after)

@@ -25,10 +25,11 @@ def _each_library(request, monkeypatch):
     torch.set_num_threads(threads)
 
 
-def random_layers(settings):
+def random_layers(settings, last_norm=False):
     torch.manual_seed(0)
     layers = nn.Sequential(
-        *(Layer(settings, torch.default_generator) for _ in range(settings.layers))
+        *(Layer(settings, torch.default_generator) for _ in range(settings.layers)),
+        *([nn.LayerNorm(settings.width)] if last_norm else []),
     )
     for parameter in layers.parameters():
         parameter.data += torch.randn_like(parameter) / 10
@@ -74,13 +75,14 @@ print(library(torch.float32))"""
     rows=st.integers(0, 40),
     tokens=st.integers(1, 19),
     threads=st.integers(1, 3),
+    last_norm=st.booleans(),
 )
-def test_outputs_and_gradients_are_the_plain_layers(settings, rows, tokens, threads):
+def test_outputs_and_gradients_are_the_plain_layers(settings, rows, tokens, threads, last_norm):
     torch.set_num_threads(threads)
-    layers = random_layers(settings)
+    layers = random_layers(settings, last_norm)
     x = torch.randn(rows, tokens, settings.width, requires_grad=True)
     direction, sums = torch.randn_like(x), []
-    for layer in layers:
+    for layer in layers[: settings.layers]:
         layer.feed_forward[0].register_forward_hook(lambda *call: sums.append(call[-1].detach()))
     plain = layers(x)
     # At ReLU's kink, rounding decides the gradient.
@@ -123,7 +125,7 @@ def test_huge_scores_are_exact_and_a_nan_stays_in_its_row():
     tokens=st.integers(1, 35),
 )
 def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
-    layers = random_layers(settings)
+    layers = random_layers(settings, last_norm=settings.norm == "pre")
     x = torch.randn(rows, tokens, settings.width, requires_grad=True)
     direction = torch.randn_like(x)
 
@@ -149,7 +151,8 @@ def test_bf16_is_as_near_to_fp32_as_torchs_own_is(name, settings, rows, tokens):
 @torch.no_grad()
 def test_a_row_gets_the_same_bits_alone_padded_and_among_others(tokens, norm):
     settings = ModelSettings(layers=2, norm=norm)
-    weights, x = [*random_layers(settings).parameters()], torch.randn(35, tokens, 32)
+    weights = [*random_layers(settings, last_norm=norm == "pre").parameters()]
+    x = torch.randn(35, tokens, 32)
     among_others = kernel.run_layers(weights, settings, x[:32])
     for rows in ([7], [7] * 16, [3, 9, 9, 9], [*range(17), 16, 16]):
         assert kernel.run_layers(weights, settings, x[rows]).equal(among_others[rows])

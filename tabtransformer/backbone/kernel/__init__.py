@@ -26,6 +26,7 @@ WIDTH_MULTIPLE = 16
 PER_LAYER = 12  # parameters
 FIXED_PARTS = 12
 _FP32 = ["avx512", "avx2", "portable"]
+_COUNTS = "lanes", "kept_vectors", "all_kept_vectors", "scratch_vectors", "block_floats"
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # While torch itself is held to one thread, how many the layers may still use.
@@ -63,7 +64,7 @@ def _load(name: str) -> ctypes.CDLL | None:
             loaded = ctypes.CDLL(str(folder / f"{name}.so"))
         except OSError:
             continue
-        for function in ("lanes", "kept_vectors", "scratch_vectors", "block_floats"):
+        for function in _COUNTS:
             getattr(loaded, function).restype = ctypes.c_ssize_t
         return loaded
     return None
@@ -182,9 +183,12 @@ def suits(settings: ModelSettings, x: Tensor) -> bool:
 
 
 def run_layers(parameters: Sequence[Tensor], settings: ModelSettings, x: Tensor) -> Tensor:
-    """Pass (rows, tokens, width) that `suits` accepts through the layers with these parameters."""
-    layers = len(parameters) // PER_LAYER
-    shape = (*x.shape[1:], settings.heads, layers, settings.norm == "pre", 0)
+    """Pass (rows, tokens, width) that `suits` accepts through the layers with these parameters.
+
+    Those of a last norm may follow the layers'.
+    """
+    layers, of_norm = divmod(len(parameters), PER_LAYER)
+    shape = (*x.shape[1:], settings.heads, layers, settings.norm == "pre", of_norm > 0, 0)
     library = library_for(settings, _dtype())
     assert library is not None
     plan, x = _Plan(library, shape, len(x)), x.contiguous()
@@ -215,9 +219,9 @@ class _Plan:
     def __init__(self, library: ctypes.CDLL, shape: tuple[int, ...], rows: int) -> None:
         self.library = library
         self.shape = (ctypes.c_ssize_t * len(shape))(*shape)
-        self.layers = shape[3]
         self.lanes = self.library.lanes()
         self.kept_floats = self.library.kept_vectors(self.shape) * self.lanes
+        self.all_kept_floats = self.library.all_kept_vectors(self.shape) * self.lanes
         self.scratch_floats = self.library.scratch_vectors(self.shape) * self.lanes
         self.blocks = math.ceil(rows / self.lanes)
         # Gradients are summed part by part, so a fixed number gives the same on any threads.
@@ -227,7 +231,7 @@ class _Plan:
         self.parts = list(pairwise(edges))
 
     def kept_from(self, kept: Tensor, row: int) -> Tensor:
-        return kept[row // self.lanes * self.layers * self.kept_floats :]
+        return kept[row // self.lanes * self.all_kept_floats :]
 
     def run(self, function: Callable[..., None], arguments: list[list[Any]]) -> None:
         """Call a library function once per part, side by side, each with its own scratch."""
@@ -256,7 +260,7 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, x: Tensor, *each: Tensor) -> Tensor:
         ctx.each, ctx.plan = each, plan
-        ctx.kept = _borrow(plan.blocks * plan.layers * plan.kept_floats)
+        ctx.kept = _borrow(plan.blocks * plan.all_kept_floats)
         return plan.forward(x, each, ctx.kept)
 
     @staticmethod

@@ -11,7 +11,8 @@
 #include "products.h"
 #include "similarities.h"
 
-typedef struct { count tokens, width, heads, layers, pre_norm, across; } Shape;
+// With `last_norm`, a norm follows the layers, and its two parameters follow theirs.
+typedef struct { count tokens, width, heads, layers, pre_norm, last_norm, across; } Shape;
 
 // One layer's parameters, or their gradients, in the order of `Layer.parameters()`.
 typedef struct { float *weight, *bias; count ins, outs; packed *arranged; } Affine;
@@ -29,6 +30,10 @@ count kept_vectors(const Shape *s) {  // per layer
   return s->tokens * (12 * s->width / PACK + 2 + 2 * s->heads);
 }
 
+static count last_vectors(const Shape *s) { return s->last_norm * s->tokens * (s->width / PACK + 1); }
+
+count all_kept_vectors(const Shape *s) { return s->layers * kept_vectors(s) + last_vectors(s); }
+
 static count arranged_vectors(const Shape *s) { return 12 * s->width * s->width / (PACK * LANES); }
 
 static count spare_vectors(const Shape *s) {  // for attention, rows, or a weight's transpose
@@ -44,15 +49,25 @@ static Scratch scratch_at(const Shape *s, vec *at, Ahead *ahead) {
   return (Scratch){at, at + n, at + 2 * n, at + 3 * n, at + 7 * n, at + 7 * n + spare_vectors(s), ahead};
 }
 
+// `index` counts layers, through one set of LANES rows after another. Each set ends with its last norm.
+static vec *start_of(const Shape *s, vec *all, count index) {
+  return all + index * kept_vectors(s) + index / s->layers * last_vectors(s);
+}
+
 static Kept kept_at(const Shape *s, vec *all, count index) {
   count n = s->tokens * s->width / PACK;
-  vec *at = all + index * kept_vectors(s), *rest = at + 12 * n;
+  vec *at = start_of(s, all, index), *rest = at + 12 * n;
   return (Kept){{at, at + n, rest}, {at + 2 * n, at + 3 * n, rest + s->tokens},
                 at + 4 * n, at + 7 * n, at + 8 * n, rest + 2 * s->tokens};
 }
 
 static Ahead ahead_at(const Shape *s, vec *all, count index) {
-  return index < 0 ? (Ahead){0} : (Ahead){all + index * kept_vectors(s), all + (index + 1) * kept_vectors(s)};
+  return index < 0 ? (Ahead){0} : (Ahead){start_of(s, all, index), start_of(s, all, index + 1)};
+}
+
+static Block last_at(const Shape *s, vec *all, count row) {
+  vec *at = all + (row / LANES + 1) * all_kept_vectors(s) - last_vectors(s);
+  return (Block){NULL, at, at + s->tokens * s->width / PACK};
 }
 
 // A norm has one input, and nothing to arrange.
@@ -223,6 +238,24 @@ static void layer_back(const Shape *s, Layer layer, Layer d, Kept kept, Scratch 
   enter_back(s, layer.project, d.project, layer.attention_norm, d.attention_norm, block, scratch);
 }
 
+// The last norm works like one that comes after a block.
+static Shape post_norm(Shape s) {
+  s.pre_norm = 0;
+  return s;
+}
+
+static Affine last_of(const Shape *s, float **all) { return (Affine){all[12 * s->layers], all[12 * s->layers + 1]}; }
+
+static void finish(const Shape *s, float **parameters, Block kept, Scratch scratch) {
+  Shape last = post_norm(*s);
+  if (s->last_norm) norm(&last, last_of(s, parameters), scratch.x, kept);
+}
+
+static void finish_back(const Shape *s, float **parameters, float **gradients, Block kept, Scratch scratch) {
+  Shape last = post_norm(*s);
+  if (s->last_norm) norm_back(&last, last_of(s, parameters), last_of(s, gradients), kept, scratch);
+}
+
 // One row would leave all lanes but one idle, so here they hold its tokens. Each token goes through
 // the same sums in the same order as among other rows.
 static void forward_row(const Shape *whole, float **parameters, const float *x, float *y, vec *kept,
@@ -232,6 +265,7 @@ static void forward_row(const Shape *whole, float **parameters, const float *x, 
   s.across = s.tokens, s.tokens = (s.across + LANES - 1) / LANES;
   EACH(t, s.tokens) to_lanes(x + t * LANES * w, s.across - t * LANES, w, scratch.x + t * w);
   EACH(l, s.layers) layer_forward(&s, layer_at(&s, parameters, scratch, l), kept_at(&s, kept, 0), scratch);
+  finish(&s, parameters, kept_at(&s, kept, 0).attention, scratch);
   EACH(t, s.tokens) to_rows(scratch.x + t * w, s.across - t * LANES, w, y + t * LANES * w);
 }
 
@@ -241,8 +275,8 @@ static count unpadded(const float *x, count rows, count length) {
   return rows;
 }
 
-// x and y are (rows, tokens, width). With `keep`, `kept` has room for every layer of every LANES
-// rows; without, for one.
+// x and y are (rows, tokens, width). With `keep`, `kept` has `all_kept_vectors` for every LANES
+// rows; without, room for one layer.
 void forward(const Shape *s, count rows, count keep, float **parameters, const float *x, float *y,
              vec *kept, vec *memory) {
   count length = s->tokens * s->width;
@@ -261,6 +295,7 @@ void forward(const Shape *s, count rows, count keep, float **parameters, const f
       if (keep) ahead = ahead_at(s, kept, index + 1);
       layer_forward(s, layer_at(s, parameters, scratch, l), kept_at(s, kept, index), scratch);
     }
+    finish(s, parameters, keep ? last_at(s, kept, row) : kept_at(s, kept, 0).attention, scratch);
     to_rows(scratch.x, rows - row, length, y + row * length);
   }
   for (count row = own; row < rows; row++) memcpy(y + row * length, y + (own - 1) * length, length * sizeof *y);
@@ -275,6 +310,7 @@ void backward(const Shape *s, count rows, float **parameters, float **gradients,
   arrange_all(s, parameters, scratch, 1);
   for (count row = ((rows + LANES - 1) / LANES - 1) * LANES; row >= 0; row -= LANES) {
     to_lanes(d_y + row * length, rows - row, length, scratch.x);
+    finish_back(s, parameters, gradients, last_at(s, kept, row), scratch);
     for (count l = s->layers - 1; l >= 0; l--) {
       count index = row / LANES * s->layers + l;
       Kept mine = kept_at(s, kept, index);

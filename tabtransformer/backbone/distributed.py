@@ -40,7 +40,7 @@ def least(tensor: Tensor) -> Tensor:
 
 def total(tensor: Tensor) -> Tensor:
     """Sum a tensor over all workers, in place."""
-    if dist.is_initialized():
+    if size() > 1:
         dist.all_reduce(tensor)
     return tensor
 
@@ -58,12 +58,7 @@ class FlatParameters:
         return dict(zip(self.names, _unflatten_dense_tensors(flat, self.each), strict=True))
 
     def join(self, parts: dict[str, Tensor]) -> Tensor:
-        return torch.cat([parts[name].flatten() for name in self.names])
-
-    def gradient(self, loss: Tensor, others: Sequence[Tensor] = ()) -> list[Tensor]:
-        """Return this worker's gradient of `flat`, and then of each of the `others`."""
-        found, count = torch.autograd.grad(loss, [*self.each, *others]), len(self.each)
-        return [_flatten_dense_tensors(found[:count]), *found[count:]]
+        return _flatten_dense_tensors([parts[name] for name in self.names])
 
     def overlapped_total(self, loss: Tensor) -> Tensor:
         """Return all workers' gradient. Each bucket leaves as soon as the backward pass has it."""

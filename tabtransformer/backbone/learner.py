@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,7 @@ from tabtransformer.backbone.distributed import FlatParameters
 from tabtransformer.backbone.encoder import GROUP_TOKENS, Attention, ColumnEmbedding, Encoders
 from tabtransformer.backbone.muon import Muon
 from tabtransformer.backbone.objectives import Noise, PretrainingModel, Share
+from tabtransformer.backbone.runtime import side_by_side
 from tabtransformer.settings import GpuOption, Precision, PretrainSettings
 
 WARM_UP_SHARE = 0.1
@@ -95,6 +97,7 @@ class Learner:
         }
         dense = {name: own for name, own in model.named_parameters() if name not in self.large}
         self.parameters = FlatParameters(dense)
+        self._parameters_of = {name: model.parameters_of(name) for name in model.objectives}
         self.optimizer = AdamW(self.parameters.flat, settings.weight_decay)
         self.muon = Muon(self.parameters, self.optimizer) if settings.optimizer == "muon" else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -116,14 +119,22 @@ class Learner:
         `keys`, if given, seed the cells' corruption in place of the step number: see `Noise`.
         """
         noise, first = Noise(self.seed, self.steps_done, keys=keys), self.share.start
+        scale, by_cell = self.scaler.scale(torch.ones((), device=self.device)), []
 
-        tables, by_cell = [each.table for each in self.large.values()], []
+        def of_objective(name: str, task: Callable[[], Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+            with self.autocast():
+                loss, own = task().sum(), self._parameters_of[name]
+            found = torch.autograd.grad(loss, list(own.values()), scale)
+            return loss.detach(), dict(zip(own, found, strict=True))
 
         def of(part: Share) -> tuple[Tensor, Tensor]:
-            losses = self._losses(ids[part.start - first : part.stop - first], part, noise)
-            flat, *others = self.parameters.gradient(self.scaler.scale(losses.sum()), tables)
-            by_cell.append([own for each in others for own in (each._indices()[0], each._values())])
-            return losses.detach(), flat
+            tasks = self.model.tasks(ids[part.start - first : part.stop - first], part, noise)
+            calls = [partial(of_objective, *each) for each in tasks.items()]
+            done = side_by_side(calls) if ids.is_cpu else [call() for call in calls]
+            found = {name: each for _, own in done for name, each in own.items()}
+            large = (found[name] for name in self.large)
+            by_cell.append([own for each in large for own in (each._indices()[0], each._values())])
+            return torch.stack([loss for loss, _ in done]), self.parameters.join(found)
 
         losses, gradient = of(self.parts[0])
         for more_losses, more_gradient in map(of, self.parts[1:]):

@@ -7,8 +7,9 @@ a CPU and a GPU all corrupt a batch alike, and there is no generator state to st
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -282,16 +283,27 @@ class PretrainingModel(nn.Module):
 
     def by_token(self, ids: Tensor, share: Share, noise: Noise, guess: bool = False) -> Tensor:
         """Return each objective's loss per token: (objectives, tokens)."""
+        return torch.stack([task() for task in self.tasks(ids, share, noise, guess).values()])
+
+    def tasks(
+        self, ids: Tensor, share: Share, noise: Noise, guess: bool = False
+    ) -> dict[str, Callable[[], Tensor]]:
+        """Return, for each objective, the call that gives its loss per token."""
         shown = ids = self.encoders.token_ids(ids)
         if self.training:
             draws, limit = noise.per_cell("blank", ids, share), int(BLANK_RATE * RANGE)
             shown = ids.masked_fill(draws < 2 * limit, UNSEEN).masked_fill(draws < limit, MISSING)
         noise = replace(noise, static=self.static and self.training)
-        losses = [
-            objective(None if guess else self.encoders.members[name], ids, shown, share, noise)
+        members = self.encoders.members
+        return {
+            name: partial(objective, None if guess else members[name], ids, shown, share, noise)
             for name, objective in self.objectives.items()
-        ]
-        return torch.stack(losses)
+        }
+
+    def parameters_of(self, objective: str) -> dict[str, nn.Parameter]:
+        """Return, by name, the parameters of an objective's encoder and head. None is shared."""
+        own = f"encoders.members.{objective}.", f"objectives.{objective}."
+        return {name: each for name, each in self.named_parameters() if name.startswith(own)}
 
 
 # Continuing from an earlier backbone

@@ -1,10 +1,13 @@
 """Running torch inside a user's process: its settings, its threads and its batches."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -101,6 +104,28 @@ def reproducible_sums() -> Iterator[None]:
             yield
     finally:
         kernel.is_fixed.reset(token)
+
+
+@cache
+def _second_thread(process: int) -> ThreadPoolExecutor:
+    """Each process id gets its own, since threads do not survive a fork."""
+    return ThreadPoolExecutor(1, "objective", initializer=hold_to_one_core)
+
+
+def side_by_side(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Make the calls. If there are two, and threads are lent, each gets half of those.
+
+    Then one call's small operators, which use one core, fall beside the other's layers.
+    """
+    threads = kernel.reserved.get() or 1
+    if len(calls) != 2 or threads == 1:
+        return [call() for call in calls]
+    first, second = (copy_context() for _ in calls)
+    first.run(kernel.reserved.set, threads - threads // 2)
+    second.run(kernel.reserved.set, threads // 2)
+    aside = _second_thread(os.getpid()).submit(second.run, calls[1])
+    own = first.run(calls[0])
+    return [own, second.run(calls[1]) if aside.cancel() else aside.result()]
 
 
 def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -1,5 +1,7 @@
 """Every way to take a step gives the plain way's gradient."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tabtransformer.backbone import kernel
 from tabtransformer.backbone import learner as learner_module
 from tabtransformer.backbone.objectives import MOST_CLASSES, Noise, Share, classes
+from tabtransformer.backbone.runtime import reproducible_sums
 from tabtransformer.pipeline.config_file import load_pipeline
 from tabtransformer.settings import ModelSettings, PretrainSettings
 from tests.backbone.test_loop import Recorder
@@ -67,6 +70,19 @@ def test_a_recorded_step_replays_for_later_steps(corruption):
     learner.step(BATCH)
     other = torch.tensor(IDS[:70])
     torch.testing.assert_close(recorded(other, Noise(0, 2).all_keys()), learner.own_gradient(other))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_objectives_side_by_side_give_the_weights_of_one_thread(precision):
+    found, before = [], torch.get_num_threads()
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        with reproducible_sums():
+            found.append(trained(precision=precision).parameters.flat)
+        torch.set_num_threads(before)
+    assert found[0].equal(found[1])
+    assert found[0].equal(found[2])
+    assert any(each.name.startswith("objective") for each in threading.enumerate())
 
 
 def test_a_column_of_100_000_values_adds_no_large_logits():

@@ -4,8 +4,9 @@ import pytest
 
 from benchmarks.events import __main__ as benchmark
 from benchmarks.events import results, studies
-from benchmarks.events.results import NOT_RUN, Results
-from benchmarks.events.sets import EventSet
+from benchmarks.events.results import NOT_RUN, Results, keys_of
+from benchmarks.events.sets import SPECS, EventSet
+from benchmarks.events.studies import METHODS
 from benchmarks.pages import ROOT, tables_of
 
 
@@ -31,6 +32,11 @@ def test_the_accuracy_page_has_the_tables_of_the_results():
     measured, page = Results().tables(), (ROOT / "docs/reference/accuracy.md").read_text()
     assert NOT_RUN not in "".join(measured.values()), "run `python -m benchmarks.events`"
     assert measured.items() <= tables_of(page).items(), "run `python -m benchmarks.events`"
+
+
+def test_no_published_result_is_missing_or_stale():
+    wanted = {key for table in SPECS for method in METHODS for key in keys_of(table, method)}
+    assert wanted == Results().current()
 
 
 def test_test_rows_are_neither_drawn_nor_pretrained_on_nor_validated_on(data):

@@ -1,6 +1,5 @@
 """What a command costs before and after its work, beside what it cannot do without."""
 
-import json
 import statistics
 import subprocess
 import sys
@@ -11,9 +10,10 @@ from pathlib import Path
 
 from benchmarks.accuracy.splits import Split
 from benchmarks.scale import command
+from benchmarks.scale.whole import TABLE, write_pipeline
 from tabtransformer.evaluation import speed
 
-TABLE, TURNS = "adult", 3
+TURNS = 3
 EMPTY_TRAINER = """
 import sys
 from tabtransformer.cluster import process, session
@@ -36,14 +36,9 @@ def _refusal(*arguments: object) -> float:
 
 
 def _turn(split: Split, folder: Path) -> dict[str, float]:
-    data, file, model = split.folder.absolute() / "data", folder / "p.yaml", folder / "model"
-    sources = {"unlabeled": str(data / "unlabeled"), "labeled": str(data / "labels/200-0.parquet")}
-    store = f"sqlite:///{folder}/mlflow.db"
-    pipeline = {"name": "t", "tracking_uri": store, "data": split.spec | sources}
-    pipeline |= {"pretrain": {"steps": 1}, "finetune": {"budgets": "all"}}
-    file.write_text(json.dumps(pipeline | {"report": {"baselines": [], "analyses": False}}))
+    (file, store), model = write_pipeline(split, folder), folder / "model"
     seconds = {TRAINER: command.python_seconds("-c", EMPTY_TRAINER, folder)}
-    seconds[STEP] = command.run("pretrain", file).seconds
+    seconds[STEP] = command.run("pretrain", file, "pretrain.steps=1").seconds
     command.run("finetune", file)
     command.run("pull", "models:/t-all/1", model, f"--tracking-uri={store}")
     split.rows("test")[:1].write_parquet(row := folder / "row.parquet")

@@ -17,6 +17,16 @@ from tabtransformer.evaluation import speed
 TABLE, LABELS = "adult", "labels/200-0.parquet"
 
 
+def write_pipeline(split: Split, folder: Path) -> tuple[Path, str]:
+    """Return a pipeline file with one budget and the shortest report, and its new store."""
+    data, store = split.folder.absolute() / "data", f"sqlite:///{folder}/mlflow.db"
+    sources = {"unlabeled": str(data / "unlabeled"), "labeled": str(data / LABELS)}
+    pipeline = {"name": "t", "tracking_uri": store, "data": split.spec | sources}
+    pipeline |= {"finetune": {"budgets": "all"}, "report": {"baselines": [], "analyses": False}}
+    (file := folder / "p.yaml").write_text(json.dumps(pipeline))
+    return file, store
+
+
 def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
     """`autogluon` is a Python that has it."""
     split = Split(TABLE, source, work)
@@ -25,21 +35,14 @@ def beside_others(source: Path, work: Path, autogluon: Path | None) -> str:
     unit = command.importing_torch()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        scores, file, store = folder / "scores.parquet", folder / "p.yaml", f"sqlite:///{name}/db"
+        scores = folder / "scores.parquet"
 
         def note(title: str, seconds: float) -> None:
             truth, chances = pl.read_parquet(test)[split.spec["label"]], pl.read_parquet(scores)
             auc = 100 * roc_auc_score(truth, chances["probability"])
             lines.append([title, f"{seconds:.0f}", f"{seconds / unit:.1f}", f"{auc:.1f}"])
 
-        sources = split.spec | {"unlabeled": str(data / "unlabeled"), "labeled": str(labeled)}
-        pipeline = {
-            "name": "t",
-            "tracking_uri": store,
-            "data": sources,
-            "finetune": {"budgets": "all"},
-        }
-        file.write_text(json.dumps(pipeline | {"report": {"baselines": [], "analyses": False}}))
+        file, store = write_pipeline(split, folder)
         pretraining = command.run("pretrain", file).seconds
         seconds = command.run("finetune", file).seconds
         seconds += command.run(

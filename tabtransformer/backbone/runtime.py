@@ -146,18 +146,26 @@ def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def batch_rows(device: torch.device, columns: int, on_cpu: int = BATCH_ROWS) -> int:
+    return on_cpu if device.type == "cpu" else max(ROW_MULTIPLE, GPU_BATCH_CELLS // columns)
+
+
+def padded(batch: np.ndarray, device: torch.device) -> Tensor:
+    """Return a batch on a device, with its last row repeated up to a multiple of ROW_MULTIPLE."""
+    rows = np.arange(len(batch) + -len(batch) % ROW_MULTIPLE)
+    return torch.from_numpy(batch.take(rows, axis=0, mode="clip")).to(device)
+
+
 @torch.inference_mode()
 def in_batches(network: Callable[[Tensor], Tensor], ids: np.ndarray) -> np.ndarray:
     """Apply a network, already in eval mode, to (rows, columns) ids, on its own device."""
     weight = next(network.parameters(), None) if isinstance(network, nn.Module) else None
     device = torch.device("cpu") if weight is None else weight.device
-    outputs, size = None, getattr(network, "batch_rows", BATCH_ROWS)
-    if device.type != "cpu":
-        size = max(ROW_MULTIPLE, GPU_BATCH_CELLS // ids.shape[1])
+    size = batch_rows(device, ids.shape[1], getattr(network, "batch_rows", BATCH_ROWS))
+    outputs = None
     for start in range(0, max(len(ids), 1), size):
         batch = ids[start : start + size]
-        padded = batch.take(np.arange(len(batch) + -len(batch) % ROW_MULTIPLE), axis=0, mode="clip")
-        output = network(torch.from_numpy(padded).to(device)).cpu().numpy()[: len(batch)]
+        output = network(padded(batch, device)).cpu().numpy()[: len(batch)]
         if outputs is None:
             outputs = np.empty((len(ids), output.shape[1]), dtype=output.dtype)
         outputs[start : start + size] = output

@@ -11,7 +11,7 @@ from torch import Tensor
 from tabtransformer.backbone import objectives
 from tabtransformer.backbone.encoder import TabTransformer
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING, ColumnSpec
-from tabtransformer.backbone.runtime import BATCH_ROWS, GPU_BATCH_CELLS, ROW_MULTIPLE
+from tabtransformer.backbone.runtime import batch_rows, padded
 from tabtransformer.errors import UserError
 from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.datetime import Datetime
@@ -96,7 +96,7 @@ class Conditionals:
         All three arguments are (rows, tokens).
         """
         parts = [
-            output.flatten(0, 1)[_like(np.flatnonzero(wanted[rows]), output)].cpu().numpy()
+            output.flatten(0, 1)[_places(wanted[rows]).to(output.device)].cpu().numpy()
             for rows, output in self._outputs("mlm", ids, masked)
         ]
         return np.concatenate(
@@ -125,18 +125,16 @@ class Conditionals:
     ) -> Iterator[tuple[slice, Tensor]]:
         encoder = self.backbone.encoders.members[objective]
         assert isinstance(encoder, TabTransformer)
-        table = encoder.embedding.table
-        size = BATCH_ROWS if table.is_cpu else max(ROW_MULTIPLE, GPU_BATCH_CELLS // ids.shape[1])
-        for start in range(0, len(ids), size):
-            count = len(ids[rows := slice(start, start + size)])
-            padding = (0, -count % ROW_MULTIPLE), (0, 0)
-            hidden = None if masked is None else _like(np.pad(masked[rows], padding), table)
-            yield rows, encoder(_like(np.pad(ids[rows], padding), table).long(), hidden)[:count]
+        device = encoder.embedding.table.device
+        for start in range(0, len(ids), size := batch_rows(device, ids.shape[1])):
+            batch = ids[rows := slice(start, start + size)]
+            hidden = None if masked is None else padded(masked[rows], device)
+            yield rows, encoder(padded(batch, device).long(), hidden)[: len(batch)]
+
+
+def _places(wanted: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.flatnonzero(wanted))
 
 
 def _has_values(spec: ColumnSpec) -> bool:
     return bool(spec.counts[FIRST_VALUE:].any())
-
-
-def _like(values: np.ndarray, other: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(other.device)

@@ -1,5 +1,5 @@
 # One image for Ray's nodes and the MLflow server. From the repository's root:
-#   docker build --file infra/Dockerfile --tag tabtransformer:0.2.0 .
+#   docker build --file infra/Dockerfile --tag tabtransformer:0.3.0 .
 
 # This stage has the C compiler for the encoder's layers.
 FROM python:3.11-bookworm AS wheel

@@ -3,7 +3,7 @@
 name: tabtransformer
 
 x-image: &image
-  image: tabtransformer:0.2.0
+  image: tabtransformer:0.3.0
   pull_policy: never
   init: true
 

@@ -79,7 +79,7 @@ spec:
           restartPolicy: Never
           containers:
           - name: schedule
-            image: tabtransformer:0.2.0
+            image: tabtransformer:0.3.0
             command:
             - tabtransformer
             - schedule

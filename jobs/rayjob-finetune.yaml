@@ -25,7 +25,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: tabtransformer:0.2.0
+              image: tabtransformer:0.3.0
               envFrom:
                 - secretRef: {name: tabtransformer}
               resources:

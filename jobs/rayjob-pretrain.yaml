@@ -26,7 +26,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: ray
-              image: tabtransformer:0.2.0
+              image: tabtransformer:0.3.0
               envFrom:
                 - secretRef: {name: tabtransformer}
               resources:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tabtransformer.finetuning.select import select_rows
     from tabtransformer.registry.loading import load_backbone, load_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "TabTransformerClassifier",
     "TabTransformerImputer",

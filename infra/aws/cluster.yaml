@@ -15,7 +15,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: tabtransformer:0.2.0
+  image: tabtransformer:0.3.0
   container_name: tabtransformer
   run_options: ["--ulimit nofile=65536:65536"]
 

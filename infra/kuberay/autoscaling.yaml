@@ -19,7 +19,7 @@ spec:
       spec:
         containers:
           - name: ray
-            image: &image tabtransformer:0.2.0
+            image: &image tabtransformer:0.3.0
             envFrom: &credentials
               - secretRef: {name: tabtransformer}
             resources:

@@ -13,7 +13,7 @@ spec:
     spec:
       containers:
         - name: mlflow
-          image: tabtransformer:0.2.0
+          image: tabtransformer:0.3.0
           command: [sh, infra/mlflow/serve.sh]
           envFrom:
             - secretRef: {name: tabtransformer-mlflow}

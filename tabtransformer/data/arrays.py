@@ -343,10 +343,13 @@ def few_cells(frame: Any, names: Sequence[str], most_rows: int) -> dict[str, lis
     if is_polars:
         columns = frame.get_columns()
         return {name: _listed(columns[places[name]]) for name in names}
-    if rows == 1:  # a third of the time of `to_numpy`
-        cells = [[c.item() if type(c) in _NUMPY_CELLS else c] for c in frame.iloc[0].tolist()]
-    else:
-        cells = frame.to_numpy(object).T.tolist()
+    try:
+        if rows == 1:  # a third of the time of `to_numpy`
+            cells = [[c.item() if type(c) in _NUMPY_CELLS else c] for c in frame.iloc[0].tolist()]
+        else:
+            cells = frame.to_numpy(object).T.tolist()
+    except Exception:  # some cell, maybe an unused one, fits no common type or no Python object
+        return None
     return {name: cells[places[name]] for name in names}
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from tabtransformer.backbone.ids import FIRST_VALUE, MISSING
 from tabtransformer.data.values import EXACT_INTEGERS, without_marks
@@ -18,6 +19,7 @@ from tabtransformer.features.kinds.categorical import Categorical
 from tabtransformer.features.kinds.numeric import Numeric
 
 Shortcut = Callable[[Any], int | None]
+_NARROW = pa.float32(), pa.float16()
 
 
 def shortcut_for(feature: Feature, marks: Sequence[str]) -> Shortcut | None:
@@ -28,7 +30,9 @@ def shortcut_for(feature: Feature, marks: Sequence[str]) -> Shortcut | None:
         return partial(_category_id, ids)
     if type(feature) is Numeric and feature.counts:
         numbers = pl.Series(marks, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
-        return partial(_number_id, feature.cuts, set(numbers))
+        # A narrow float holds a mark such as -999.9 only roughly.
+        rounded = (pa.array(numbers.to_numpy()).cast(width).to_pylist() for width in _NARROW)
+        return partial(_number_id, feature.cuts, set(numbers).union(*rounded))
     return None
 
 

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from tabtransformer.errors import UserError
@@ -65,6 +66,25 @@ def test_a_frame_of_one_type_keeps_it(dtype, rows):
     vocabulary = vocabulary_of(KNOWN.select("amount"))
     frame = pd.DataFrame({"amount": np.arange(rows) + 2}).astype(dtype)
     assert outcome(frame, vocabulary, 9) == outcome(frame, vocabulary, 0)
+
+
+@pytest.mark.parametrize("takes_marks", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "Float32", "float32[pyarrow]"])
+def test_a_narrow_float_holds_a_mark(dtype, takes_marks):
+    plain = vocabulary_of(KNOWN.select("amount"))
+    vocabulary = replace(plain, null_values=("-9.9", "1e300"), takes_marks=takes_marks)
+    frame = pd.DataFrame({"amount": [-9.9]}).astype(dtype)
+    for own in (frame, frame.assign(other=0.5), pl.from_pandas(frame)):
+        assert outcome(own, vocabulary, 9) == outcome(own, vocabulary, 0)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(("cell", "kind"), [(2**60 + 1, pa.int64()), (3_000_000, pa.date32())])
+def test_a_cell_that_pandas_cannot_convert_does_no_harm(cell, kind, rows):
+    vocabulary = vocabulary_of(KNOWN.select("amount"))
+    table = pa.table({"amount": [0.5] * rows, "other": pa.array([cell] * rows, kind)})
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype)
+    assert frame_ids(frame, vocabulary).tolist() == frame_ids(table, vocabulary).tolist()
 
 
 @pytest.mark.parametrize("convert", [pl.DataFrame, pl.DataFrame.to_pandas])

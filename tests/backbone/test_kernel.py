@@ -1,6 +1,11 @@
 """The compiled layers against the plain ones, in every library that this processor can run."""
 
 import shutil
+import signal
+import threading
+import time
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +18,7 @@ from torch import nn
 from tabtransformer.backbone import kernel
 from tabtransformer.backbone.encoder import Layer
 from tabtransformer.backbone.muon import orthogonalised
+from tabtransformer.backbone.runtime import lending_threads
 from tabtransformer.settings import ModelSettings
 from tests.support import python
 
@@ -165,3 +171,45 @@ def test_muons_iteration_is_the_plain_one(size):
     assert kernel.can_orthogonalise(matrices)
     expected = orthogonalised(matrices.double()).float()
     torch.testing.assert_close(orthogonalised(matrices), expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def _two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_ctrl_c_on_torchs_threads_is_not_lost():
+    both = threading.Barrier(2, timeout=30)
+
+    def call():
+        both.wait()
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        kernel.run_all([call, call], None)
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_memory_outlives_a_caller_that_is_interrupted_while_it_waits():
+    both, caught, held = threading.Barrier(2, timeout=30), threading.Event(), [torch.zeros(1)]
+    memory = weakref.ref(held[0])
+
+    def call():
+        both.wait()
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            caught.wait(30)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with lending_threads(), suppress(KeyboardInterrupt):
+        kernel.run_all([call, call], held.pop())
+    signal.signal(signal.SIGINT, before)
+    is_alive = memory() is not None
+    caught.set()
+    assert is_alive

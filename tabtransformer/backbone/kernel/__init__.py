@@ -113,31 +113,39 @@ def _helpers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="layers")
 
 
-def run_all(calls: Sequence[Callable[[], None]]) -> None:
+def run_all(calls: Sequence[Callable[[], None]], memory: object) -> None:
     """Run the calls in parallel, on torch's threads if it has several, else on our own pool.
 
     Torch's threads busy-wait between operators, so they would slow a second pool. Ours sleep, so no
     call waits for a thread whose core another program has taken.
-    """
-    waiting = list(calls)
 
-    def work(_: object = None) -> None:
-        while True:
-            try:
-                call = waiting.pop()
-            except IndexError:
-                return
-            call()
+    `memory` holds all that the calls point to. After Ctrl-C, it lives until the last has ended.
+    """
+    waiting, errors = list(calls), []
+
+    def work(memory: object) -> None:
+        try:
+            while True:
+                try:
+                    call = waiting.pop()
+                except IndexError:
+                    return
+                call()
+        except BaseException as error:  # such as Ctrl-C, which a callback from C would drop
+            errors.append(error)
+            waiting.clear()
 
     workers = min(len(calls), thread_count())
     if workers > 1 and torch.get_num_threads() > 1 and _openmp():
         _openmp()(_Task(work), None, thread_count(), 0)
-        return
-    others = [_helpers(os.getpid()).submit(work) for _ in range(workers - 1)]
-    work()
-    for other in others:
-        if not other.cancel():
-            other.result()
+    else:
+        others = [_helpers(os.getpid()).submit(work, memory) for _ in range(workers - 1)]
+        work(memory)
+        for other in others:
+            if not other.cancel():
+                other.result()
+    if errors:
+        raise errors.pop()
 
 
 # Muon's iteration
@@ -233,10 +241,14 @@ class _Plan:
     def kept_from(self, kept: Tensor, row: int) -> Tensor:
         return kept[row // self.lanes * self.all_kept_floats :]
 
-    def run(self, function: Callable[..., None], arguments: list[list[Any]]) -> None:
-        """Call a library function once per part, side by side, each with its own scratch."""
+    def run(self, function: Callable[..., None], arguments: list[list[Any]], *held: object) -> None:
+        """Call a library function once per part, side by side, each with its own scratch.
+
+        `held` has the tensors of which the arguments have only the addresses.
+        """
         arguments = [[*own, torch.empty(self.scratch_floats)] for own in arguments]
-        run_all([partial(function, self.shape, *map(_for_c, own)) for own in arguments])
+        calls = [partial(function, self.shape, *map(_for_c, own)) for own in arguments]
+        run_all(calls, (arguments, held))
 
     def forward(self, x: Tensor, parameters: Sequence[Tensor], kept: Tensor | None) -> Tensor:
         """Return the layers' output. `kept`, if given, gets what the way back needs."""
@@ -244,7 +256,7 @@ class _Plan:
         for start, stop in self.parts:
             own = torch.empty(self.kept_floats) if kept is None else self.kept_from(kept, start)
             arguments.append([stop - start, kept is not None, weights, x[start:], y[start:], own])
-        self.run(self.library.forward, arguments)
+        self.run(self.library.forward, arguments, parameters)
         return y
 
 
@@ -276,7 +288,7 @@ class _Layers(torch.autograd.Function):
             sums = (ctypes.c_void_p * len(each))(*(first + 4 * at for at in starts))
             rest = d_y[start:], d_x[start:], plan.kept_from(kept, start)
             arguments.append([stop - start, weights, sums, *rest])
-        plan.run(plan.library.backward, arguments)
+        plan.run(plan.library.backward, arguments, each, gradients)
         ctx.kept = None
         _spare_memory.append(kept)
         return None, d_x, *_unflatten_dense_tensors(gradients.sum(dim=0), each)

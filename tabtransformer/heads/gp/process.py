@@ -178,7 +178,7 @@ class Similarities:
             pointers = (each.data_ptr() for each in (rows, self.tables, self.coefficients, own))
             numbers = len(rows), len(self.columns), blocks, size, outputs, *pointers
             calls.append(partial(self.library.add_similarities, *map(ctypes.c_ssize_t, numbers)))
-        kernel.run_all(calls)
+        kernel.run_all(calls, (self, cases, sums))
         return sums.sum(dim=2)
 
 

@@ -13,11 +13,10 @@ import typer
 
 from tabtransformer import __version__
 from tabtransformer.cli import answer, benchmark, init, jobs, models, prune, scoring, stages
-from tabtransformer.cli.arguments import Command
+from tabtransformer.cli.arguments import Command, UsageError
 from tabtransformer.cluster import process
 from tabtransformer.errors import BUG, INTERRUPTED, USAGE, Failure, JobError
 
-_UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 _EPILOG = f"With {answer.FLAG}, stdout gets one JSON object: the results, or the error."
 
 app = typer.Typer(
@@ -86,7 +85,7 @@ def _run(arguments: list[str], on_interrupt: Any) -> Failure | None:
             process.brief_retries(),
         ):
             status = app(arguments, prog_name="tabtransformer", standalone_mode=False)
-    except _UsageError as error:
+    except UsageError as error:
         error.show()
         return Failure.with_status(
             USAGE, error.format_message() if arguments else "Give a command."

@@ -15,6 +15,8 @@ from typer.core import TyperCommand
 from tabtransformer.cli.answer import answer
 from tabtransformer.errors import UserError
 
+UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
+
 PipelineFile = Annotated[Path, typer.Argument(metavar="PIPELINE.yaml", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
@@ -109,12 +111,29 @@ def inputs_and_related(
     return given[: len(texts)], tables
 
 
+def _setting_for(flag: str) -> str | None:
+    """Return the one setting that a flag names, as --steps names pretrain.steps."""
+    from tabtransformer.pipeline.config import known_keys
+
+    name = flag.lstrip("-").replace("-", "_")
+    keys = [key for key in known_keys() if f".{key}".endswith(f".{name}") and ".NAME" not in key]
+    is_section = any(f".{name}." in f".{key}" for key in known_keys())
+    return keys[0] if len(keys) == 1 and not is_section else None
+
+
 class Command(TyperCommand):
     """Refuses a repeated flag that takes no list. Typer would keep only its last value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         answer(command=self.name)
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        try:
+            _, _, given = self.make_parser(ctx).parse_args(list(args))
+        except UsageError as error:
+            takes_settings = any(each.name == "overrides" for each in self.params)
+            if takes_settings and (key := _setting_for(getattr(error, "option_name", ""))):
+                message = f"No such option: {error.option_name}. Did you mean {key}=VALUE?"
+                raise UsageError(message, ctx) from None
+            raise
         for flag, count in Counter(given).items():
             if count > 1 and not flag.multiple:
                 names = " or ".join([*flag.opts, *flag.secondary_opts])

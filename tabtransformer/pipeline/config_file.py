@@ -52,7 +52,9 @@ def load_pipeline(path: str | Path, overrides: Sequence[str] = ()) -> Pipeline:
     """Read a pipeline file. Its paths are relative to it; an override's, to the current folder."""
     path = Path(path)
     if not path.is_file():
-        raise UserError(f"There is no pipeline file {path}. `tabtransformer init` writes one.")
+        beside = (each.name for each in path.parent.glob("*.y*ml") if each.is_file())
+        hint = suggestion(path.name, beside) or " `tabtransformer init` writes one."
+        raise UserError(f"There is no pipeline file {path}.{hint}")
     given = _parse(path.read_bytes(), str(path))
     if not isinstance(given, dict):
         raise UserError(f"{path} must hold keys and values, such as `name: churn`.")

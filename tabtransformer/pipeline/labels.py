@@ -187,7 +187,10 @@ def refuse_label_copies(vocabulary: Vocabulary, labeled: Examples, data: Data) -
 
 def _target_of(table: LabeledTable, data: Data) -> Target:
     if not table.is_answered.any():
-        raise UserError(f"{table.source} has no row with a value in {table.label!r}.")
+        raise UserError(
+            f"{table.source} has no row with a value in {table.label!r}. Fill in that column, "
+            "and save the file."
+        )
     task, named = data.task, as_text(as_series(data.classes), "classes")
     if data.classes:
         task = task or ("binary" if len(named) == 2 else "multiclass")

@@ -127,7 +127,7 @@ def score_files(scorer: Scorer, request: Request, on_ray: bool = False) -> Writt
     if isinstance(scoring, FilledTable):
         rows *= max(scoring.scorer.draws, 1)
         notes += scoring.report(done, sums)
-    return Written(f"Wrote {rows:,} rows to {output}", notes, {"rows": rows})
+    return Written(f"Wrote {rows:,} row{'s' * (rows != 1)} to {output}", notes, {"rows": rows})
 
 
 def needed_relations(

@@ -108,7 +108,14 @@ class Store:
         local = Path("runs", pipeline, DATABASE).absolute()
         registry = "" if local.exists() else os.environ.get(REGISTRY, "")
         registry = registry.replace(UNITY_CATALOG, "databricks", 1)  # which tracks its runs
-        return cls._existing(uri or _configured_uri() or registry or f"{SQLITE}{local}", model_uri)
+        uri = uri or _configured_uri() or registry
+        if not uri and not local.exists() and any(Path("runs").glob(f"*/{DATABASE}")):
+            raise UserError(
+                f"There is no MLflow store for {model_uri} below runs/. `tabtransformer models` "
+                "lists the names that are there. If it is elsewhere, set MLFLOW_TRACKING_URI: "
+                f"for a local run, to {SQLITE}WORKDIR/{DATABASE}."
+            )
+        return cls._existing(uri or f"{SQLITE}{local}", model_uri)
 
     @classmethod
     def _existing(cls, uri: str, wanted: str) -> Self:

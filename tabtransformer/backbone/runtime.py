@@ -123,7 +123,7 @@ def side_by_side(calls: Sequence[Callable[[], Result]]) -> list[Result]:
     first, second = (copy_context() for _ in calls)
     first.run(kernel.reserved.set, threads - threads // 2)
     second.run(kernel.reserved.set, threads // 2)
-    aside = _second_thread(os.getpid()).submit(second.run, calls[1])
+    aside = kernel.offer(_second_thread(os.getpid()), second.run, calls[1])
     own = first.run(calls[0])
     return [own, second.run(calls[1]) if aside.cancel() else aside.result()]
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -15,10 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from tabtransformer.backbone import kernel
+from tabtransformer.backbone import kernel, runtime
 from tabtransformer.backbone.encoder import Layer
 from tabtransformer.backbone.muon import orthogonalised
-from tabtransformer.backbone.runtime import lending_threads
 from tabtransformer.settings import ModelSettings
 from tests.support import python
 
@@ -207,9 +207,20 @@ def test_memory_outlives_a_caller_that_is_interrupted_while_it_waits():
             caught.wait(30)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with lending_threads(), suppress(KeyboardInterrupt):
+    with runtime.lending_threads(), suppress(KeyboardInterrupt):
         kernel.run_all([call, call], held.pop())
     signal.signal(signal.SIGINT, before)
     is_alive = memory() is not None
     caught.set()
     assert is_alive
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_a_thread_that_outlives_the_pools_does_all_the_work(monkeypatch):
+    (closed := ThreadPoolExecutor(1)).shutdown()  # as all are once the main thread has ended
+    monkeypatch.setattr(kernel, "_helpers", lambda process: closed)
+    monkeypatch.setattr(runtime, "_second_thread", lambda process: closed)
+    done = []
+    with runtime.lending_threads():
+        kernel.run_all([lambda: done.append(1)] * 3, None)
+        assert (runtime.side_by_side([lambda: 1, lambda: 2]), done) == ([1, 2], [1, 1, 1])

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -113,6 +113,14 @@ def _helpers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="layers")
 
 
+def offer(pool: ThreadPoolExecutor, call: Callable[[Any], Any], argument: Any) -> Future[Any]:
+    """Submit a call whose work the caller will do itself if it can still cancel it."""
+    try:
+        return pool.submit(call, argument)
+    except RuntimeError:  # pools take nothing once the main thread has ended
+        return Future()
+
+
 def run_all(calls: Sequence[Callable[[], None]], memory: object) -> None:
     """Run the calls in parallel, on torch's threads if it has several, else on our own pool.
 
@@ -139,7 +147,7 @@ def run_all(calls: Sequence[Callable[[], None]], memory: object) -> None:
     if workers > 1 and torch.get_num_threads() > 1 and _openmp():
         _openmp()(_Task(work), None, thread_count(), 0)
     else:
-        others = [_helpers(os.getpid()).submit(work, memory) for _ in range(workers - 1)]
+        others = [offer(_helpers(os.getpid()), work, memory) for _ in range(workers - 1)]
         work(memory)
         for other in others:
             if not other.cancel():

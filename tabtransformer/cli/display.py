@@ -116,9 +116,9 @@ def _print_scores(results: Sequence["BudgetResult"], halves: bool) -> None:
     for verdict in (*contests(results), *hint_gains(results)):
         print(verdict.text)
     if random := results[0].random_labels:
-        print(f"{random:,} random labels lie beyond the budget. No model was fitted on them.")
+        print(f"No model was fitted on the {random:,} random labels, which lie beyond the budget.")
         if halves:
-            print("Half of them are kept for choosing the champion.")
+            print("Half of them are kept for choosing the champion, and are not scored here.")
     if beyond := results[-1].labels_beyond_budget - random:
         print(f"The networks also stopped early on {beyond:,} labels beyond the budget.")
 

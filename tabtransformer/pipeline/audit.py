@@ -116,6 +116,8 @@ def outcome(scoring: OddCells, rows: int, sums: Counter[str], uri: str) -> Writt
         )
     listed = min(scoring.limit, judged if scoring.scorer.top else odd)
     found = f"{odd:,} of {judged:,} cells in {rows:,} rows are more likely wrong than right."
+    if listed > odd:
+        found += " The other listed cells are only the next oddest."
     line = f"Wrote {listed:,} cells to {uri}, and a page to {page_of(uri)}"
     facts = {"page": page_of(uri), "rows": rows, "cells": int(listed), "odd_cells": int(odd)}
     return Written(line, [*scoring.notes, found], facts)

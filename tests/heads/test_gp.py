@@ -175,6 +175,10 @@ def test_idle_embeddings_are_skipped_but_stay_stored(backbone, test_rows, monkey
     skipping.network.encoders.forward = None
     chances = skipping.predict_encoded(ids)[:, 1]
     assert ((low <= chances) & (chances <= high)).all()
+    for member in skipping.network.encoders.each():
+        member.contextualise = None
+    explained = skipping.explain(test_rows).to_numpy().sum(axis=1)
+    assert np.ptp(np.log(chances / (1 - chances)) - explained) < 1e-3  # the base value is left
 
 
 def test_embeddings_stay_where_they_are_large_beside_the_noise(backbone):

@@ -90,11 +90,12 @@ class GaussianProcessHead(EncoderHead):
     def cell_inputs(self, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
         by_id = self.head.id_values(ids), torch.arange(ids.shape[1])
         met = holds(self.head.conditions, ids).unsqueeze(2), self.head.conditions[:, 0]
-        return [*self.tokens(ids), by_id, met]
+        return [*(self.tokens(ids) if self.head.needs_embeddings else ()), by_id, met]
 
     def from_cell_inputs(self, inputs: list[Tensor]) -> Tensor:
         *tokens, by_id, met = inputs
-        latent = self.head.latent_of(self.contextualised(tokens), by_id, met.squeeze(2))
+        embeddings = self.contextualised(tokens) if tokens else None
+        latent = self.head.latent_of(embeddings, by_id, met.squeeze(2))
         return self.head.outputs(latent)
 
     def intervals(self, link: Link) -> base.Bounds:

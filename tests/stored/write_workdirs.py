@@ -30,7 +30,7 @@ data:
   numeric: [seats]
   ignore: [notes]
 model: {width: 16, layers: 1, heads: 2}
-pretrain: {steps: 40, batch_size: 4096, log_every: 10, checkpoint_every: 10, shuffle_rows: 9999}
+pretrain: {steps: 40, batch_size: 16384, log_every: 10, checkpoint_every: 10, shuffle_rows: 9999}
 finetune: {budgets: [30]}
 report: {draws: 1, baselines: [linear]}
 compute: {precision: fp32, cpus_per_worker: 1}

@@ -53,3 +53,9 @@ def test_gpu_check_rehearses_with_only_torch_numpy_and_safetensors():
     small = ["--device=cpu", "--columns=5", "--layers=1", "--steps=48", "--batch-size=32"]
     output = python(code, ROOT / "benchmarks/gpu_check.py", *small, blocked=BEYOND_TORCH)
     assert sum(line.endswith(" ok") for line in output.splitlines()) == 18
+
+
+def test_the_benchmark_of_peers_starts_without_our_dependencies():
+    """It runs in their environment."""
+    code = "from benchmarks.peers.__main__ import main; main()"
+    assert "--repeats" in python(code, "--help", blocked=BEYOND_TORCH, cwd=ROOT)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.pages import markdown
 from benchmarks.peers.contender import Contender
 from benchmarks.peers.families import CANDIDATES, FAMILIES
 from benchmarks.peers.transformers import LAYERS, OURS, TRANSFORMERS, WIDTH
 from tabtransformer.backbone import timing
 from tabtransformer.backbone.timing import Call, Timer
-from tabtransformer.evaluation import speed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 KINDS = ("training step", "forward")
@@ -97,7 +97,7 @@ def _rates(results: list[Result]) -> str:
             for case in cases
         ]
         rows.append([name, *cells, f"{own[0].parameters:,}"])
-    return speed.table(["", *(f"{kind}, {n} columns" for kind, n in cases), "Parameters"], rows)
+    return markdown(["", *(f"{kind}, {n} columns" for kind, n in cases), "Parameters"], rows)
 
 
 def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
@@ -119,7 +119,7 @@ def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
         "Speed-up, all in fp32",
         f"Share of the processor's limit, {' / '.join(limits)}",
     )
-    return speed.table(header, rows)
+    return markdown(header, rows)
 
 
 def main() -> None:

@@ -117,7 +117,7 @@ def _ratios(results: list[Result], limits: Mapping[str, float]) -> str:
         "",
         "Speed-up over the fastest peer, each in its best dtype",
         "Speed-up, all in fp32",
-        f"Share of the processor's limit, {' / '.join(limits)}",
+        f"Share of the rate of torch's square product, {' / '.join(limits)}",
     )
     return markdown(header, rows)
 
@@ -142,7 +142,7 @@ def main() -> None:
     giga = " / ".join(f"{limit / 1e9:.0f}" for limit in limits.values())
     page = [
         "# Against other packages",
-        f"{setting['hardware']}. {setting['software']}. Limit: {giga} G multiply-adds a second.",
+        f"{setting['hardware']}. {setting['software']}. Square products: {giga} G multiply-adds/s.",
         _ratios(rivals, limits),
         "Rows a second in fp32 / bf16, by number of columns:",
         _rates(rivals),

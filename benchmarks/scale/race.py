@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scale import command
+from tabtransformer.backbone.runtime import lending_threads
 from tabtransformer.features.encoding import sample_ids
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.pipeline.config import scan_source
@@ -45,6 +46,7 @@ def against_the_bare_step(file: Path, overrides: list[str]) -> tuple[float, floa
     ids = sample_ids(scan_source(pipeline, "unlabeled"), vocabulary, settings.batch_size, seed=0)
     learner, batch = bare_step(pipeline, vocabulary, ids)
 
+    @lending_threads()  # as in a worker
     def seconds_for(steps: int) -> float:
         began = time.perf_counter()
         for _ in range(steps):

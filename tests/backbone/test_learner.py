@@ -85,6 +85,7 @@ def test_objectives_side_by_side_give_the_weights_of_one_thread(precision):
     assert any(each.name.startswith("objective") for each in threading.enumerate())
 
 
+@pytest.mark.usefixtures("_plain_layers")  # the compiled ones keep all activations in one tensor
 def test_a_column_of_100_000_values_adds_no_large_logits():
     large = categorical_spec((0, 0, *[5] * 100_000))
     assert classes(large, 0)[:MOST_CLASSES].tolist() == list(range(MOST_CLASSES))
@@ -92,12 +93,11 @@ def test_a_column_of_100_000_values_adds_no_large_logits():
     learner = new_learner([large, *COLUMNS[1:]], PretrainSettings("mlm", batch_size=2000))
     ids = torch.tensor(IDS)
     ids[:, 0] = torch.arange(2000) * 50
-    kernel.release_memory()  # an earlier test's, which this step would reuse
     with Recorder() as recorder:
         assert learner.step(ids).isfinite().all()
     largest = max(shape.numel() for _, shape in recorder.calls if shape)
     (table,) = (each.table for each in learner.large.values())
-    assert table.numel() <= largest < 100_000 * 20  # logits for 300 masked cells would have 300
+    assert largest == table.numel() < 100_000 * 17
 
 
 @pytest.mark.parametrize("attention", ["full", "grouped"])

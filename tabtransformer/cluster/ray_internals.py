@@ -187,10 +187,11 @@ def spare_actors(trainer: "TorchTrainer", is_embedded: bool) -> None:
     control = trainer._initialize_and_run_controller  # type: ignore[attr-defined]
 
     def control_with_less(callbacks: list[Any], scaling_policy: Any, **others: Any) -> Any:
-        needless = [DatasetsCallback, *[PlacementGroupCleanerCallback] * is_embedded]
-        callbacks = [each for each in callbacks if type(each) not in needless]
+        needless: list[type] = [DatasetsCallback]
         if is_embedded:
+            needless.append(PlacementGroupCleanerCallback)
             scaling_policy = WithoutAutoscaler(scaling_policy.scaling_config)
+        callbacks = [each for each in callbacks if type(each) not in needless]
         return control(callbacks=callbacks, scaling_policy=scaling_policy, **others)
 
     vars(trainer)["_initialize_and_run_controller"] = control_with_less

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tabtransformer.backbone.ids import MISSING
-from tabtransformer.backbone.runtime import BATCH_ROWS, ROW_MULTIPLE
+from tabtransformer.backbone.runtime import BATCH_ROWS, ROW_MULTIPLE, padded
 from tabtransformer.features.vocabulary import Vocabulary
 from tabtransformer.heads.base import Head, Link
 
@@ -44,8 +44,8 @@ class Explainer:
 
     def _by_column(self, ids: np.ndarray) -> np.ndarray:
         size = min(BATCH_ROWS, ROW_MULTIPLE * (1 + CELLS_AT_ONCE // ids.shape[1] // ROW_MULTIPLE))
-        padded = torch.tensor(np.pad(ids, ((0, -len(ids) % ROW_MULTIPLE), (0, 0))))
-        parts = torch.cat([self._by_feature(batch) for batch in padded.split(size)])[: len(ids)]
+        batches = padded(ids, torch.device("cpu")).split(size)
+        parts = torch.cat([self._by_feature(batch) for batch in batches])[: len(ids)]
         owners = np.array([feature.column for feature in self.vocabulary.features])
         return parts.double().numpy() @ (owners[:, None] == np.array(self.vocabulary.columns))
 
